@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup run test test-slow test-gpu
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt -e .
+	touch $@
+
+run: setup
+	$(BIN)/undrift run -m experiment=digits strategy=fedavg,fedprox,scaffold seed=0,1,2
+
+test: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+test-gpu: setup
+	$(BIN)/pytest tests/test_cuda.py
+	$(BIN)/python benchmarks/gru_speed.py --device cuda

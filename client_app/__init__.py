@@ -1,0 +1,1 @@
+"""The ClientApp: joins a run, builds the strategy's client and keeps its state."""

@@ -1,0 +1,119 @@
+"""A node's own settings, and the data and model that they give it in a run."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from flwr.app import Context
+
+from conf.errors import BadInputError
+from conf.schema import Config
+from strategies.client import Client, Workbench
+from strategies.lookup import find_strategy
+from strategies.protocol import DataSummary, Introduction, Join
+from strategies.state_store import StateStore
+from task.data import Data, load_data
+from task.devices import pick_device
+from task.export import export_model
+from task.partitions import split_rows
+from task.trainer import Trainer
+from task.weights import Weights
+
+
+@dataclass(frozen=True)
+class Node:
+    """What the node config says. Nothing that the server sends overrides it."""
+
+    client: int
+    nodes: int | None
+    data: str | None
+    state: str | None
+    device: str | None
+    tokenizer: str | None
+
+    @classmethod
+    def of(cls, context: Context) -> Self:
+        given = context.node_config
+        client, nodes = given.get("partition-id"), given.get("num-partitions")
+        if not isinstance(client, int) or client < 0 or not isinstance(nodes, int | None):
+            raise BadInputError("its node config needs partition-id, a whole number from 0")
+        if "data" in given and "state" not in given:
+            raise BadInputError("its node config names data, so it must also name a state folder")
+        keys = ("data", "state", "device", "tokenizer")
+        return cls(client, nodes, *(str(given[key]) if key in given else None for key in keys))
+
+    def introduce(self, config: Config) -> Introduction:
+        pick_device(self.device or config.device)
+        summary = None
+        if self.state:
+            Path(self.state).mkdir(parents=True, exist_ok=True)
+        if self.data:
+            data = _load(self._with_own_paths(config))
+            counts = np.bincount(data.train.labels, minlength=len(data.signature.classes))
+            summary = DataSummary(
+                signature=data.signature,
+                label_counts=counts.tolist(),
+                validation_rows=len(data.validation),
+                fingerprint=data.fingerprint,
+            )
+        return Introduction(
+            client=self.client, nodes=self.nodes, is_site=bool(self.state), data=summary
+        )
+
+    def check(self, join: Join) -> None:
+        """Raise now whatever would stop this node in a round."""
+        find_strategy(join.config.strategy)
+        self._prepared(join)
+
+    def client_for(self, join: Join) -> Client:
+        data, parts, trainer = self._prepared(join)
+        bench = Workbench(
+            client=self.client,
+            seed=join.config.seed,
+            trainer=trainer,
+            examples=data.train if self.data else data.train.take(parts[join.part]),
+            held_out={"val": data.validation, "test": data.test},
+            classes=len(join.signature.classes),
+            store=self.store(join),
+        )
+        strategy, settings = find_strategy(join.config.strategy)
+        return strategy.client(bench, settings)
+
+    def store(self, join: Join) -> StateStore:
+        root = Path(self.state, join.run_id) if self.state else Path(str(join.config.out))
+        return StateStore(root / "clients" / str(self.client))
+
+    def keep_model(self, join: Join, weights: Weights) -> None:
+        data, _, trainer = self._prepared(join)
+        trainer.layout.write(weights)
+        folder = Path(str(self.state), join.run_id, "model")
+        export_model(folder, trainer.model, join.config, join.signature, data.tokenizer)
+
+    def _with_own_paths(self, config: Config) -> Config:
+        own = {"path": self.data, "tokenizer": self.tokenizer}
+        changes = {key: path for key, path in own.items() if path and hasattr(config.task, key)}
+        return config.model_copy(update={"task": config.task.model_copy(update=changes)})
+
+    def _prepared(self, join: Join) -> tuple[Data, list[np.ndarray], Trainer]:
+        run = join.model_copy(update={"config": self._with_own_paths(join.config), "part": 0})
+        return _prepare(run.model_dump_json(), self.device or join.config.device, bool(self.data))
+
+
+def _load(config: Config) -> Data:
+    return load_data(config.task, config.seed)
+
+
+# A simulation's worker serves many clients in turn, and they all share this.
+@functools.lru_cache(maxsize=1)
+def _prepare(run: str, device: str, is_own: bool) -> tuple[Data, list[np.ndarray], Trainer]:
+    join = Join.model_validate_json(run)
+    config, data = join.config, _load(join.config)
+    if data.fingerprint != join.fingerprint:
+        raise BadInputError("its data differ from those that the run began with")
+    data = data.with_classes(join.signature.classes)
+    parts = []
+    if not is_own:
+        parts = split_rows(config.partition, data.train.labels, config.clients or 1, config.seed)
+    return data, parts, Trainer.for_run(config, join.signature, device)

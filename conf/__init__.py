@@ -1,0 +1,1 @@
+"""Hydra config groups, and the typed schema that validates them."""

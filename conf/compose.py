@@ -1,0 +1,124 @@
+"""Turn overrides into validated configs: Hydra picks the groups, the schema checks the values."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from conf.errors import BadInputError
+from conf.overrides import CONF, Overrides, choices, parse
+from conf.schema import Config
+from conf.validation import GROUPS, flatten, suggestion, validate
+
+CHOICES = (*GROUPS, "experiment")
+_REPLACES = {"local.steps": "epochs", "local.epochs": "steps"}
+
+
+def compose(arguments: Sequence[str]) -> Config:
+    """Return the config of a single run."""
+    return compose_jobs(parse(arguments))[0][1]
+
+
+def compose_jobs(jobs: Sequence[Overrides]) -> list[tuple[Overrides, Config]]:
+    """Return each distinct job with the overrides that apply to it.
+
+    A setting applies to the jobs that have it, and is an error only if none does.
+    """
+    bases = [_base(job) for job in jobs]
+    _refuse_unknown_keys(jobs[0], bases)
+    composed = {}
+    for job, base in zip(jobs, bases, strict=True):
+        known = {*CHOICES, *flatten(base)}
+        applied = {key: value for key, value in job.items() if key in known or key[0] == "+"}
+        config = _apply(base, applied)
+        composed[config.model_dump_json()] = (applied, config)
+    return list(composed.values())
+
+
+def amend(stored: Config, overrides: Overrides) -> Config:
+    """Return a stored run's config with `overrides` on top."""
+    base = stored.model_dump()
+    for group in GROUPS:
+        if overrides.get(group, base[group].get("name")) != base[group].get("name"):
+            base[group] = _base({group: overrides[group]})[group]
+    base["experiment"] = overrides.get("experiment", stored.experiment)
+    _refuse_unknown_keys(overrides, [base])
+    return _apply(base, overrides)
+
+
+def _base(job: Overrides) -> dict[str, Any]:
+    """Compose the groups that a job chooses."""
+    chosen = {group: job[group] for group in CHOICES if group in job}
+    if chosen.get("experiment") is None:
+        chosen.pop("experiment", None)
+    for group, choice in chosen.items():
+        if choice not in choices(group):
+            raise BadInputError(
+                f"unknown {group} '{choice}' (there are {', '.join(choices(group))})"
+                + suggestion(str(choice), choices(group))
+            )
+    base = _hydra_compose(tuple(chosen.items()))
+    if chosen.pop("experiment", None):
+        # Choosing a group drops the preset's settings for it.
+        plain = _hydra_compose(tuple(chosen.items()))
+        base = base | {group: plain[group] for group in chosen}
+    return copy.deepcopy(base)
+
+
+@functools.cache
+def _hydra_compose(chosen: tuple[tuple[str, str], ...]) -> Any:
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        config = hydra.compose("config", [f"{group}={choice}" for group, choice in chosen])
+    return OmegaConf.to_container(config)
+
+
+def _refuse_unknown_keys(job: Overrides, bases: Sequence[dict[str, Any]]) -> None:
+    known = sorted({*CHOICES, *(key for base in bases for key in flatten(base))})
+    for key in job:
+        if key in known or key[0] == "+":
+            continue
+        group, _, setting = key.partition(".")
+        if group in GROUPS:
+            owners = [c for c in choices(group) if setting in _base({group: c})[group]]
+            if owners:
+                raise BadInputError(
+                    f"{key} is a setting of {group}={' and '.join(owners)}, "
+                    f"not of {group}={bases[0][group]['name']}"
+                )
+        raise BadInputError(f"unknown key {key}{suggestion(key, known)}")
+
+
+def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
+    for key, other in _REPLACES.items():
+        if overrides.get(key) is not None:
+            base["local"][other] = None
+    try:
+        config = OmegaConf.create(base)
+        for key, value in overrides.items():
+            if key not in CHOICES:
+                OmegaConf.update(config, key.lstrip("+"), value)
+        values: Any = OmegaConf.to_container(config, resolve=True)
+    except OmegaConfBaseException as error:
+        raise BadInputError(f"cannot resolve a setting: {str(error).splitlines()[0]}") from None
+    _fix_paths(values)
+    local = values["local"]
+    if local["schedule"] != "constant" and local["schedule_rounds"] is None:
+        # Stored with the run, so that adding rounds later cannot bend the schedule.
+        local["schedule_rounds"] = values["rounds"] or 1
+    return validate(Config, values)
+
+
+def _fix_paths(values: dict[str, Any]) -> None:
+    """Make paths absolute, since clients run in other processes and folders."""
+    task = values["task"]
+    paths = [(values, "out"), (values, "resume"), (task, "path")]
+    if Path(str(task.get("tokenizer", ""))).expanduser().is_dir():
+        paths.append((task, "tokenizer"))
+    for block, key in paths:
+        if block.get(key) is not None:
+            block[key] = str(Path(str(block[key])).expanduser().resolve())

@@ -1,0 +1,52 @@
+defaults:
+  - _self_
+  - strategy: fedavg
+  - model: linear # each task overrides this with its own default
+  - task: digits
+  - partition: dirichlet
+  - experiment: null
+
+experiment: null
+clients: null # null: every node under `flwr run`, otherwise 10
+fraction: 1.0 # share of the clients that train in a round
+rounds: 20
+seed: 0
+
+local:
+  epochs: 1 # setting steps replaces epochs, and the reverse
+  steps: null
+  batch_size: 16
+  accumulate: 1 # batches whose gradients make one step
+  lr: 0.1
+  momentum: 0.0
+  weight_decay: 0.0
+  clip: null # largest gradient norm
+  schedule: constant # or linear, cosine: over rounds, not within one
+  schedule_rounds: null # null: `rounds`
+  schedule_floor: 0.1 # the last rate, as a share of lr
+
+eval_every: 1 # the last round is always evaluated
+max_loss: 1.0e+4 # a median training loss above this has diverged
+
+early_stopping:
+  patience: null # evaluations without a new best
+  metric: val_loss
+
+faults:
+  timeout: 3600.0 # seconds to wait for a round's replies
+  connect_timeout: 300.0 # seconds to wait for nodes that are not connected
+  min_replies: 1
+  lost_state: stop # or reset: start the algorithm's memory again, and keep the model
+  dropout: 0.0 # simulated: share of a cohort whose reply is lost
+  stragglers: 0.0 # simulated: share of a cohort that takes fewer steps
+  straggler_work: 0.5 # share of its steps that a straggler takes
+  keep_stragglers: true
+
+engine: local
+workers: 1 # clients that train at once
+threads: 1 # torch threads for each; changes rounding
+device: auto
+precision: fp32
+
+out: null # null: a new folder under runs/
+resume: null

@@ -1,0 +1,21 @@
+"""The failures that reach a user as one plain message."""
+
+
+class UndriftError(Exception):
+    """A failure whose text says all that the user needs, so no traceback is shown."""
+
+    exit_status = 1
+
+    def with_notes(self) -> str:
+        """Return the text and its notes, which quote data and so never leave a site."""
+        return "; ".join([str(self), *getattr(self, "__notes__", [])])
+
+
+class BadInputError(UndriftError):
+    """The settings or the data are wrong, and nothing has been trained."""
+
+    exit_status = 2
+
+
+class RunFailedError(UndriftError):
+    """A run stopped before its last round."""

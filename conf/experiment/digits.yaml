@@ -1,0 +1,13 @@
+# @package _global_
+# Strong label skew and half of the clients in each round: the comparison behind `make run`.
+defaults:
+  - override /task: digits
+  - override /partition: dirichlet
+
+experiment: digits
+partition:
+  alpha: 0.1
+fraction: 0.5
+rounds: 30
+local:
+  epochs: 5

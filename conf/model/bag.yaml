@@ -1,0 +1,3 @@
+name: bag
+embedding: 128
+embedding_scale: 100.0

@@ -1,0 +1,2 @@
+name: mlp
+hidden: 64

@@ -1,0 +1,68 @@
+"""Read KEY=VALUE arguments with Hydra's grammar, and expand a multirun into its jobs."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Override
+from hydra.errors import HydraException
+
+from conf.errors import BadInputError
+
+CONF = Path(__file__).parent
+MAX_JOBS = 10_000
+PATH_KEYS = ("out", "resume", "task.path", "task.tokenizer")
+
+Overrides = dict[str, Any]
+"""Values by dotted key. A key that starts with `+` may be new to its group."""
+
+
+def choices(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def parse(arguments: Sequence[str], *, multirun: bool = False) -> list[Overrides]:
+    """Return the overrides of each job; without `multirun` there is one."""
+    values = dict(_read(argument, multirun) for argument in arguments)
+    if math.prod(map(len, values.values())) > MAX_JOBS:
+        raise BadInputError(f"a multirun may have at most {MAX_JOBS:,} jobs")
+    return [dict(zip(values, job, strict=True)) for job in itertools.product(*values.values())]
+
+
+def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
+    key, _, text = argument.partition("=")
+    # Paths are taken as typed: Hydra's grammar refuses accents and brackets, and makes 007 a 7.
+    is_swept = multirun and key != "out" and "," in text
+    if key in PATH_KEYS and not is_swept and text[:1] not in ("'", '"') and text != "null":
+        if not text:
+            raise BadInputError(f"{key} needs a value")
+        return key, [text]
+    try:
+        override = OverridesParser.create().parse_override(argument)
+    except HydraException:
+        raise BadInputError(f"cannot read '{argument}'; write settings as KEY=VALUE") from None
+    key = override.key_or_group
+    if override.is_delete():
+        return key, [None]
+    if override.is_sweep_override() and not multirun:
+        raise BadInputError(f"'{argument}' has several values; use `undrift run -m` to run each")
+    is_new = (override.is_add() or override.is_force_add()) and key.startswith("strategy.")
+    return "+" * is_new + key, _values(override)
+
+
+def _values(override: Override) -> list[Any]:
+    value = override.value()
+    if not override.is_sweep_override():
+        return [value]
+    if isinstance(value, Glob):
+        values = value.filter(choices(override.key_or_group))
+    elif override.is_discrete_sweep():
+        values = list(itertools.islice(override.sweep_iterator(), MAX_JOBS + 1))
+    else:
+        raise BadInputError(f"'{override.input_line}' is an interval; list its values")
+    if not values:
+        raise BadInputError(f"'{override.input_line}' has no values")
+    return [Override._convert_value(value) for value in values]

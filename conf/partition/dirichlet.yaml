@@ -1,0 +1,2 @@
+name: dirichlet
+alpha: 0.5 # smaller is more skewed

@@ -1,0 +1,1 @@
+"""The ServerApp: node discovery, rounds, checkpoints, the run folder and observers."""

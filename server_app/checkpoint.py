@@ -1,0 +1,83 @@
+"""All that the server needs in order to go on after a round, in one file."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+
+from conf.errors import BadInputError
+from conf.schema import EarlyStopping
+from strategies.strategy import Strategy
+from task.files import State, load_state, save_state
+from task.weights import Weights
+
+SCORES = tuple(f"{s}_{m}" for s in ("test", "val") for m in ("accuracy", "f1", "loss"))
+TOTALS = ("bytes_up", "bytes_down", "examples", "seconds")
+_STATE = "state."
+
+
+@dataclass
+class Progress:
+    round: int = 0
+    scores: dict[str, float] = field(default_factory=dict)
+    """Of the current weights; empty if this round was not evaluated."""
+    totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOTALS, 0))
+    best: float | None = None
+    evaluations_since_best: int = 0
+
+    def advance(self, record: dict[str, Any]) -> None:
+        self.round = record["round"]
+        self.scores = {key: record[key] for key in SCORES if key in record}
+        self.totals = {key: total + record[key] for key, total in self.totals.items()}
+
+    def watch(self, rule: EarlyStopping) -> None:
+        if rule.metric not in self.scores:
+            return
+        value = self.scores[rule.metric] * (-1 if rule.metric == "val_loss" else 1)
+        self.evaluations_since_best += 1
+        if self.best is None or value > self.best:
+            self.best, self.evaluations_since_best = value, 0
+
+    def has_stalled(self, rule: EarlyStopping) -> bool:
+        return rule.patience is not None and self.evaluations_since_best >= rule.patience
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    weights: Weights
+    state: State
+    versions: dict[int, int]
+
+    def restore(self, strategy: Strategy) -> None:
+        strategy.weights, strategy.state = self.weights, self.state
+        strategy.versions = self.versions
+
+
+def save_checkpoint(path: Path, progress: Progress, strategy: Strategy) -> None:
+    save_state(
+        path,
+        {
+            "progress": asdict(progress),
+            "versions": np.array(list(strategy.versions.items()), dtype=np.int64),
+            **strategy.weights.sections(),
+            **{_STATE + name: value for name, value in strategy.state.items()},
+        },
+    )
+
+
+def load_checkpoint(path: Path) -> Checkpoint | None:
+    if not path.exists():
+        return None
+    try:
+        stored = load_state(path)
+        return Checkpoint(
+            Progress(**stored["progress"]),
+            Weights.from_sections(stored),
+            {k.removeprefix(_STATE): value for k, value in stored.items() if k.startswith(_STATE)},
+            dict(stored["versions"].tolist()),
+        )
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise BadInputError(f"{path} is damaged: {error}") from None

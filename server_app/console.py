@@ -1,0 +1,46 @@
+"""What a run prints."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+log = logging.getLogger("undrift")
+
+
+class _CurrentStderr(logging.Handler):
+    """Looks `sys.stderr` up for each line, because Flower and progress bars replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+class Relay(logging.Handler):
+    """Passes the log to the `undrift` command that started this ServerApp, as JSON lines."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        status = getattr(record, "exit_status", None)
+        entry = {"level": record.levelno, "text": record.getMessage(), "exit_status": status}
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry) + "\n")
+
+
+def show_log(level: int = logging.INFO) -> None:
+    log.handlers, log.propagate = [_CurrentStderr()], False
+    log.setLevel(level)
+
+
+def describe_summary(summary: Mapping[str, Any]) -> str:
+    parts = [f"{summary['status']} after {summary['rounds']} rounds"]
+    if summary["reason"]:
+        parts[0] += f" ({summary['reason']})"
+    if summary["test_accuracy"] is not None:
+        parts += [f"test accuracy {summary['test_accuracy']:.4f}", f"F1 {summary['test_f1']:.4f}"]
+    megabytes = (summary["bytes_up"] + summary["bytes_down"]) / 1e6
+    return ", ".join([*parts, f"{megabytes:,.1f} MB", f"{summary['seconds']:.1f} s"])

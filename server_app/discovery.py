@@ -1,0 +1,117 @@
+"""Find the nodes of a federation and learn who they are."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+
+from flwr.app import Error, MessageType
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+from pydantic import ValidationError
+
+from conf.errors import BadInputError, RunFailedError
+from conf.schema import Config
+from server_app.exchange import exchange, reason
+from strategies.protocol import Hello, Introduction, Refusal
+
+log = logging.getLogger("undrift")
+
+POLL_SECONDS = 0.2
+QUIET_SECONDS = 3.0
+# Flower's codes for a node that is away or slow, as opposed to one that failed.
+ABSENCES = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+)
+
+
+def greet(
+    grid: Grid, config: Config, nodes: Iterable[int]
+) -> tuple[dict[int, Introduction], dict[int, Error]]:
+    hello = Hello(config=config).to_record()
+    answers, errors = exchange(
+        grid, dict.fromkeys(nodes, hello), MessageType.QUERY, patience(config)
+    )
+    introductions = {}
+    for node, answer in answers.items():
+        try:
+            introductions[node] = Introduction.from_record(answer)
+        except (KeyError, ValidationError):
+            errors[node] = Error(int(Refusal.BAD_INPUT), f"node {node}: its answer is unreadable")
+    return introductions, errors
+
+
+def patience(config: Config) -> float:
+    """Seconds for a message outside the rounds, in which a node may load and tokenise its data."""
+    return max(config.faults.timeout, config.faults.connect_timeout)
+
+
+def describe(node: int, error: Error) -> str:
+    return reason(error) if error.code in list(Refusal) else f"node {node}: {reason(error)}"
+
+
+def wait_until(ready: Callable[[], bool], seconds: float, waiting_for: str) -> bool:
+    start, announced = time.monotonic(), False
+    while not ready():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        if waited > QUIET_SECONDS and not announced:
+            log.info("Waiting up to %g s for %s", seconds, waiting_for)
+            announced = True
+        time.sleep(POLL_SECONDS)
+    return True
+
+
+def discover(grid: Grid, config: Config, announced: int | None) -> dict[int, Introduction]:
+    """Return every node of a new run by node id, in client order.
+
+    The count is the nodes' own `num-partitions`, or `clients`, or the deployment's `announced`
+    size, or else whoever is connected.
+    """
+    found: dict[int, Introduction] = {}
+
+    def expected() -> int:
+        stated = (node.nodes for node in found.values() if node.nodes)
+        return next(stated, None) or config.clients or announced or max(1, len(found))
+
+    def all_found() -> bool:
+        connected = set(grid.get_node_ids())
+        for node in found.keys() - connected:
+            del found[node]
+        introductions, errors = greet(grid, config, connected - found.keys())
+        for node, error in errors.items():
+            if error.code not in ABSENCES:
+                raise BadInputError(describe(node, error))
+        found.update(introductions)
+        refuse_duplicates(found.values())
+        refuse_other_count(config, found.values())
+        return len(found) >= expected()
+
+    if not wait_until(all_found, config.faults.connect_timeout, "the nodes to connect"):
+        raise RunFailedError(
+            f"only clients {sorted(node.client for node in found.values())} of {expected()} "
+            f"connected within faults.connect_timeout={config.faults.connect_timeout:g} s"
+        )
+    if config.clients and len(found) > config.clients:
+        raise BadInputError(f"clients={config.clients}, but {len(found)} nodes are connected")
+    return dict(sorted(found.items(), key=lambda item: item[1].client))
+
+
+def refuse_duplicates(nodes: Iterable[Introduction]) -> None:
+    seen = set()
+    for node in nodes:
+        if node.client in seen:
+            raise BadInputError(f"client {node.client}: two nodes have this partition-id")
+        seen.add(node.client)
+
+
+def refuse_other_count(config: Config, nodes: Iterable[Introduction]) -> None:
+    for node in nodes:
+        if config.clients and node.nodes and node.nodes != config.clients:
+            fitting = f"num-supernodes={config.clients} client-resources-num-cpus={config.threads}"
+            raise BadInputError(
+                f"clients={config.clients}, but the federation has {node.nodes} nodes"
+                + ("" if node.is_site else f"; add --federation-config '{fitting}'")
+            )

@@ -1,0 +1,171 @@
+"""The clients of a run as they come and go, and the messages to them."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
+
+from flwr.app import ArrayRecord, Error, MessageType, RecordDict
+from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes
+from flwr.compat.common import recorddict_compat as compat
+from flwr.server.client_manager import SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.compat.grid_client_proxy import GridClientProxy
+from flwr.serverapp import Grid
+
+from conf.errors import BadInputError, RunFailedError
+from conf.schema import Config
+from server_app import discovery
+from server_app.exchange import exchange, reason
+from server_app.roster import Roster
+from strategies.protocol import Close, Introduction, Join, Refusal
+from strategies.state_store import StateLostError
+from strategies.wire import pack
+from task.weights import Weights
+
+log = logging.getLogger("undrift")
+
+Result = TypeVar("Result")
+Absences = dict[int, str]
+"""Why each client gave no result."""
+
+
+class Federation(SimpleClientManager):
+    """Holds a proxy for each client that is connected and has joined, under its partition id."""
+
+    def __init__(self, grid: Grid, config: Config, roster: Roster, run_id: str) -> None:
+        super().__init__()
+        self._grid, self._config, self._roster, self._run_id = grid, config, roster, run_id
+        self._places = {client: place for place, client in enumerate(roster.clients)}
+        self._sites = set(roster.sites)
+        self._strangers: set[int] = set()
+
+    def admit(self, introductions: Mapping[int, Introduction]) -> None:
+        """Let these nodes join, or raise what is wrong with one."""
+        joins = {node: self._join(who).to_record() for node, who in introductions.items()}
+        patience = discovery.patience(self._config)
+        answers, errors = exchange(self._grid, joins, MessageType.QUERY, patience)
+        for node, error in errors.items():
+            if error.code not in discovery.ABSENCES:
+                raise BadInputError(discovery.describe(node, error))
+        for node in answers:
+            proxy = GridClientProxy(node, self._grid, self._grid.run.run_id)
+            proxy.cid = str(introductions[node].client)
+            self.clients[proxy.cid] = proxy
+
+    def await_clients(
+        self, wanted: Collection[int], enough: int, seconds: float, *, strict: bool = False
+    ) -> None:
+        """Admit whoever has come back, and wait until `enough` of `wanted` are here."""
+
+        def ready() -> bool:
+            self._refresh(strict)
+            return sum(str(client) in self.clients for client in wanted) >= enough
+
+        discovery.wait_until(ready, seconds, "clients to connect")
+
+    def fit(
+        self, instructions: Sequence[tuple[ClientProxy, FitIns]]
+    ) -> tuple[list[tuple[ClientProxy, FitRes]], Absences]:
+        contents = {p.cid: compat.fitins_to_recorddict(ins, True) for p, ins in instructions}
+        return self._ask(
+            contents, MessageType.TRAIN, lambda r: compat.recorddict_to_fitres(r, True)
+        )
+
+    def evaluate(
+        self, instructions: Sequence[tuple[ClientProxy, EvaluateIns]]
+    ) -> tuple[list[tuple[ClientProxy, EvaluateRes]], Absences]:
+        contents = {p.cid: compat.evaluateins_to_recorddict(ins, True) for p, ins in instructions}
+        return self._ask(contents, MessageType.EVALUATE, compat.recorddict_to_evaluateres)
+
+    def close(self, last_round: int, versions: Mapping[int, int], weights: Weights) -> Absences:
+        """Commit the last round everywhere, and leave each site the model."""
+        self._refresh(strict=False)
+        final = ArrayRecord([pack(weights.sections())])
+        contents = {}
+        for client in self._sites | versions.keys():
+            content = Close(round=last_round, accepted=versions.get(client, 0)).to_record()
+            if client in self._sites:
+                content["weights"] = final
+            contents[str(client)] = content
+        return self._ask(contents, MessageType.QUERY, lambda _: None)[1]
+
+    def _ask(
+        self, contents: Mapping[str, RecordDict], kind: str, read: Callable[[RecordDict], Result]
+    ) -> tuple[list[tuple[ClientProxy, Result]], Absences]:
+        answers, errors = self._send(contents, kind)
+        restarted = [cid for cid, error in errors.items() if error.code == Refusal.NOT_JOINED]
+        if restarted:
+            for cid in restarted:
+                del self.clients[cid], errors[cid]
+            self._refresh(strict=False)
+            late, late_errors = self._send({cid: contents[cid] for cid in restarted}, kind)
+            answers, errors = answers | late, errors | late_errors
+
+        absences = {int(cid): "not connected" for cid in contents if cid not in answers}
+        for cid, error in errors.items():
+            absences[int(cid)] = why = reason(error).removeprefix(f"client {cid}: ")
+            if error.code == Refusal.STATE_LOST:
+                raise StateLostError(f"client {cid}: {why}")
+            # Going on without a simulated client would silently change the result.
+            if int(cid) not in self._sites and error.code not in discovery.ABSENCES:
+                raise RunFailedError(f"client {cid} failed: {why}")
+        results = []
+        for cid, (proxy, answer) in answers.items():
+            try:
+                results.append((proxy, read(answer)))
+            except (KeyError, TypeError, ValueError):
+                absences[int(cid)] = "its reply is unreadable"
+        return results, absences
+
+    def _send(
+        self, contents: Mapping[str, RecordDict], kind: str
+    ) -> tuple[dict[str, tuple[ClientProxy, RecordDict]], dict[str, Error]]:
+        proxies = {self.clients[c].node_id: self.clients[c] for c in contents if c in self.clients}
+        by_node = {node: contents[proxy.cid] for node, proxy in proxies.items()}
+        answers, errors = exchange(self._grid, by_node, kind, self._config.faults.timeout)
+        return (
+            {proxies[node].cid: (proxies[node], answer) for node, answer in answers.items()},
+            {proxies[node].cid: error for node, error in errors.items()},
+        )
+
+    def _refresh(self, strict: bool) -> None:
+        """Drop nodes that left and admit those that came. If `strict`, refuse one that is unfit."""
+        connected = set(self._grid.get_node_ids())
+        self.clients = {c: p for c, p in self.clients.items() if p.node_id in connected}
+        self._strangers &= connected
+        new = connected - self._strangers - {proxy.node_id for proxy in self.clients.values()}
+        introductions, errors = discovery.greet(self._grid, self._config, new)
+        if strict:
+            discovery.refuse_other_count(self._config, introductions.values())
+            discovery.refuse_duplicates(introductions.values())
+        for node, error in errors.items():
+            if error.code not in discovery.ABSENCES:
+                if strict:
+                    raise BadInputError(discovery.describe(node, error))
+                self._ignore(node, discovery.describe(node, error))
+        returning = {}
+        for node, who in introductions.items():
+            if who.client not in self._places:
+                self._ignore(node, f"client {who.client} is not part of this run")
+            # A twin may be the same site under a new node id, so it is asked again next time.
+            elif str(who.client) not in self.clients:
+                returning[who.client] = node
+        self.admit({node: introductions[node] for node in returning.values()})
+
+    def _ignore(self, node: int, why: str) -> None:
+        self._strangers.add(node)
+        log.warning("Ignoring a node: %s", why)
+
+    def _join(self, who: Introduction) -> Join:
+        roster, place = self._roster, self._places[who.client]
+        if who.is_site != (who.client in self._sites):
+            home = "the run folder" if who.is_site else "a site; resume with `flwr run` there"
+            raise BadInputError(f"client {who.client}: this run keeps its state at {home}")
+        own = roster.site_fingerprints
+        return Join(
+            run_id=self._run_id,
+            config=self._config,
+            signature=roster.signature,
+            fingerprint=own[place] if own else roster.fingerprint,
+            part=place,
+        )

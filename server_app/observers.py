@@ -1,0 +1,32 @@
+"""Watchers of a run. They never steer it, and their failures cost no training."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from conf.schema import Config
+from server_app.rounds import Record
+
+log = logging.getLogger("undrift")
+
+Observer = Callable[[Config, Record], None]
+"""Called after each round's checkpoint."""
+
+
+def notify(observers: Iterable[Observer], config: Config, record: Record) -> None:
+    for observer in observers:
+        try:
+            observer(config, record)
+        except Exception as error:
+            log.warning("An observer failed in round %d: %r", record["round"], error)
+
+
+def log_round(config: Config, record: Record) -> None:
+    scores = "".join(
+        f"  {split} accuracy {record[f'{split}_accuracy']:.4f}"
+        for split in ("val", "test")
+        if f"{split}_accuracy" in record
+    )
+    log.info(
+        "round %d/%d  loss %.4f%s  %.2f s",
+        *(record["round"], config.rounds, record["train_loss"], scores, record["seconds"]),
+    )

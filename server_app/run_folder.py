@@ -1,0 +1,165 @@
+"""The files of one run. docs/run-folder.md describes the format."""
+
+import contextlib
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from filelock import FileLock, Timeout
+
+from conf.errors import BadInputError
+from conf.schema import Config
+from conf.validation import validate
+from server_app.checkpoint import SCORES, Progress, load_checkpoint
+from server_app.roster import Roster
+from task.export import FORMAT_VERSION
+from task.files import remove_partial_files, write_atomically, write_json
+
+Status = Literal["completed", "failed", "interrupted"]
+
+_PACKAGES = ("undrift", "flwr", "torch", "numpy", "transformers", "datasets", "hydra-core")
+_RUN_FILES = (
+    "config.yaml",
+    "metrics.jsonl",
+    "summary.json",
+    "model.safetensors",
+    "checkpoint.safetensors",
+)
+
+
+def new_folder(label: str) -> Path:
+    """Make a folder under runs/ that no other process has."""
+    stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    for attempt in itertools.count(1):
+        path = Path(stem if attempt == 1 else f"{stem}-{attempt}").resolve()
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise BadInputError(f"cannot make {path}: {error.strerror}; set out=") from None
+    return path
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    config: Config
+    roster: Roster
+    run_id: str
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self._metrics, self._summary = self.path / "metrics.jsonl", self.path / "summary.json"
+
+    def holds_run(self) -> bool:
+        return (self.path / "config.yaml").is_file()
+
+    def refuse_if_taken(self) -> None:
+        if any((self.path / name).exists() for name in _RUN_FILES):
+            raise BadInputError(
+                f"{self.path} already holds a run; choose another out, or resume that run"
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system frees the lock when a process dies."""
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise BadInputError(f"another process is writing {self.path}") from None
+        except OSError as error:
+            raise BadInputError(f"cannot write to {self.path}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, run: StoredRun, last_round: int) -> None:
+        """Start the run, or take it up again after `last_round`."""
+        remove_partial_files(self.path)
+        self._summary.unlink(missing_ok=True)
+        write_atomically(self.path / "partition.json", run.roster.model_dump_json() + "\n")
+        header = {
+            "format_version": FORMAT_VERSION,
+            "run_id": run.run_id,
+            "data_fingerprint": run.roster.fingerprint,
+            "versions": _versions(),
+        }
+        settings = run.config.model_dump() | {"resume": None}
+        # Written after the roster: a folder with a config.yaml can always be resumed.
+        text = yaml.safe_dump(settings | header, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "config.yaml", text)
+        self._keep_metrics(last_round)
+
+    def read(self) -> StoredRun:
+        if not self.holds_run():
+            raise BadInputError(f"{self.path} holds no run: it has no config.yaml")
+        try:
+            stored = yaml.safe_load((self.path / "config.yaml").read_bytes())
+            version = stored.pop("format_version")
+            if version != FORMAT_VERSION:
+                raise BadInputError(
+                    f"{self.path} has format {version}, but this Undrift reads {FORMAT_VERSION}"
+                )
+            run_id = str(stored.pop("run_id"))
+            del stored["data_fingerprint"], stored["versions"]
+            roster = Roster.model_validate_json((self.path / "partition.json").read_bytes())
+        except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+            cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
+            raise BadInputError(f"{self.path} is not a readable run folder ({cause})") from None
+        return StoredRun(validate(Config, stored), roster, run_id)
+
+    def log_round(self, record: dict[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record, allow_nan=False) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self._metrics.read_bytes().splitlines()]
+
+    def summary(self) -> dict[str, Any] | None:
+        return json.loads(self._summary.read_bytes()) if self._summary.exists() else None
+
+    def finish(self, status: Status, reason: str | None = None) -> dict[str, Any]:
+        """Summarise the checkpoint, which is whole even if the round in memory is not."""
+        checkpoint = load_checkpoint(self.checkpoint)
+        progress = checkpoint.progress if checkpoint else Progress()
+        self._keep_metrics(progress.round)
+        summary = {
+            "status": status,
+            "reason": reason,
+            "rounds": progress.round,
+            **{key: progress.scores.get(key) for key in SCORES},
+            **progress.totals,
+            "weights_sha256": checkpoint.weights.sha256() if checkpoint else None,
+        }
+        write_json(self._summary, summary)
+        return summary
+
+    def _keep_metrics(self, rounds: int) -> None:
+        """Cut off a line that is ahead of the checkpoint. This needs no free disk space."""
+        with self._metrics.open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(map(len, itertools.islice(file, rounds))))
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

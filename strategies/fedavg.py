@@ -1,0 +1,34 @@
+"""FedAvg (McMahan et al., 2017).
+
+client:  y <- y - lr * g, from y = x
+server:  x <- x + sum of cohort_share * (y - x)
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from strategies.client import Client, Instructions
+from strategies.replies import Reply
+from strategies.strategy import Strategy
+from task.files import Arrays
+from task.metrics import weighted_sum
+from task.sgd import Correction
+from task.trainer import Trained
+from task.weights import Weights
+
+
+class FedAvgClient(Client):
+    def correction(self, instructions: Instructions) -> Correction:
+        return Correction()
+
+    def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
+        return {"update": trained.update}
+
+
+class FedAvg(Strategy):
+    client: ClassVar[type[Client]] = FedAvgClient
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        return weighted_sum([r["update"] for r in replies], [r.cohort_share for r in replies])

@@ -1,0 +1,96 @@
+"""The messages that frame a run's rounds: hello, join and close."""
+
+import functools
+import hashlib
+from enum import IntEnum
+from pathlib import Path
+from typing import Annotated, Self
+
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import Field
+
+from conf.schema import MAX_CLIENTS, Config, Settings
+from task.examples import Signature
+
+_NODE_PACKAGES = ("conf", "task", "strategies", "client_app")
+
+Amount = Annotated[int, Field(ge=0, le=10**12)]
+
+
+class Refusal(IntEnum):
+    """Error codes of ours, clear of Flower's."""
+
+    BAD_INPUT = 100
+    NOT_JOINED = 101
+    STATE_LOST = 102
+    FAILED = 103
+
+
+class Note(Settings):
+    """A message's content, carried as JSON under the name of its class."""
+
+    def to_record(self) -> RecordDict:
+        record = ConfigRecord({"json": self.model_dump_json(), "code": code_digest()})
+        return RecordDict({type(self).__name__: record})
+
+    @classmethod
+    def is_in(cls, content: RecordDict) -> bool:
+        return cls.__name__ in content
+
+    @classmethod
+    def from_record(cls, content: RecordDict) -> Self:
+        return cls.model_validate_json(str(content.config_records[cls.__name__]["json"]))
+
+
+class Hello(Note):
+    """The server asks a node who it is."""
+
+    config: Config
+
+
+class DataSummary(Settings):
+    signature: Signature
+    label_counts: list[Amount]
+    validation_rows: Amount
+    fingerprint: str
+
+
+class Introduction(Note):
+    """A node's answer to `Hello`."""
+
+    client: Amount
+    nodes: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None
+    """The federation's size, if the node knows it."""
+    is_site: bool
+    """Whether the node has a state folder of its own, unlike a simulated one."""
+    data: DataSummary | None
+    """Its own data, if it has any."""
+
+
+class Join(Note):
+    """The server admits a node to a run."""
+
+    run_id: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
+    config: Config
+    signature: Signature
+    fingerprint: str
+    """Of the data that the node must load."""
+    part: int
+    """Which part of shared data is the node's."""
+
+
+class Close(Note):
+    """The last round is committed. A site's message also carries the final weights."""
+
+    round: int
+    accepted: int
+
+
+@functools.cache
+def code_digest() -> str:
+    """Identify the source that nodes run, which a version number does not between releases."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    for package in _NODE_PACKAGES:
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_text(encoding="utf-8").encode())
+    return digest.hexdigest()[:12]

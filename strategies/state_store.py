@@ -1,0 +1,45 @@
+"""A client's state on its own disk, one version for each round that wrote it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from conf.errors import RunFailedError
+from task.files import State, load_state, remove_partial_files, save_state
+
+
+class StateLostError(RunFailedError):
+    """The version that the server accepted is no longer on the client's disk."""
+
+
+@dataclass(frozen=True)
+class StateStore:
+    """The server names the version to load, so one that it never accepted never counts."""
+
+    folder: Path
+
+    def load(self, version: int) -> State:
+        """Return the state written in round `version`; 0 is the empty state."""
+        try:
+            return load_state(self._path(version)) if version else {}
+        except (FileNotFoundError, SafetensorError):
+            raise StateLostError(
+                f"its state from round {version} is missing or damaged ({self._path(version)})"
+            ) from None
+
+    def save(self, version: int, state: State) -> None:
+        save_state(self._path(version), state)
+
+    def prune(self, accepted: int, before: int) -> None:
+        """Delete the versions before round `before`, but for the accepted one.
+
+        The server writes its checkpoint before it names a version, so no resume needs them.
+        """
+        remove_partial_files(self.folder)
+        for path in self.folder.glob("round-*.safetensors"):
+            if accepted != int(path.stem.removeprefix("round-")) < before:
+                path.unlink(missing_ok=True)
+
+    def _path(self, version: int) -> Path:
+        return self.folder / f"round-{version}.safetensors"

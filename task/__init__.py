@@ -1,0 +1,1 @@
+"""Data, partitions, models, the local training loop and metrics. Free of Flower and Hydra."""

@@ -1,0 +1,19 @@
+"""Where a process computes."""
+
+import torch
+
+from conf.errors import BadInputError
+
+
+def pick_device(name: str) -> torch.device:
+    """Resolve `auto`, `cpu`, `cuda` or a site's `cuda:N`."""
+    gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    if name == "auto":
+        name = "cuda" if gpus else "cpu"
+    kind, _, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
+        raise BadInputError(f"device={name} should be auto, cpu, cuda or cuda:N")
+    if kind == "cuda" and int(index or 0) >= gpus:
+        seen = f"only {gpus}" if gpus else "no"
+        raise BadInputError(f"device={name}, but PyTorch sees {seen} GPU here; use device=cpu")
+    return torch.device(name)

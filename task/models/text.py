@@ -1,0 +1,63 @@
+"""Text classifiers. A batch is its tokens end to end, and the offset where each text starts."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from task.models.packed_gru import pack, packed_gru
+
+INITIAL_SD = 0.1
+
+
+class ScaledEmbedding(nn.Embedding):
+    """Stores its rows `scale` times smaller than it returns them.
+
+    SGD then moves the returned rows `scale`² times faster. A row gets a small share of a batch's
+    gradient, so at the rate that suits the dense layers it would hardly learn.
+    """
+
+    def __init__(self, vocabulary: int, size: int, scale: float) -> None:
+        self.scale = scale
+        super().__init__(vocabulary, size, sparse=True)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=INITIAL_SD / self.scale)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) * self.scale
+
+
+class BagClassifier(nn.Module):
+    """The mean of a text's embeddings, then a linear head."""
+
+    def __init__(self, vocabulary: int, size: int, scale: float, classes: int) -> None:
+        super().__init__()
+        self.embedding = ScaledEmbedding(vocabulary, size, scale)
+        self.head = nn.Linear(size, classes)
+
+    def forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
+        places = torch.arange(len(tokens))
+        return self.head.forward(_mean_per_text(self.embedding(tokens), places, offsets))
+
+
+class GruClassifier(nn.Module):
+    """The mean of a GRU's states over a text, then a linear head."""
+
+    def __init__(self, vocabulary: int, size: int, scale: float, hidden: int, classes: int) -> None:
+        super().__init__()
+        self.embedding = ScaledEmbedding(vocabulary, size, scale)
+        self.gru = nn.GRU(size, hidden)
+        self.head = nn.Linear(hidden, classes)
+
+    def forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
+        places, batch_sizes = pack(offsets)
+        packed = torch.empty_like(tokens)
+        packed[places] = tokens
+        states = packed_gru(self.gru, self.embedding(packed), batch_sizes)
+        return self.head.forward(_mean_per_text(states, places, offsets))
+
+
+def _mean_per_text(rows: Tensor, places: Tensor, offsets: Tensor) -> Tensor:
+    """Average each text's rows, where token i's row is `rows[places[i]]`."""
+    device = rows.device
+    return functional.embedding_bag(places.to(device), rows.float(), offsets[:-1].to(device))

@@ -1,0 +1,176 @@
+"""The local optimiser: SGD with an algorithm's correction, lazy on embedding rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from task.weights import Layout
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What an algorithm adds to every local gradient: pull * (y - anchor) + offset."""
+
+    pull: float = 0.0
+    anchor: np.ndarray | None = None
+    """None is the weights that training starts from."""
+    offset: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """v <- momentum * v + g + shrink * y + constant;  y <- y - rate * v.
+
+    Weight decay, a pull and an offset all reduce to `shrink` and `constant`.
+    """
+
+    rate: float
+    momentum: float
+    shrink: float
+
+    def apply(
+        self,
+        weights: list[Tensor],
+        gradients: Sequence[Tensor],
+        velocities: list[Tensor],
+        constants: list[Tensor],
+    ) -> None:
+        direction = list(gradients)
+        if self.shrink:
+            direction = list(torch._foreach_add(direction, weights, alpha=self.shrink))
+        if constants:
+            direction = list(torch._foreach_add(direction, constants))
+        if velocities:
+            torch._foreach_mul_(velocities, self.momentum)
+            torch._foreach_add_(velocities, direction)
+            direction = velocities
+        torch._foreach_add_(weights, direction, alpha=-self.rate)
+
+    def idle_powers(self, steps: int) -> np.ndarray:
+        """Return, for k = 0..steps, the map of (y, v, constant) over k steps with no gradient."""
+        velocity = np.array([self.shrink, self.momentum, 1.0])
+        one_step = np.array([[1, 0, 0] - self.rate * velocity, velocity, [0, 0, 1]])
+        powers = [np.eye(3)]
+        with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
+            for _ in range(steps):
+                powers.append(one_step @ powers[-1])
+        return np.array(powers)
+
+    def reach(self, steps: int) -> float:
+        """Return how far `steps` steps move the weights along a constant unit gradient."""
+        beta = self.momentum
+        return self.rate * (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)
+
+
+class _LazyRows:
+    """An embedding table whose rows take the steps they missed only when they are next read."""
+
+    def __init__(
+        self, rule: Rule, steps: int, weight: Tensor, velocity: list[Tensor], constant: list[Tensor]
+    ) -> None:
+        self._rule, self._weight = rule, weight
+        self._velocity, self._constant = velocity, constant
+        self._powers = torch.from_numpy(rule.idle_powers(steps)).to(weight)
+        self._step = 0
+        self._step_of_row = torch.zeros(len(weight), dtype=torch.int64, device=weight.device)
+        self._rests = not (rule.shrink or velocity or constant)
+
+    def before_lookup(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if self._step and not self._rests:
+            self.catch_up(inputs[0].unique())
+
+    def catch_up(self, rows: Tensor | None = None) -> None:
+        """Bring `rows`, or the whole table, to the current step."""
+        if self._rests:
+            return
+        index = slice(None) if rows is None else rows
+        maps = self._powers[self._step - self._step_of_row[index]].unsqueeze(-1)
+        tables = ([self._weight], self._velocity, self._constant)
+        sources = [(n, _gather(table, rows)[0]) for n, table in enumerate(tables) if table]
+        results = []
+        for target in range(1 + len(self._velocity)):
+            result = maps[:, target, 0] * sources[0][1]
+            for source, values in sources[1:]:
+                result.addcmul_(maps[:, target, source], values)
+            results.append(result)
+        self._store(rows, results)
+
+    def step(self, gradient: Tensor) -> None:
+        rows = gradient.indices()[0]
+        weights, velocities = _gather([self._weight], rows), _gather(self._velocity, rows)
+        self._rule.apply(weights, [gradient.values()], velocities, _gather(self._constant, rows))
+        self._step += 1
+        self._store(rows, weights + velocities)
+
+    def _store(self, rows: Tensor | None, values: list[Tensor]) -> None:
+        for table, part in zip([self._weight, *self._velocity], values, strict=True):
+            if rows is None:
+                table.copy_(part)
+            else:
+                table.index_copy_(0, rows, part)
+        self._step_of_row[slice(None) if rows is None else rows] = self._step
+
+
+def _gather(tables: list[Tensor], rows: Tensor | None) -> list[Tensor]:
+    return tables if rows is None else [table.index_select(0, rows) for table in tables]
+
+
+class Sgd:
+    """One round's optimiser. The weights are complete only after the `with` block.
+
+    `nn.Embedding(sparse=True)` is a model's promise that it reads that table only by lookup.
+    """
+
+    def __init__(
+        self, model: nn.Module, layout: Layout, rule: Rule, constant: np.ndarray | None, steps: int
+    ) -> None:
+        self._rule = rule
+        parameters = list(layout.trainable.values())
+        weights = [parameter.data for parameter in parameters]
+        velocities = [torch.zeros_like(weight) for weight in weights] if rule.momentum else []
+        constants = [] if constant is None else layout.split(constant)
+        tables = {
+            id(module.weight): module
+            for module in model.modules()
+            if isinstance(module, nn.Embedding) and module.sparse
+        }
+        self._lazy, self._hooks = {}, []
+        for n, parameter in enumerate(parameters):
+            if id(parameter) in tables:
+                rows = _LazyRows(rule, steps, weights[n], velocities[n:][:1], constants[n:][:1])
+                self._lazy[n] = rows
+                self._hooks.append(
+                    tables[id(parameter)].register_forward_pre_hook(rows.before_lookup)
+                )
+        self._weights, self._velocities, self._constants = (
+            self._dense(tensors) for tensors in (weights, velocities, constants)
+        )
+
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        for n, rows in self._lazy.items():
+            rows.step(gradients[n] if gradients[n].is_sparse else gradients[n].to_sparse(1))
+        if self._weights:
+            dense = self._dense(gradients)
+            self._rule.apply(self._weights, dense, self._velocities, self._constants)
+
+    def _dense(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor for n, tensor in enumerate(tensors) if n not in self._lazy]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for rows in self._lazy.values():
+            rows.catch_up()

@@ -1,0 +1,1 @@
+"""Readers that turn each task's files into a `Corpus`."""

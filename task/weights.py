@@ -1,0 +1,87 @@
+"""A model's weights as flat vectors, with trainable weights and buffers told apart."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class Weights(NamedTuple):
+    """All of a model that training can change. Frozen parameters follow from the seed."""
+
+    trainable: np.ndarray
+    """float32; tied weights appear once."""
+    buffers: np.ndarray
+    """float32, such as BatchNorm's running statistics."""
+    counters: np.ndarray
+    """int64, such as BatchNorm's batch count."""
+
+    def sections(self) -> dict[str, np.ndarray]:
+        return {name: vector for name, vector in self._asdict().items() if vector.size}
+
+    @classmethod
+    def from_sections(cls, sections: Mapping[str, np.ndarray]) -> "Weights":
+        return cls(
+            sections["trainable"],
+            sections.get("buffers", np.empty(0, np.float32)),
+            sections.get("counters", np.empty(0, np.int64)),
+        )
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for vector in self:
+            digest.update(vector.tobytes())
+        return digest.hexdigest()
+
+
+class Layout:
+    """Which named tensor of a model lies where in the flat vectors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        stored = model.state_dict().keys()
+        self._buffer_names = [name for name, _ in model.named_buffers() if name in stored]
+
+    def read(self) -> Weights:
+        trainable, buffers, counters = self._tensors()
+        return Weights(
+            _join(trainable, torch.float32),
+            _join(buffers, torch.float32),
+            _join(counters, torch.int64),
+        )
+
+    @torch.no_grad()
+    def write(self, weights: Weights) -> None:
+        for tensors, vector in zip(self._tensors(), weights, strict=True):
+            for tensor, values in zip(tensors, _cut(vector, tensors), strict=True):
+                tensor.copy_(values)
+
+    def split(self, vector: np.ndarray) -> list[Tensor]:
+        """Return a vector as one tensor per trainable weight, on the model's device."""
+        like = list(self.trainable.values())
+        return [part.to(like[0].device) for part in _cut(vector, like)]
+
+    def _tensors(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        # Looked up each time, since a module may replace a buffer instead of updating it.
+        buffers = [self._model.get_buffer(name) for name in self._buffer_names]
+        return (
+            list(self.trainable.values()),
+            [buffer for buffer in buffers if buffer.is_floating_point()],
+            [buffer for buffer in buffers if not buffer.is_floating_point()],
+        )
+
+
+def _join(tensors: Sequence[Tensor], dtype: torch.dtype) -> np.ndarray:
+    parts = [tensor.detach().reshape(-1).to(dtype) for tensor in tensors]
+    return torch.cat(parts or [torch.empty(0, dtype=dtype)]).cpu().numpy()
+
+
+def _cut(vector: np.ndarray, like: Sequence[Tensor]) -> list[Tensor]:
+    # torch cannot share read-only memory, which is what a message's bytes are.
+    flat = torch.from_numpy(np.require(vector, requirements="W"))
+    parts = flat.split_with_sizes([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]

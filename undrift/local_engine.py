@@ -1,0 +1,130 @@
+"""The local engine: a Flower Grid whose nodes are calls in this process, or in a pool."""
+
+import itertools
+import math
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import loky
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+from client_app.app import app
+from conf.errors import RunFailedError
+
+RUN_ID = 1
+FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
+IDLE_WORKER_SECONDS = 600
+
+
+class LocalGrid(Grid):
+    """Delivers every message to the ClientApp. Nothing is ever late, so timeouts do not apply."""
+
+    def __init__(self, node_configs: Sequence[Mapping[str, Any]], workers: int = 1) -> None:
+        _assume_identity()
+        self._workers = min(workers, len(node_configs))
+        self._run = Run.create_empty(RUN_ID)
+        self._message_ids = itertools.count()
+        self._pending: dict[str, Message] = {}
+        self.contexts = {
+            node: Context(RUN_ID, node, dict(config), RecordDict(), {})
+            for node, config in enumerate(node_configs, start=FIRST_NODE_ID)
+        }
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self.contexts.keys()
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        pushed = {str(next(self._message_ids)): message for message in messages}
+        for message_id, message in pushed.items():
+            vars(message.metadata)["_message_id"] = message_id  # as Flower's own grids do
+        self._pending |= pushed
+        return list(pushed)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        messages = [self._pending.pop(message_id) for message_id in message_ids]
+        contexts = [self.contexts[message.metadata.dst_node_id] for message in messages]
+        if self._workers == 1:
+            outcomes = list(map(_deliver, messages, contexts))
+        else:
+            outcomes = _deliver_in_pool(messages, contexts, self._workers)
+        self.contexts.update((context.node_id, context) for _, context in outcomes)
+        return [reply for reply, _ in outcomes]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+
+def simulated_nodes(clients: int) -> list[dict[str, Any]]:
+    return [{"partition-id": client, "num-partitions": clients} for client in range(clients)]
+
+
+def _deliver_in_pool(
+    messages: list[Message], contexts: list[Context], workers: int
+) -> list[tuple[Message, Context]]:
+    # Reused by a multirun's next job, so PyTorch is imported once for each worker.
+    pool = loky.get_reusable_executor(
+        workers, timeout=IDLE_WORKER_SECONDS, initializer=_start_worker, initargs=(os.getpid(),)
+    )
+    try:
+        return list(pool.map(_deliver, messages, contexts))
+    except loky.BrokenProcessPool:
+        raise RunFailedError("a worker process died, perhaps for lack of memory") from None
+    except BaseException:
+        pool.shutdown(kill_workers=True)
+        raise
+
+
+def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
+    try:
+        return app(message, context), context
+    except Exception as error:
+        traceback.print_exc()  # unforeseen, so most likely a fault in a strategy's own code
+        failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, repr(error))
+        return Message(failure, reply_to=message), context
+
+
+def _start_worker(parent: int) -> None:
+    _assume_identity()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=_die_with, args=[parent], daemon=True).start()
+    # loky takes 300 MB of growth for a leak and restarts the worker, but loading data does that.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _assume_identity() -> None:
+    """Flower builds no Message outside its own runtimes without this."""
+    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN_ID, 1, SUPERLINK_NODE_ID
