@@ -1,4 +1,4 @@
-"""The ClientApp. Mods answer the messages around the rounds; the strategy's client does the rest."""
+"""The ClientApp. Mods answer the messages around the rounds, and the strategy's client trains."""
 
 import logging
 
@@ -46,7 +46,7 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
         theirs = content.config_records["Hello"]["code"]
         if theirs != code_digest():
             raise BadInputError(
-                f"it runs another version of the code ({code_digest()}) than the server ({theirs!s})"
+                f"its code version ({code_digest()}) differs from the server's ({theirs!s})"
             )
         answer = node.introduce(Hello.from_record(content).config)
         return Message(answer.to_record(), reply_to=message)

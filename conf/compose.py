@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from omegaconf import OmegaConf
@@ -71,10 +71,10 @@ def _base(job: Overrides) -> dict[str, Any]:
 
 
 @functools.cache
-def _hydra_compose(chosen: tuple[tuple[str, str], ...]) -> Any:
+def _hydra_compose(chosen: tuple[tuple[str, str], ...]) -> dict[str, Any]:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         config = hydra.compose("config", [f"{group}={choice}" for group, choice in chosen])
-    return OmegaConf.to_container(config)
+    return cast(dict[str, Any], OmegaConf.to_container(config))
 
 
 def _refuse_unknown_keys(job: Overrides, bases: Sequence[dict[str, Any]]) -> None:

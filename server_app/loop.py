@@ -132,5 +132,6 @@ def _announce(setup: Setup, progress: Progress) -> None:
 
 
 def _record_end(folder: RunFolder, status: Status, reason: str | None) -> None:
-    with contextlib.suppress(OSError):  # a full disk must not hide why the run ended
-        folder.finish(status, reason)
+    if folder.holds_run():
+        with contextlib.suppress(OSError):  # a full disk must not hide why the run ended
+            folder.finish(status, reason)

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import os
+import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,18 +37,10 @@ _RUN_FILES = (
 
 
 def new_folder(label: str) -> Path:
-    """Make a folder under runs/ that no other process has."""
-    stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
-    for attempt in itertools.count(1):
-        path = Path(stem if attempt == 1 else f"{stem}-{attempt}").resolve()
-        try:
-            path.mkdir(parents=True)
-            break
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise BadInputError(f"cannot make {path}: {error.strerror}; set out=") from None
-    return path
+    """Name a folder under runs/ that no other run has."""
+    return Path(
+        "runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(2)}"
+    ).resolve()
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system frees the lock when a process dies."""
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock, is_new = FileLock(self.path / ".lock", blocking=False), not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -85,6 +79,8 @@ class RunFolder:
         try:
             yield
         finally:
+            if is_new and os.listdir(self.path) == [".lock"]:  # bad input leaves nothing behind
+                shutil.rmtree(self.path, ignore_errors=True)
             lock.release()
 
     def begin(self, run: StoredRun, last_round: int) -> None:

@@ -1,5 +1,6 @@
 """Everything before the first round. Whatever is wrong with the input is found here."""
 
+import functools
 import logging
 import secrets
 from dataclasses import dataclass
@@ -81,17 +82,18 @@ def _assemble(grid: Grid, run: StoredRun, data: Data | None) -> Setup:
     device = "auto" if roster.sites and config.device == "cuda" else config.device
     trainer = Trainer.for_run(config, roster.signature, device)
 
-    def score(weights: Weights) -> dict[str, float]:
-        assert data is not None
-        validation = trainer.evaluate(weights, data.validation, classes).scores("val")
-        return validation | trainer.evaluate(weights, data.test, classes).scores("test")
-
-    initial = trainer.layout.read()
-    plan = Plan(config.seed, config.fraction, roster.rows(), classes, initial, data and score)
+    score = functools.partial(_score, trainer, data) if data else None
+    plan = Plan(config.seed, config.fraction, roster.rows(), classes, trainer.layout.read(), score)
     _refuse_impossible(config, roster, plan)
     strategy, settings = find_strategy(config.strategy)
     federation = Federation(grid, config, roster, run.run_id)
     return Setup(run, strategy(plan, settings), federation, trainer, data)
+
+
+def _score(trainer: Trainer, data: Data, weights: Weights) -> dict[str, float]:
+    classes = len(data.signature.classes)
+    validation = trainer.evaluate(weights, data.validation, classes).scores("val")
+    return validation | trainer.evaluate(weights, data.test, classes).scores("test")
 
 
 def _refuse_impossible(config: Config, roster: Roster, plan: Plan) -> None:

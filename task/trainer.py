@@ -107,8 +107,9 @@ class Trainer:
         for rows in schedule.chunks(order, local.batch_size * local.accumulate):
             for part, gradient in zip(parts, self._step_gradients(examples, rows)[1], strict=True):
                 part.add_(gradient.double(), alpha=len(rows) / len(examples))
-        mean = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
-        return mean + np.float32(local.weight_decay) * weights.trainable
+        mean: np.ndarray = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
+        mean += np.float32(local.weight_decay) * weights.trainable
+        return mean
 
     @torch.no_grad()
     def evaluate(self, weights: Weights, examples: Examples, classes: int) -> Tally:
@@ -144,7 +145,8 @@ class Trainer:
 
     def _step_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
         """Return the mean loss over `rows` and its clipped gradient, a batch at a time."""
-        losses, total = [], []
+        losses: list[Tensor] = []
+        total: list[Tensor] = []
         for batch in schedule.chunks(rows, self._local.batch_size):
             loss = self._forward(examples.take(batch))[1]
             if len(batch) < len(rows):
@@ -183,5 +185,7 @@ def _constant(correction: Correction, start: Weights) -> np.ndarray | None:
     if not correction.pull:
         return correction.offset
     anchor = start.trainable if correction.anchor is None else correction.anchor
-    constant = np.float32(-correction.pull) * anchor
-    return constant if correction.offset is None else constant + correction.offset
+    constant: np.ndarray = np.float32(-correction.pull) * anchor
+    if correction.offset is not None:
+        constant += correction.offset
+    return constant

@@ -10,8 +10,18 @@ if TYPE_CHECKING:
     from strategies.replies import Role
     from strategies.strategy import Strategy
     from task.sgd import Correction
+    from undrift.conformance import check_conformance
 
-__all__ = ["Client", "Correction", "FedAvg", "FedAvgClient", "Role", "Settings", "Strategy"]
+__all__ = [
+    "Client",
+    "Correction",
+    "FedAvg",
+    "FedAvgClient",
+    "Role",
+    "Settings",
+    "Strategy",
+    "check_conformance",
+]
 
 # Imported on first use, so that `undrift --help` does not wait for PyTorch.
 _HOMES = {
@@ -22,6 +32,7 @@ _HOMES = {
     "Role": "strategies.replies",
     "Settings": "conf.schema",
     "Strategy": "strategies.strategy",
+    "check_conformance": "undrift.conformance",
 }
 
 

@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from conf.errors import UndriftError
 
@@ -47,7 +48,38 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("folder", metavar="RUN")
     resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
     resume.set_defaults(command=_run, multirun=False)
+
+    _add_deploy(commands.add_parser("deploy", help="set up and rehearse a real federation"))
     return parser
+
+
+def _add_deploy(deploy: argparse.ArgumentParser) -> None:
+    deploy.set_defaults(command=_deploy)
+    actions = deploy.add_subparsers(required=True, dest="action", metavar="ACTION")
+
+    def action(name: str, purpose: str) -> argparse.ArgumentParser:
+        parser = actions.add_parser(name, help=purpose, description=purpose)
+        parser.add_argument("dir", type=Path, metavar="DIR")
+        return parser
+
+    init = action("init", "write a federation's certificates, keys and start commands")
+    init.add_argument("--sites", type=int, default=3, help="how many (default: 3)")
+    init.add_argument("--host", default="127.0.0.1", help="the server's address, as sites see it")
+    init.add_argument("--port", type=int, default=9092, help="the server's port (default: 9092)")
+    local = action("local", "bring it up on loopback, train, and take it down")
+    local.add_argument("--serve", action="store_true", help="stay up for `flwr run` until Ctrl-C")
+    local.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
+    action("register", "give the running SuperLink the sites' keys")
+    add = action("add", "add a site")
+    add.add_argument("--public-key", type=Path, help="of a key that the site made itself")
+    action("revoke", "shut a site out").add_argument("site", type=int, metavar="SITE")
+
+
+def _deploy(arguments: argparse.Namespace) -> int:
+    from undrift.deploy import commands
+
+    getattr(commands, arguments.action)(arguments)
+    return 0
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sysconfig
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import tomli_w
@@ -60,14 +60,23 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def await_port(port: int, superlink: subprocess.Popen[bytes], log: Path) -> None:
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_for_port(port: int, still_starting: Callable[[], bool] = lambda: True) -> bool:
     deadline = time.monotonic() + START_SECONDS
-    while superlink.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
+    while not is_listening(port):
+        if time.monotonic() > deadline or not still_starting():
+            return False
         time.sleep(0.1)
-    raise RunFailedError(f"the SuperLink did not start:\n{last_lines(log)}")
+    return True
+
+
+def await_superlink(port: int, superlink: subprocess.Popen[bytes], log: Path) -> None:
+    if not wait_for_port(port, lambda: superlink.poll() is None):
+        raise RunFailedError(f"the SuperLink did not start:\n{last_lines(log)}")
 
 
 def last_lines(log: Path) -> str:

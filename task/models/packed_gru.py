@@ -28,8 +28,9 @@ def packed_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor) -> Tensor:
     if inputs.is_cuda or torch.is_autocast_enabled("cpu"):
         states = gru(PackedSequence(inputs, batch_sizes))[0].data
     else:
-        projected = nn.functional.linear(inputs, gru.weight_ih_l0, gru.bias_ih_l0)
-        states = _Recurrence.apply(projected, gru.weight_hh_l0, gru.bias_hh_l0, batch_sizes)
+        weight_ih, weight_hh, bias_ih, bias_hh = gru.parameters()
+        projected = nn.functional.linear(inputs, weight_ih, bias_ih)
+        states = _Recurrence.apply(projected, weight_hh, bias_hh, batch_sizes)  # type: ignore[no-untyped-call]
     return states
 
 

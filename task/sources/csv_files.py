@@ -1,6 +1,6 @@
 """Find and read the headerless CSV files that `task.path` names."""
 
-import tempfile
+import csv
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,40 +42,29 @@ def find_files(location: str) -> dict[str, Path]:
 
 
 def read_rows(path: Path, columns: int, layout: str) -> list[Row]:
-    """Return the rows that hold anything, as stripped text. `layout` names the columns."""
-    import datasets  # slow to import, and not needed once the cache is filled
+    """Return the rows that hold anything, as stripped text. `layout` names the columns.
 
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    # One spare column shows a row that is too long, which pandas would otherwise shift.
-    names = [str(column) for column in range(columns + 1)]
-    features = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
-    expected = f"{columns} comma-separated columns ({layout})"
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            table = datasets.Dataset.from_csv(
-                str(path),
-                features=features,
-                cache_dir=scratch,
-                column_names=names,
-                keep_default_na=False,
-                skip_blank_lines=False,
-                index_col=False,
-            ).to_dict()
-    except (datasets.exceptions.DatasetGenerationError, ValueError) as error:
-        cause = str(error.__cause__ or error).strip()
-        raise BadInputError(f"{path} is not UTF-8 text with {expected}: {cause}") from None
-
+    Not through `datasets`, whose CSV reader drops or shifts the cells of a row that is too long.
+    """
     rows = []
-    for number, texts in enumerate(zip(*table.values(), strict=True), start=1):
-        *cells, spare = [(text or "").strip() for text in texts]
-        row = Row(path, number, cells)
-        if spare:
-            raise row.fault(f"expected {expected}, but there are more")
-        if any(cells) and not any(cells[1:]):
-            raise row.fault(f"expected {expected}, but there is one")
-        if any(cells):
-            rows.append(row)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.reader(file, strict=True)
+        try:
+            for number, texts in enumerate(reader, start=1):
+                cells = [text.strip() for text in texts]
+                row = Row(path, number, cells[:columns])
+                if any(cells) and (len(cells) < columns or any(cells[columns:])):
+                    raise row.fault(
+                        f"expected {columns} comma-separated columns ({layout}), not {len(cells)}"
+                    )
+                if any(cells):
+                    rows.append(row)
+        except UnicodeDecodeError:
+            raise BadInputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
+        except csv.Error as error:
+            raise BadInputError(
+                f"{path}, line {reader.line_num}: not comma-separated values ({error})"
+            ) from None
     if not rows:
         raise BadInputError(f"{path} has no rows")
     return rows

@@ -37,8 +37,6 @@ def _read_table(path: Path) -> np.ndarray:
 def _numbers(row: Row) -> list[float]:
     numbers = []
     for column, cell in enumerate(row.cells, start=1):
-        if not cell:
-            raise row.fault(f"column {column} is empty; a row has {PIXELS} pixels, then the digit")
         try:
             numbers.append(float(cell))
         except ValueError:

@@ -1,0 +1,83 @@
+import csv
+import os
+import random
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before Flower and Hugging Face are imported, which is when they read these.
+os.environ |= {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+TOPICS = [
+    ["treaty", "minister", "border", "election"],
+    ["match", "goal", "coach", "league"],
+    ["shares", "profit", "merger", "bank"],
+    ["software", "chip", "orbit", "robot"],
+]
+FILLERS = ["the", "a", "of", "today", "new", "says", "after", "big"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["UNDRIFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _work_in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Call `undrift` in this process. Returns the exit status and what it printed."""
+    from undrift.cli import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return status, printed.out + printed.err
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["[UNK]", *FILLERS, *(word for topic in TOPICS for word in topic)]
+    backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "[UNK]"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    folder = tmp_path_factory.mktemp("tokenizer")
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def news(tmp_path_factory):
+    """A folder in AG News's layout, whose made-up texts give their class away."""
+    folder, draw = tmp_path_factory.mktemp("news"), random.Random(0)
+    for split, count in (("train", 400), ("test", 100)):
+        with (folder / f"{split}.csv").open("w", newline="") as file:
+            for row in range(count):
+                words = draw.choices(TOPICS[row % 4], k=4) + draw.choices(FILLERS, k=row % 9 + 1)
+                draw.shuffle(words)
+                cells = [row % 4 + 1, " ".join(words[:2]), " ".join(words[2:])]
+                csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(cells)
+    return folder

@@ -1,0 +1,139 @@
+"""Small problems with known answers, and shorthand for whole runs."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from flwr.server import Server, SimpleClientManager
+from flwr.server.compat.grid_client_proxy import GridClientProxy
+from sklearn.datasets import load_digits
+from torch import nn
+
+from conf.compose import compose
+from conf.overrides import parse
+from server_app.loop import run_federation
+from server_app.resuming import config_for
+from strategies.client import Workbench
+from strategies.lookup import find_strategy
+from strategies.state_store import StateStore
+from strategies.strategy import Plan
+from task.examples import Examples
+from task.trainer import Trainer
+from undrift.local_engine import LocalGrid, simulated_nodes
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+def half_squared_error(output, target):
+    return 0.5 * ((output.squeeze(1) - target) ** 2).mean()
+
+
+def quadratic(curvature, optimum, rows=1):
+    """Examples on which a one-weight model has the loss h / 2 * (x - a)²."""
+    root = np.sqrt(curvature)
+    return Examples(np.full((rows, 1), root, np.float32), np.full(rows, root * optimum, np.float32))
+
+
+def one_weight():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    return model
+
+
+def regression(seed, rows, width=3, shift=0.0):
+    random = np.random.default_rng(seed)
+    inputs = random.normal(shift, 1, (rows, width)).astype(np.float32)
+    return Examples(inputs, (inputs @ random.normal(size=width)).astype(np.float32))
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+class _DirectProxy(GridClientProxy):
+    def __init__(self, client_id, make_client):
+        super().__init__(client_id, None, 0)
+        self.make_client = make_client
+
+    def fit(self, ins, timeout, group_id):
+        return self.make_client(self.node_id).to_client().fit(ins)
+
+
+class Toy:
+    """A strategy and its clients on any model, driven by Flower's own Server."""
+
+    count = 0
+
+    def __init__(self, settings, clients, model=None, loss=half_squared_error):
+        Toy.count += 1
+        self.folder, self.round = Path(f"toy-{Toy.count}"), 0
+        config = compose(settings.split())
+        self.trainer = Trainer(model or one_weight(), config.local, loss=loss)
+        kind, own = find_strategy(config.strategy)
+        self.rows = {n: len(examples) for n, examples in enumerate(clients)}
+        plan = Plan(config.seed, config.fraction, self.rows, 1, self.trainer.layout.read())
+        self.strategy = kind(plan, own)
+
+        def make_client(n):
+            bench = Workbench(n, config.seed, self.trainer, clients[n], {}, 1, self.store(n))
+            return kind.client(bench, own)
+
+        manager = SimpleClientManager()
+        for n in self.rows:
+            manager.register(_DirectProxy(n, make_client))
+        self.server = Server(client_manager=manager, strategy=self.strategy)
+        self.server.set_max_workers(1)
+        self.server.parameters = self.strategy.initialize_parameters(manager)
+
+    def store(self, client):
+        return StateStore(self.folder / str(client))
+
+    def run(self, rounds=1):
+        for _ in range(rounds):
+            self.round += 1
+            parameters, _, (_, failures) = self.server.fit_round(self.round, None)
+            assert not failures
+            self.server.parameters = parameters
+        return self.strategy.weights.trainable
+
+    def variate(self, client):
+        state = self.store(client).load(self.strategy.versions.get(client, 0))
+        return state.get("variate", np.zeros_like(self.strategy.weights.trainable))
+
+
+def run_on(settings, grid=None, observers=()):
+    """Run or resume in this process, and return the summary."""
+    config = config_for(parse(settings.split())[0])
+    grid = grid or LocalGrid(simulated_nodes(config.clients or 10), config.workers)
+    return run_federation(grid, config, observers)
+
+
+def summary_of(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def write_digits(path, keep=lambda row, digit: True):
+    pixels, digits = load_digits(return_X_y=True)
+    table = np.column_stack([pixels, digits])
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    np.savetxt(path, table[[keep(n, digit) for n, digit in enumerate(digits)]], "%d", ",")
+    return Path(path).resolve()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def rounds_logged(folder):
+    path = Path(folder, "metrics.jsonl")
+    return path.read_text().count("\n") if path.exists() else 0

@@ -1,0 +1,39 @@
+"""Run with `make test-gpu`. They skip without a GPU."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from helpers import run_on
+from test_trainer import TURN, text_setup, texts
+
+from task.sgd import Correction
+from task.trainer import Trainer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("name", ["bag", "gru"])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("bf16", 0.05), ("fp16", 0.01)])
+def test_training_matches_the_cpu(name, precision, error, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    local, model = text_setup(name, "local.momentum=0.5 local.clip=1 local.accumulate=2")
+    cpu, gpu = Trainer(copy.deepcopy(model), local), Trainer(model, local, "cuda", precision)
+    start = cpu.layout.read()
+    correction = Correction(pull=0.1, offset=start.trainable * 0.1)
+    for compute in (
+        lambda trainer: trainer.train(start, texts(), TURN, correction).update,
+        lambda trainer: trainer.gradient(start, texts(), TURN),
+    ):
+        expected = compute(cpu)
+        assert np.linalg.norm(compute(gpu) - expected) < error * np.linalg.norm(expected)
+
+
+def test_a_run_repeats_and_resumes_on_any_number_of_workers():
+    settings = "strategy=scaffold model=mlp fraction=0.5"
+    whole = run_on(f"{settings} device=cuda rounds=6")
+    run_on(f"{settings} device=cuda rounds=3 workers=2 out=r")
+    assert run_on("resume=r rounds=6")["weights_sha256"] == whole["weights_sha256"]
+    on_cpu = run_on(f"{settings} device=cpu rounds=6")
+    assert whole["test_loss"] == pytest.approx(on_cpu["test_loss"], rel=1e-3)

@@ -1,0 +1,112 @@
+"""Real `flwr run` on Flower's simulation engine."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from helpers import REPOSITORY, metrics_of, run_on, summary_of
+
+from conf.compose import compose
+from undrift import flower_tools
+from undrift.flower_engine import federation_config, private_environment
+from undrift.processes import supervised
+from undrift.submission import scratch_folder
+
+SETTINGS = "strategy=scaffold model=mlp fraction=0.5 local.momentum=0.5 partition.alpha=0.2"
+
+
+@pytest.fixture(scope="module")
+def flwr_run():
+    """Run the checkout's app on a SuperLink that, like a user's, installs dependencies."""
+    with scratch_folder() as name:
+        scratch, port = Path(name), flower_tools.free_port()
+        env, log = private_environment(scratch) | {"UV_OFFLINE": "1"}, scratch / "log"
+        del env["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
+        connection = {"address": f"127.0.0.1:{port}", "insecure": True}
+        flower_tools.write_connection(scratch / "flwr", connection)
+
+        def run(overrides, *options):
+            command = ["flwr", "run", ".", "--stream", "-c", f'overrides="{overrides}"', *options]
+            done = subprocess.run(
+                command, cwd=REPOSITORY, env=env, capture_output=True, text=True, timeout=240
+            )
+            return done.stdout + done.stderr
+
+        command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
+        with supervised(command, log, env) as superlink:
+            flower_tools.await_superlink(port, superlink, log)
+            yield run
+
+
+def settings_in(folder):
+    stored = yaml.safe_load(Path(folder, "config.yaml").read_text())
+    return {key: value for key, value in stored.items() if key not in ("engine", "out", "run_id")}
+
+
+def test_every_engine_gives_the_same_config_and_weights(flwr_run, cli):
+    # The node count comes from the federation; the run is then resumed under another engine.
+    out = Path("flower").resolve()
+    nodes = "num-supernodes=6 client-resources-num-cpus=1"
+    printed = flwr_run(f"{SETTINGS} rounds=4 out={out}", "--federation-config", nodes)
+    assert "completed after 4 rounds" in printed
+    one = run_on(f"{SETTINGS} clients=6 rounds=4 out=one")
+    two = run_on(f"{SETTINGS} clients=6 rounds=4 workers=2")
+    assert summary_of(out)["weights_sha256"] == one["weights_sha256"] == two["weights_sha256"]
+    assert summary_of(out)["bytes_down"] == one["bytes_down"]
+    assert settings_in(out) == settings_in("one")
+
+    before = set(psutil.pids())
+    status, printed = cli("resume", out, "rounds=6")
+    assert (status, "round 6/6" in printed) == (0, True)
+    assert summary_of(out)["weights_sha256"] == run_on("resume=one rounds=6")["weights_sha256"]
+    assert [line["round"] for line in metrics_of(out)] == [1, 2, 3, 4, 5, 6]
+    assert not left_behind(before)
+
+
+def left_behind(before):
+    processes = psutil.process_iter(["cmdline", "status"])
+    new = [p for p in processes if p.pid not in before and p.info["status"] != "zombie"]
+    return [p for p in new if any(w in str(p.info["cmdline"]) for w in ("ray", "flwr", "flower"))]
+
+
+def test_a_wrong_node_count_prints_the_config_that_fits(flwr_run):
+    printed = flwr_run(f"clients=5 out={Path('r').resolve()}")
+    assert "has 2 nodes; add --federation-config 'num-supernodes=5" in printed
+    assert not Path("r/config.yaml").exists()
+
+
+@pytest.mark.slow
+def test_resume_and_a_misspelt_key_under_flwr_run(flwr_run):
+    assert "did you mean rounds?" in flwr_run("round=3")
+    run_on(f"{SETTINGS} clients=2 rounds=2 out=r")
+    flwr_run(f"{SETTINGS} resume={Path('r').resolve()} rounds=4")
+    whole = run_on(f"{SETTINGS} clients=2 rounds=4")
+    assert summary_of("r")["weights_sha256"] == whole["weights_sha256"]
+
+
+def test_a_failed_run_on_flower_has_status_1(cli):
+    status, printed = cli("run", "engine=flower", "clients=2", "local.lr=1e12", "out=r")
+    assert (status, summary_of("r")["status"]) == (1, "failed")
+    assert "error: training diverged in round 1" in printed
+
+
+@pytest.mark.parametrize(
+    ("workers", "gpus", "share"), [(1, 0, 0.0), (3, 1, 0.3333), (3, 2, 0.5), (2, 4, 1.0)]
+)
+def test_workers_share_the_gpus(workers, gpus, share):
+    words = federation_config(compose([f"workers={workers}", "threads=2"]), 10, gpus).split()
+    assert f"client-resources-num-gpus={share}" in words
+    assert f"init-args-num-cpus={2 * workers}" in words
+
+
+def test_a_supervised_command_takes_even_detached_children_with_it():
+    script = f"setsid sleep 600 & echo $! > {shlex.quote(str(Path('pid').resolve()))}; sleep 600"
+    with supervised(["sh", "-c", script], Path("log").resolve(), os.environ):
+        while not (Path("pid").exists() and Path("pid").read_text().strip()):
+            pass
+        child = psutil.Process(int(Path("pid").read_text()))
+    assert not child.is_running() or child.status() == "zombie"

@@ -1,0 +1,36 @@
+import os
+import re
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+from helpers import REPOSITORY, summary_of
+
+
+def test_the_wheel_runs_outside_the_checkout():
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", "dist", REPOSITORY]
+    subprocess.run(build, check=True, capture_output=True)
+    zipfile.ZipFile(next(Path("dist").glob("*.whl"))).extractall("site")
+    script = (
+        "import sys, undrift.cli; undrift.cli.main(['run', 'rounds=1', 'out=r']);"
+        "print(*(getattr(module, '__file__', None) for module in sys.modules.values()), sep='\\n')"
+    )
+    env = os.environ | {"PYTHONPATH": str(Path("site").resolve())}
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", script], env=env, text=True
+    ).splitlines()
+    assert summary_of("r")["status"] == "completed"
+    assert not [f for f in loaded if f.startswith(str(REPOSITORY)) and not f.startswith(sys.prefix)]
+
+
+def test_flwr_run_has_nothing_to_install():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    names = [re.match(r"[\w-]+", line)[0] for line in project["project"]["dependencies"]]
+    assert names == project["tool"]["uv"]["exclude-dependencies"]
+
+
+def test_help_does_not_wait_for_pytorch():
+    script = "import sys, undrift.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

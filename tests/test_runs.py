@@ -1,0 +1,118 @@
+"""Whole runs on the local engine, and the folders that they leave."""
+
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import metrics_of, run_on, summary_of
+from safetensors.torch import load_file
+
+from conf.compose import compose
+from task.data import load_data
+
+
+def test_the_run_folder_describes_the_run(cli):
+    assert cli("run", "strategy=scaffold", "rounds=3", "fraction=0.5", "out=r")[0] == 0
+    summary, metrics = summary_of("r"), metrics_of("r")
+    config = yaml.safe_load(Path("r/config.yaml").read_text())
+    counts = json.loads(Path("r/partition.json").read_text())["label_counts"]
+    data = load_data(compose([]).task, 0)
+
+    assert (config["format_version"], config["clients"]) == (1, 10)
+    assert config["data_fingerprint"] == data.fingerprint
+    assert config["versions"]["flwr"].startswith("1.42")
+    assert (len(counts), sum(map(sum, counts))) == (10, len(data.train))
+    assert [(line["round"], len(line["clients"])) for line in metrics] == [(1, 5), (2, 5), (3, 5)]
+    assert (summary["status"], summary["rounds"]) == ("completed", 3)
+    assert summary["examples"] == sum(sum(counts[c]) for line in metrics for c in line["clients"])
+    assert summary["bytes_up"] == sum(line["bytes_up"] for line in metrics)
+    assert 2 * 650 * 4 < summary["bytes_up"] / 15 < 2 * 650 * 4 + 400
+
+    model = torch.nn.Linear(64, 10)
+    model.load_state_dict(load_file("r/model.safetensors"))
+    predicted = model(torch.tensor(data.test.inputs)).argmax(1).numpy()
+    accuracy = (predicted == data.test.labels).mean()
+    assert summary["test_accuracy"] == metrics[-1]["test_accuracy"] == accuracy
+
+
+def test_a_folder_that_holds_a_run_is_never_overwritten(cli):
+    cli("run", "rounds=1", "out=r")
+    before = {path: path.read_bytes() for path in Path("r").iterdir()}
+    status, printed = cli("run", "rounds=2", "out=r")
+    assert status == 2
+    assert "already holds a run" in printed
+    assert {path: path.read_bytes() for path in Path("r").iterdir()} == before
+
+
+def test_the_seed_alone_fixes_split_weights_and_cohorts():
+    starts = [run_on(f"rounds=0 {s}") for s in ("out=z", "strategy=scaffold", "seed=1")]
+    assert starts[0]["weights_sha256"] == starts[1]["weights_sha256"] != starts[2]["weights_sha256"]
+    assert (metrics_of("z"), Path("z/model.safetensors").exists()) == ([], True)
+    assert 0 < starts[0]["test_accuracy"] < 0.3
+    for name in ("fedavg", "scaffold"):
+        run_on(f"strategy={name} rounds=3 fraction=0.3 out={name}")
+    cohorts = [[line["clients"] for line in metrics_of(name)] for name in ("fedavg", "scaffold")]
+    assert cohorts[0] == cohorts[1]
+
+
+def test_scaffold_leads_fedavg_on_skewed_digits():
+    def accuracy(strategy):
+        runs = [run_on(f"experiment=digits strategy={strategy} seed={seed}") for seed in (0, 1)]
+        return statistics.fmean(run["test_accuracy"] for run in runs)
+
+    assert accuracy("scaffold") > accuracy("fedavg") + 0.02
+
+
+@pytest.mark.parametrize("model", ["gru", "bag"])
+def test_text_trains_offline_from_configuration_alone(news, tokenizer, model):
+    summary = run_on(
+        f"experiment=ag_news task.path={news} task.tokenizer={tokenizer} strategy=scaffold "
+        f"model={model} model.embedding=16 model.embedding_scale=10 partition=iid clients=2 "
+        "rounds=6 workers=1 out=r"
+    )
+    assert summary["test_accuracy"] > 0.9
+    assert ["test_accuracy" in line for line in metrics_of("r")] == [False] * 5 + [True]
+    assert Path("r/tokenizer.json").exists()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["model=mlp local.lr=1e6", "local.lr=1e12", "strategy=fedprox strategy.mu=1e9 max_loss=null"],
+)
+def test_a_diverging_run_stops_and_names_the_round(cli, settings):
+    status, printed = cli("run", *settings.split(), "out=r")
+    summary = summary_of("r")
+    assert (status, summary["status"]) == (1, "failed")
+    assert f"diverged in round {summary['rounds'] + 1}" in printed
+
+
+def test_empty_clients_are_skipped_and_reported(cli):
+    status, printed = cli("run", "clients=40", "partition.alpha=0.001", "rounds=1", "out=r")
+    counts = json.loads(Path("r/partition.json").read_text())["label_counts"]
+    filled = [client for client, row in enumerate(counts) if sum(row)]
+    assert (status, len(counts), metrics_of("r")[0]["clients"]) == (0, 40, filled)
+    assert f"Skipping {40 - len(filled)} clients" in printed
+
+
+def test_a_failing_observer_costs_no_training():
+    assert run_on("rounds=2", observers=[lambda *_: 1 / 0])["status"] == "completed"
+
+
+def test_a_multirun_compares_its_jobs_and_outlives_a_failed_one(cli):
+    status, printed = cli("run", "local.lr=1e12,0.1", "-m", "seed=0,1", "rounds=2", "out=m")
+    scores = [summary_of(folder)["test_accuracy"] for folder in sorted(Path("m").glob("[23]-*"))]
+    assert status == 1
+    assert "0/2" in printed
+    assert f"{statistics.fmean(scores):.3f} ± {statistics.stdev(scores):.3f}" in printed
+    assert Path("m/curves.png").read_bytes().startswith(b"\x89PNG")
+    alone = run_on("seed=1 rounds=2")["weights_sha256"]
+    assert summary_of("m/3-local.lr=0.1-seed=1")["weights_sha256"] == alone
+    assert cli("run", "-m", "seed=0,1", "out=m")[0] == 2
+
+
+def test_the_same_command_can_run_twice(cli):
+    assert [cli("run", "rounds=0")[0] for _ in range(2)] == [0, 0]
+    assert len(list(Path("runs").iterdir())) == 2

@@ -1,0 +1,194 @@
+"""The local loop and its fast paths against plain PyTorch."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from helpers import half_squared_error, regression, two_layers
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import accuracy_score, f1_score
+from torch import nn
+
+from conf.compose import compose
+from task import schedule
+from task.examples import Examples, Signature
+from task.metrics import Tally, drift, weighted_sum
+from task.models import build_model
+from task.models.packed_gru import pack, packed_gru
+from task.sgd import Correction
+from task.trainer import Trainer, Turn
+
+TURN = Turn(seed=0, round=1, client=0)
+TEXT = Signature(classes=list("abc"), width=60)
+
+
+def texts(count=40):
+    random = np.random.default_rng(0)
+    lengths = random.integers(1, 9, count)
+    tokens = random.integers(50, size=lengths.sum()).astype(
+        np.int32
+    )  # the last rows are never read
+    return Examples(tokens, random.integers(3, size=count), np.cumsum([0, *lengths]))
+
+
+def text_setup(model, settings=""):
+    size = "model.hidden=6" if model == "gru" else ""
+    config = compose(
+        f"task=ag_news model={model} model.embedding=5 model.embedding_scale=3 {size} "
+        f"local.batch_size=3 local.epochs=2 {settings}".split()
+    )
+    return config.local, build_model(config.model, TEXT, 0)
+
+
+def padded_logits(model, batch):
+    rows = torch.tensor(batch.inputs).long().split(np.diff(batch.offsets).tolist())
+    tokens = nn.utils.rnn.pad_sequence(list(rows))
+    mask = nn.utils.rnn.pad_sequence([torch.ones(len(row), 1) for row in rows])
+    states = nn.functional.embedding(tokens, model.embedding.weight) * model.embedding.scale
+    if hasattr(model, "gru"):
+        states = model.gru(states)[0]
+    return model.head((states * mask).sum(0) / mask.sum(0))
+
+
+def dense_training(model, local, examples, correction):
+    """Padded batches, dense gradients and torch.optim.SGD."""
+    parameters = list(model.parameters())
+    start = nn.utils.parameters_to_vector(parameters).detach()
+    optimiser = torch.optim.SGD(parameters, local.lr, local.momentum, 0, local.weight_decay)
+    batches = schedule.step_rows(local, len(examples), TURN.stream("batches"))
+    for rows in itertools.islice(batches, schedule.step_count(local, len(examples))):
+        batch = examples.take(rows)
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(
+            padded_logits(model, batch), torch.tensor(batch.labels)
+        ).backward()
+        if local.clip:
+            nn.utils.clip_grad_norm_(parameters, local.clip)
+        weights = nn.utils.parameters_to_vector(parameters)
+        penalty = correction.pull / 2 * ((weights - start) ** 2).sum()
+        if correction.offset is not None:
+            penalty = penalty + weights @ torch.tensor(correction.offset)
+        penalty.backward()
+        optimiser.step()
+    return nn.utils.parameters_to_vector(parameters).detach().numpy()
+
+
+@pytest.mark.parametrize("name", ["bag", "gru"])
+@pytest.mark.parametrize(("pull", "offset"), [(0, 0), (0.5, 0), (0, 0.05), (0.5, 0.05)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "local.momentum=0.8",
+        "local.momentum=0.5 local.weight_decay=0.1 local.clip=0.3 local.accumulate=2",
+    ],
+)
+def test_lazy_rows_and_packing_match_a_dense_padded_loop(name, pull, offset, settings):
+    local, model = text_setup(name, settings)
+    trainer = Trainer(copy.deepcopy(model), local)
+    start = trainer.layout.read()
+    noise = np.random.default_rng(1).normal(0, offset, len(start.trainable)).astype(np.float32)
+    correction = Correction(pull=pull, offset=noise if offset else None)
+    trained = trainer.train(start, texts(), TURN, correction)
+    expected = dense_training(model, local, texts(), correction)
+    assert np.abs(trained.update).max() > 0.05
+    np.testing.assert_allclose(trained.weights.trainable, expected, atol=2e-5)
+
+
+@given(st.lists(st.integers(1, 7), min_size=1, max_size=6))
+def test_packed_gru_has_the_states_and_gradients_of_nn_gru(lengths):
+    torch.manual_seed(0)
+    gru = nn.GRU(3, 4).double()
+    inputs = torch.randn(sum(lengths), 3, dtype=torch.float64, requires_grad=True)
+    places, batch_sizes = pack(torch.tensor([0, *itertools.accumulate(lengths)]))
+    ours = packed_gru(gru, inputs[places.argsort()], batch_sizes)[places]
+    plain = torch.cat([gru(text)[0] for text in inputs.split(lengths)])
+    torch.testing.assert_close(ours, plain)
+    direction, sources = torch.randn_like(plain), [inputs, *gru.parameters()]
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, sources, direction),
+        torch.autograd.grad(plain, sources, direction),
+    )
+
+
+def train_regression(settings):
+    trainer = Trainer(two_layers(), compose(settings.split()).local, loss=half_squared_error)
+    return trainer.train(trainer.layout.read(), regression(0, 29), TURN, Correction())
+
+
+def test_accumulating_equals_a_larger_batch():
+    small, large = map(
+        train_regression, ["local.batch_size=4 local.accumulate=3", "local.batch_size=12"]
+    )
+    assert (small.steps, small.examples) == (large.steps, large.examples) == (3, 29)
+    assert small.loss == pytest.approx(large.loss)
+    np.testing.assert_allclose(small.update, large.update, atol=1e-6)
+
+
+def test_clipping_bounds_the_step():
+    update = train_regression("local.steps=1 local.clip=0.01").update
+    assert np.linalg.norm(update) == pytest.approx(0.1 * 0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rates"),
+    [
+        ("constant", [1] * 5),
+        ("linear", [1, 0.7, 0.4, 0.1, 0.1]),
+        ("cosine", [1, 0.775, 0.325, 0.1, 0.1]),
+    ],
+)
+def test_schedule_over_rounds(kind, rates):
+    local = compose([f"local.schedule={kind}", "local.lr=1", "rounds=4"]).local
+    assert [schedule.learning_rate(local, r) for r in range(1, 6)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["bag", "gru"])
+def test_low_precision_stays_near_fp32(name, precision):
+    local, model = text_setup(name, "local.steps=4 local.epochs=null")
+    start = Trainer(model, local).layout.read()
+    full, low = (
+        Trainer(model, local, precision=p).train(start, texts(), TURN, Correction()).update
+        for p in ("fp32", precision)
+    )
+    assert 0 < np.linalg.norm(low - full) < 0.05 * np.linalg.norm(full)
+
+
+def test_fp16_retries_a_gradient_that_overflows():
+    local = compose(["local.steps=1", "local.lr=1e-4"]).local
+    examples = Examples(np.ones((4, 3), np.float32), np.full(4, 500, np.float32))
+    updates = []
+    for precision in ("fp32", "fp16"):
+        trainer = Trainer(two_layers(), local, precision=precision, loss=half_squared_error)
+        updates.append(trainer.train(trainer.layout.read(), examples, TURN, Correction()).update)
+    np.testing.assert_allclose(updates[1], updates[0], rtol=0.02, atol=1e-4)
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1), st.integers(0, 20))
+def test_pooled_tallies_give_scikit_learns_scores(pairs, cut):
+    labels, predicted = np.array(pairs).T
+    parts = (slice(cut), slice(cut, None))
+    first, second = (Tally.of(labels[part], predicted[part], 2.0, 6) for part in parts)
+    assert (first + second).scores("t") == pytest.approx(
+        {
+            "t_accuracy": accuracy_score(labels, predicted),
+            "t_f1": f1_score(labels, predicted, average="macro"),
+            "t_loss": 2.0,
+        }
+    )
+
+
+def test_drift_by_hand():
+    updates = list(np.array([[3, 0], [0, 3], [-3, 0]], np.float32))
+    figures = drift(updates, [1 / 3] * 3)
+    assert figures == pytest.approx({"drift_spread": 8**0.5, "drift_cosine": -1 / 3})
+    assert drift(updates[:1], [1.0]) == {"drift_spread": 0}
+
+
+def test_sums_are_taken_in_float64():
+    vectors = [np.full(70_000, value, np.float32) for value in (1e8, 1, -1e8)]
+    assert (weighted_sum(vectors, [1, 1, 1]) == 1).all()

@@ -1,0 +1,1 @@
+"""`undrift deploy`: write a federation's files, manage its sites, and rehearse it."""
