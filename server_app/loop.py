@@ -128,7 +128,9 @@ def _announce(setup: Setup, progress: Progress) -> None:
         listed = ", ".join(map(str, empty[:LISTED_CLIENTS])) + ", ..." * (
             len(empty) > LISTED_CLIENTS
         )
-        log.warning("Skipping %d clients that the split left empty: %s", len(empty), listed)
+        log.warning(
+            "Skipping %d of %d clients, left empty by the split: %s", len(empty), len(rows), listed
+        )
 
 
 def _record_end(folder: RunFolder, status: Status, reason: str | None) -> None:

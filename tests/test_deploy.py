@@ -1,6 +1,5 @@
 """The deployment's files, and real SuperNodes with TLS."""
 
-import re
 import shutil
 import stat
 import tomllib
@@ -75,7 +74,7 @@ def test_supernodes_give_the_local_engines_weights_and_a_stranger_is_refused():
         credentials.write_node_key(deployment.site(9) / "node.key")
         with rehearsal.site(9) as stranger:
             assert stranger.wait(timeout=90) != 0
-        assert re.search("not registered", (rehearsal.scratch / "flower.log").read_text())
+        assert "No SuperNode found with the given" in (rehearsal.scratch / "flower.log").read_text()
         submit(compose([*settings.split(), "out=r"]), rehearsal.scratch, rehearsal.env, processes)
 
     assert summary_of("r")["weights_sha256"] == run_on(settings)["weights_sha256"]

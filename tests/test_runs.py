@@ -94,7 +94,7 @@ def test_empty_clients_are_skipped_and_reported(cli):
     counts = json.loads(Path("r/partition.json").read_text())["label_counts"]
     filled = [client for client, row in enumerate(counts) if sum(row)]
     assert (status, len(counts), metrics_of("r")[0]["clients"]) == (0, 40, filled)
-    assert f"Skipping {40 - len(filled)} clients" in printed
+    assert f"Skipping {40 - len(filled)} of 40 clients" in printed
 
 
 def test_a_failing_observer_costs_no_training():

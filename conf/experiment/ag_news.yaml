@@ -12,5 +12,6 @@ local:
   epochs: null
   steps: 10
   lr: 0.2
+  schedule: cosine
 eval_every: 10
 workers: 2
