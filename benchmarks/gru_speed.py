@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 from conf.compose import compose
 from task.data import load_data
-from task.examples import Examples, Signature
+from task.examples import Examples
 from task.sgd import Correction
+from task.signature import Signature
 from task.trainer import Trainer, Turn
 
 BATCH, MAX_TOKENS, VOCABULARY = 16, 128, 30_522
@@ -77,10 +78,10 @@ def main() -> None:
     config = compose(["task=ag_news", f"task.path={options.path or 'null'}"])
     count = options.steps * BATCH
     if options.path:
-        examples = load_data(config.task, config.seed).train.take(np.arange(count))
+        examples = load_data(config).train.take(np.arange(count))
     else:
         examples = random_texts(count)
-    signature = Signature(classes=list("1234"), width=VOCABULARY)
+    signature = Signature(classes=list("1234"), shape=[VOCABULARY])
     trainer = Trainer.for_run(config, signature, options.device)
     start = trainer.layout.read()
 

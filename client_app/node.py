@@ -16,7 +16,8 @@ from strategies.protocol import DataSummary, Introduction, Join
 from strategies.state_store import StateStore
 from task.data import Data, load_data
 from task.devices import pick_device
-from task.export import export_model
+from task.examples import Examples
+from task.export import Exported, export_model
 from task.partitions import split_rows
 from task.trainer import Trainer
 from task.weights import Weights
@@ -32,6 +33,7 @@ class Node:
     state: str | None
     device: str | None
     tokenizer: str | None
+    pretrained: str | None
 
     @classmethod
     def of(cls, context: Context) -> Self:
@@ -41,7 +43,7 @@ class Node:
             raise BadInputError("its node config needs partition-id, a whole number from 0")
         if "data" in given and "state" not in given:
             raise BadInputError("its node config names data, so it must also name a state folder")
-        keys = ("data", "state", "device", "tokenizer")
+        keys = ("data", "state", "device", "tokenizer", "pretrained")
         return cls(client, nodes, *(str(given[key]) if key in given else None for key in keys))
 
     def introduce(self, config: Config) -> Introduction:
@@ -50,11 +52,13 @@ class Node:
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
         if self.data:
-            data = _load(self._with_own_paths(config))
-            counts = np.bincount(data.train.labels, minlength=len(data.signature.classes))
+            data = load_data(self._with_own_paths(config))
+            classes = len(data.signature.classes)
             summary = DataSummary(
                 signature=data.signature,
-                label_counts=counts.tolist(),
+                label_counts=_label_counts(data.train, classes),
+                test_label_counts=_label_counts(data.test, classes),
+                tokenizer=data.tokenizer,
                 validation_rows=len(data.validation),
                 fingerprint=data.fingerprint,
             )
@@ -64,7 +68,7 @@ class Node:
 
     def check(self, join: Join) -> None:
         """Raise now whatever would stop this node in a round."""
-        find_strategy(join.config.strategy)
+        find_strategy(join.config)
         self._prepared(join)
 
     def client_for(self, join: Join) -> Client:
@@ -73,12 +77,11 @@ class Node:
             client=self.client,
             seed=join.config.seed,
             trainer=trainer,
-            examples=data.train if self.data else data.train.take(parts[join.part]),
-            held_out={"val": data.validation, "test": data.test},
-            classes=len(join.signature.classes),
+            examples=data.train if self.data else data.train.select(parts[join.part]),
+            held_out=data.held_out,
             store=self.store(join),
         )
-        strategy, settings = find_strategy(join.config.strategy)
+        strategy, settings = find_strategy(join.config)
         return strategy.client(bench, settings)
 
     def store(self, join: Join) -> StateStore:
@@ -89,31 +92,43 @@ class Node:
         data, _, trainer = self._prepared(join)
         trainer.layout.write(weights)
         folder = Path(str(self.state), join.run_id, "model")
-        export_model(folder, trainer.model, join.config, join.signature, data.tokenizer)
+        export_model(folder, Exported(trainer.model, join.config, join.signature, data.tokenizer))
 
     def _with_own_paths(self, config: Config) -> Config:
-        own = {"path": self.data, "tokenizer": self.tokenizer}
-        changes = {key: path for key, path in own.items() if path and hasattr(config.task, key)}
-        return config.model_copy(update={"task": config.task.model_copy(update=changes)})
+        task = {"path": self.data, "tokenizer": self.tokenizer or self.pretrained}
+        changes = {}
+        for group, own in (("task", task), ("model", {"pretrained": self.pretrained})):
+            block = getattr(config, group)
+            paths = {
+                key: str(Path(path).absolute())
+                for key, path in own.items()
+                if path and hasattr(block, key)
+            }
+            changes[group] = block.model_copy(update=paths)
+        return config.model_copy(update=changes)
 
     def _prepared(self, join: Join) -> tuple[Data, list[np.ndarray], Trainer]:
         run = join.model_copy(update={"config": self._with_own_paths(join.config), "part": 0})
         return _prepare(run.model_dump_json(), self.device or join.config.device, bool(self.data))
 
 
-def _load(config: Config) -> Data:
-    return load_data(config.task, config.seed)
+def _label_counts(examples: Examples, classes: int) -> list[int]:
+    counts = np.bincount(examples.labels, minlength=classes) if classes else [len(examples)]
+    return [int(count) for count in counts]
 
 
 # A simulation's worker serves many clients in turn, and they all share this.
 @functools.lru_cache(maxsize=1)
 def _prepare(run: str, device: str, is_own: bool) -> tuple[Data, list[np.ndarray], Trainer]:
     join = Join.model_validate_json(run)
-    config, data = join.config, _load(join.config)
-    if data.fingerprint != join.fingerprint:
+    config = join.config
+    try:
+        data = load_data(config, join.signature)
+    except KeyError:  # a label or column that the run does not know
+        data = None
+    if data is None or data.fingerprint != join.fingerprint:
         raise BadInputError("its data differ from those that the run began with")
-    data = data.with_classes(join.signature.classes)
-    parts = []
-    if not is_own:
-        parts = split_rows(config.partition, data.train.labels, config.clients or 1, config.seed)
-    return data, parts, Trainer.for_run(config, join.signature, device)
+    parts = (
+        [] if is_own else split_rows(config.partition, data.train, config.clients or 1, config.seed)
+    )
+    return data, parts, Trainer.for_run(config, join.signature, device, join.class_counts)

@@ -11,11 +11,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.errors import BadInputError
-from conf.overrides import CONF, Overrides, choices, parse
-from conf.schema import Config
+from conf.overrides import CONF, PATH_KEYS, Overrides, choices, parse
+from conf.schema import Config, is_hub_id
 from conf.validation import GROUPS, flatten, suggestion, validate
 
 CHOICES = (*GROUPS, "experiment")
+_DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx")
 _REPLACES = {"local.steps": "epochs", "local.epochs": "steps"}
 
 
@@ -54,6 +55,9 @@ def amend(stored: Config, overrides: Overrides) -> Config:
 def _base(job: Overrides) -> dict[str, Any]:
     """Compose the groups that a job chooses."""
     chosen = {group: job[group] for group in CHOICES if group in job}
+    for group in ("task", "model", "partition"):
+        if {f"{group}._target_", f"+{group}._target_"} & job.keys():
+            chosen.setdefault(group, "custom")
     if chosen.get("experiment") is None:
         chosen.pop("experiment", None)
     for group, choice in chosen.items():
@@ -90,6 +94,8 @@ def _refuse_unknown_keys(job: Overrides, bases: Sequence[dict[str, Any]]) -> Non
                     f"{key} is a setting of {group}={' and '.join(owners)}, "
                     f"not of {group}={bases[0][group]['name']}"
                 )
+            if bases[0][group]["name"] == "custom":
+                raise BadInputError(f"unknown key {key}; to pass it to your own code, write +{key}")
         raise BadInputError(f"unknown key {key}{suggestion(key, known)}")
 
 
@@ -115,10 +121,20 @@ def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
 
 def _fix_paths(values: dict[str, Any]) -> None:
     """Make paths absolute, since clients run in other processes and folders."""
-    task = values["task"]
-    paths = [(values, "out"), (values, "resume"), (task, "path")]
-    if Path(str(task.get("tokenizer", ""))).expanduser().is_dir():
-        paths.append((task, "tokenizer"))
-    for block, key in paths:
-        if block.get(key) is not None:
-            block[key] = str(Path(str(block[key])).expanduser().resolve())
+    places = [(values, "out"), (values, "resume")]
+    for key in PATH_KEYS[2:]:
+        group, name = key.split(".")
+        given = values[group].get(name)
+        if isinstance(given, str) and not _is_on_hub(given, name):
+            places.append((values[group], name))
+    for block, name in places:
+        if block[name] is not None:
+            block[name] = str(Path(str(block[name])).expanduser().resolve())
+
+
+def _is_on_hub(given: str, name: str) -> bool:
+    path = Path(given).expanduser()
+    if name != "path":
+        return not path.is_dir()
+    is_file_name = path.suffix.lower() in _DATA_SUFFIXES
+    return is_hub_id(given) and not (is_file_name or path.parent.exists())

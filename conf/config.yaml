@@ -1,13 +1,13 @@
 defaults:
   - _self_
   - strategy: fedavg
-  - model: linear # each task overrides this with its own default
-  - task: digits
+  - model: linear # a task may override these two with its own default
   - partition: dirichlet
+  - task: digits
   - experiment: null
 
 experiment: null
-clients: null # null: every node under `flwr run`, otherwise 10
+clients: null # null: every node under `flwr run`, otherwise 10 or the natural sites
 fraction: 1.0 # share of the clients that train in a round
 rounds: 20
 seed: 0
@@ -18,12 +18,15 @@ local:
   batch_size: 16
   accumulate: 1 # batches whose gradients make one step
   lr: 0.1
+  optimizer: sgd # or adamw
   momentum: 0.0
   weight_decay: 0.0
   clip: null # largest gradient norm
   schedule: constant # or linear, cosine: over rounds, not within one
   schedule_rounds: null # null: `rounds`
   schedule_floor: 0.1 # the last rate, as a share of lr
+  class_weights: none # or balanced
+  own_buffers: false # true: each client keeps its own BatchNorm statistics
 
 eval_every: 1 # the last round is always evaluated
 max_loss: 1.0e+4 # a median training loss above this has diverged

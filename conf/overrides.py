@@ -11,10 +11,13 @@ from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 
 from conf.errors import BadInputError
+from conf.validation import GROUPS
 
 CONF = Path(__file__).parent
 MAX_JOBS = 10_000
-PATH_KEYS = ("out", "resume", "task.path", "task.tokenizer")
+PATH_KEYS = ("out", "resume", "task.path", "task.tokenizer", "model.pretrained")
+COLUMN_KEYS = ("task.label", "task.text", "task.group", "task.image", "partition.column")
+_BELOW_GROUPS = tuple(f"{group}." for group in GROUPS)
 
 Overrides = dict[str, Any]
 """Values by dotted key. A key that starts with `+` may be new to its group."""
@@ -34,9 +37,10 @@ def parse(arguments: Sequence[str], *, multirun: bool = False) -> list[Overrides
 
 def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
     key, _, text = argument.partition("=")
-    # Paths are taken as typed: Hydra's grammar refuses accents and brackets, and makes 007 a 7.
+    # Paths and columns are taken as typed: Hydra's grammar refuses accents and brackets.
     is_swept = multirun and key != "out" and "," in text
-    if key in PATH_KEYS and not is_swept and text[:1] not in ("'", '"') and text != "null":
+    is_hydras = is_swept or text[:1] in ("'", '"', "[") or text == "null"
+    if key in PATH_KEYS + COLUMN_KEYS and not is_hydras:
         if not text:
             raise BadInputError(f"{key} needs a value")
         return key, [text]
@@ -49,7 +53,7 @@ def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
         return key, [None]
     if override.is_sweep_override() and not multirun:
         raise BadInputError(f"'{argument}' has several values; use `undrift run -m` to run each")
-    is_new = (override.is_add() or override.is_force_add()) and key.startswith("strategy.")
+    is_new = (override.is_add() or override.is_force_add()) and key.startswith(_BELOW_GROUPS)
     return "+" * is_new + key, _values(override)
 
 

@@ -4,9 +4,10 @@ Stored runs are read through this schema, so a key added after a release needs a
 that keeps the old behaviour.
 """
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_CLIENTS = 100_000
 MAX_WORKERS = 1024
@@ -30,19 +31,100 @@ class Settings(BaseModel):
     )
 
 
+class Custom(Settings):
+    """Names a user's own code. Every other key is passed to it."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    name: Literal["custom"]
+    target_: str = Field(alias="_target_")
+
+
+def is_hub_id(path: str) -> bool:
+    """Tell OWNER/NAME from a path, which composing has made absolute."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path))
+
+
+# Hydra reads a column called 2024 as a number, and one name is as good as a list of one.
+Title = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
+Titles = Annotated[list[Title], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+Target = Literal["class", "number"]
+
+
 class _Task(Settings):
     path: str | None
     validation: BelowOne
+
+
+class Tokenised(_Task):
+    tokenizer: str
+    max_tokens: Annotated[int, Field(ge=3, le=4096)]
+
+
+class Pictures(_Task):
+    name: str
+    augment: Literal["none", "crop", "crop_flip"]
+    center: bool
+
+
+class UsersData(_Task):
+    path: str
+    subset: str | None
+    label: Title
+    target: Target
+    group: Title | None
+    standardize: bool
 
 
 class Digits(_Task):
     name: Literal["digits"]
 
 
-class AgNews(_Task):
+class AgNews(Tokenised):
     name: Literal["ag_news"]
-    tokenizer: str
-    max_tokens: Annotated[int, Field(ge=3, le=4096)]
+
+
+class ImageBenchmark(Pictures):
+    name: Literal["mnist", "fashion_mnist", "emnist", "svhn", "cifar10", "cifar100"]
+
+
+class Corrupted(Pictures):
+    name: Literal["cifar100_c"]
+    severity: Annotated[int, Field(ge=1, le=5)]
+    held_out: Annotated[int, Field(ge=0, le=9)]
+
+
+class Regression(_Task):
+    name: Literal["regression"]
+    path: None
+    sites: Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
+    heterogeneity: Annotated[float, Field(ge=0, le=1e6)]
+
+
+class Text(UsersData, Tokenised):
+    name: Literal["text"]
+    text: Annotated[Titles, Field(min_length=1)]
+    decimal: Literal["auto", "point", "comma"]
+
+
+class Table(UsersData):
+    name: Literal["table"]
+    ignore: Titles
+    categories: Titles
+    decimal: Literal["auto", "point", "comma"]
+
+
+class Image(UsersData, Pictures):
+    name: Literal["image"]
+    image: Title
+    size: Annotated[int, Field(ge=1, le=512)]
+    channels: Literal[1, 3]
+
+
+class CustomTask(Custom):
+    path: str | None
+    validation: BelowOne
+    target: Target
 
 
 class Linear(Settings):
@@ -54,18 +136,38 @@ class Mlp(Settings):
     hidden: Width
 
 
-class _TextModel(Settings):
+class _Embedded(Settings):
     embedding: Width
     embedding_scale: Positive
 
 
-class Bag(_TextModel):
+class Bag(_Embedded):
     name: Literal["bag"]
 
 
-class Gru(_TextModel):
+class Gru(_Embedded):
     name: Literal["gru"]
     hidden: Width
+
+
+class Convolutional(Settings):
+    name: Literal["lenet", "cnn", "resnet20", "resnet110", "mobilenet"]
+    norm: Literal["none", "batch", "group"]
+
+
+class Transformer(Settings):
+    name: Literal["transformer"]
+    pretrained: str
+    train: Literal["all", "head", "lora"]
+    lora_rank: Annotated[int, Field(ge=1, le=1024)]
+
+
+class CustomModel(Custom):
+    pass
+
+
+Alpha = Annotated[float, Field(gt=0, le=1e9)]
+PerClient = Annotated[int, Field(ge=1, le=10_000)]
 
 
 class Iid(Settings):
@@ -74,12 +176,50 @@ class Iid(Settings):
 
 class Dirichlet(Settings):
     name: Literal["dirichlet"]
-    alpha: Annotated[float, Field(gt=0, le=1e9)]
+    alpha: Alpha
+    balanced: bool
 
 
-Task = Annotated[Digits | AgNews, Field(discriminator="name")]
-Model = Annotated[Linear | Mlp | Bag | Gru, Field(discriminator="name")]
-Partition = Annotated[Iid | Dirichlet, Field(discriminator="name")]
+class Quantity(Settings):
+    name: Literal["quantity"]
+    alpha: Alpha
+
+
+class Classes(Settings):
+    name: Literal["classes"]
+    per_client: PerClient
+
+
+class Shards(Settings):
+    name: Literal["shards"]
+    per_client: PerClient
+
+
+class Length(Settings):
+    name: Literal["length"]
+
+
+class Natural(Settings):
+    name: Literal["natural"]
+    column: Title | None
+
+
+class CustomPartition(Custom):
+    column: Title | None
+
+
+Task = Annotated[
+    Digits | AgNews | ImageBenchmark | Corrupted | Regression | Text | Table | Image | CustomTask,
+    Field(discriminator="name"),
+]
+Model = Annotated[
+    Linear | Mlp | Bag | Gru | Convolutional | Transformer | CustomModel,
+    Field(discriminator="name"),
+]
+Partition = Annotated[
+    Iid | Dirichlet | Quantity | Classes | Shards | Length | Natural | CustomPartition,
+    Field(discriminator="name"),
+]
 
 
 class Local(Settings):
@@ -90,17 +230,22 @@ class Local(Settings):
     batch_size: Count
     accumulate: Count
     lr: Annotated[float, Field(gt=0, le=1e38)]
+    optimizer: Literal["sgd", "adamw"]
     momentum: BelowOne
     weight_decay: NonNegative
     clip: Positive | None
     schedule: Literal["constant", "linear", "cosine"]
     schedule_rounds: Count | None
     schedule_floor: Share
+    class_weights: Literal["none", "balanced"]
+    own_buffers: bool
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("set either local.epochs or local.steps")
+        if self.optimizer == "adamw" and self.momentum:
+            raise ValueError("local.momentum is for SGD; AdamW has its own")
         return self
 
 
@@ -119,7 +264,7 @@ class Faults(Settings):
 
 class EarlyStopping(Settings):
     patience: Count | None
-    metric: Literal["val_loss", "val_accuracy", "val_f1"]
+    metric: Literal["val_loss", "val_accuracy", "val_f1", "val_auroc"]
 
 
 class Config(Settings):
@@ -148,12 +293,37 @@ class Config(Settings):
     out: str | None
     resume: str | None
 
+    @property
+    def site_column(self) -> str | None:
+        return getattr(self.partition, "column", None)
+
     @model_validator(mode="after")
     def _model_fits_task(self) -> Self:
-        has_text = isinstance(self.task, AgNews)
-        if has_text != isinstance(self.model, _TextModel):
-            fitting = "gru or model=bag" if has_text else "linear or model=mlp"
+        task, fitting = self.task, ["linear", "mlp", "custom"]
+        if isinstance(task, Tokenised):
+            fitting = ["gru", "bag", "transformer", "custom"]
+        elif isinstance(task, Pictures | CustomTask):
+            fitting += ["lenet", "cnn", "resnet20", "resnet110", "mobilenet"]
+        elif isinstance(task, Regression):
+            fitting = ["linear"]
+        if self.model.name not in fitting:
             raise ValueError(
-                f"model={self.model.name} cannot read task={self.task.name}; use model={fitting}"
+                f"model={self.model.name} cannot read task={task.name}; use {', '.join(fitting)}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _settings_fit_task(self) -> Self:
+        task = self.task
+        if isinstance(self.partition, Length) and not isinstance(task, Tokenised):
+            raise ValueError(f"partition=length needs text, which task={task.name} is not")
+        if self.site_column and isinstance(
+            task, Digits | AgNews | Corrupted | Regression | CustomTask
+        ):
+            raise ValueError(f"task={task.name} has no named columns for partition.column")
+        if isinstance(task, Regression) or getattr(task, "target", "") == "number":
+            if self.local.class_weights != "none":
+                raise ValueError("local.class_weights needs classes, but the target is a number")
+            if self.early_stopping.metric != "val_loss":
+                raise ValueError("with a number as the target, early_stopping.metric is val_loss")
         return self

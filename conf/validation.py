@@ -24,7 +24,7 @@ def validate(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") 
     key = prefix + ".".join(path)
     if fault["type"] == "value_error":
         raise BadInputError(str(fault["ctx"]["error"]))
-    if fault["type"] == "missing":
+    if fault["type"] == "missing" or fault["input"] is None:
         raise BadInputError(f"{key} needs a value")
     if fault["type"] == "extra_forbidden":
         raise BadInputError(f"unknown key {key}")

@@ -13,7 +13,7 @@ from strategies.strategy import Strategy
 from task.files import State, load_state, save_state
 from task.weights import Weights
 
-SCORES = tuple(f"{s}_{m}" for s in ("test", "val") for m in ("accuracy", "f1", "loss"))
+SCORES = ("val_", "test_", "unseen_", "distance")
 TOTALS = ("bytes_up", "bytes_down", "examples", "seconds")
 _STATE = "state."
 
@@ -21,7 +21,7 @@ _STATE = "state."
 @dataclass
 class Progress:
     round: int = 0
-    scores: dict[str, float] = field(default_factory=dict)
+    scores: dict[str, Any] = field(default_factory=dict)
     """Of the current weights; empty if this round was not evaluated."""
     totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOTALS, 0))
     best: float | None = None
@@ -29,8 +29,11 @@ class Progress:
 
     def advance(self, record: dict[str, Any]) -> None:
         self.round = record["round"]
-        self.scores = {key: record[key] for key in SCORES if key in record}
+        self.keep_scores(record)
         self.totals = {key: total + record[key] for key, total in self.totals.items()}
+
+    def keep_scores(self, record: dict[str, Any]) -> None:
+        self.scores = {key: value for key, value in record.items() if key.startswith(SCORES)}
 
     def watch(self, rule: EarlyStopping) -> None:
         if rule.metric not in self.scores:

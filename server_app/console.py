@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,19 @@ def show_log(level: int = logging.INFO) -> None:
     log.setLevel(level)
 
 
+def headline(scores: Mapping[str, Any], splits: Sequence[str]) -> list[str]:
+    """Word the main score of each split, whichever the task has."""
+    keys = [f"{split}_{name}" for split in splits for name in ("accuracy", "rmse")]
+    words = [f"{k.replace('_', ' ')} {scores[k]:.4f}" for k in keys if scores.get(k) is not None]
+    return [f"distance {scores['distance']:.3g}"] if "distance" in scores else words
+
+
 def describe_summary(summary: Mapping[str, Any]) -> str:
     parts = [f"{summary['status']} after {summary['rounds']} rounds"]
     if summary["reason"]:
         parts[0] += f" ({summary['reason']})"
-    if summary["test_accuracy"] is not None:
-        parts += [f"test accuracy {summary['test_accuracy']:.4f}", f"F1 {summary['test_f1']:.4f}"]
+    parts += headline(summary, ["test"])
+    if summary["test_f1"] is not None:
+        parts.append(f"F1 {summary['test_f1']:.4f}")
     megabytes = (summary["bytes_up"] + summary["bytes_down"]) / 1e6
     return ", ".join([*parts, f"{megabytes:,.1f} MB", f"{summary['seconds']:.1f} s"])

@@ -37,6 +37,7 @@ class Federation(SimpleClientManager):
         self._grid, self._config, self._roster, self._run_id = grid, config, roster, run_id
         self._places = {client: place for place, client in enumerate(roster.clients)}
         self._sites = set(roster.sites)
+        self._class_counts = [] if config.local.class_weights == "none" else roster.class_counts()
         self._strangers: set[int] = set()
 
     def admit(self, introductions: Mapping[int, Introduction]) -> None:
@@ -166,6 +167,7 @@ class Federation(SimpleClientManager):
             run_id=self._run_id,
             config=self._config,
             signature=roster.signature,
+            class_counts=self._class_counts,
             fingerprint=own[place] if own else roster.fingerprint,
             part=place,
         )

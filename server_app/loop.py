@@ -10,14 +10,14 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.schema import Config
-from server_app.checkpoint import SCORES, Progress, load_checkpoint, save_checkpoint
+from server_app.checkpoint import Progress, load_checkpoint, save_checkpoint
 from server_app.observers import Observer, notify
 from server_app.rounds import Record, evaluate, play_round
 from server_app.run_folder import RunFolder, Status, new_folder
 from server_app.setup import Setup, set_up_new, set_up_resumed
 from strategies.lookup import find_strategy
 from strategies.state_store import StateLostError
-from task.export import export_model
+from task.export import Exported, export_model
 
 log = logging.getLogger("undrift")
 
@@ -28,7 +28,7 @@ def run_federation(
     grid: Grid, config: Config, observers: Sequence[Observer] = (), nodes: int | None = None
 ) -> dict[str, Any]:
     """Run or resume `config` on `grid`, and return the summary."""
-    find_strategy(config.strategy)
+    find_strategy(config)
     folder = RunFolder(config.out or new_folder(config.strategy["name"]))
     config = config.model_copy(update={"out": str(folder.path)})
     with folder.locked():
@@ -85,12 +85,11 @@ def _train(
         notify(observers, config, record)
 
     if not progress.scores:
-        scores = evaluate(strategy, setup.federation, progress.round)
-        progress.scores = {key: scores[key] for key in SCORES if key in scores}
+        progress.keep_scores(evaluate(strategy, setup.federation, progress.round))
         save_checkpoint(folder.checkpoint, progress, strategy)
     setup.trainer.layout.write(strategy.weights)
-    tokenizer = setup.data.tokenizer if setup.data else None
-    export_model(folder.path, setup.trainer.model, config, setup.run.roster.signature, tokenizer)
+    signature, tokenizer = setup.run.roster.signature, setup.run.tokenizer
+    export_model(folder.path, Exported(setup.trainer.model, config, signature, tokenizer))
     absences = setup.federation.close(progress.round, strategy.versions, strategy.weights)
     for client, why in sorted(absences.items()):
         log.warning("Client %d missed the final model (%s); resume to send it again", client, why)

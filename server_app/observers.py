@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from conf.schema import Config
+from server_app.console import headline
 from server_app.rounds import Record
 
 log = logging.getLogger("undrift")
@@ -21,11 +22,7 @@ def notify(observers: Iterable[Observer], config: Config, record: Record) -> Non
 
 
 def log_round(config: Config, record: Record) -> None:
-    scores = "".join(
-        f"  {split} accuracy {record[f'{split}_accuracy']:.4f}"
-        for split in ("val", "test")
-        if f"{split}_accuracy" in record
-    )
+    scores = "".join(f"  {score}" for score in headline(record, ("val", "test")))
     log.info(
         "round %d/%d  loss %.4f%s  %.2f s",
         *(record["round"], config.rounds, record["train_loss"], scores, record["seconds"]),

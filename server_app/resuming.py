@@ -9,7 +9,7 @@ from conf.schema import Config
 from conf.validation import flatten
 from server_app.run_folder import RunFolder
 
-# These cannot alter a round that completes. The data's fingerprint guards the two paths.
+# These cannot alter a round that completes. The data's fingerprint guards the paths.
 FREE_KEYS = (
     "rounds",
     "engine",

@@ -2,16 +2,21 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
-from strategies.protocol import DataSummary, Introduction
+from strategies.protocol import Introduction
+from task import features
 from task.data import Data
-from task.examples import Signature, sort_classes
-from task.partitions import split_rows
+from task.examples import Examples
+from task.partitions import TARGET_BINS, classes_of, split_alike, split_rows
+from task.signature import Signature, sort_classes
+
+Held = TypeVar("Held")
 
 
 class Roster(Settings):
@@ -19,6 +24,7 @@ class Roster(Settings):
 
     clients: list[int]
     label_counts: list[list[int]]
+    test_label_counts: list[list[int]]
     signature: Signature
     validation_rows: int
     fingerprint: str
@@ -30,18 +36,28 @@ class Roster(Settings):
     def rows(self) -> dict[int, int]:
         return dict(zip(self.clients, map(sum, self.label_counts), strict=True))
 
+    def class_counts(self) -> list[int]:
+        return [sum(column) for column in zip(*self.label_counts, strict=True)]
 
-def split_roster(config: Config, data: Data, nodes: Sequence[Introduction]) -> Roster:
-    labels, classes = data.train.labels, len(data.signature.classes)
-    parts = split_rows(config.partition, labels, len(nodes), config.seed)
+
+def split_roster(config: Config, data: Data, clients: Iterable[int], sites: list[int]) -> Roster:
+    clients, train = list(clients), data.train
+    parts = split_rows(config.partition, train, len(clients), config.seed)
+    test_parts = split_alike(config.partition, train, parts, data.test, config.seed)
+
+    def counts(examples: Examples, by_client: list[np.ndarray]) -> list[list[int]]:
+        labels, classes = classes_of(examples, train), len(data.signature.classes) or TARGET_BINS
+        return [np.bincount(labels[rows], minlength=classes).tolist() for rows in by_client]
+
     return Roster(
-        clients=[node.client for node in nodes],
-        label_counts=[np.bincount(labels[rows], minlength=classes).tolist() for rows in parts],
+        clients=clients,
+        label_counts=counts(train, parts),
+        test_label_counts=counts(data.test, test_parts),
         signature=data.signature,
         validation_rows=len(data.validation),
         fingerprint=data.fingerprint,
         site_fingerprints=[],
-        sites=[node.client for node in nodes if node.is_site],
+        sites=sites,
     )
 
 
@@ -54,17 +70,18 @@ def agree_roster(nodes: Sequence[Introduction]) -> Roster:
                 f"client {node.client}: its node config names no data, but client {min(sites)}'s "
                 "does; either every site has its own data or none has"
             )
-    width, encoding = _agree_inputs(sites)
-    orders = [site.signature.classes for site in sites.values()]
-    classes = orders[0]
-    if any(order != classes for order in orders):
-        classes = sort_classes({name for order in orders for name in order})
-    counts = [dict(zip(s.signature.classes, s.label_counts, strict=False)) for s in sites.values()]
+    signature = _agree({client: site.signature for client, site in sites.items()})
+
+    def reordered(own: Signature, counts: list[int]) -> list[int]:
+        by_name = dict(zip(own.classes, counts, strict=False))
+        return [by_name.get(name, 0) for name in signature.classes] or counts
+
     fingerprints = [site.fingerprint for site in sites.values()]
     return Roster(
         clients=list(sites),
-        label_counts=[[own.get(name, 0) for name in classes] for own in counts],
-        signature=Signature(classes=classes, width=width, encoding=encoding),
+        label_counts=[reordered(s.signature, s.label_counts) for s in sites.values()],
+        test_label_counts=[reordered(s.signature, s.test_label_counts) for s in sites.values()],
+        signature=signature,
         validation_rows=sum(site.validation_rows for site in sites.values()),
         fingerprint=hashlib.sha256("".join(fingerprints).encode()).hexdigest(),
         site_fingerprints=fingerprints,
@@ -72,12 +89,49 @@ def agree_roster(nodes: Sequence[Introduction]) -> Roster:
     )
 
 
-def _agree_inputs(sites: Mapping[int, DataSummary]) -> tuple[int, str]:
-    inputs = {c: (site.signature.width, site.signature.encoding) for c, site in sites.items()}
-    usual = Counter(inputs.values()).most_common(1)[0][0]
-    model = next(client for client, own in inputs.items() if own == usual)
-    for client, own in inputs.items():
-        if own != usual:
-            what = "tokenizer differs" if own[1] else f"{own[0]} input columns differ"
-            raise BadInputError(f"client {client}: its {what} from client {model}'s")
-    return usual
+def _agree(sites: Mapping[int, Signature]) -> Signature:
+    first = next(iter(sites.values()))
+    if odd := _odd_one(sites, lambda site: site.encoding):
+        raise BadInputError(f"client {odd[0]}: its tokenizer differs from client {odd[1]}'s")
+    if odd := _odd_one(sites, lambda site: frozenset(column.name for column in site.columns)):
+        own, usual = ({column.name for column in sites[client].columns} for client in odd)
+        raise BadInputError(
+            f"client {odd[0]}: its columns differ from client {odd[1]}'s in {sorted(own ^ usual)}"
+        )
+    if odd := _odd_one(
+        sites, lambda site: (() if site.columns else tuple(site.shape), len(site.targets))
+    ):
+        raise BadInputError(f"client {odd[0]}: its examples differ in shape from client {odd[1]}'s")
+
+    named = {client: {c.name: c for c in site.columns} for client, site in sites.items()}
+    columns = []
+    for name in (column.name for column in first.columns):
+        kinds = {c: own[name].categories is None for c, own in named.items() if own[name].count}
+        if odd := _odd_one(kinds, lambda is_numeric: is_numeric):
+            raise BadInputError(
+                f"client {odd[0]}: column '{name}' holds numbers at one of it and client {odd[1]}, "
+                "and text at the other; mend it, or list it in task.categories"
+            )
+        columns.append(features.pool([own[name] for own in named.values()]))
+    classes = first.classes
+    if any(site.classes != classes for site in sites.values()):
+        classes = sort_classes({name for site in sites.values() for name in site.classes})
+    return Signature(
+        classes=classes,
+        shape=[sum(column.width for column in columns)] if columns else first.shape,
+        encoding=first.encoding,
+        columns=columns,
+        targets=[*map(features.pool, zip(*(site.targets for site in sites.values()), strict=True))],
+    )
+
+
+def _odd_one(
+    sites: Mapping[int, Held], trait: Callable[[Held], Hashable]
+) -> tuple[int, int] | None:
+    """Return a client whose trait is not the commonest, and one whose is."""
+    traits = {client: trait(held) for client, held in sites.items()}
+    if len(counts := Counter(traits.values())) < 2:
+        return None
+    usual = counts.most_common(1)[0][0]
+    odd = next(client for client, own in traits.items() if own != usual)
+    return odd, next(client for client, own in traits.items() if own == usual)

@@ -19,9 +19,9 @@ from filelock import FileLock, Timeout
 from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import validate
-from server_app.checkpoint import SCORES, Progress, load_checkpoint
+from server_app.checkpoint import Progress, load_checkpoint
 from server_app.roster import Roster
-from task.export import FORMAT_VERSION
+from task.export import FORMAT_VERSION, TOKENIZER, check_format, unreadable
 from task.files import remove_partial_files, write_atomically, write_json
 
 Status = Literal["completed", "failed", "interrupted"]
@@ -48,6 +48,7 @@ class StoredRun:
     config: Config
     roster: Roster
     run_id: str
+    tokenizer: str | None
 
 
 class RunFolder:
@@ -87,7 +88,9 @@ class RunFolder:
         """Start the run, or take it up again after `last_round`."""
         remove_partial_files(self.path)
         self._summary.unlink(missing_ok=True)
-        write_atomically(self.path / "partition.json", run.roster.model_dump_json() + "\n")
+        self.write_roster(run.roster)
+        if run.tokenizer:
+            write_atomically(self.path / TOKENIZER, run.tokenizer)
         header = {
             "format_version": FORMAT_VERSION,
             "run_id": run.run_id,
@@ -100,23 +103,23 @@ class RunFolder:
         write_atomically(self.path / "config.yaml", text)
         self._keep_metrics(last_round)
 
+    def write_roster(self, roster: Roster) -> None:
+        write_atomically(self.path / "partition.json", roster.model_dump_json() + "\n")
+
     def read(self) -> StoredRun:
         if not self.holds_run():
             raise BadInputError(f"{self.path} holds no run: it has no config.yaml")
         try:
             stored = yaml.safe_load((self.path / "config.yaml").read_bytes())
-            version = stored.pop("format_version")
-            if version != FORMAT_VERSION:
-                raise BadInputError(
-                    f"{self.path} has format {version}, but this Undrift reads {FORMAT_VERSION}"
-                )
+            check_format(self.path, stored.pop("format_version"))
             run_id = str(stored.pop("run_id"))
             del stored["data_fingerprint"], stored["versions"]
             roster = Roster.model_validate_json((self.path / "partition.json").read_bytes())
+            is_text = bool(roster.signature.encoding)
+            tokenizer = (self.path / TOKENIZER).read_text("utf-8") if is_text else None
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
-            cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
-            raise BadInputError(f"{self.path} is not a readable run folder ({cause})") from None
-        return StoredRun(validate(Config, stored), roster, run_id)
+            raise unreadable(self.path, error) from None
+        return StoredRun(validate(Config, stored), roster, run_id, tokenizer)
 
     def log_round(self, record: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
@@ -139,7 +142,8 @@ class RunFolder:
             "status": status,
             "reason": reason,
             "rounds": progress.round,
-            **{key: progress.scores.get(key) for key in SCORES},
+            **dict.fromkeys(("test_accuracy", "test_f1")),
+            **progress.scores,
             **progress.totals,
             "weights_sha256": checkpoint.weights.sha256() if checkpoint else None,
         }

@@ -3,12 +3,14 @@
 import functools
 import logging
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 from flwr.serverapp import Grid
 
 from conf.errors import BadInputError
-from conf.schema import Config
+from conf.schema import Config, CustomModel, Regression
 from server_app.discovery import discover
 from server_app.federation import Federation
 from server_app.roster import Roster, agree_roster, split_roster
@@ -17,6 +19,9 @@ from strategies.lookup import find_strategy
 from strategies.strategy import Plan, Strategy
 from task.data import Data, load_data
 from task.devices import pick_device
+from task.scoring import split_scores
+from task.signature import Signature
+from task.sources.regression import distance_to_optimum
 from task.trainer import Trainer
 from task.weights import Weights
 
@@ -29,13 +34,11 @@ class Setup:
     strategy: Strategy
     federation: Federation
     trainer: Trainer
-    data: Data | None
-    """None where the sites keep their own."""
 
 
-def check_simulation(config: Config) -> None:
+def check_simulation(config: Config) -> Data:
     """Refuse what a simulation would, before any process is started for it."""
-    find_strategy(config.strategy)
+    find_strategy(config)
     pick_device(config.device)
     if config.out and not config.resume:
         RunFolder(config.out).refuse_if_taken()
@@ -44,7 +47,7 @@ def check_simulation(config: Config) -> None:
             f"{config.resume} ran on a deployment, whose sites hold its state; "
             "resume it there, with resume= under `flwr run`"
         )
-    load_data(config.task, config.seed)
+    return load_data(config)
 
 
 def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
@@ -53,22 +56,25 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     data = None
     if any(node.data for node in nodes.values()):
         roster = agree_roster(list(nodes.values()))
+        tokenizer = next(node.data.tokenizer for node in nodes.values() if node.data)
         log.info("The sites keep their own data, so task.path and partition are not used")
     else:
-        data = load_data(config.task, config.seed)
-        roster = split_roster(config, data, list(nodes.values()))
-    setup = _assemble(grid, StoredRun(config, roster, secrets.token_hex(8)), data)
+        data = load_data(config)
+        sites = [node.client for node in nodes.values() if node.is_site]
+        roster = split_roster(config, data, (node.client for node in nodes.values()), sites)
+        tokenizer = data.tokenizer
+    setup = _assemble(grid, StoredRun(config, roster, secrets.token_hex(8), tokenizer), data)
     setup.federation.admit(nodes)
     return setup
 
 
 def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
     roster = stored.roster
-    data = None if roster.site_fingerprints else load_data(config.task, config.seed)
+    data = None if roster.site_fingerprints else load_data(config)
     if data and data.fingerprint != roster.fingerprint:
         source = config.task.path or f"task={config.task.name}"
         raise BadInputError(f"the data ({source}) differ from those that the run began with")
-    setup = _assemble(grid, StoredRun(config, roster, stored.run_id), data)
+    setup = _assemble(grid, replace(stored, config=config), data)
     setup.federation.await_clients(
         roster.clients, len(roster.clients), config.faults.connect_timeout, strict=True
     )
@@ -77,28 +83,52 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
 
 def _assemble(grid: Grid, run: StoredRun, data: Data | None) -> Setup:
     config, roster = run.config, run.roster
-    classes = len(roster.signature.classes)
+    _refuse_empty_problem(roster.signature)
     # A deployment's server need not have the GPU that its sites train on.
     device = "auto" if roster.sites and config.device == "cuda" else config.device
     trainer = Trainer.for_run(config, roster.signature, device)
 
-    score = functools.partial(_score, trainer, data) if data else None
-    plan = Plan(config.seed, config.fraction, roster.rows(), classes, trainer.layout.read(), score)
+    if isinstance(config.model, CustomModel) and data:
+        _try_model(trainer, data)
+    score = functools.partial(_score, config, trainer, data) if data else None
+    initial = trainer.layout.read()
+    plan = Plan(config.seed, config.fraction, roster.rows(), trainer.scoring, initial, score)
     _refuse_impossible(config, roster, plan)
-    strategy, settings = find_strategy(config.strategy)
+    strategy, settings = find_strategy(config)
     federation = Federation(grid, config, roster, run.run_id)
-    return Setup(run, strategy(plan, settings), federation, trainer, data)
+    return Setup(run, strategy(plan, settings), federation, trainer)
 
 
-def _score(trainer: Trainer, data: Data, weights: Weights) -> dict[str, float]:
-    classes = len(data.signature.classes)
-    validation = trainer.evaluate(weights, data.validation, classes).scores("val")
-    return validation | trainer.evaluate(weights, data.test, classes).scores("test")
+def _score(config: Config, trainer: Trainer, data: Data, weights: Weights) -> dict[str, Any]:
+    tallies = {split: trainer.evaluate(weights, rows) for split, rows in data.held_out.items()}
+    scores = split_scores(trainer.scoring, tallies)
+    if isinstance(config.task, Regression):
+        scores["distance"] = distance_to_optimum(weights.trainable, data.train)
+    return scores
+
+
+def _try_model(trainer: Trainer, data: Data) -> None:
+    sample = data.train.select(np.zeros(2, np.int64))
+    try:
+        shape = list(trainer.predict(trainer.layout.read(), sample).shape)
+    except Exception as error:  # a user's code may raise anything
+        raise BadInputError(
+            f"the model fails on examples of shape {data.signature.shape}: {error!r}"
+        ) from None
+    if shape != [2, data.signature.outputs]:
+        raise BadInputError(
+            f"for 2 examples the model returns {shape}, not [2, {data.signature.outputs}]"
+        )
+
+
+def _refuse_empty_problem(signature: Signature) -> None:
+    if len(signature.classes) == 1:
+        raise BadInputError("the data have only one class")
+    if not signature.width:
+        raise BadInputError("the data have no feature that holds anything")
 
 
 def _refuse_impossible(config: Config, roster: Roster, plan: Plan) -> None:
-    if plan.classes < 2:
-        raise BadInputError("the data have only one class")
     if config.faults.min_replies > plan.cohort_size:
         raise BadInputError(
             f"faults.min_replies={config.faults.min_replies}, "

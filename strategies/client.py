@@ -9,7 +9,7 @@ import numpy as np
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from strategies.replies import tally_sections
+from strategies.replies import SPLITS, tally_sections
 from strategies.state_store import StateStore
 from strategies.wire import pack, unpack
 from task.examples import Examples
@@ -17,6 +17,8 @@ from task.files import Arrays, State
 from task.sgd import Correction
 from task.trainer import Trained, Trainer, Turn
 from task.weights import Weights
+
+_OWN_BUFFERS = "own buffers"
 
 Instructions = Mapping[str, Any]
 """The fit config, with arrays as the strategy gave them."""
@@ -32,7 +34,6 @@ class Workbench:
     examples: Examples
     held_out: Mapping[str, Examples]
     """Its own `val` and `test` examples, if it evaluates."""
-    classes: int
     store: StateStore
 
 
@@ -68,7 +69,7 @@ class Client(NumPyClient):
         self.state = bench.store.load(int(config["state"]))
         bench.store.prune(accepted=int(config["state"]), before=self.turn.round)
 
-        start = Weights.from_sections(unpack(parameters[0]))
+        start = self._received(parameters)
         with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
             correction = self.correction(instructions)
             trained = bench.trainer.train(start, bench.examples, self.turn, correction)
@@ -76,6 +77,8 @@ class Client(NumPyClient):
         del sections["trainable"]
         sections |= {"loss": np.array(trained.loss), "examples": np.array(trained.examples)}
 
+        if bench.trainer.local.own_buffers and trained.weights.buffers.size:
+            self.state[_OWN_BUFFERS] = trained.weights.buffers
         if self.state:
             bench.store.save(self.turn.round, self.state)
         return [pack(sections)], len(bench.examples), {"saved": bool(self.state)}
@@ -84,13 +87,17 @@ class Client(NumPyClient):
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
         bench = self.bench
-        weights = Weights.from_sections(unpack(parameters[0]))
-        tallies = {
-            split: bench.trainer.evaluate(weights, examples, bench.classes)
-            for split, examples in bench.held_out.items()
-        }
-        return (
-            tallies["test"].scores("test").get("test_loss", 0.0),
-            sum(map(len, bench.held_out.values())),
-            {"tallies": pack(tally_sections(tallies)).tobytes()},
+        self.state = (
+            bench.store.load(int(config["state"])) if bench.trainer.local.own_buffers else {}
         )
+        weights = self._received(parameters)
+        tallies = {
+            split: bench.trainer.evaluate(weights, bench.held_out[split]) for split in SPLITS
+        }
+        rows = sum(len(bench.held_out[split]) for split in SPLITS)
+        # Flower's slot for a loss stays 0: the losses are in the tallies, which pool exactly.
+        return 0.0, rows, {"tallies": pack(tally_sections(tallies)).tobytes()}
+
+    def _received(self, parameters: NDArrays) -> Weights:
+        weights = Weights.from_sections(unpack(parameters[0]))
+        return weights._replace(buffers=self.state.get(_OWN_BUFFERS, weights.buffers))

@@ -10,7 +10,7 @@ from flwr.app import ConfigRecord, RecordDict
 from pydantic import Field
 
 from conf.schema import MAX_CLIENTS, Config, Settings
-from task.examples import Signature
+from task.signature import Signature
 
 _NODE_PACKAGES = ("conf", "task", "strategies", "client_app")
 
@@ -51,7 +51,9 @@ class Hello(Note):
 class DataSummary(Settings):
     signature: Signature
     label_counts: list[Amount]
+    test_label_counts: list[Amount]
     validation_rows: Amount
+    tokenizer: str | None
     fingerprint: str
 
 
@@ -73,6 +75,8 @@ class Join(Note):
     run_id: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
     config: Config
     signature: Signature
+    class_counts: list[int]
+    """Over all clients, if the loss is weighted by them."""
     fingerprint: str
     """Of the data that the node must load."""
     part: int

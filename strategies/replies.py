@@ -9,7 +9,7 @@ from flwr.common import EvaluateRes, FitRes
 
 from strategies.wire import MalformedError, from_parameters, unpack
 from task.files import Arrays
-from task.metrics import Tally
+from task.scoring import Scoring
 from task.weights import Weights
 
 SPLITS = ("val", "test")
@@ -62,24 +62,20 @@ def read_fit(result: FitRes, roles: Mapping[str, Role], weights: Weights, rows: 
     return sections
 
 
-def tally_sections(tallies: Mapping[str, Tally]) -> Arrays:
-    return {
-        "counts": np.array([tallies[split].counts for split in SPLITS]),
-        "losses": np.array([tallies[split].loss for split in SPLITS]),
-    }
+def tally_sections(tallies: Mapping[str, Arrays]) -> Arrays:
+    return {f"{split}.{name}": tallies[split][name] for split in SPLITS for name in tallies[split]}
 
 
-def read_tallies(result: EvaluateRes, classes: int) -> dict[str, Tally]:
-    packed = result.metrics.get("tallies")
+def read_tallies(result: EvaluateRes, scoring: Scoring) -> dict[str, Arrays]:
+    packed, empty = result.metrics.get("tallies"), scoring.empty()
     if not isinstance(packed, bytes):
         raise MalformedError("no counts")
-    sections = _check(unpack(packed), tally_sections(dict.fromkeys(SPLITS, Tally.empty(classes))))
-    actual, predicted, correct = sections["counts"].swapaxes(0, 1)
-    possible = (correct >= 0) & (correct <= np.minimum(actual, predicted))
-    if not (possible.all() and actual.sum() == predicted.sum() == result.num_examples):
+    sections = _check(unpack(packed), tally_sections(dict.fromkeys(SPLITS, empty)))
+    tallies = {split: {name: sections[f"{split}.{name}"] for name in empty} for split in SPLITS}
+    rows = [scoring.rows(tally) for tally in tallies.values()]
+    if None in rows or sum(filter(None, rows)) != result.num_examples:
         raise MalformedError("impossible counts")
-    tallies = map(Tally, sections["counts"], sections["losses"])
-    return dict(zip(SPLITS, tallies, strict=True))
+    return tallies
 
 
 def _check(sections: Arrays, expected: Arrays) -> Arrays:

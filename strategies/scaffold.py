@@ -42,6 +42,7 @@ class ScaffoldClient(Client):
 
 class Scaffold(FedAvg):
     client = ScaffoldClient
+    needs_sgd = True
     sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "variate_change": Role.VARIATE}
 
     class Settings(schema.Settings):

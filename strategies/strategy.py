@@ -16,7 +16,8 @@ from strategies.client import Client
 from strategies.replies import SPLITS, Reply, Role, read_fit, read_tallies
 from strategies.wire import MalformedError, from_parameters, pack, to_parameters
 from task.files import State
-from task.metrics import Tally, drift, weighted_sum
+from task.metrics import drift, weighted_sum
+from task.scoring import Scoring, split_scores
 from task.seeds import stream
 from task.weights import Weights
 
@@ -29,9 +30,9 @@ class Plan:
     fraction: float
     rows: Mapping[int, int]
     """Training examples by client id, in id order."""
-    classes: int
+    scoring: Scoring
     initial: Weights
-    score: Callable[[Weights], dict[str, float]] | None = None
+    score: Callable[[Weights], dict[str, Any]] | None = None
     """Scores weights on the server's data. Without it the clients evaluate."""
 
     @property
@@ -45,6 +46,9 @@ class Strategy(flwr.server.strategy.Strategy):
     client: ClassVar[type[Client]]
     sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE}
     """The sections of a client's report. Buffers, loss and count are added for it."""
+
+    needs_sgd: ClassVar[bool] = False
+    """Whether its mathematics holds only for SGD's steps."""
 
     Settings: ClassVar[type[schema.Settings]] = schema.Settings
     """The keys below `strategy.`, with their types and ranges."""
@@ -155,7 +159,10 @@ class Strategy(flwr.server.strategy.Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         proxies = [] if self.plan.score else client_manager.all().values()
-        return [(proxy, EvaluateIns(parameters, {})) for proxy in proxies]
+        return [
+            (proxy, EvaluateIns(parameters, {"state": self.versions.get(int(proxy.cid), 0)}))
+            for proxy in proxies
+        ]
 
     def aggregate_evaluate(
         self,
@@ -163,13 +170,13 @@ class Strategy(flwr.server.strategy.Strategy):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        pooled = dict.fromkeys(SPLITS, Tally.empty(self.plan.classes))
-        self.rejected = {}
+        scoring, self.rejected = self.plan.scoring, {}
+        pooled = {split: scoring.empty() for split in SPLITS}
         for client, result in sorted({int(proxy.cid): res for proxy, res in results}.items()):
             try:
-                for split, tally in read_tallies(result, self.plan.classes).items():
-                    pooled[split] += tally
+                for split, tally in read_tallies(result, scoring).items():
+                    pooled[split] = {name: pooled[split][name] + tally[name] for name in tally}
             except MalformedError as error:
                 self.rejected[client] = error
-        scores = pooled["val"].scores("val") | pooled["test"].scores("test")
-        return scores.get("test_loss"), dict(scores)
+        scores = split_scores(scoring, pooled)
+        return scores.get("test_loss"), scores

@@ -1,23 +1,26 @@
-"""Read and tokenise each data set once, and keep the result on disk for every later process."""
+"""Decode and tokenise each data set once, into files that every later process maps into memory."""
 
 import hashlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
-from safetensors import SafetensorError
 
+from conf import schema
 from conf.errors import BadInputError
-from conf.schema import AgNews, Task
-from task.examples import Corpus, Examples, Signature
-from task.files import load_state, save_state
-from task.sources.ag_news import read_ag_news
-from task.sources.csv_files import find_files
-from task.sources.digits import read_digits
+from task.examples import Corpus, Examples
+from task.files import write_json
+from task.signature import Signature
+from task.sources import read_corpus
+from task.sources.locations import find_sources
 
 # Raise this when a reader starts to give other arrays for the same files.
 READER_VERSION = 1
+# These act after the cache, so changing them reads nothing again.
+_LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center"}
 
 
 def cache_folder() -> Path:
@@ -25,58 +28,80 @@ def cache_folder() -> Path:
     return Path(os.environ.get("UNDRIFT_CACHE") or user_cache / "undrift").resolve()
 
 
-def load_corpus(task: Task) -> Corpus:
-    files = find_files(task.path) if task.path else {}
+def load_corpus(config: schema.Config) -> Corpus:
+    # One is made from the seed in no time, and the other by code that may have changed.
+    if isinstance(config.task, schema.Regression | schema.CustomTask):
+        return _with_digest(read_corpus(config))
     try:
-        entry = cache_folder() / f"{task.name}-{_key(task, files)}.safetensors"
+        entry = cache_folder() / f"{config.task.name}-{_key(config)}"
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
+        with FileLock(f"{entry}.lock"):
             try:
                 return _load(entry)
-            except (FileNotFoundError, SafetensorError):
-                _save(entry, _read(task, files))
+            except (FileNotFoundError, EOFError, ValueError):
+                _save(entry, _with_digest(read_corpus(config)))
                 return _load(entry)
     except OSError as error:
         raise BadInputError(f"cannot load the data: {error}") from None
 
 
-def _read(task: Task, files: dict[str, Path]) -> Corpus:
-    return read_ag_news(task, files) if isinstance(task, AgNews) else read_digits(files)
-
-
-def _key(task: Task, files: dict[str, Path]) -> str:
+def _key(config: schema.Config) -> str:
     """Hash the contents of the files, so an edit is noticed and a move is not."""
-    settings = task.model_dump(exclude={"path", "validation"})
-    digest = hashlib.sha256(json.dumps([READER_VERSION, settings, list(files)]).encode())
-    sources = list(files.values())
-    if isinstance(task, AgNews):
-        sources += sorted(Path(task.tokenizer).glob("tokenizer*.json"))
-        sources += sorted(Path(task.tokenizer).glob("vocab.*"))
-    for path in sources:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+    task, sources = config.task, find_sources(config.task)
+    described = [READER_VERSION, task.model_dump(exclude=_LATER_SETTINGS), config.site_column]
+    digest = hashlib.sha256(json.dumps([*described, sources.hub]).encode())
+    files = dict(sources.files)
+    if isinstance(task, schema.Tokenised):
+        folder = Path(task.tokenizer)
+        files["tokenizer"] = sorted([*folder.glob("tokenizer*.json"), *folder.glob("vocab.*")])
+    for split, paths in files.items():
+        digest.update(split.encode())
+        for path in paths:
+            if sources.is_class_folders:  # too many files to read in every process
+                status = path.stat()
+                digest.update(os.fsencode(f"{path}{status.st_size}:{status.st_mtime_ns}"))
+                continue
+            with path.open("rb") as file:
+                digest.update(path.suffix.encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]
 
 
+def _arrays(examples: Examples) -> dict[str, np.ndarray]:
+    return {field: array for field, array in vars(examples).items() if array is not None}
+
+
+def _with_digest(corpus: Corpus) -> Corpus:
+    digest = hashlib.sha256(corpus.signature.model_dump_json().encode())
+    for split in sorted(corpus.splits):
+        for array in _arrays(corpus.splits[split]).values():
+            digest.update(np.ascontiguousarray(array).data)
+    return replace(corpus, digest=digest.hexdigest())
+
+
 def _save(entry: Path, corpus: Corpus) -> None:
-    arrays = {
-        f"{split}.{field}": array
-        for split, examples in (("train", corpus.train), ("test", corpus.test))
-        if examples is not None
-        for field, array in vars(examples).items()
-        if array is not None
+    entry.mkdir(exist_ok=True)
+    fields = {split: _arrays(examples) for split, examples in corpus.splits.items()}
+    for split, arrays in fields.items():
+        for field, array in arrays.items():
+            with (entry / f"{split}.{field}.npy").open("wb") as file:
+                np.save(file, array, allow_pickle=False)
+                file.flush()
+                os.fsync(file.fileno())
+    index = {
+        "splits": {split: list(arrays) for split, arrays in fields.items()},
+        "signature": corpus.signature.model_dump(),
+        "tokenizer": corpus.tokenizer,
+        "digest": corpus.digest,
     }
-    described = {"signature": corpus.signature.model_dump(), "tokenizer": corpus.tokenizer}
-    save_state(entry, arrays | described)
+    write_json(entry / "index.json", index)  # last, as it marks the entry whole
 
 
 def _load(entry: Path) -> Corpus:
-    stored = load_state(entry)
-
-    def split(name: str) -> Examples:
-        return Examples(
-            stored[f"{name}.inputs"], stored[f"{name}.labels"], stored.get(f"{name}.offsets")
+    index = json.loads((entry / "index.json").read_bytes())
+    splits = {
+        split: Examples(
+            **{f: np.asarray(np.load(entry / f"{split}.{f}.npy", mmap_mode="r")) for f in fields}
         )
-
-    test = split("test") if "test.labels" in stored else None
-    return Corpus(split("train"), test, Signature(**stored["signature"]), stored["tokenizer"])
+        for split, fields in index["splits"].items()
+    }
+    return Corpus(splits, Signature(**index["signature"]), index["tokenizer"], index["digest"])

@@ -1,16 +1,17 @@
-"""A task's training, validation and test sets, as the seed fixes them."""
+"""A run's training, validation and test sets, as the seed fixes them."""
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
+from conf import schema
 from conf.errors import BadInputError
-from conf.schema import Task
+from task import features
 from task.cache import load_corpus
-from task.examples import Examples, Signature
+from task.examples import Examples
 from task.seeds import stream
+from task.signature import Signature
 
 TEST_SHARE = 0.2
 
@@ -18,45 +19,91 @@ TEST_SHARE = 0.2
 @dataclass(frozen=True)
 class Data:
     train: Examples
-    validation: Examples
-    test: Examples
+    held_out: dict[str, Examples]
+    """`val`, `test`, and for some tasks `unseen`."""
     signature: Signature
     tokenizer: str | None
     fingerprint: str
 
-    def with_classes(self, classes: list[str]) -> Self:
-        """Renumber the labels to an order that was agreed with other sites."""
-        own = self.signature.classes
-        return replace(
-            self,
-            train=self.train.relabel(own, classes),
-            validation=self.validation.relabel(own, classes),
-            test=self.test.relabel(own, classes),
-            signature=self.signature.model_copy(update={"classes": classes}),
+    @property
+    def validation(self) -> Examples:
+        return self.held_out["val"]
+
+    @property
+    def test(self) -> Examples:
+        return self.held_out["test"]
+
+
+def load_data(config: schema.Config, agreed: Signature | None = None) -> Data:
+    """Load the task, with the labels and scaling `agreed` with other sites, or else its own."""
+    task, corpus = config.task, load_corpus(config)
+    splits = dict(corpus.splits)
+    total = len(splits["train"])
+    if "test" not in splits:
+        splits["train"], splits["test"] = _hold_out(
+            splits["train"], TEST_SHARE, config.seed, "test"
         )
-
-
-def load_data(task: Task, seed: int) -> Data:
-    corpus = load_corpus(task)
-    train, test = corpus.train, corpus.test
-    if test is None:
-        train, test = _hold_out(train, TEST_SHARE, stream(seed, "test"))
-    train, validation = _hold_out(train, task.validation, stream(seed, "validation"))
+    train, splits["val"] = _hold_out(
+        splits.pop("train"), task.validation, config.seed, "validation"
+    )
     if not len(train):
         raise BadInputError(
-            f"none of the {len(corpus.train)} rows is left for training; "
-            "add data or lower task.validation"
+            f"none of the {total} rows is left for training; add data or lower task.validation"
         )
-    digest = hashlib.sha256(corpus.signature.model_dump_json().encode())
-    for examples in (train, validation, test):
-        for array in vars(examples).values():
-            if array is not None:
-                digest.update(array.tobytes())
-    return Data(train, validation, test, corpus.signature, corpus.tokenizer, digest.hexdigest())
+    digest = hashlib.sha256(corpus.digest.encode())
+    for examples in (train, splits["val"]):
+        digest.update(np.asarray(examples.rows).tobytes())
+
+    signature = agreed or _summarised(corpus.signature, train)
+    return Data(
+        conform(train, corpus.signature, signature, task),
+        {name: conform(splits[name], corpus.signature, signature, task) for name in sorted(splits)},
+        signature,
+        corpus.tokenizer,
+        digest.hexdigest(),
+    )
+
+
+def is_standardized(task: schema.Task) -> bool:
+    return getattr(task, "standardize", False)
+
+
+def conform(examples: Examples, own: Signature, agreed: Signature, task: schema.Task) -> Examples:
+    """Turn examples as their source gave them into what the model reads and predicts."""
+    standardize = is_standardized(task)
+    if agreed.columns:
+        cells = examples.take().inputs
+        inputs = features.encode(cells, own.columns, agreed.columns, standardize)
+        examples = replace(examples, inputs=inputs, rows=None)
+    if own.targets:
+        labels = features.encode(examples.labels, own.targets, agreed.targets, standardize)
+        return replace(examples, labels=labels)
+    if not own.classes:
+        return examples
+    places = {name: place for place, name in enumerate(agreed.classes)}
+    return replace(examples, labels=np.array([places[n] for n in own.classes])[examples.labels])
+
+
+def _summarised(signature: Signature, train: Examples) -> Signature:
+    """Take scaling and categories from the training rows alone."""
+    changes: dict[str, object] = {}
+    if signature.columns:
+        columns = features.summarise(train.take().inputs, signature.columns)
+        changes = {"columns": columns, "shape": [sum(column.width for column in columns)]}
+    if signature.targets:
+        changes["targets"] = features.summarise(train.labels, signature.targets)
+    return signature.model_copy(update=changes)
 
 
 def _hold_out(
-    examples: Examples, share: float, random: np.random.Generator
+    examples: Examples, share: float, seed: int, purpose: str
 ) -> tuple[Examples, Examples]:
-    held, kept = np.split(random.permutation(len(examples)), [round(share * len(examples))])
-    return examples.take(np.sort(kept)), examples.take(np.sort(held))
+    """Return the rows that are kept and those held out, with each group on one side."""
+    groups = np.arange(len(examples))
+    if examples.groups is not None:
+        groups = np.unique(examples.groups, return_inverse=True)[1]
+    sizes = np.bincount(groups)
+    order = stream(seed, purpose).permutation(len(sizes))
+    count = np.searchsorted(np.cumsum([0, *sizes[order]]), round(share * len(examples)))
+    is_held = np.isin(groups, order[:count])
+    return examples.select(np.flatnonzero(~is_held)), examples.select(np.flatnonzero(is_held))

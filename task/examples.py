@@ -1,64 +1,71 @@
-"""Labelled examples in memory, and the shape that a model for them must have."""
+"""Labelled examples, whose inputs may stay in a memory-mapped file until a batch needs them."""
 
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from conf.schema import Settings
-
-
-class Signature(Settings):
-    """What a model needs to know of the data, and what all clients must agree on."""
-
-    classes: list[str]
-    width: int
-    """Features in an example, or tokens in the vocabulary."""
-    encoding: str = ""
-    """A digest of the tokenizer, if there is one."""
+from task.signature import Signature
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Rows of features, or texts whose tokens lie end to end with no padding."""
+    """Rows of features, images as bytes, or texts whose tokens lie end to end with no padding."""
 
     inputs: np.ndarray
     labels: np.ndarray
+    """Class numbers, or a row of target numbers for each example."""
     offsets: np.ndarray | None = None
-    """For text: example i is `inputs[offsets[i]:offsets[i + 1]]`."""
+    """For text: stored example i is `inputs[offsets[i]:offsets[i + 1]]`."""
+    sites: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    rows: np.ndarray | None = None
+    """Which stored examples these are. None is all of them."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: np.ndarray) -> Self:
+    def select(self, rows: np.ndarray) -> Self:
+        """Return these rows without copying their inputs."""
+        return replace(
+            self,
+            labels=self.labels[rows],
+            sites=None if self.sites is None else self.sites[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            rows=rows if self.rows is None else self.rows[rows],
+        )
+
+    def take(self, rows: np.ndarray | None = None) -> "Examples":
+        """Return a batch: these rows, or all, with their inputs copied out."""
+        rows = np.arange(len(self)) if rows is None else rows
+        labels, stored = self.labels[rows], rows if self.rows is None else self.rows[rows]
         if self.offsets is None:
-            return type(self)(self.inputs[rows], self.labels[rows])
-        starts = self.offsets[rows]
-        lengths = self.offsets[rows + 1] - starts
+            return Examples(self.inputs[stored], labels)
+        starts = self.offsets[stored]
+        lengths = self.offsets[stored + 1] - starts
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         positions = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
-        return type(self)(self.inputs[positions], self.labels[rows], offsets)
+        return Examples(self.inputs[positions], labels, offsets)
 
-    def relabel(self, old: list[str], new: list[str]) -> Self:
-        """Number the labels by their place in `new`."""
-        places = np.array([new.index(name) for name in old])
-        return replace(self, labels=places[self.labels])
+    def lengths(self) -> np.ndarray:
+        """Return each text's number of tokens."""
+        assert self.offsets is not None
+        lengths = np.diff(self.offsets)
+        return lengths if self.rows is None else lengths[self.rows]
+
+
+def unlabelled(inputs: np.ndarray, offsets: np.ndarray | None = None) -> Examples:
+    count = len(inputs) if offsets is None else len(offsets) - 1
+    return Examples(inputs, np.zeros(count, np.int64), offsets)
 
 
 @dataclass(frozen=True)
 class Corpus:
     """A data set as its source gives it."""
 
-    train: Examples
-    test: Examples | None
+    splits: dict[str, Examples]
+    """`train`, and where there are any, `test` and `unseen`."""
     signature: Signature
     tokenizer: str | None = None
     """The text of a tokenizer.json."""
-
-
-def sort_classes(names: set[str]) -> list[str]:
-    """Order labels as numbers if they all are, otherwise as text."""
-    try:
-        return sorted(names, key=lambda name: (float(name), name))
-    except ValueError:
-        return sorted(names)
+    digest: str = ""

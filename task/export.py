@@ -1,29 +1,72 @@
-"""Write a trained model with all that is needed to use it offline."""
+"""A trained model with all that is needed to use it offline."""
 
+import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
+from safetensors import SafetensorError
 from torch import nn
 
+from conf.errors import BadInputError
 from conf.schema import Config
-from task.examples import Signature
+from conf.validation import validate
 from task.files import write_atomically, write_json
+from task.models import build_model
+from task.signature import Signature
 
 FORMAT_VERSION = 1
+TOKENIZER = "tokenizer.json"
 
 
-def export_model(
-    folder: Path, model: nn.Module, config: Config, signature: Signature, tokenizer: str | None
-) -> None:
+@dataclass(frozen=True)
+class Exported:
+    model: nn.Module
+    config: Config
+    signature: Signature
+    tokenizer: str | None
+
+
+def export_model(folder: Path, exported: Exported) -> None:
+    if exported.tokenizer:
+        write_atomically(folder / TOKENIZER, exported.tokenizer)
     description = {
         "format_version": FORMAT_VERSION,
-        "task": config.task.model_dump(exclude={"path"}),
-        "model": config.model.model_dump(),
-        "signature": signature.model_dump(),
+        "config": exported.config.model_dump() | {"out": None, "resume": None},
+        "signature": exported.signature.model_dump(),
+        "architecture": getattr(exported.model, "architecture", None),
     }
     write_json(folder / "model.json", description)
-    if tokenizer:
-        write_atomically(folder / "tokenizer.json", tokenizer)
     # Copies, because safetensors refuses tied weights that share memory.
-    tensors = {name: t.cpu().contiguous().clone() for name, t in model.state_dict().items()}
+    tensors = {n: t.cpu().contiguous().clone() for n, t in exported.model.state_dict().items()}
     write_atomically(folder / "model.safetensors", safetensors.torch.save(tensors))
+
+
+def import_model(folder: Path) -> Exported:
+    if not (folder / "model.safetensors").is_file():
+        raise BadInputError(f"{folder} holds no finished model: it has no model.safetensors")
+    try:
+        description = json.loads((folder / "model.json").read_bytes())
+        check_format(folder, description["format_version"])
+        config, signature = (
+            validate(Config, description["config"]),
+            Signature(**description["signature"]),
+        )
+        model = build_model(config, signature, description["architecture"])
+        model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+        tokenizer = (folder / TOKENIZER).read_text("utf-8") if signature.encoding else None
+    except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
+        raise unreadable(folder, error) from None
+    return Exported(model, config, signature, tokenizer)
+
+
+def check_format(folder: Path, version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise BadInputError(
+            f"{folder} has format {version}, but this Undrift reads {FORMAT_VERSION}"
+        )
+
+
+def unreadable(folder: Path, error: Exception) -> BadInputError:
+    cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
+    return BadInputError(f"{folder} is not a readable run folder ({cause})")

@@ -1,46 +1,9 @@
-"""Scores that pool exactly across clients, and measures of how far clients drift apart."""
+"""Sums of clients' updates, and measures of how far they drift apart."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-
-
-@dataclass(frozen=True)
-class Tally:
-    """Sums from which scores follow, so adding sites' tallies gives the pooled scores."""
-
-    counts: np.ndarray
-    """For each class: examples that have it, were predicted as it, and both."""
-    loss: float
-    """Summed over the examples."""
-
-    @classmethod
-    def empty(cls, classes: int) -> "Tally":
-        return cls(np.zeros((3, classes), dtype=np.int64), 0.0)
-
-    @classmethod
-    def of(cls, labels: np.ndarray, predicted: np.ndarray, loss: float, classes: int) -> "Tally":
-        groups = (labels, predicted, labels[labels == predicted])
-        counts = np.array([np.bincount(group, minlength=classes) for group in groups])
-        return cls(counts, loss * len(labels))
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.counts + other.counts, self.loss + other.loss)
-
-    def scores(self, prefix: str) -> dict[str, float]:
-        """Return accuracy, macro F1 over the classes that occur or are predicted, and mean loss."""
-        actual, predicted, correct = self.counts
-        if not actual.any():
-            return {}
-        seen = actual + predicted > 0
-        return {
-            f"{prefix}_accuracy": float(correct.sum() / actual.sum()),
-            f"{prefix}_f1": float(np.mean(2 * correct[seen] / (actual + predicted)[seen])),
-            f"{prefix}_loss": float(self.loss / actual.sum()),
-        }
-
 
 # Elements at a time: the float64 copies then stay in the processor's cache.
 BLOCK = 2**15

@@ -1,33 +1,201 @@
-"""Deal the training rows out to clients. Every row goes to exactly one, in a single pass."""
+"""Deal rows out to clients. Every row goes to exactly one, in a single pass."""
 
 import numpy as np
+from numpy.random import Generator
 
-from conf.schema import Dirichlet, Partition
+from conf import schema
+from conf.errors import BadInputError
+from task.examples import Examples
 from task.seeds import stream
+from task.targets import call_target, find_target
+
+TARGET_BINS = 10
 
 
 def split_rows(
-    partition: Partition, labels: np.ndarray, clients: int, seed: int
+    partition: schema.Partition, train: Examples, clients: int, seed: int
 ) -> list[np.ndarray]:
     """Return each client's row numbers. A client may be left with none."""
-    random = stream(seed, "partition")
-    if isinstance(partition, Dirichlet):
-        owners = _dirichlet(labels, clients, partition.alpha, random)
-    else:
-        owners = random.permutation(len(labels)) % clients
-    sizes = np.bincount(owners, minlength=clients)
-    return np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
+    return _by_owner(_owners(partition, train, clients, seed), clients)
+
+
+def split_alike(
+    partition: schema.Partition,
+    train: Examples,
+    parts: list[np.ndarray],
+    other: Examples,
+    seed: int,
+) -> list[np.ndarray]:
+    """Deal held-out rows so that each client's follow the distribution of its training rows."""
+    random, owners = stream(seed, "held-out partition"), np.empty(len(train), np.int64)
+    for client, rows in enumerate(parts):
+        owners[rows] = client
+    kinds, other_kinds = _kinds(partition, train, train), _kinds(partition, other, train)
+    if isinstance(partition, schema.Length):  # a length that no client has goes with the next
+        known = np.unique(kinds)
+        other_kinds = known[np.searchsorted(known, other_kinds).clip(max=len(known) - 1)]
+    holders = dict(zip(np.unique(kinds).tolist(), _groups(kinds), strict=True))
+    dealt = np.empty(len(other), np.int64)
+    for rows in _groups(other_kinds):
+        sharers = np.sort(owners[holders.get(other_kinds[rows[0]].item(), slice(None))])
+        dealt[random.permutation(rows)] = sharers[
+            (_points(len(rows), random) * len(sharers)).astype(int)
+        ]
+    return _by_owner(dealt, len(parts))
+
+
+def classes_of(examples: Examples, train: Examples) -> np.ndarray:
+    """Return the labels, or for a number, which tenth of the training targets it falls in."""
+    if examples.labels.ndim == 1:
+        return examples.labels
+    edges = np.quantile(train.labels[:, 0], np.arange(1, TARGET_BINS) / TARGET_BINS)
+    return np.searchsorted(edges, examples.labels[:, 0])
+
+
+def skew(label_counts: np.ndarray) -> float:
+    """Return the total variation between a client's labels and everyone's, averaged by size."""
+    total = label_counts.sum()
+    expected = np.outer(label_counts.sum(1), label_counts.sum(0)) / total
+    return float(np.abs(label_counts - expected).sum() / (2 * total))
+
+
+def _kinds(partition: schema.Partition, examples: Examples, train: Examples) -> np.ndarray:
+    """Return the property by which a partition tells rows apart."""
+    if isinstance(partition, schema.Natural):
+        if examples.sites is None:
+            raise BadInputError("partition=natural needs partition.column, the column of sites")
+        return examples.sites
+    if isinstance(partition, schema.Length):
+        return examples.lengths()
+    return classes_of(examples, train)
+
+
+def _owners(partition: schema.Partition, train: Examples, clients: int, seed: int) -> np.ndarray:
+    random, kinds = stream(seed, "partition"), _kinds(partition, train, train)
+    match partition:
+        case schema.Iid():
+            return random.permutation(len(train)) % clients
+        case schema.Dirichlet():
+            return _dirichlet(kinds, clients, partition.alpha, partition.balanced, random)
+        case schema.Quantity():
+            return _dirichlet(np.zeros(len(train)), clients, partition.alpha, False, random)
+        case schema.Classes():
+            return _classes(kinds, clients, partition.per_client, random)
+        case schema.Shards():
+            shards = clients * partition.per_client
+            owners: np.ndarray = (
+                random.permutation(shards)[_slices(kinds, shards, random)] % clients
+            )
+            return owners
+        case schema.Length():
+            return _slices(kinds, clients, random)
+        case schema.Natural():
+            return _natural(kinds, clients, random)
+        case schema.CustomPartition():
+            return _from_partitioner(partition, kinds, train.sites, clients, seed)
 
 
 def _dirichlet(
-    labels: np.ndarray, clients: int, alpha: float, random: np.random.Generator
+    labels: np.ndarray, clients: int, alpha: float, balanced: bool, random: Generator
 ) -> np.ndarray:
     """Share out each class in its own Dirichlet proportions."""
-    owners = np.empty(len(labels), dtype=np.int64)
-    for label in np.unique(labels):
-        rows = random.permutation(np.flatnonzero(labels == label))
-        edges = np.cumsum(random.dirichlet(np.full(clients, alpha)))[:-1]
-        # Evenly spaced points with a random start round each share up or down without bias.
-        points = (np.arange(len(rows)) + random.random()) / len(rows)
-        owners[rows] = np.searchsorted(edges, points, side="right")
+    owners, sizes = np.empty(len(labels), np.int64), np.zeros(clients, np.int64)
+    for members in _groups(labels):
+        rows = random.permutation(members)
+        open_clients = np.flatnonzero(sizes * clients < len(labels) if balanced else sizes >= 0)
+        edges = np.cumsum(random.dirichlet(np.full(len(open_clients), alpha)))[:-1]
+        owners[rows] = open_clients[
+            np.searchsorted(edges, _points(len(rows), random), side="right")
+        ]
+        sizes += np.bincount(owners[rows], minlength=clients)
     return owners
+
+
+def _classes(labels: np.ndarray, clients: int, per_client: int, random: Generator) -> np.ndarray:
+    """Give each client `per_client` classes, the least used first, and share each class evenly."""
+    members = _groups(labels)
+    if not len(members) / clients <= per_client <= len(members):
+        raise BadInputError(
+            f"partition.per_client={per_client} cannot cover {len(members)} classes with {clients} "
+            f"clients; it must lie between {-(-len(members) // clients)} and {len(members)}"
+        )
+    holders: list[list[int]] = [[] for _ in members]
+    uses = np.zeros(len(members))
+    for client in range(clients):
+        chosen = np.argsort(uses + random.random(len(members)))[:per_client]
+        uses[chosen] += 1
+        for label in chosen:
+            holders[label].append(client)
+    owners = np.empty(len(labels), np.int64)
+    for rows, sharers in zip(members, holders, strict=True):
+        owners[random.permutation(rows)] = np.resize(sharers, len(rows))
+    return owners
+
+
+def _slices(values: np.ndarray, count: int, random: Generator) -> np.ndarray:
+    """Sort the rows by value, ties at random, and number `count` equal slices."""
+    ranks = np.lexsort((random.random(len(values)), values)).argsort()
+    return ranks * count // len(values)
+
+
+def _natural(sites: np.ndarray, clients: int, random: Generator) -> np.ndarray:
+    """One client for each site. Spare clients share a site, and spare sites share a client."""
+    members, owners = _groups(sites), np.empty(len(sites), np.int64)
+    for site, rows in enumerate(members):
+        sharers = np.arange(site % clients, clients, len(members))
+        owners[random.permutation(rows)] = np.resize(sharers, len(rows))
+    return owners
+
+
+def _from_partitioner(
+    partition: schema.CustomPartition,
+    labels: np.ndarray,
+    sites: np.ndarray | None,
+    clients: int,
+    seed: int,
+) -> np.ndarray:
+    import datasets  # slow to import
+
+    offered = {
+        "num_partitions": clients,
+        "seed": seed,
+        "partition_by": "site" if partition.column else "label",
+    }
+    partitioner = call_target(find_target(partition.target_), partition, offered)
+    columns = {"row": np.arange(len(labels)), "label": labels}
+    try:
+        partitioner.dataset = datasets.Dataset.from_dict(
+            columns | ({} if sites is None else {"site": sites})
+        )
+        parts = [
+            list(partitioner.load_partition(n)["row"]) for n in range(partitioner.num_partitions)
+        ]
+    except Exception as error:  # another library's code may raise anything
+        raise BadInputError(f"{partition.target_} failed: {error!r}") from None
+    if len(parts) != clients:
+        raise BadInputError(
+            f"{partition.target_} makes {len(parts)} parts; set clients={len(parts)}"
+        )
+    rows = np.array([row for part in parts for row in part], np.int64)
+    if not np.array_equal(np.sort(rows), columns["row"]):
+        raise BadInputError(
+            f"{partition.target_} deals {len(rows):,} of {len(labels):,} rows; "
+            "every row must go to exactly one client"
+        )
+    return np.repeat(np.arange(clients), [*map(len, parts)])[rows.argsort()]
+
+
+def _points(count: int, random: Generator) -> np.ndarray:
+    """Evenly spaced points in [0, 1) with a random start, which round shares without bias."""
+    return (np.arange(count) + random.random()) / count
+
+
+def _groups(values: np.ndarray) -> list[np.ndarray]:
+    """Return the rows that hold each value, in the values' order."""
+    found, codes = np.unique(values, return_inverse=True)
+    return _by_owner(codes, len(found)) if len(found) else []
+
+
+def _by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
+    sizes = np.bincount(owners, minlength=count)
+    return np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])

@@ -1,22 +1,27 @@
 """The one local training loop, which every algorithm and engine uses."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from conf.schema import Config, Local, Precision
+from conf.schema import Config, Local, Pictures, Precision, Regression
 from task import schedule
+from task.adamw import AdamW
 from task.devices import pick_device
-from task.examples import Examples, Signature
-from task.metrics import Tally
+from task.examples import Examples
+from task.files import Arrays
 from task.models import build_model
+from task.pixels import Pixels
+from task.scoring import Scoring, scoring_for
 from task.seeds import stream
 from task.sgd import Correction, Rule, Sgd
+from task.signature import Signature
+from task.sources.regression import RIDGE
 from task.weights import Layout, Weights
 
 EVALUATION_BATCH = 64
@@ -58,27 +63,49 @@ class Trainer:
         self,
         model: nn.Module,
         local: Local,
+        scoring: Scoring,
         device: str = "cpu",
         precision: Precision = "fp32",
-        loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy,
+        pixels: Pixels | None = None,
     ) -> None:
         self._device = pick_device(device)
-        self.model = model.to(self._device)
+        self.model, self.scoring, self.local = model.to(self._device), scoring, local
         self.layout = Layout(self.model)
         self._parameters = list(self.layout.trainable.values())
-        self._local, self._precision, self._loss = local, precision, loss
+        self._batch_norms = [
+            m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)
+        ]
+        self._precision, self._pixels = precision, pixels
+        self._augmentation: np.random.Generator | None = None
 
     @classmethod
-    def for_run(cls, config: Config, signature: Signature, device: str) -> "Trainer":
+    def for_run(
+        cls,
+        config: Config,
+        signature: Signature,
+        device: str,
+        class_counts: Sequence[int] = (),
+        model: nn.Module | None = None,
+    ) -> "Trainer":
         torch.set_num_threads(config.threads)
         torch.backends.cudnn.allow_tf32 = False  # cuDNN's default rounds fp32 to 10 bits
-        model = build_model(config.model, signature, config.seed)
-        return cls(model, config.local, device, config.precision)
+        torch.backends.cudnn.deterministic = True
+        task, local = config.task, config.local
+        if isinstance(task, Regression):  # the penalty is part of that problem
+            local = local.model_copy(update={"weight_decay": local.weight_decay + RIDGE})
+        return cls(
+            build_model(config, signature) if model is None else model,
+            local,
+            scoring_for(config, signature, class_counts),
+            device,
+            config.precision,
+            Pixels(task.center, task.augment) if isinstance(task, Pictures) else None,
+        )
 
     def train(
         self, start: Weights, examples: Examples, turn: Turn, correction: Correction
     ) -> Trained:
-        local = self._local
+        local = self.local
         rate = schedule.learning_rate(local, turn.round)
         rule = Rule(rate, local.momentum, local.weight_decay + correction.pull)
         steps = schedule.step_count(local, len(examples), turn.work)
@@ -86,10 +113,18 @@ class Trainer:
         total_loss, seen = torch.zeros((), dtype=torch.float64, device=self._device), 0
 
         self._begin(start, turn.stream("dropout"))
-        with Sgd(self.model, self.layout, rule, _constant(correction, start), steps) as sgd:
+        constant = _constant(correction, start)
+        context: AbstractContextManager[Sgd | AdamW]
+        if local.optimizer == "sgd":
+            context = Sgd(self.model, self.layout, rule, constant, steps)
+        else:
+            context = nullcontext(
+                AdamW(self.layout, rate, local.weight_decay, correction.pull, constant)
+            )
+        with context as optimiser:
             for rows in itertools.islice(batches, steps):
                 loss, gradients = self._step_gradients(examples, rows)
-                sgd.step(gradients)
+                optimiser.step(gradients)
                 total_loss.add_(loss, alpha=len(rows))
                 seen += len(rows)
 
@@ -99,7 +134,7 @@ class Trainer:
 
     def gradient(self, weights: Weights, examples: Examples, turn: Turn) -> np.ndarray:
         """Return the mean gradient over `examples`, clipped and decayed as training's are."""
-        local = self._local
+        local = self.local
         total = np.zeros(len(weights.trainable))
         parts = self.layout.split(total)
         order = turn.stream("gradient batches").permutation(len(examples))
@@ -112,31 +147,41 @@ class Trainer:
         return mean
 
     @torch.no_grad()
-    def evaluate(self, weights: Weights, examples: Examples, classes: int) -> Tally:
+    def predict(self, weights: Weights, examples: Examples) -> np.ndarray:
+        """Return the model's outputs, a row for each example."""
         self.layout.write(weights)
         self.model.eval()
-        tally = Tally.empty(classes)
-        for rows in schedule.chunks(np.arange(len(examples)), EVALUATION_BATCH):
-            batch = examples.take(rows)
-            logits, loss = self._forward(batch)
-            tally += Tally.of(batch.labels, logits.argmax(1).cpu().numpy(), loss.item(), classes)
-        return tally
+        self._augmentation = None
+        batches = schedule.chunks(np.arange(len(examples)), EVALUATION_BATCH)
+        return torch.cat([self._forward(examples.take(rows)) for rows in batches]).cpu().numpy()
+
+    def evaluate(self, weights: Weights, examples: Examples) -> Arrays:
+        if not len(examples):
+            return self.scoring.empty()
+        return self.scoring.tally(examples.labels, self.predict(weights, examples))
 
     def _begin(self, weights: Weights, random: np.random.Generator) -> None:
         self.layout.write(weights)
         self.model.train()
-        seed = int(random.integers(2**63))
+        seed, self._augmentation = int(random.integers(2**63)), random
         torch.default_generator.manual_seed(seed)
         if self._device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
 
-    def _forward(self, batch: Examples) -> tuple[Tensor, Tensor]:
-        inputs = [torch.from_numpy(batch.inputs).to(self._device)]
+    def _forward(self, batch: Examples) -> Tensor:
+        values = self._pixels(batch.inputs, self._augmentation) if self._pixels else batch.inputs
+        inputs = [torch.from_numpy(values).to(self._device)]
         if batch.offsets is not None:
             inputs = [inputs[0].long(), torch.from_numpy(batch.offsets)]
         with self._autocast():
-            logits = self.model(*inputs).float()
-        return logits, self._loss(logits, torch.from_numpy(batch.labels).to(self._device))
+            outputs: Tensor = self.model(*inputs).float()
+        return outputs
+
+    def _loss(self, batch: Examples) -> Tensor:
+        # A short last batch of one example has no statistics of its own to normalise by.
+        with _frozen(self._batch_norms) if len(batch) == 1 else nullcontext():
+            outputs = self._forward(batch)
+        return self.scoring.loss(outputs, torch.from_numpy(batch.labels).to(self._device))
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self._precision == "fp32":
@@ -147,16 +192,16 @@ class Trainer:
         """Return the mean loss over `rows` and its clipped gradient, a batch at a time."""
         losses: list[Tensor] = []
         total: list[Tensor] = []
-        for batch in schedule.chunks(rows, self._local.batch_size):
-            loss = self._forward(examples.take(batch))[1]
+        for batch in schedule.chunks(rows, self.local.batch_size):
+            loss = self._loss(examples.take(batch))
             if len(batch) < len(rows):
                 loss = loss * (len(batch) / len(rows))
             gradients = self._backward(loss)
             total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
             losses.append(loss.detach())
         total = [gradient.coalesce() if gradient.is_sparse else gradient for gradient in total]
-        if self._local.clip is not None:
-            factor = (self._local.clip / _norm(total)).clamp(max=1.0)
+        if self.local.clip is not None:
+            factor = (self.local.clip / _norm(total)).clamp(max=1.0)
             total = [(g * factor).coalesce() if g.is_sparse else g * factor for g in total]
         return sum(losses[1:], losses[0]), total
 
@@ -173,6 +218,16 @@ class Trainer:
             if scale <= 1 or _norm(gradients).isfinite():
                 return gradients
             scale /= 4
+
+
+@contextmanager
+def _frozen(modules: Sequence[nn.Module]) -> Iterator[None]:
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.eval()
+    yield
+    for module in training:
+        module.train()
 
 
 def _norm(gradients: Sequence[Tensor]) -> Tensor:

@@ -81,3 +81,19 @@ def news(tmp_path_factory):
                 cells = [row % 4 + 1, " ".join(words[:2]), " ".join(words[2:])]
                 csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(cells)
     return folder
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """Class folders of noisy pictures, each class in its own colour."""
+    import numpy as np
+    from PIL import Image
+
+    folder, draw = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
+    for channel, name in enumerate(["red", "green", "blue"]):
+        (folder / name).mkdir()
+        for n in range(20):
+            pixels = draw.integers(100, size=(20 + n, 24, 3), dtype=np.uint8)
+            pixels[..., channel] += 120
+            Image.fromarray(pixels).save(folder / name / f"{n}.{'png' if n % 2 else 'jpg'}")
+    return folder

@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from strategies.client import Workbench
 from strategies.lookup import find_strategy
 from strategies.state_store import StateStore
 from strategies.strategy import Plan
+from task.data import load_data
 from task.examples import Examples
 from task.trainer import Trainer
 from undrift.local_engine import LocalGrid, simulated_nodes
@@ -28,6 +30,10 @@ REPOSITORY = Path(__file__).parents[1]
 
 def half_squared_error(output, target):
     return 0.5 * ((output.squeeze(1) - target) ** 2).mean()
+
+
+def with_loss(loss):
+    return SimpleNamespace(loss=loss)
 
 
 def quadratic(curvature, optimum, rows=1):
@@ -71,14 +77,14 @@ class Toy:
         Toy.count += 1
         self.folder, self.round = Path(f"toy-{Toy.count}"), 0
         config = compose(settings.split())
-        self.trainer = Trainer(model or one_weight(), config.local, loss=loss)
-        kind, own = find_strategy(config.strategy)
+        self.trainer = Trainer(model or one_weight(), config.local, with_loss(loss))
+        kind, own = find_strategy(config)
         self.rows = {n: len(examples) for n, examples in enumerate(clients)}
-        plan = Plan(config.seed, config.fraction, self.rows, 1, self.trainer.layout.read())
+        plan = Plan(config.seed, config.fraction, self.rows, None, self.trainer.layout.read())
         self.strategy = kind(plan, own)
 
         def make_client(n):
-            bench = Workbench(n, config.seed, self.trainer, clients[n], {}, 1, self.store(n))
+            bench = Workbench(n, config.seed, self.trainer, clients[n], {}, self.store(n))
             return kind.client(bench, own)
 
         manager = SimpleClientManager()
@@ -137,3 +143,7 @@ def wait_for(condition, seconds=120):
 def rounds_logged(folder):
     path = Path(folder, "metrics.jsonl")
     return path.read_text().count("\n") if path.exists() else 0
+
+
+def data_for(*settings):
+    return load_data(compose([str(setting) for setting in settings]))

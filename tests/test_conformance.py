@@ -6,8 +6,8 @@ from undrift import check_conformance
 
 
 @pytest.mark.parametrize("name", choices("strategy"))
-def test_every_registered_strategy_conforms(name):
-    assert check_conformance(name) is None
+def test_every_registered_strategy_conforms_with_batchnorm_frozen_and_tied_weights(name):
+    assert check_conformance(name, {"model._target_": "own_code.Awkward"}) is None
 
 
 def test_scaffold_conforms_with_option_one_momentum_and_stragglers():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import run_on
-from test_trainer import TURN, text_setup, texts
+from test_trainer import SCORING, TURN, text_setup, texts
 
 from task.sgd import Correction
 from task.trainer import Trainer
@@ -19,7 +19,10 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_training_matches_the_cpu(name, precision, error, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     local, model = text_setup(name, "local.momentum=0.5 local.clip=1 local.accumulate=2")
-    cpu, gpu = Trainer(copy.deepcopy(model), local), Trainer(model, local, "cuda", precision)
+    cpu, gpu = (
+        Trainer(copy.deepcopy(model), local, SCORING),
+        Trainer(model, local, SCORING, "cuda", precision),
+    )
     start = cpu.layout.read()
     correction = Correction(pull=0.1, offset=start.trainable * 0.1)
     for compute in (
@@ -37,3 +40,13 @@ def test_a_run_repeats_and_resumes_on_any_number_of_workers():
     assert run_on("resume=r rounds=6")["weights_sha256"] == whole["weights_sha256"]
     on_cpu = run_on(f"{settings} device=cpu rounds=6")
     assert whole["test_loss"] == pytest.approx(on_cpu["test_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("model", ["lenet", "resnet20", "mobilenet"])
+def test_image_models_repeat_bit_for_bit(pictures, model):
+    settings = f"task=image task.path={pictures} model={model} task.augment=crop_flip rounds=2"
+    runs = [
+        run_on(f"{settings} clients=2 strategy=scaffold local.lr=0.01 device=cuda")
+        for _ in range(2)
+    ]
+    assert runs[0]["weights_sha256"] == runs[1]["weights_sha256"]

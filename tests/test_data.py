@@ -6,47 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import write_digits
+from helpers import data_for, write_digits
 from hypothesis import given
 from hypothesis import strategies as st
 
 from conf.compose import compose
 from conf.errors import BadInputError
-from conf.schema import Dirichlet, Iid
 from task import cache
 from task.data import load_data
-from task.examples import Examples, sort_classes
-from task.partitions import split_rows
-from task.sources import ag_news, csv_files
-
-PARTITIONS = st.just(Iid(name="iid")) | st.floats(-6, 6).map(
-    lambda power: Dirichlet(name="dirichlet", alpha=10**power)
-)
-
-
-@given(PARTITIONS, st.lists(st.integers(0, 9), min_size=1), st.integers(1, 300), st.integers(0, 99))
-def test_every_row_goes_to_exactly_one_client(partition, labels, clients, seed):
-    parts = split_rows(partition, np.array(labels), clients, seed)
-    assert len(parts) == clients
-    assert sorted(np.concatenate(parts)) == list(range(len(labels)))
-    assert all(map(np.array_equal, parts, split_rows(partition, np.array(labels), clients, seed)))
-
-
-@pytest.mark.parametrize("alpha", [0.1, 1.0, 100.0])
-def test_class_shares_have_the_variance_of_a_dirichlet(alpha):
-    labels, clients = np.arange(200_000) % 400, 5
-    parts = split_rows(Dirichlet(name="dirichlet", alpha=alpha), labels, clients, 0)
-    shares = np.array([np.bincount(labels[rows], minlength=400) for rows in parts]) / 500
-    assert shares.var() == pytest.approx(0.2 * 0.8 / (clients * alpha + 1), rel=0.1)
-
-
-def test_a_thousand_skewed_clients_need_no_redraw():
-    parts = split_rows(Dirichlet(name="dirichlet", alpha=0.1), np.arange(60_000) % 10, 1000, 0)
-    assert sum(map(len, parts)) == 60_000
-
-
-def test_iid_sizes_differ_by_at_most_one():
-    assert {len(rows) for rows in split_rows(Iid(name="iid"), np.zeros(103), 10, 0)} == {10, 11}
+from task.examples import Examples
+from task.signature import sort_classes
+from task.sources import ag_news, locations
+from task.sources import rows as row_reader
 
 
 @given(st.lists(st.lists(st.integers(0, 99), min_size=1), min_size=1), st.data())
@@ -65,20 +36,17 @@ def test_numbers_sort_as_numbers():
 
 
 def test_digits_are_scaled_and_a_fifth_is_held_out():
-    data = load_data(compose(["task.validation=0"]).task, 0)
+    data = load_data(compose(["task.validation=0"]))
     assert (len(data.train), len(data.validation), len(data.test)) == (1438, 0, 359)
-    assert (data.train.inputs.min(), data.train.inputs.max()) == (0, 1)
+    assert (data.train.take().inputs.min(), data.train.take().inputs.max()) == (0, 1)
 
 
 def test_a_digits_file_equals_the_bundled_copy():
-    from_file = compose([f"task.path={write_digits('digits.csv')}"]).task
-    assert load_data(from_file, 3).fingerprint == load_data(compose([]).task, 3).fingerprint
+    assert data_for(f"task.path={write_digits('digits.csv')}").fingerprint == data_for().fingerprint
 
 
 def load_news(path, tokenizer, *more):
-    return load_data(
-        compose(["task=ag_news", f"task.path={path}", f"task.tokenizer={tokenizer}", *more]).task, 0
-    )
+    return data_for("task=ag_news", f"task.path={path}", f"task.tokenizer={tokenizer}", *more)
 
 
 def test_title_and_description_are_joined_and_cut(tokenizer):
@@ -120,7 +88,7 @@ CELL = st.text(
 def test_any_text_survives_the_reader(rows):
     with Path("any.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
-    read = csv_files.read_rows(Path("any.csv"), 3, "")
+    read = row_reader.headerless_rows([Path("any.csv")], range(3, 4), "")
     assert [row.cells for row in read] == [[cell.strip() for cell in row] for row in rows]
 
 
@@ -133,7 +101,7 @@ def test_any_text_survives_the_reader(rows):
         (b"1,a,b,,d\n2,a,b\n", "3 comma-separated columns"),
         (b"1;a;b\n", "row 1: expected 3 comma-separated columns"),
         (b"1,caf\xe9,b\n", "not UTF-8"),
-        (b'1,a,"b\n2,c,d\n', "unexpected end of data"),
+        (b'1,a,"b\n2,c,d\n', "quotes are broken"),
         (b"", "no rows"),
         (b"\n\n", "no rows"),
     ],
@@ -146,7 +114,7 @@ def test_a_bad_file_is_named_with_its_fault(tokenizer, content, message):
 
 def test_an_oversized_file_is_refused_unread(tokenizer):
     with Path("huge.csv").open("wb") as file:
-        file.truncate(csv_files.MAX_FILE_BYTES + 1)
+        file.truncate(locations.MAX_FILE_BYTES + 1)
     with pytest.raises(BadInputError, match="limit of 2 GiB"):
         load_news("huge.csv", tokenizer)
 
@@ -155,7 +123,7 @@ def test_texts_are_tokenised_once_and_again_after_an_edit(news, tokenizer, monke
     first = load_news(news, tokenizer)
     shutil.copytree(news, "moved")
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "read_ag_news", None)
+        patch.setattr(cache, "read_corpus", None)
         assert load_news("moved", tokenizer).fingerprint == first.fingerprint
     with Path("moved/test.csv").open("a") as file:
         file.write("1,the,treaty\n")
@@ -165,9 +133,9 @@ def test_texts_are_tokenised_once_and_again_after_an_edit(news, tokenizer, monke
 def test_the_hubs_columns_give_the_same_data_as_the_files(news, tokenizer, monkeypatch):
     import datasets
 
-    def hub(name):
+    def hub(name, subset):
         assert name == "fancyzhx/ag_news"
-        files = {split: ag_news._read_file(news / f"{split}.csv") for split in ("train", "test")}
+        files = {split: ag_news._read_files([news / f"{split}.csv"]) for split in ("train", "test")}
         return {
             s: datasets.Dataset.from_dict({"text": t, "label": y}) for s, (t, y) in files.items()
         }

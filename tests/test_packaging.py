@@ -27,7 +27,11 @@ def test_the_wheel_runs_outside_the_checkout():
 
 def test_flwr_run_has_nothing_to_install():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
-    names = [re.match(r"[\w-]+", line)[0] for line in project["project"]["dependencies"]]
+    lists = [
+        project["project"]["dependencies"],
+        *project["project"]["optional-dependencies"].values(),
+    ]
+    names = [re.match(r"[\w-]+", line)[0] for lines in lists for line in lines]
     assert names == project["tool"]["uv"]["exclude-dependencies"]
 
 

@@ -211,3 +211,8 @@ def test_a_newer_format_is_refused(cli):
         text = Path("config.yaml").read_text()
         Path("config.yaml").write_text(text.replace("format_version: 1", "format_version: 2"))
     assert "has format 2" in cli("resume", "r")[1]
+
+
+def test_a_stored_model_of_format_1_predicts(cli):
+    status, printed = cli("predict", REPOSITORY / "tests/stored/format-1", write_digits("d.csv"))
+    assert (status, [line[0] for line in printed.splitlines()[1:3]]) == (0, ["0", "1"])

@@ -19,7 +19,7 @@ def test_the_run_folder_describes_the_run(cli):
     summary, metrics = summary_of("r"), metrics_of("r")
     config = yaml.safe_load(Path("r/config.yaml").read_text())
     counts = json.loads(Path("r/partition.json").read_text())["label_counts"]
-    data = load_data(compose([]).task, 0)
+    data = load_data(compose([]))
 
     assert (config["format_version"], config["clients"]) == (1, 10)
     assert config["data_fingerprint"] == data.fingerprint
@@ -33,7 +33,7 @@ def test_the_run_folder_describes_the_run(cli):
 
     model = torch.nn.Linear(64, 10)
     model.load_state_dict(load_file("r/model.safetensors"))
-    predicted = model(torch.tensor(data.test.inputs)).argmax(1).numpy()
+    predicted = model(torch.tensor(data.test.take().inputs)).argmax(1).numpy()
     accuracy = (predicted == data.test.labels).mean()
     assert summary["test_accuracy"] == metrics[-1]["test_accuracy"] == accuracy
 

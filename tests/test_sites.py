@@ -48,9 +48,9 @@ def test_sites_agree_on_labels_and_their_scores_pool_exactly(sites):
     model.load_state_dict(load_file("r/model.safetensors"))
     truth, predicted = [], []
     for site in sites:
-        data = load_data(compose([f"task.path={site['data']}"]).task, 0)
+        data = load_data(compose([f"task.path={site['data']}"]))
         truth += [int(data.signature.classes[label]) for label in data.test.labels]
-        predicted += model(torch.tensor(data.test.inputs)).argmax(1).tolist()
+        predicted += model(torch.tensor(data.test.take().inputs)).argmax(1).tolist()
         (copy,) = Path(site["state"]).glob("*/model/model.safetensors")
         assert copy.read_bytes() == Path("r/model.safetensors").read_bytes()
         assert [path.name for path in Path(site["state"]).glob("*/clients/*/*")] == [
@@ -69,7 +69,7 @@ def drop_a_column(sites):
     ("spoil", "message"),
     [
         (drop_a_column, "client 2: .*2.csv, row 1: .*64 pixels"),
-        (lambda sites: sites[1].update(data="gone.csv"), "client 2: gone.csv does not exist"),
+        (lambda sites: sites[1].update(data="gone.csv"), "client 2: .*gone.csv does not exist"),
         (lambda sites: sites[1].update({"partition-id": 5}), "client 5: two nodes have"),
         (lambda sites: sites[1].pop("data"), "client 2: its node config names no data"),
         (lambda sites: sites[1].pop("state"), "client 2: .*must also name a state folder"),

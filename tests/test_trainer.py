@@ -6,23 +6,25 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from helpers import half_squared_error, regression, two_layers
+from helpers import half_squared_error, regression, two_layers, with_loss
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import accuracy_score, f1_score
 from torch import nn
 
 from conf.compose import compose
 from task import schedule
-from task.examples import Examples, Signature
-from task.metrics import Tally, drift, weighted_sum
+from task.examples import Examples
+from task.metrics import drift, weighted_sum
 from task.models import build_model
 from task.models.packed_gru import pack, packed_gru
+from task.scoring import Classification
 from task.sgd import Correction
+from task.signature import Signature
 from task.trainer import Trainer, Turn
 
 TURN = Turn(seed=0, round=1, client=0)
-TEXT = Signature(classes=list("abc"), width=60)
+TEXT = Signature(classes=list("abc"), shape=[60])
+SCORING = Classification(TEXT.classes)
 
 
 def texts(count=40):
@@ -40,7 +42,7 @@ def text_setup(model, settings=""):
         f"task=ag_news model={model} model.embedding=5 model.embedding_scale=3 {size} "
         f"local.batch_size=3 local.epochs=2 {settings}".split()
     )
-    return config.local, build_model(config.model, TEXT, 0)
+    return config.local, build_model(config, TEXT)
 
 
 def padded_logits(model, batch):
@@ -58,6 +60,8 @@ def dense_training(model, local, examples, correction):
     parameters = list(model.parameters())
     start = nn.utils.parameters_to_vector(parameters).detach()
     optimiser = torch.optim.SGD(parameters, local.lr, local.momentum, 0, local.weight_decay)
+    if local.optimizer == "adamw":
+        optimiser = torch.optim.AdamW(parameters, local.lr, weight_decay=local.weight_decay)
     batches = schedule.step_rows(local, len(examples), TURN.stream("batches"))
     for rows in itertools.islice(batches, schedule.step_count(local, len(examples))):
         batch = examples.take(rows)
@@ -88,7 +92,7 @@ def dense_training(model, local, examples, correction):
 )
 def test_lazy_rows_and_packing_match_a_dense_padded_loop(name, pull, offset, settings):
     local, model = text_setup(name, settings)
-    trainer = Trainer(copy.deepcopy(model), local)
+    trainer = Trainer(copy.deepcopy(model), local, SCORING)
     start = trainer.layout.read()
     noise = np.random.default_rng(1).normal(0, offset, len(start.trainable)).astype(np.float32)
     correction = Correction(pull=pull, offset=noise if offset else None)
@@ -115,7 +119,7 @@ def test_packed_gru_has_the_states_and_gradients_of_nn_gru(lengths):
 
 
 def train_regression(settings):
-    trainer = Trainer(two_layers(), compose(settings.split()).local, loss=half_squared_error)
+    trainer = Trainer(two_layers(), compose(settings.split()).local, with_loss(half_squared_error))
     return trainer.train(trainer.layout.read(), regression(0, 29), TURN, Correction())
 
 
@@ -150,9 +154,9 @@ def test_schedule_over_rounds(kind, rates):
 @pytest.mark.parametrize("name", ["bag", "gru"])
 def test_low_precision_stays_near_fp32(name, precision):
     local, model = text_setup(name, "local.steps=4 local.epochs=null")
-    start = Trainer(model, local).layout.read()
+    start = Trainer(model, local, SCORING).layout.read()
     full, low = (
-        Trainer(model, local, precision=p).train(start, texts(), TURN, Correction()).update
+        Trainer(model, local, SCORING, precision=p).train(start, texts(), TURN, Correction()).update
         for p in ("fp32", precision)
     )
     assert 0 < np.linalg.norm(low - full) < 0.05 * np.linalg.norm(full)
@@ -163,23 +167,17 @@ def test_fp16_retries_a_gradient_that_overflows():
     examples = Examples(np.ones((4, 3), np.float32), np.full(4, 500, np.float32))
     updates = []
     for precision in ("fp32", "fp16"):
-        trainer = Trainer(two_layers(), local, precision=precision, loss=half_squared_error)
+        trainer = Trainer(two_layers(), local, with_loss(half_squared_error), precision=precision)
         updates.append(trainer.train(trainer.layout.read(), examples, TURN, Correction()).update)
     np.testing.assert_allclose(updates[1], updates[0], rtol=0.02, atol=1e-4)
 
 
-@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1), st.integers(0, 20))
-def test_pooled_tallies_give_scikit_learns_scores(pairs, cut):
-    labels, predicted = np.array(pairs).T
-    parts = (slice(cut), slice(cut, None))
-    first, second = (Tally.of(labels[part], predicted[part], 2.0, 6) for part in parts)
-    assert (first + second).scores("t") == pytest.approx(
-        {
-            "t_accuracy": accuracy_score(labels, predicted),
-            "t_f1": f1_score(labels, predicted, average="macro"),
-            "t_loss": 2.0,
-        }
-    )
+def test_adamw_with_a_pull_matches_pytorchs_on_the_penalised_loss():
+    local, model = text_setup("bag", "local.optimizer=adamw local.lr=0.01 local.weight_decay=0.1")
+    trainer, correction = Trainer(copy.deepcopy(model), local, SCORING), Correction(pull=0.5)
+    trained = trainer.train(trainer.layout.read(), texts(), TURN, correction)
+    expected = dense_training(model, local, texts(), correction)
+    np.testing.assert_allclose(trained.weights.trainable, expected, atol=1e-4)
 
 
 def test_drift_by_hand():

@@ -49,6 +49,15 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
     resume.set_defaults(command=_run, multirun=False)
 
+    partition = commands.add_parser("partition", help="show and plot a split, and train nothing")
+    partition.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    partition.set_defaults(command=_partition)
+
+    predict = commands.add_parser("predict", help="label new examples, as CSV on standard output")
+    predict.add_argument("folder", type=Path, metavar="RUN", help="or a site's model folder")
+    predict.add_argument("file", type=Path, metavar="FILE")
+    predict.set_defaults(command=_predict)
+
     _add_deploy(commands.add_parser("deploy", help="set up and rehearse a real federation"))
     return parser
 
@@ -79,6 +88,22 @@ def _deploy(arguments: argparse.Namespace) -> int:
     from undrift.deploy import commands
 
     getattr(commands, arguments.action)(arguments)
+    return 0
+
+
+def _partition(arguments: argparse.Namespace) -> int:
+    from conf.compose import compose
+    from undrift.partition_view import show_partition
+
+    show_partition(compose(arguments.overrides))
+    return 0
+
+
+def _predict(arguments: argparse.Namespace) -> int:
+    from undrift.predict import predict
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    predict(arguments.folder, arguments.file, sys.stdout)
     return 0
 
 

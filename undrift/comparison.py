@@ -13,12 +13,15 @@ from server_app.run_folder import RunFolder
 
 Groups = Mapping[str, Sequence[RunFolder]]
 
+_FORMATS = {"test_accuracy": ".3f", "test_f1": ".3f", "distance": ".2e", "test_rmse": ".4g"}
+
 
 def format_table(groups: Groups) -> str:
-    rows = [["", "completed", "test accuracy", "test F1", "MB up", "MB down"]]
+    keys = _scores(groups)
+    rows = [["", "completed", *map(_title, keys), "MB up", "MB down"]]
     for label, folders in groups.items():
         summaries = [folder.summary() or {} for folder in _completed(folders)]
-        scores = [_mean_and_sd([s[key] for s in summaries]) for key in ("test_accuracy", "test_f1")]
+        scores = [_mean_and_sd([s.get(key) for s in summaries], _FORMATS[key]) for key in keys]
         traffic = [
             f"{statistics.fmean(s[key] for s in summaries) / 1e6:,.2f}" if summaries else "-"
             for key in ("bytes_up", "bytes_down")
@@ -33,12 +36,12 @@ def format_table(groups: Groups) -> str:
 def plot_curves(groups: Groups, path: Path) -> bool:
     """Return whether there was anything to draw."""
     figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
+    axes, key = figure.subplots(), _scores(groups)[0]
     for label, folders in groups.items():
         by_round = defaultdict(list)
         for record in (line for folder in _completed(folders) for line in folder.metrics()):
-            if "test_accuracy" in record:
-                by_round[record["round"]].append(record["test_accuracy"])
+            if key in record:
+                by_round[record["round"]].append(record[key])
         if rounds := sorted(by_round):
             mean = np.array([np.mean(by_round[r]) for r in rounds])
             sd = np.array([np.std(by_round[r], ddof=len(by_round[r]) > 1) for r in rounds])
@@ -46,10 +49,11 @@ def plot_curves(groups: Groups, path: Path) -> bool:
             axes.fill_between(rounds, mean - sd, mean + sd, alpha=0.15)
     if not axes.lines:
         return False
-    axes.set(xlabel="round", ylabel="test accuracy (mean ± sd over seeds)")
+    axes.set(xlabel="round", ylabel=f"{_title(key)} (mean ± sd over seeds)")
+    axes.set_yscale("log" if key == "distance" else "linear")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    axes.legend()
     figure.savefig(path, dpi=130)
     return True
 
@@ -58,8 +62,19 @@ def _completed(folders: Sequence[RunFolder]) -> list[RunFolder]:
     return [folder for folder in folders if (folder.summary() or {}).get("status") == "completed"]
 
 
-def _mean_and_sd(scores: Sequence[float | None]) -> str:
+def _scores(groups: Groups) -> list[str]:
+    """Return the scores that these runs' tasks have."""
+    summaries = [folder.summary() or {} for folders in groups.values() for folder in folders]
+    found = [key for key in _FORMATS if any(s.get(key) is not None for s in summaries)]
+    return found or ["test_accuracy"]
+
+
+def _title(key: str) -> str:
+    return key.replace("_", " ").replace("f1", "F1")
+
+
+def _mean_and_sd(scores: Sequence[float | None], style: str) -> str:
     values = [score for score in scores if score is not None]
     if len(values) < 2:
-        return f"{values[0]:.3f}" if values else "-"
-    return f"{statistics.fmean(values):.3f} ± {statistics.stdev(values):.3f}"
+        return f"{values[0]:{style}}" if values else "-"
+    return f"{statistics.fmean(values):{style}} ± {statistics.stdev(values):{style}}"

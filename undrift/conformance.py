@@ -144,6 +144,8 @@ def check_conformance(
     `{"strategy.mu": 0.1}`, on top of a small problem on `digits`.
     """
     overrides: Overrides = {**PROBLEM, "strategy": strategy, **(settings or {})}
+    if "model._target_" in overrides:
+        overrides["model"] = "custom"
     if not isinstance(strategy, str):
         if strategy.__module__ == "__main__" or "<locals>" in strategy.__qualname__:
             raise BadInputError(f"workers cannot import {strategy.__name__}; put it in a module")

@@ -2,20 +2,32 @@
 
 from typing import Any
 
-from conf.schema import Config
+import numpy as np
+
+from conf.errors import BadInputError
+from conf.schema import MAX_CLIENTS, Config, Natural
 from server_app.loop import run_federation
 from server_app.observers import log_round
 from server_app.setup import check_simulation
+from task.data import Data
 from undrift.flower_engine import run_on_flower
 from undrift.local_engine import LocalGrid, simulated_nodes
 
 DEFAULT_CLIENTS = 10
 
 
+def client_count(config: Config, data: Data) -> int:
+    if config.clients or (not config.site_column and not isinstance(config.partition, Natural)):
+        return config.clients or DEFAULT_CLIENTS
+    sites = DEFAULT_CLIENTS if data.train.sites is None else len(np.unique(data.train.sites))
+    if sites > MAX_CLIENTS:
+        raise BadInputError(f"there are {sites:,} sites, and the limit is {MAX_CLIENTS:,} clients")
+    return sites
+
+
 def run(config: Config) -> dict[str, Any]:
     """Return the summary of a completed run, or raise why it did not complete."""
-    check_simulation(config)
-    clients = config.clients or DEFAULT_CLIENTS
+    clients = client_count(config, check_simulation(config))
     if config.engine == "flower":
         return run_on_flower(config, clients)
     return run_federation(LocalGrid(simulated_nodes(clients), config.workers), config, [log_round])

@@ -6,5 +6,5 @@ task:
   name: ag_news
   path: null # null: the Hugging Face hub
   validation: 0.05
-  tokenizer: google-bert/bert-base-uncased # a hub id or a folder
+  tokenizer: ${oc.select:model.pretrained,google-bert/bert-base-uncased} # a hub id or a folder
   max_tokens: 128

@@ -1,49 +1,53 @@
 """AG News, from the Hugging Face hub or from the original CSV files."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from conf.errors import BadInputError
+import numpy as np
+
 from conf.schema import AgNews
-from task.examples import Corpus, Signature
-from task.sources.csv_files import read_rows
+from task.examples import Corpus
+from task.sources.locations import Sources
+from task.sources.rows import Row, headerless_rows
+from task.sources.sheets import read_sheets
 from task.sources.text import TextEncoder
 
-HUB_ID = "fancyzhx/ag_news"
 CLASSES = ["World", "Sports", "Business", "Sci/Tech"]
 _LABELS = {f"{place + 1}{tail}": place for place in range(len(CLASSES)) for tail in ("", ".0")}
 
 Articles = tuple[list[str], list[int]]
 
 
-def read_ag_news(settings: AgNews, files: dict[str, Path]) -> Corpus:
-    articles = {split: _read_file(path) for split, path in files.items()} or _download()
-    encoder = TextEncoder(settings.tokenizer, settings.max_tokens)
-    splits = {split: encoder.encode(*columns) for split, columns in articles.items()}
-    signature = Signature(classes=CLASSES, width=encoder.vocabulary, encoding=encoder.digest)
-    return Corpus(splits["train"], splits.get("test"), signature, encoder.json)
+def read_ag_news(task: AgNews, sources: Sources) -> Corpus:
+    articles = {split: _read_files(paths) for split, paths in sources.files.items()} or {
+        split: (sheet.texts("text").to_pylist(), sheet.column("label").to_pylist())
+        for split, (sheet,) in read_sheets(sources, []).items()
+    }
+    encoder = TextEncoder.for_task(task)
+    splits = {
+        split: replace(encoder.encode(texts), labels=np.array(labels, np.int64))
+        for split, (texts, labels) in articles.items()
+    }
+    return Corpus(splits, encoder.signature(CLASSES), encoder.description)
 
 
-def _read_file(path: Path) -> Articles:
-    rows = read_rows(path, 3, "class, title, description")
-    # Copies in circulation often add a header, such as "Class Index,Title,Description".
-    if len(rows) > 1 and [cell.lower() for cell in rows[0].cells[1:]] == ["title", "description"]:
-        del rows[0]
+def read_new_articles(path: Path) -> list[str]:
+    """Read rows of text, or of title and description, with or without a class before them."""
+    rows = _rows([path], range(1, 4))
+    skip = len(rows[0].cells) == 3 or (len(rows[0].cells) == 2 and rows[0].cells[0] in _LABELS)
+    return [" ".join(row.cells[skip:]).strip() for row in rows]
+
+
+def _read_files(paths: list[Path]) -> Articles:
+    rows = _rows(paths, range(3, 4))
     for row in rows:
         if row.cells[0] not in _LABELS:
             raise row.fault("the class must be 1, 2, 3 or 4", row.cells[0])
-    texts = [" ".join(row.cells[1:]).strip() for row in rows]
-    return texts, [_LABELS[row.cells[0]] for row in rows]
+    return [" ".join(r.cells[1:]).strip() for r in rows], [_LABELS[r.cells[0]] for r in rows]
 
 
-def _download() -> dict[str, Articles]:
-    import datasets  # slow to import, and not needed once the cache is filled
-
-    try:
-        splits = datasets.load_dataset(HUB_ID)
-    except Exception as error:  # the hub's client has no one base class for its failures
-        raise BadInputError(
-            f"cannot load {HUB_ID} from the Hugging Face hub ({type(error).__name__}). "
-            "Put AG News's train.csv and test.csv (class, title, description) in a folder, "
-            "and pass task.path=FOLDER"
-        ) from None
-    return {name: (list(split["text"]), list(split["label"])) for name, split in splits.items()}
+def _rows(paths: list[Path], columns: range) -> list[Row]:
+    rows = headerless_rows(paths, columns, "class, title, description")
+    # Copies in circulation often add a header, such as "Class Index,Title,Description".
+    has_header = len(rows) > 1 and rows[0].cells[-1].lower() in ("description", "text")
+    return rows[has_header:]

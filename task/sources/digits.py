@@ -4,33 +4,39 @@ from pathlib import Path
 
 import numpy as np
 
-from task.examples import Corpus, Examples, Signature
-from task.sources.csv_files import Row, read_rows
+from task.examples import Corpus, Examples, unlabelled
+from task.signature import Signature
+from task.sources.locations import Sources
+from task.sources.rows import Row, headerless_rows
 
 PIXELS = 64
 BRIGHTEST = 16
 
 
-def read_digits(files: dict[str, Path]) -> Corpus:
-    if files:
-        tables = {split: _read_table(path) for split, path in files.items()}
-    else:
+def read_digits(sources: Sources) -> Corpus:
+    tables = {split: _read_table(paths, PIXELS + 1) for split, paths in sources.files.items()}
+    if not tables:
         from sklearn.datasets import load_digits  # slow to import
 
         tables = {"train": np.column_stack(load_digits(return_X_y=True))}
     digits = np.unique(np.concatenate([table[:, -1] for table in tables.values()]))
     splits = {
-        split: Examples(
-            (table[:, :-1] / BRIGHTEST).astype(np.float32), np.searchsorted(digits, table[:, -1])
-        )
+        split: Examples(_pixels(table), np.searchsorted(digits, table[:, -1]))
         for split, table in tables.items()
     }
-    signature = Signature(classes=[str(int(digit)) for digit in digits], width=PIXELS)
-    return Corpus(splits["train"], splits.get("test"), signature)
+    return Corpus(splits, Signature(classes=[str(int(d)) for d in digits], shape=[PIXELS]))
 
 
-def _read_table(path: Path) -> np.ndarray:
-    rows = read_rows(path, PIXELS + 1, f"{PIXELS} pixels, then the digit")
+def read_new_digits(path: Path) -> Examples:
+    return unlabelled(_pixels(_read_table([path], PIXELS)))
+
+
+def _pixels(table: np.ndarray) -> np.ndarray:
+    return np.asarray(table[:, :PIXELS] / BRIGHTEST, np.float32)
+
+
+def _read_table(paths: list[Path], least: int) -> np.ndarray:
+    rows = headerless_rows(paths, range(least, PIXELS + 2), f"{PIXELS} pixels, then the digit")
     return np.array([_numbers(row) for row in rows])
 
 
@@ -41,8 +47,8 @@ def _numbers(row: Row) -> list[float]:
             numbers.append(float(cell))
         except ValueError:
             raise row.fault(f"column {column} must be a number, with no header", cell) from None
-    if not all(0 <= pixel <= BRIGHTEST for pixel in numbers[:-1]):
+    if not all(0 <= pixel <= BRIGHTEST for pixel in numbers[:PIXELS]):
         raise row.fault(f"pixels must lie between 0 and {BRIGHTEST}")
-    if numbers[-1] not in range(10):
+    if not all(digit in range(10) for digit in numbers[PIXELS:]):
         raise row.fault("the last column must be a digit", row.cells[-1])
     return numbers

@@ -1,43 +1,89 @@
-"""Tokenise texts with a Hugging Face tokenizer."""
+"""`task=text`, and tokenising with a Hugging Face tokenizer."""
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
 
 import numpy as np
+import tokenizers
 
+from conf import schema
 from conf.errors import BadInputError
-from task.examples import Examples
+from task.examples import Corpus, Examples, unlabelled
+from task.signature import Signature
+from task.sources.labels import labelled
+from task.sources.locations import Sources
+from task.sources.sheets import Sheet, read_sheet, read_sheets
 
 # The tokenizer's own records are far larger than the ids, so only this many exist at once.
 CHUNK = 2048
 
 
 class TextEncoder:
-    def __init__(self, name: str, max_tokens: int) -> None:
+    def __init__(self, description: str) -> None:
+        """`description` is the text of a tokenizer.json."""
+        self.description = description
+        self._tokenizer = tokenizers.Tokenizer.from_str(description)
+
+    @classmethod
+    def for_task(cls, task: schema.Tokenised) -> Self:
         import transformers  # slow to import, and not needed once the cache is filled
 
         transformers.logging.set_verbosity_error()
         try:
-            loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            self._tokenizer = loaded.backend_tokenizer
+            loaded = transformers.AutoTokenizer.from_pretrained(
+                task.tokenizer, trust_remote_code=False
+            )
+            backend = loaded.backend_tokenizer
         except Exception as error:  # the hub's client has no one base class for its failures
             raise BadInputError(
-                f"cannot load the tokenizer {name} ({type(error).__name__}). Without the "
+                f"cannot load the tokenizer {task.tokenizer} ({type(error).__name__}). Without the "
                 "Hugging Face hub, put its tokenizer.json and tokenizer_config.json in a folder, "
                 "and pass task.tokenizer=FOLDER"
             ) from None
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(max_tokens)
-        self.vocabulary: int = self._tokenizer.get_vocab_size()
-        self.json: str = self._tokenizer.to_str()
-        self.digest = hashlib.sha256(self.json.encode()).hexdigest()
+        backend.no_padding()
+        backend.enable_truncation(task.max_tokens)
+        return cls(backend.to_str())
 
-    def encode(self, texts: Sequence[str], labels: Sequence[int]) -> Examples:
+    def signature(self, classes: list[str]) -> Signature:
+        digest = hashlib.sha256(self.description.encode()).hexdigest()
+        return Signature(classes=classes, shape=[self._tokenizer.get_vocab_size()], encoding=digest)
+
+    def encode(self, texts: Sequence[str]) -> Examples:
         tokens = [
             # A text that the tokenizer cleans away entirely still needs one token to average.
             np.array(encoding.ids or [0], dtype=np.int32)
             for start in range(0, len(texts), CHUNK)
             for encoding in self._tokenizer.encode_batch_fast(texts[start : start + CHUNK])
         ]
-        offsets = np.cumsum([0, *map(len, tokens)])
-        return Examples(np.concatenate(tokens), np.array(labels, dtype=np.int64), offsets)
+        return unlabelled(np.concatenate(tokens), np.cumsum([0, *map(len, tokens)]))
+
+
+def read_text(task: schema.Text, sources: Sources, site: str | None) -> Corpus:
+    sheets = read_sheets(sources, [task.label, *task.text])
+    texts = {
+        split: [text for sheet in parts for text in _joined(sheet, task.text)]
+        for split, parts in sheets.items()
+    }
+    encoder = TextEncoder.for_task(task)
+    corpus = labelled(
+        {split: encoder.encode(split_texts) for split, split_texts in texts.items()},
+        sheets,
+        encoder.signature([]),
+        label=task.label,
+        site=site,
+        group=task.group,
+        decimal=task.decimal if task.target == "number" else None,
+    )
+    return replace(corpus, tokenizer=encoder.description)
+
+
+def read_new_texts(task: schema.Text, path: Path) -> list[str]:
+    return _joined(read_sheet(path, task.text), task.text)
+
+
+def _joined(sheet: Sheet, titles: Sequence[str]) -> list[str]:
+    columns = [sheet.texts(title).to_pylist() for title in titles]
+    return [" ".join(cells).strip().replace("\r\n", "\n") for cells in zip(*columns, strict=True)]

@@ -73,7 +73,7 @@ def brought_up(deployment: Deployment) -> Iterator[tuple[Rehearsal, list[Process
 
 
 def rehearse(deployment: Deployment, config: Config) -> dict[str, Any]:
-    find_strategy(config.strategy)
+    find_strategy(config)
     sites = len(sites_here(deployment))
     if config.clients not in (None, sites) and not config.resume:
         raise BadInputError(f"clients={config.clients}, but there are {sites} sites to rehearse")

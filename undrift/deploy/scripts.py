@@ -71,4 +71,5 @@ device = "auto"  # or cpu, cuda, cuda:N
 
 # For text tasks on a machine that cannot reach the Hugging Face hub.
 # tokenizer = "/path/to/tokenizer"
+# pretrained = "/path/to/transformer"
 """

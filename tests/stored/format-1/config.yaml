@@ -12,6 +12,7 @@ model:
 partition:
   name: dirichlet
   alpha: 0.5
+  balanced: false
 clients: 2
 fraction: 1.0
 rounds: 2
@@ -22,12 +23,15 @@ local:
   batch_size: 16
   accumulate: 1
   lr: 0.1
+  optimizer: sgd
   momentum: 0.0
   weight_decay: 0.0
   clip: null
   schedule: constant
   schedule_rounds: null
   schedule_floor: 0.1
+  class_weights: none
+  own_buffers: false
 eval_every: 1
 max_loss: 10000.0
 early_stopping:
@@ -50,8 +54,8 @@ precision: fp32
 out: /data/run
 resume: null
 format_version: 1
-run_id: e31bfe43074c2be5
-data_fingerprint: f98caec5d6c1077dd576607988b209037dc23830c08e735fbca5401587e9d3da
+run_id: ddf0b0b0128b84fd
+data_fingerprint: 5e0c1d0640dc3938f4b69120cc0fc779efe389bf19c75fe52f6112e331436bd7
 versions:
   undrift: 0.1.0
   flwr: 1.42.0

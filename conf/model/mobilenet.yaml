@@ -1,0 +1,2 @@
+name: mobilenet
+norm: batch # none, batch or group

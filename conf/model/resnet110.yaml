@@ -1,0 +1,2 @@
+name: resnet110
+norm: batch # none, batch or group

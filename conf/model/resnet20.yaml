@@ -1,0 +1,2 @@
+name: resnet20
+norm: batch # none, batch or group

@@ -1,0 +1,2 @@
+name: classes
+per_client: 2

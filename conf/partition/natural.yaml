@@ -1,0 +1,2 @@
+name: natural
+column: null # the column that names each row's site

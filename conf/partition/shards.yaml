@@ -1,0 +1,2 @@
+name: shards
+per_client: 2

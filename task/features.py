@@ -1,0 +1,76 @@
+"""Summarise a table's columns, pool summaries across sites, and encode cells by a summary.
+
+Cells arrive as float64: a number, or a place in the column's categories, with NaN where empty.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from conf.errors import BadInputError
+from task.signature import Column
+
+MAX_ENCODED_CELLS = 2**30
+
+
+def summarise(cells: np.ndarray, columns: Sequence[Column]) -> list[Column]:
+    summaries = []
+    for values, column in zip(cells.T, columns, strict=True):
+        known = values[~np.isnan(values)]
+        summary: dict[str, object] = {"count": len(known)}
+        if column.categories is not None:
+            summary["categories"] = [column.categories[int(code)] for code in np.unique(known)]
+        elif len(known):
+            # A constant column's deviation must be exactly 0, or scaling would blow up its noise.
+            sd = float(known.std()) if known.min() < known.max() else 0.0
+            summary |= {"mean": float(known.mean()) if sd else float(known[0]), "sd": sd}
+        summaries.append(column.model_copy(update=summary))
+    return summaries
+
+
+def pool(summaries: Sequence[Column]) -> Column:
+    """Return the summary that the sites' rows would have together."""
+    filled = [summary for summary in summaries if summary.count] or summaries[:1]
+    first, count = filled[0], sum(summary.count for summary in filled)
+    if first.categories is not None:
+        categories = sorted({name for summary in filled for name in summary.categories or []})
+        return Column(name=first.name, categories=categories, count=count)
+    mean = first.mean + sum(s.count * (s.mean - first.mean) for s in filled) / max(count, 1)
+    variance = sum(s.count * (s.sd**2 + (s.mean - mean) ** 2) for s in filled) / max(count, 1)
+    return Column(name=first.name, count=count, mean=mean, sd=math.sqrt(variance))
+
+
+def scaling(columns: Sequence[Column], standardize: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return what to subtract from each column, and what to divide it by."""
+    pairs = [(c.mean, c.sd or 1.0) if standardize else (0.0, 1.0) for c in columns]
+    shift, scale = np.array(pairs).reshape(-1, 2).T
+    return shift, scale
+
+
+def encode(
+    cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column], standardize: bool
+) -> np.ndarray:
+    """Return model inputs in the `agreed` order, from cells that are laid out as `own`.
+
+    An empty number becomes the mean. An empty or unknown category sets none of its columns.
+    """
+    width = sum(column.width for column in agreed)
+    if len(cells) * width > MAX_ENCODED_CELLS:
+        raise BadInputError(
+            f"{len(cells):,} rows of {width:,} encoded features are over the limit of "
+            f"{MAX_ENCODED_CELLS:,} cells; drop columns with task.ignore"
+        )
+    places = {column.name: place for place, column in enumerate(own)}
+    encoded, start = np.zeros((len(cells), width), np.float32), 0
+    for column, shift, scale in zip(agreed, *scaling(agreed, standardize), strict=True):
+        values, names = cells[:, places[column.name]], own[places[column.name]].categories
+        if column.categories is None:
+            encoded[:, start] = (np.nan_to_num(values, nan=column.mean) - shift) / scale
+        else:
+            wanted = {name: place for place, name in enumerate(column.categories)}
+            lookup = np.array([*(wanted.get(name, -1) for name in names or []), -1])
+            codes = lookup[np.nan_to_num(values, nan=-1).astype(np.int64)]
+            encoded[codes >= 0, start + codes[codes >= 0]] = 1
+        start += column.width
+    return encoded

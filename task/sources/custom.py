@@ -1,0 +1,80 @@
+"""`task._target_`: arrays from a user's own function."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conf.errors import BadInputError
+from conf.schema import CustomTask
+from task.examples import Corpus, Examples, unlabelled
+from task.signature import Column, Signature, sort_classes
+from task.targets import call_target, find_target
+
+
+def read_custom(task: CustomTask) -> Corpus:
+    offered = {"path": task.path} if task.path else {}
+    given = call_target(find_target(task.target_), task, offered)
+    try:
+        if not isinstance(given, Mapping) or given.keys() - {"test"} != {"train"}:
+            raise ValueError("the keys are not train and, optionally, test")
+        splits = {split: _examples(*map(np.asarray, arrays)) for split, arrays in given.items()}
+        if len({examples.inputs.shape[1:] for examples in splits.values()}) > 1:
+            raise ValueError("train and test differ in shape")
+        return _with_numbers(splits) if task.target == "number" else _with_classes(splits)
+    except (TypeError, ValueError) as error:
+        raise BadInputError(
+            f"{task.target_} must return {{'train': (inputs, labels)}}, but {error}"
+        ) from None
+
+
+def read_array(path: Path, signature: Signature) -> Examples:
+    try:
+        inputs = _inputs(np.load(path, allow_pickle=False))
+        if list(inputs.shape[1:]) != signature.shape:
+            raise ValueError(f"its rows have shape {list(inputs.shape[1:])}")
+    except (TypeError, ValueError, EOFError, AttributeError) as error:
+        raise BadInputError(
+            f"{path} must be a .npy array with rows of shape {signature.shape}, but {error}"
+        ) from None
+    return unlabelled(inputs)
+
+
+def _inputs(array: np.ndarray) -> np.ndarray:
+    # Whole numbers stay so, since a model may look them up.
+    inputs = array.astype(np.int64 if array.dtype.kind == "i" else np.float32)
+    if inputs.ndim < 2 or not len(inputs) or not np.isfinite(inputs).all():
+        raise ValueError("the inputs are not rows of finite numbers")
+    return inputs
+
+
+def _examples(inputs: np.ndarray, labels: np.ndarray, sites: Any = None) -> Examples:
+    if any(len(column) != len(inputs) for column in (labels, sites) if column is not None):
+        raise ValueError("the arrays differ in length")
+    return Examples(_inputs(inputs), labels, sites=sites)
+
+
+def _with_classes(splits: dict[str, Examples]) -> Corpus:
+    if any(examples.labels.ndim != 1 for examples in splits.values()):
+        raise ValueError("a row has several labels")
+    names = {split: examples.labels.astype(str).tolist() for split, examples in splits.items()}
+    classes = sort_classes({name for labels in names.values() for name in labels})
+    places = {name: place for place, name in enumerate(classes)}
+    coded = {
+        split: Examples(e.inputs, np.array([places[name] for name in names[split]]), sites=e.sites)
+        for split, e in splits.items()
+    }
+    return Corpus(coded, Signature(classes=classes, shape=list(splits["train"].inputs.shape[1:])))
+
+
+def _with_numbers(splits: dict[str, Examples]) -> Corpus:
+    coded = {
+        split: Examples(e.inputs, e.labels.astype(np.float64).reshape(len(e), -1), sites=e.sites)
+        for split, e in splits.items()
+    }
+    if not all(np.isfinite(examples.labels).all() for examples in coded.values()):
+        raise ValueError("a target is not finite")
+    train = coded["train"]
+    targets = [Column(name=f"y{output}") for output in range(train.labels.shape[1])]
+    return Corpus(coded, Signature(classes=[], shape=list(train.inputs.shape[1:]), targets=targets))

@@ -1,0 +1,98 @@
+"""Give the examples of a task's sheets their labels, sites and groups."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from conf.errors import BadInputError
+from task.examples import Corpus, Examples
+from task.signature import Column, Signature, sort_classes
+from task.sources.numbers import read_numbers
+from task.sources.sheets import Sheet, key
+
+MAX_CLASSES = 10_000
+
+Sheets = Mapping[str, Sequence[Sheet]]
+
+
+def labelled(
+    inputs: Mapping[str, Examples],
+    sheets: Sheets,
+    signature: Signature,
+    *,
+    label: str,
+    site: str | None = None,
+    group: str | None = None,
+    decimal: str | None = None,
+) -> Corpus:
+    """Join each split's `inputs` to its columns. With `decimal`, the label is a number."""
+    fields: dict[str, dict[str, np.ndarray]] = {}
+    if decimal:
+        fields["labels"] = {
+            split: np.concatenate([_targets(sheet, label, decimal) for sheet in parts])
+            for split, parts in sheets.items()
+        }
+        signature = signature.model_copy(update={"targets": [Column(name=key(label))]})
+    else:
+        classes, fields["labels"] = _codes(sheets, label)
+        _check_classes(classes, label)
+        signature = signature.model_copy(update={"classes": classes})
+    if site:
+        fields["sites"] = _codes(sheets, site)[1]
+    if group:
+        fields["groups"] = groups = _codes(sheets, group)[1]
+        if shared := len(np.intersect1d(groups["train"], groups.get("test", []))):
+            raise BadInputError(f"{shared} values of '{group}' are in both train and test")
+    splits = {
+        split: replace(examples, **{field: values[split] for field, values in fields.items()})
+        for split, examples in inputs.items()
+    }
+    return Corpus(splits, signature)
+
+
+def names(sheet: Sheet, title: str) -> Any:
+    """Return a column's cells as names, where 1.0 and 1,0 are 1, and 2,5 is 2.5."""
+    cells = pc.replace_substring_regex(sheet.texts(title), r"^(-?\d+)[.,]0{1,2}$", r"\1")
+    cells = pc.replace_substring_regex(cells, r"^(-?\d+),(\d{1,2})$", r"\1.\2")
+    return pc.utf8_normalize(cells, "NFC")
+
+
+def _codes(sheets: Sheets, title: str) -> tuple[list[str], dict[str, np.ndarray]]:
+    cells = {split: [names(sheet, title) for sheet in parts] for split, parts in sheets.items()}
+    found: set[str] = set()
+    for split, parts in sheets.items():
+        for sheet, column in zip(parts, cells[split], strict=True):
+            if (place := pc.index(column, "").as_py()) >= 0:
+                raise sheet.fault(place, f"column '{title}' is empty")
+            found.update(pc.unique(column).to_pylist())
+    ordered = sort_classes(found)
+    known = pa.array(ordered, pa.large_string())
+    return ordered, {
+        split: np.concatenate([np.asarray(pc.index_in(c, known), np.int64) for c in columns])
+        for split, columns in cells.items()
+    }
+
+
+def _targets(sheet: Sheet, title: str, decimal: str) -> np.ndarray:
+    values = read_numbers(sheet, [title], decimal)[title]
+    for place in np.flatnonzero(np.isnan(values)):
+        raise sheet.fault(int(place), f"column '{title}' is empty")
+    return values[:, None]
+
+
+def _check_classes(classes: list[str], title: str) -> None:
+    if len(classes) > MAX_CLASSES:
+        raise BadInputError(
+            f"column '{title}' has {len(classes):,} values, and the limit is {MAX_CLASSES:,} "
+            "classes; to predict a number, set task.target=number"
+        )
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := spellings.setdefault(key(name), name)) != name:
+            error = BadInputError(f"two labels in column '{title}' differ only in case or spacing")
+            error.add_note(f"found {other[:40]!r} and {name[:40]!r}")
+            raise error

@@ -1,0 +1,92 @@
+"""`task=table`: rows of numbers and categories."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from conf import schema
+from conf.errors import BadInputError
+from task import features
+from task.examples import Corpus, Examples, unlabelled
+from task.signature import Column, Signature
+from task.sources.labels import labelled, names
+from task.sources.locations import Sources
+from task.sources.numbers import is_numeric, read_numbers
+from task.sources.sheets import Sheet, key, read_sheet, read_sheets
+
+MAX_CATEGORIES = 1000
+FEW_CATEGORIES = 30
+
+
+def read_features(task: schema.Table, sources: Sources, site: str | None) -> Corpus:
+    sheets = read_sheets(sources, [task.label])
+    every = [sheet for parts in sheets.values() for sheet in parts]
+    first = sheets["train"][0]
+    excluded = [task.label, *filter(None, [site, task.group]), *task.ignore]
+    for title in (*excluded, *task.categories):
+        first.column(title)
+    titles = [title for title in first.columns if title not in map(key, excluded)]
+    if not titles:
+        raise BadInputError(f"{first.source} has no column left to use as a feature")
+    columns = [_describe(every, title, title in map(key, task.categories)) for title in titles]
+    inputs = {
+        split: unlabelled(np.concatenate([_cells(sheet, columns, task) for sheet in parts]))
+        for split, parts in sheets.items()
+    }
+    return labelled(
+        inputs,
+        sheets,
+        Signature(classes=[], shape=[len(columns)], columns=columns),
+        label=task.label,
+        site=site,
+        group=task.group,
+        decimal=task.decimal if task.target == "number" else None,
+    )
+
+
+def read_new_features(task: schema.Table, path: Path, signature: Signature) -> Examples:
+    sheet = read_sheet(path, [column.name for column in signature.columns])
+    cells = _cells(sheet, signature.columns, task)
+    return unlabelled(
+        features.encode(cells, signature.columns, signature.columns, task.standardize)
+    )
+
+
+def _describe(sheets: Sequence[Sheet], title: str, is_listed: bool) -> Column:
+    if title.startswith(("unnamed_", "unnamed: ")):
+        raise BadInputError(
+            f"{sheets[0].source} has a column with no name, perhaps of row numbers; "
+            f"name it, or add \"task.ignore=['{title}']\""
+        )
+    if not is_listed and is_numeric(sheets, title):
+        return Column(name=title)
+    found = {name for s in sheets for name in pc.unique(_categories(s, title)).to_pylist()} - {""}
+    rows = sum(len(sheet.numbers) for sheet in sheets)
+    if len(found) > MAX_CATEGORIES or (
+        not is_listed and len(found) > max(FEW_CATEGORIES, rows / 2)
+    ):
+        raise BadInputError(
+            f"{sheets[0].source}: column '{title}' has {len(found):,} different values in {rows:,} "
+            f"rows, like an identifier or a date; add \"task.ignore=['{title}']\". A column in "
+            f"task.categories may have up to {MAX_CATEGORIES:,}"
+        )
+    return Column(name=title, categories=sorted(found))
+
+
+def _categories(sheet: Sheet, title: str) -> Any:
+    return pc.utf8_lower(names(sheet, title))
+
+
+def _cells(sheet: Sheet, columns: Sequence[Column], task: schema.Table) -> np.ndarray:
+    numeric = [column.name for column in columns if column.categories is None]
+    values = read_numbers(sheet, numeric, task.decimal)
+    for column in columns:
+        if column.categories is not None:
+            known = pa.array(column.categories, pa.large_string())
+            codes = pc.index_in(_categories(sheet, column.name), known)
+            values[column.name] = np.asarray(codes.cast(pa.float64()).fill_null(np.nan))
+    return np.column_stack([values[column.name] for column in columns])

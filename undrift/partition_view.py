@@ -1,0 +1,60 @@
+"""`undrift partition`: show and plot a split, and train nothing."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from conf.errors import BadInputError
+from conf.schema import Config
+from server_app.roster import split_roster
+from server_app.run_folder import RunFolder, new_folder
+from task.data import load_data
+from task.partitions import TARGET_BINS, skew
+from undrift.engines import client_count
+
+LISTED_CLIENTS, LISTED_CLASSES, NAMED_CLASSES = 30, 12, 40
+
+
+def show_partition(config: Config) -> None:
+    folder = RunFolder(config.out or new_folder("partition"))
+    folder.refuse_if_taken()
+    data = load_data(config)
+    roster = split_roster(config, data, range(client_count(config, data)), sites=[])
+    counts = np.array(roster.label_counts)
+    classes = roster.signature.classes or [f"tenth {n + 1}" for n in range(TARGET_BINS)]
+    try:
+        folder.write_roster(roster)
+        _plot(counts, classes, folder.path / "partition.png")
+    except OSError as error:
+        raise BadInputError(f"cannot write to {folder.path}: {error.strerror}") from None
+
+    rows = [["client", "train", "test", *(name[:12] for name in classes[:LISTED_CLASSES])]]
+    for client, (own, test) in enumerate(
+        zip(counts[:LISTED_CLIENTS], roster.test_label_counts, strict=False)
+    ):
+        rows.append([*map(str, [client, own.sum(), sum(test), *own[:LISTED_CLASSES]])])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(*("  ".join(map(str.rjust, row, widths)) for row in rows), sep="\n")
+    if len(counts) > LISTED_CLIENTS or len(classes) > LISTED_CLASSES:
+        print(f"... of {len(counts)} clients and {len(classes)} classes")
+    sizes = counts.sum(1)
+    print(
+        f"\nLabel skew {skew(counts):.3f} (0: every client has the same mix; near 1: none shares a "
+        f"label)\nSizes from {sizes.min()} to {sizes.max()}; {np.sum(sizes == 0)} clients are empty"
+        f"\nWrote partition.json and partition.png in {folder.path}"
+    )
+
+
+def _plot(counts: np.ndarray, classes: list[str], path: Path) -> None:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(
+        axes.imshow(counts.T, aspect="auto", cmap="Blues", vmin=0), label="training rows"
+    )
+    axes.set(xlabel="client", ylabel="class", title=f"Label skew {skew(counts):.3f}")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if len(classes) <= NAMED_CLASSES:
+        axes.set_yticks(range(len(classes)), [name[:30] for name in classes], parse_math=False)
+    figure.savefig(path, dpi=130)
