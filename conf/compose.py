@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from conf.errors import BadInputError
 from conf.overrides import CONF, PATH_KEYS, Overrides, choices, parse
-from conf.schema import Config, is_hub_id
+from conf.schema import Config, Table, is_hub_id
 from conf.validation import GROUPS, flatten, suggestion, validate
 
 CHOICES = (*GROUPS, "experiment")
@@ -37,6 +37,14 @@ def compose_jobs(jobs: Sequence[Overrides]) -> list[tuple[Overrides, Config]]:
         known = {*CHOICES, *flatten(base)}
         applied = {key: value for key, value in job.items() if key in known or key[0] == "+"}
         config = _apply(base, applied)
+        if (
+            isinstance(config.task, Table)
+            and job.get("partition.column")
+            and not config.site_column
+        ):
+            # A job with another partition must not gain the site as a feature.
+            ignored = [*config.task.ignore, job["partition.column"]]
+            config = _apply(base, applied | {"task.ignore": ignored})
         composed[config.model_dump_json()] = (applied, config)
     return list(composed.values())
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,15 @@ from conf.validation import GROUPS
 CONF = Path(__file__).parent
 MAX_JOBS = 10_000
 PATH_KEYS = ("out", "resume", "task.path", "task.tokenizer", "model.pretrained")
-COLUMN_KEYS = ("task.label", "task.text", "task.group", "task.image", "partition.column")
+COLUMN_KEYS = (
+    "task.label",
+    "task.text",
+    "task.group",
+    "task.image",
+    "task.ignore",
+    "task.categories",
+    "partition.column",
+)
 _BELOW_GROUPS = tuple(f"{group}." for group in GROUPS)
 
 Overrides = dict[str, Any]
@@ -39,6 +48,8 @@ def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
     key, _, text = argument.partition("=")
     # Paths and columns are taken as typed: Hydra's grammar refuses accents and brackets.
     is_swept = multirun and key != "out" and "," in text
+    if key in COLUMN_KEYS and re.fullmatch(r"\[[^\[\]'\"]+\]", text):
+        return key, [[title.strip() for title in text[1:-1].split(",")]]
     is_hydras = is_swept or text[:1] in ("'", '"', "[") or text == "null"
     if key in PATH_KEYS + COLUMN_KEYS and not is_hydras:
         if not text:

@@ -13,7 +13,7 @@ from strategies.strategy import Strategy
 from task.files import State, load_state, save_state
 from task.weights import Weights
 
-SCORES = ("val_", "test_", "unseen_", "distance")
+SCORES = ("val_", "test_", "unseen_", "distance", "evaluated")
 TOTALS = ("bytes_up", "bytes_down", "examples", "seconds")
 _STATE = "state."
 
@@ -34,6 +34,10 @@ class Progress:
 
     def keep_scores(self, record: dict[str, Any]) -> None:
         self.scores = {key: value for key, value in record.items() if key.startswith(SCORES)}
+
+    def is_scored(self, clients: list[int]) -> bool:
+        """Whether the current weights have scores that leave out no site."""
+        return bool(self.scores) and self.scores.get("evaluated", clients) == clients
 
     def watch(self, rule: EarlyStopping) -> None:
         if rule.metric not in self.scores:

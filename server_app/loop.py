@@ -73,18 +73,18 @@ def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Progr
 def _train(
     setup: Setup, folder: RunFolder, progress: Progress, observers: Sequence[Observer]
 ) -> dict[str, Any]:
-    config, strategy = setup.run.config, setup.strategy
+    config, strategy, clients = setup.run.config, setup.strategy, setup.run.roster.clients
     while progress.round < config.rounds and not progress.has_stalled(config.early_stopping):
         record = _next_round(setup, folder, progress)
         progress.advance(record)
         # The extra evaluation of a last round must not count, in case rounds are added later.
-        if progress.round % config.eval_every == 0:
+        if progress.round % config.eval_every == 0 and progress.is_scored(clients):
             progress.watch(config.early_stopping)
         folder.log_round(record)
         save_checkpoint(folder.checkpoint, progress, strategy)  # this commits the round
         notify(observers, config, record)
 
-    if not progress.scores:
+    if not progress.is_scored(clients):
         progress.keep_scores(evaluate(strategy, setup.federation, progress.round))
         save_checkpoint(folder.checkpoint, progress, strategy)
     setup.trainer.layout.write(strategy.weights)

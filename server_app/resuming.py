@@ -31,11 +31,13 @@ def config_for(overrides: Overrides) -> Config:
     stored = RunFolder(folder).read().config.model_copy(update={"out": folder, "resume": folder})
     config = amend(stored, overrides)
     before, after = flatten(stored.model_dump()), flatten(config.model_dump())
-    changed = [key for key in before if key not in FREE_KEYS and before[key] != after.get(key)]
+    changed = [
+        key for key in before | after if key not in FREE_KEYS and before.get(key) != after.get(key)
+    ]
     if changed:
         key = next((key for key in changed if key in overrides), changed[0])
         raise BadInputError(
             f"{key.removesuffix('.name')} cannot change in a resumed run: "
-            f"it was {before[key]}, not {after.get(key)}"
+            f"it was {before.get(key)}, not {after.get(key)}"
         )
     return config

@@ -14,7 +14,7 @@ from task import features
 from task.data import Data
 from task.examples import Examples
 from task.partitions import TARGET_BINS, classes_of, split_alike, split_rows
-from task.signature import Signature, sort_classes
+from task.signature import Signature, find_twins, sort_classes
 
 Held = TypeVar("Held")
 
@@ -116,6 +116,11 @@ def _agree(sites: Mapping[int, Signature]) -> Signature:
     classes = first.classes
     if any(site.classes != classes for site in sites.values()):
         classes = sort_classes({name for site in sites.values() for name in site.classes})
+    if twins := find_twins(classes):
+        first_at, second_at = (next(c for c in sites if name in sites[c].classes) for name in twins)
+        raise BadInputError(
+            f"client {second_at}: its label {twins[1]!r} is {twins[0]!r} at client {first_at}"
+        )
     return Signature(
         classes=classes,
         shape=[sum(column.width for column in columns)] if columns else first.shape,

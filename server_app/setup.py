@@ -20,7 +20,6 @@ from strategies.strategy import Plan, Strategy
 from task.data import Data, load_data
 from task.devices import pick_device
 from task.scoring import split_scores
-from task.signature import Signature
 from task.sources.regression import distance_to_optimum
 from task.trainer import Trainer
 from task.weights import Weights
@@ -83,7 +82,7 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
 
 def _assemble(grid: Grid, run: StoredRun, data: Data | None) -> Setup:
     config, roster = run.config, run.roster
-    _refuse_empty_problem(roster.signature)
+    _check_problem(roster)
     # A deployment's server need not have the GPU that its sites train on.
     device = "auto" if roster.sites and config.device == "cuda" else config.device
     trainer = Trainer.for_run(config, roster.signature, device)
@@ -121,11 +120,20 @@ def _try_model(trainer: Trainer, data: Data) -> None:
         )
 
 
-def _refuse_empty_problem(signature: Signature) -> None:
-    if len(signature.classes) == 1:
-        raise BadInputError("the data have only one class")
-    if not signature.width:
+def _check_problem(roster: Roster) -> None:
+    classes = roster.signature.classes
+    if not roster.signature.width:
         raise BadInputError("the data have no feature that holds anything")
+    if not classes:
+        return
+    trained, tested = np.sum(roster.label_counts, 0) > 0, np.sum(roster.test_label_counts, 0) > 0
+    if trained.sum() < 2:
+        raise BadInputError("the training data have only one class")
+    unlearnt = ", ".join([repr(classes[n]) for n in np.flatnonzero(tested & ~trained)][:10])
+    if tested.any() and not (trained & tested).any():
+        raise BadInputError(f"no test label ({unlearnt}) occurs in the training data")
+    if unlearnt:
+        log.warning("These test labels have no training rows: %s", unlearnt)
 
 
 def _refuse_impossible(config: Config, roster: Roster, plan: Plan) -> None:

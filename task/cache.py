@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,8 @@ def load_corpus(config: schema.Config) -> Corpus:
             try:
                 return _load(entry)
             except (FileNotFoundError, EOFError, ValueError):
+                for path in find_sources(config.task).unused:
+                    logging.getLogger("undrift").warning("Not using %s", path)
                 _save(entry, _with_digest(read_corpus(config)))
                 return _load(entry)
     except OSError as error:

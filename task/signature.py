@@ -50,3 +50,12 @@ def sort_classes(names: set[str]) -> list[str]:
     except ValueError:
         pass
     return sorted(names)
+
+
+def find_twins(classes: list[str]) -> tuple[str, str] | None:
+    """Return two labels that differ only in case or spacing, and so are probably one."""
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := spellings.setdefault(" ".join(name.split()).casefold(), name)) != name:
+            return other, name
+    return None

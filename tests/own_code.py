@@ -31,7 +31,7 @@ def iris(repeat=1):
 
 def two_sites():
     inputs = np.random.default_rng(0).normal(size=(40, 2)) + np.repeat([0, 10], 20)[:, None]
-    rows = (inputs, np.arange(40) % 2, np.repeat(["north", "south"], 20))
+    rows = (inputs, np.arange(40) % 2, np.repeat(["north", "south"], 20).astype(object))
     return {"train": rows, "test": rows}
 
 

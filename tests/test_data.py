@@ -66,6 +66,8 @@ def test_title_and_description_are_joined_and_cut(tokenizer):
         lambda text: text.replace("\n", "\n\n,,\n"),
         lambda text: text.replace('"', "").rstrip(),
         lambda text: text.replace("\n", ",\n"),
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", "\t"),
         lambda text: "Class Index,Title,Description\n" + text,
     ],
 )
@@ -88,7 +90,7 @@ CELL = st.text(
 def test_any_text_survives_the_reader(rows):
     with Path("any.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
-    read = row_reader.headerless_rows([Path("any.csv")], range(3, 4), "")
+    read = row_reader.delimited_rows(Path("any.csv"))
     assert [row.cells for row in read] == [[cell.strip() for cell in row] for row in rows]
 
 
@@ -97,9 +99,9 @@ def test_any_text_survives_the_reader(rows):
     [
         (b"1,a,b\n7,a,b\n", "row 2: the class must be 1, 2, 3 or 4"),
         (b"1,a,b\n\n,a,b\n", "row 3: the class must be"),
-        (b"1,a,b\n2,a,b,c\n", "row 2: expected 3 comma-separated columns"),
-        (b"1,a,b,,d\n2,a,b\n", "3 comma-separated columns"),
-        (b"1;a;b\n", "row 1: expected 3 comma-separated columns"),
+        (b"1,a,b\n2,a,b,c\n", "row 2: expected 3 columns"),
+        (b"1,a,b,,d\n2,a,b\n", "3 columns"),
+        (b"1,a\n", "row 1: expected 3 columns"),
         (b"1,caf\xe9,b\n", "not UTF-8"),
         (b'1,a,"b\n2,c,d\n', "quotes are broken"),
         (b"", "no rows"),

@@ -124,6 +124,12 @@ def test_a_file_that_is_no_labelled_image_is_named(pictures, name, message):
         data_for("task=image", "task.path=p")
 
 
+def test_folders_of_splits_are_not_taken_for_classes(pictures):
+    shutil.copytree(pictures, "p/Training"), shutil.copytree(pictures, "p/Testing")
+    with pytest.raises(BadInputError, match="the classes are unclear"):
+        data_for("task=image", "task.path=p")
+
+
 def test_class_folders_train_and_predict(cli, pictures):
     summary = run_on(
         f"task=image task.path={pictures} model=lenet task.augment=crop_flip "

@@ -22,6 +22,7 @@ def test_a_users_loader_and_model_train_and_predict(cli):
     np.save("new.npy", [[5.0, 3.5, 1.4, 0.2], [7.5, 3.0, 6.5, 2.3]])
     lines = cli("predict", "r", "new.npy")[1].splitlines()
     assert [line.split(",")[0] for line in lines] == ["label", "setosa", "virginica"]
+    assert "model.depth cannot change" in cli("resume", "r", "+model.depth=2")[1]
     np.save("pickled.npy", np.array([{}]))
     assert cli("predict", "r", "pickled.npy")[0] == 2
 

@@ -114,6 +114,14 @@ def test_a_deployed_run_resumes_only_there_and_only_on_the_same_data(sites, cli)
         run_on("resume=r rounds=5", LocalGrid(sites))
 
 
+def test_scores_that_miss_a_site_are_marked_and_stop_nothing_early(sites):
+    grid = LocalGrid(sites)
+    leaving = [lambda _, record: record["round"] == 1 and grid.contexts.popitem()]
+    partial = run_on("rounds=4 local.lr=1e-30 early_stopping.patience=1 out=r", grid, leaving)
+    assert (partial["rounds"], partial["evaluated"]) == (4, [0, 2])
+    assert run_on("resume=r", LocalGrid(sites))["evaluated"] == list(DIGITS)
+
+
 def test_a_stranger_that_connects_during_a_run_is_ignored(sites):
     grid = LocalGrid([*sites, sites[0] | {"partition-id": 9}])
     node, stranger = grid.contexts.popitem()

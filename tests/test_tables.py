@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
+from conf.compose import compose, compose_jobs
 from conf.errors import BadInputError
+from conf.overrides import parse
 from task import features
+from task.cache import load_corpus
+from task.data import TEST_SHARE, _hold_out
 from task.signature import Column
 from undrift.local_engine import LocalGrid
 
@@ -107,6 +112,48 @@ def test_any_numbers_are_read_exactly_with_either_decimal_mark(values, commas):
     assert read.ravel().tolist() == np.float32([0.5, *values]).tolist()
 
 
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_commas_in_every_cell_do_not_pass_for_the_separator(delimiter):
+    rows = [["x, cm", "y, cm", "label"], *([n + 0.5, n + 0.25, n % 2] for n in range(60))]
+    saved = save("t.csv", delimited(with_commas(rows), delimiter))
+    assert table(saved).fingerprint == table(save("clean.csv", rows)).fingerprint
+
+
+def test_the_features_show_the_targets_decimal_mark():
+    data = table(save("t.tsv", "x\tlabel\n1,5\t1.250\n2,5\t1.250\n"), "task.target=number")
+    assert data.signature.targets[0].mean == 1250
+
+
+def test_a_faulty_second_sheet_is_not_passed_over():
+    book = openpyxl.load_workbook(workbook([HEADER, *patients()]))
+    more = book.create_sheet("More")
+    for row in (HEADER, patients()[0], HEADER):
+        more.append(row)
+    book.save("t.xlsx")
+    with pytest.raises(BadInputError, match="repeats the header"):
+        table("t.xlsx")
+
+
+def test_test_labels_must_occur_in_training_and_unused_files_are_named(cli):
+    save("d/train.csv", "x,label\n1,low\n2,high\n"), save("d/test.csv", "x,label\n1,low.\n")
+    save("d/train_2023_backup.csv", "x,label\n1,low.\n")
+    status, printed = cli("run", "task=table", "task.path=d")
+    assert status == 2
+    assert "no test label ('low.') occurs" in printed
+    assert "Not using" in printed
+
+
+def test_the_site_is_no_feature_in_any_job_of_a_multirun():
+    words = "task=table task.path=t.csv task.ignore=[Größe,a(b)] partition=natural,iid"
+    jobs = compose_jobs(parse([*words.split(), "partition.column=site"], multirun=True))
+    assert [job.task.ignore for _, job in jobs] == [["Größe", "a(b)"], ["Größe", "a(b)", "site"]]
+
+
+def test_grouped_digits_are_read_as_one_number():
+    data = table(save("t.csv", "x;label\n1 234 567,5;a\n1.234.567,5;b\n"))
+    assert (data.signature.columns[0].mean, data.signature.columns[0].sd) == (1234567.5, 0)
+
+
 def test_features_by_hand():
     save("d/train.csv", "id,x,kind,k,label\n1,1,B,7,10\n2,,a,7,9\n3,5,b ,7,2.0\n")
     save("d/test.csv", "label,kind,x,k,id\n9,new,7,8,4\n2,,3,7,5\n")
@@ -134,6 +181,8 @@ def test_features_by_hand():
         (",x,label\n0,1,a\n1,2,b\n", "a column with no name"),
         ("x,label\n1,Cat\n2,cat\n", "differ only in case"),
         ("who,label\n" + "".join(f"p{n},{n % 2}\n" for n in range(40)), "like an identifier"),
+        ("x,label\n1,0\n2,NA\n", "row 3: column 'label' is empty; found 'NA'"),
+        ("1,a\nx,label\n3,b\n", "row 1: this looks like data"),
         ("label\na\nb\n", "no column left"),
         ("x,label\n", "has no rows"),
         ("", "has no rows"),
@@ -237,6 +286,9 @@ def test_sites_agree_on_scaling_and_categories_and_a_sites_copy_predicts(cli):
         "predict", "r", paths[0]
     )
 
+    save("west.csv", [west[0], *([row[0].upper(), *row[1:]] for row in west[1:])])
+    with pytest.raises(BadInputError, match="client 0: its label 'ill' is 'ILL' at client 1"):
+        run_on(settings, LocalGrid(sites))
     save("west.csv", [row[:-1] for row in west])
     with pytest.raises(BadInputError, match=r"client 1: its columns differ .* in \['age'\]"):
         run_on(settings, LocalGrid(sites))
@@ -246,10 +298,6 @@ def test_sites_agree_on_scaling_and_categories_and_a_sites_copy_predicts(cli):
 
 
 def train_rows(path):
-    from conf.compose import compose
-    from task.cache import load_corpus
-    from task.data import TEST_SHARE, _hold_out
-
     everything = load_corpus(compose(["task=table", f"task.path={path}"])).splits["train"]
     return _hold_out(_hold_out(everything, TEST_SHARE, 0, "test")[0], 0.1, 0, "validation")[0].rows
 
@@ -268,14 +316,15 @@ def test_predictions_reproduce_the_runs_accuracy_and_formulas_stay_text(cli):
     hits = [line[0].lstrip("'") == row[-1] for line, row in zip(lines, rows[200:], strict=True)]
     assert np.mean(hits) == summary_of("r")["test_accuracy"]
     assert "has no column 'age'" in cli("predict", "r", save("short.csv", "dose,ward\n1,b\n"))[1]
+    save("vague.csv", "age;dose;ward;site\n30;1,250;b;s1\n;;;\n31;1,250;b;s1\n")
+    assert "task.decimal=comma" in cli("predict", "r", "vague.csv")[1]
+    assert "1 empty rows get no answer" in cli("predict", "r", "vague.csv", "task.decimal=comma")[1]
     assert cli("predict", "r", "nothing.csv")[0] == cli("predict", "d", "new.csv")[0] == 2
 
 
 def test_texts_from_two_columns_train_and_predict_without_the_tokenizers_source(
     cli, news, tokenizer
 ):
-    import shutil
-
     for split in ("train", "test"):
         save(f"d/{split}.csv", "Topic,Title,Body\n" + (news / f"{split}.csv").read_text())
     shutil.copytree(tokenizer, "words")
@@ -289,8 +338,9 @@ def test_texts_from_two_columns_train_and_predict_without_the_tokenizers_source(
     assert np.mean(np.equal(predicted, truth)) == summary["test_accuracy"] > 0.9
 
 
-def test_unescaped_quotes_in_tab_separated_text_lose_no_row(tokenizer):
-    text = 'text\tlabel\n"the bank\ta\n"big" goal, 5" chip\tb\nof the" robot\ta\n'
+@pytest.mark.parametrize("middle", ['"big" goal, 5" chip', "goal"])
+def test_unescaped_quotes_in_tab_separated_text_lose_no_row(tokenizer, middle):
+    text = f'text\tlabel\n"the bank\ta\n{middle}\tb\nof 15"\ta\n'
     save("d/train.tsv", text), save("d/test.tsv", text)
     data = data_for("task=text", "task.path=d", f"task.tokenizer={tokenizer}")
     assert data.test.labels.tolist() == [0, 1, 0]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from conf.errors import UndriftError
+from server_app.console import show_log
 
 INTERRUPTED = 130
 
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         arguments.overrides += rest
+    show_log()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return int(arguments.command(arguments))
@@ -56,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     predict = commands.add_parser("predict", help="label new examples, as CSV on standard output")
     predict.add_argument("folder", type=Path, metavar="RUN", help="or a site's model folder")
     predict.add_argument("file", type=Path, metavar="FILE")
+    predict.add_argument("overrides", nargs="*", metavar="task.decimal=MARK", default=[])
     predict.set_defaults(command=_predict)
 
     _add_deploy(commands.add_parser("deploy", help="set up and rehearse a real federation"))
@@ -100,10 +103,11 @@ def _partition(arguments: argparse.Namespace) -> int:
 
 
 def _predict(arguments: argparse.Namespace) -> int:
+    from conf.overrides import parse
     from undrift.predict import predict
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
-    predict(arguments.folder, arguments.file, sys.stdout)
+    predict(arguments.folder, arguments.file, sys.stdout, parse(arguments.overrides)[0])
     return 0
 
 
@@ -118,10 +122,9 @@ def _run(arguments: argparse.Namespace) -> int:
 
         return run_all(jobs)
 
-    from server_app.console import describe_summary, show_log
+    from server_app.console import describe_summary
     from server_app.resuming import config_for
     from undrift.engines import run
 
-    show_log()
     print(describe_summary(run(config_for(jobs[0]))))
     return 0

@@ -7,7 +7,9 @@ from typing import TextIO
 
 import torch
 
+from conf.compose import amend
 from conf.errors import BadInputError
+from conf.overrides import Overrides
 from task.export import import_model
 from task.scoring import NumberPrediction
 from task.sources import read_new
@@ -17,9 +19,11 @@ from task.trainer import Trainer
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@\t\r]")
 
 
-def predict(folder: Path, path: Path, output: TextIO) -> None:
+def predict(folder: Path, path: Path, output: TextIO, overrides: Overrides) -> None:
+    for key in overrides.keys() - {"task.decimal"}:
+        raise BadInputError(f"{key} cannot change when predicting; only task.decimal can")
     exported = import_model(folder)
-    config, signature = exported.config, exported.signature
+    config, signature = amend(exported.config, overrides), exported.signature
     try:
         examples, files = read_new(config.task, checked(path), signature, exported.tokenizer)
     except OSError as error:

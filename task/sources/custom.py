@@ -52,6 +52,8 @@ def _inputs(array: np.ndarray) -> np.ndarray:
 def _examples(inputs: np.ndarray, labels: np.ndarray, sites: Any = None) -> Examples:
     if any(len(column) != len(inputs) for column in (labels, sites) if column is not None):
         raise ValueError("the arrays differ in length")
+    if sites is not None and sites.dtype == object:  # whose bytes are addresses, not names
+        sites = sites.astype(str)
     return Examples(_inputs(inputs), labels, sites=sites)
 
 

@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 
 from conf.errors import BadInputError
 from task.examples import Corpus, Examples
-from task.signature import Column, Signature, sort_classes
+from task.signature import Column, Signature, find_twins, sort_classes
 from task.sources.numbers import read_numbers
 from task.sources.sheets import Sheet, key
 
 MAX_CLASSES = 10_000
+NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 
 Sheets = Mapping[str, Sequence[Sheet]]
 
@@ -33,12 +34,12 @@ def labelled(
     fields: dict[str, dict[str, np.ndarray]] = {}
     if decimal:
         fields["labels"] = {
-            split: np.concatenate([_targets(sheet, label, decimal) for sheet in parts])
+            split: np.concatenate([_targets(sheet, label, decimal, signature) for sheet in parts])
             for split, parts in sheets.items()
         }
         signature = signature.model_copy(update={"targets": [Column(name=key(label))]})
     else:
-        classes, fields["labels"] = _codes(sheets, label)
+        classes, fields["labels"] = _codes(sheets, label, NO_LABEL)
         _check_classes(classes, label)
         signature = signature.model_copy(update={"classes": classes})
     if site:
@@ -61,13 +62,18 @@ def names(sheet: Sheet, title: str) -> Any:
     return pc.utf8_normalize(cells, "NFC")
 
 
-def _codes(sheets: Sheets, title: str) -> tuple[list[str], dict[str, np.ndarray]]:
+def _codes(
+    sheets: Sheets, title: str, empty: Sequence[str] = ("",)
+) -> tuple[list[str], dict[str, np.ndarray]]:
     cells = {split: [names(sheet, title) for sheet in parts] for split, parts in sheets.items()}
     found: set[str] = set()
     for split, parts in sheets.items():
         for sheet, column in zip(parts, cells[split], strict=True):
-            if (place := pc.index(column, "").as_py()) >= 0:
-                raise sheet.fault(place, f"column '{title}' is empty")
+            is_empty = pc.is_in(pc.utf8_lower(column), pa.array(empty, pa.large_string()))
+            if (place := pc.index(is_empty, True).as_py()) >= 0:
+                raise sheet.fault(
+                    place, f"column '{title}' is empty", column[place].as_py() or None
+                )
             found.update(pc.unique(column).to_pylist())
     ordered = sort_classes(found)
     known = pa.array(ordered, pa.large_string())
@@ -77,8 +83,9 @@ def _codes(sheets: Sheets, title: str) -> tuple[list[str], dict[str, np.ndarray]
     }
 
 
-def _targets(sheet: Sheet, title: str, decimal: str) -> np.ndarray:
-    values = read_numbers(sheet, [title], decimal)[title]
+def _targets(sheet: Sheet, title: str, decimal: str, signature: Signature) -> np.ndarray:
+    numeric = [column.name for column in signature.columns if column.categories is None]
+    values = read_numbers(sheet, [title], decimal, numeric)[title]
     for place in np.flatnonzero(np.isnan(values)):
         raise sheet.fault(int(place), f"column '{title}' is empty")
     return values[:, None]
@@ -90,9 +97,7 @@ def _check_classes(classes: list[str], title: str) -> None:
             f"column '{title}' has {len(classes):,} values, and the limit is {MAX_CLASSES:,} "
             "classes; to predict a number, set task.target=number"
         )
-    spellings: dict[str, str] = {}
-    for name in classes:
-        if (other := spellings.setdefault(key(name), name)) != name:
-            error = BadInputError(f"two labels in column '{title}' differ only in case or spacing")
-            error.add_note(f"found {other[:40]!r} and {name[:40]!r}")
-            raise error
+    if twins := find_twins(classes):
+        error = BadInputError(f"two labels in column '{title}' differ only in case or spacing")
+        error.add_note(f"found {twins[0][:40]!r} and {twins[1][:40]!r}")
+        raise error

@@ -1,6 +1,7 @@
 """Work out which files, or which hub data set, `task.path` means."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,12 +23,13 @@ HUB: dict[str, tuple[str, str | None]] = {
     "cifar100": ("uoft-cs/cifar100", None),
     "cifar100_c": ("uoft-cs/cifar100", None),
 }
-_TABLE = r"([-_]\d+.*)?\.(csv|tsv|txt|jsonl|ndjson|json|parquet|xlsx)"
+_TABLE = r"([-_]\d+(-of-\d+)?(-[0-9a-f]{8,})?)?\.(csv|tsv|txt|jsonl|ndjson|json|parquet|xlsx)"
 _IDX = r"[-_](images|labels)[-.]idx\d-ubyte(\.gz)?"
 _PATTERNS = {
     "train": re.compile(f"train{_TABLE}|(.*-)?train{_IDX}", re.IGNORECASE),
     "test": re.compile(f"test{_TABLE}|(.*-)?(test|t10k){_IDX}", re.IGNORECASE),
 }
+_SPLIT_LIKE = re.compile("train|test|val|dev", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Sources:
     hub: tuple[str, str | None] | None = None
     class_roots: dict[str, Path] = field(default_factory=dict)
     """For images in class folders: the folder above those, by split."""
+    unused: list[Path] = field(default_factory=list)
+    """Files beside them that a user might take for part of the data."""
 
     @property
     def is_class_folders(self) -> bool:
@@ -68,7 +72,10 @@ def find_sources(task: schema.Task) -> Sources:
         if len({p.suffix.lower() for p in found}) > 1:
             names = " and ".join(p.name for p in found[:2])
             raise BadInputError(f"{path} has both {names}; keep one format")
-    return Sources(files)
+    used = {file for found in files.values() for file in found}
+    return Sources(
+        files, unused=[p for p in entries if _SPLIT_LIKE.match(p.name) and p not in used]
+    )
 
 
 def checked(path: Path) -> Path:
@@ -100,6 +107,15 @@ def _class_folders(path: Path) -> Sources:
             raise BadInputError(f"{root} has no images; it needs one folder of them for each class")
         for loose in (file for file in files[split] if file.parent == root):
             raise BadInputError(f"{loose} is in no class folder")
+        below = {
+            tuple(p.relative_to(root).parts[:2]) for p in files[split] if p.parent.parent != root
+        }
+        for name, count in Counter(inner for _, inner in below).most_common(1):
+            if count > 1:
+                raise BadInputError(
+                    f"several folders in {root} hold a '{name}', so the classes are unclear; "
+                    "use CLASS/image, or train/CLASS/image with test/CLASS/image"
+                )
     return Sources(files, class_roots=roots)
 
 

@@ -19,7 +19,7 @@ _PATTERNS = {
     r"([eE][+-]?\d+)?$"
     for style, (mark, group) in _MARKS.items()
 }
-# Also amounts such as "$5", "12 %", "1 200" or "inf", which are meant as numbers.
+# Also amounts such as "$5", "12 %", "(3)" or "inf", which are meant as numbers.
 _NUMBER_LIKE = r"(?i)^[-+−($€£¥\s]*(\d[\d.,'\s\pZ]*(e[-+]?\d+)?|[.,]\d+|inf(inity)?)[%$€£¥)\s\pZ]*$"  # noqa: RUF001
 
 
@@ -33,10 +33,17 @@ def is_numeric(sheets: Sequence[Sheet], title: str) -> bool:
     return 2 * alike >= filled
 
 
-def read_numbers(sheet: Sheet, titles: Sequence[str], decimal: str) -> dict[str, np.ndarray]:
-    """Return float64 columns with NaN for empty cells. One file has one decimal mark."""
+def read_numbers(
+    sheet: Sheet, titles: Sequence[str], decimal: str, others: Sequence[str] = ()
+) -> dict[str, np.ndarray]:
+    """Return float64 columns with NaN for empty cells.
+
+    One file has one decimal mark, so its `others` columns of numbers help to show it.
+    """
     columns = {title: _filled(sheet, title) for title in titles}
-    style = _find_style(sheet, columns) if decimal == "auto" else decimal
+    style = decimal
+    if decimal == "auto":
+        style = _find_style(sheet, columns | {title: _filled(sheet, title) for title in others})
     mark, group = _MARKS[style]
     numbers = {}
     for title, cells in columns.items():
@@ -55,7 +62,8 @@ def read_numbers(sheet: Sheet, titles: Sequence[str], decimal: str) -> dict[str,
 
 
 def _filled(sheet: Sheet, title: str) -> Any:
-    cells = sheet.texts(title)
+    # Spaces and apostrophes can only be grouping digits, as in 1 200 or 1'200.
+    cells = pc.replace_substring_regex(sheet.texts(title), r"[\pZ'](\d{3})\b", r"\1")
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), EMPTY), None, cells)
 
 

@@ -1,14 +1,13 @@
 """Files with named columns (CSV, TSV, xlsx, JSON Lines, Parquet) and hub data sets, as one type."""
 
-import glob
 import itertools
 import json
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,11 +16,14 @@ import python_calamine
 
 from conf.errors import BadInputError
 from task.sources.locations import Sources
-from task.sources.rows import Row, delimited_rows, fault, text_lines
+from task.sources.rows import HEAD_ROWS, Row, delimited_rows, fault, find_delimiter, text_lines
 
-HEADER_SEARCH_ROWS = 50
 MAX_COLUMNS = 20_000
 CHUNK_CELLS = 500_000
+
+
+class _NotTheDataError(BadInputError):
+    """A sheet is empty or lacks a wanted column, as a workbook's other sheets may."""
 
 
 def key(title: str) -> str:
@@ -81,6 +83,14 @@ def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
         raise BadInputError(f"{path} is not a readable {path.suffix} file: {error}") from None
 
 
+def read_new_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
+    """Read rows to predict, whose answers are matched to them by position."""
+    sheet = read_sheet(path, wanted)
+    if skipped := int(sheet.numbers[-1] - sheet.numbers[0]) + 1 - len(sheet.numbers):
+        logging.getLogger("undrift").warning("%s: %d empty rows get no answer", path, skipped)
+    return sheet
+
+
 def _download(hub_id: str, subset: str | None) -> dict[str, list[Sheet]]:
     import datasets  # slow to import, and not needed for local files
 
@@ -107,21 +117,13 @@ def _from_arrow(source: str, table: Any) -> Sheet:
 
 
 def _read_delimited(path: Path, wanted: Sequence[str]) -> Sheet:
-    try:
-        sniffed = duckdb.execute(
-            "SELECT Delimiter, Quote FROM sniff_csv(?, all_varchar=true, null_padding=true)",
-            [glob.escape(str(path.resolve()))],
-        ).fetchall()[0]
-    except duckdb.Error:
-        sniffed = (",", '"')  # our own pass over the rows names the fault, and its row
-    delimiter = sniffed[0]
-    # Tab-separated text often leaves its quotation marks unescaped.
-    rows = delimited_rows(path, delimiter, quoted=delimiter != "\t" or sniffed[1] == '"')
-    head = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
-    if head and len(wanted) == 1 and [*map(key, head[0].cells)] == [key(wanted[0])]:
-        # One column has no separator to find, so whatever was found is part of its text.
-        return _from_rows(path, delimited_rows(path), wanted, ",")
-    return _from_rows(path, itertools.chain(head, rows), wanted, delimiter)
+    delimiter = find_delimiter(path, lambda cells: (_likeness(cells, wanted), len(cells)))
+    return _from_rows(path, delimited_rows(path, delimiter), wanted, delimiter)
+
+
+def _likeness(cells: Sequence[str], wanted: Sequence[str]) -> tuple[int, bool]:
+    """Rank a row as the header: by the wanted names in it, then by being more than a title."""
+    return len({*map(key, wanted)} & {*map(key, cells)}), sum(map(bool, cells)) > 1
 
 
 def _read_workbook(path: Path, wanted: Sequence[str]) -> Sheet:
@@ -131,7 +133,7 @@ def _read_workbook(path: Path, wanted: Sequence[str]) -> Sheet:
         rows = (Row(path, n, [*map(_as_text, line)]) for n, line in enumerate(lines, start=1))
         try:
             found[name] = _from_rows(path, (row for row in rows if any(row.cells)), wanted, "")
-        except BadInputError as error:
+        except _NotTheDataError as error:
             faults.append(error)
     if len(found) > 1:
         raise BadInputError(f"{path} has data on sheets {' and '.join(found)}; keep one")
@@ -163,20 +165,16 @@ def _as_text(value: object) -> str:
 
 
 def _from_rows(path: Path, rows: Iterator[Row], wanted: Sequence[str], delimiter: str) -> Sheet:
-    head = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
+    head = list(itertools.islice(rows, HEAD_ROWS))
     if not head:
-        raise BadInputError(f"{path} has no rows")
-    needed = {key(title) for title in wanted}
-    # The row with most of the wanted names, and of those the fullest: a title has one cell.
-    header = max(
-        head, key=lambda r: (len(needed & {*map(key, r.cells)}), min(2, sum(map(bool, r.cells))))
-    )
+        raise _NotTheDataError(f"{path} has no rows")
+    header = max(head, key=lambda row: _likeness(row.cells, wanted))
     for title in wanted:
         if key(title) not in map(key, header.cells):
             raise _missing(path, title, filter(None, header.cells))
     _check_width(path, header.cells)
     for above in head[: head.index(header)]:
-        if sum(map(bool, above.cells)) >= max(3, sum(map(bool, header.cells))):
+        if sum(map(bool, above.cells)) >= max(2, sum(map(bool, header.cells))):
             raise above.fault(f"this looks like data, but the header is in row {header.number}")
 
     width = len(header.cells)
@@ -207,7 +205,7 @@ def _sheet(
     delimiter: str = "",
 ) -> Sheet:
     if not len(numbers):
-        raise BadInputError(f"{source} has no rows")
+        raise _NotTheDataError(f"{source} has no rows")
     columns = {}
     for place, (title, array) in enumerate(zip(titles, arrays, strict=True), start=1):
         if key(title) in columns:
@@ -223,7 +221,7 @@ def _check_width(path: Path, titles: Sequence[str]) -> None:
 
 
 def _missing(source: object, title: str, present: Iterable[str]) -> BadInputError:
-    error = BadInputError(f"{source} has no column '{title}'")
+    error = _NotTheDataError(f"{source} has no column '{title}'")
     # A note, since in a file with no header these are a row's cells.
     error.add_note("it has " + ", ".join(name[:40] for name in itertools.islice(present, 50)))
     return error

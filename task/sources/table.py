@@ -16,7 +16,7 @@ from task.signature import Column, Signature
 from task.sources.labels import labelled, names
 from task.sources.locations import Sources
 from task.sources.numbers import is_numeric, read_numbers
-from task.sources.sheets import Sheet, key, read_sheet, read_sheets
+from task.sources.sheets import Sheet, key, read_new_sheet, read_sheets
 
 MAX_CATEGORIES = 1000
 FEW_CATEGORIES = 30
@@ -49,7 +49,7 @@ def read_features(task: schema.Table, sources: Sources, site: str | None) -> Cor
 
 
 def read_new_features(task: schema.Table, path: Path, signature: Signature) -> Examples:
-    sheet = read_sheet(path, [column.name for column in signature.columns])
+    sheet = read_new_sheet(path, [column.name for column in signature.columns])
     cells = _cells(sheet, signature.columns, task)
     return unlabelled(
         features.encode(cells, signature.columns, signature.columns, task.standardize)
@@ -83,7 +83,8 @@ def _categories(sheet: Sheet, title: str) -> Any:
 
 def _cells(sheet: Sheet, columns: Sequence[Column], task: schema.Table) -> np.ndarray:
     numeric = [column.name for column in columns if column.categories is None]
-    values = read_numbers(sheet, numeric, task.decimal)
+    has_target = task.target == "number" and key(task.label) in sheet.columns
+    values = read_numbers(sheet, numeric, task.decimal, [task.label] if has_target else [])
     for column in columns:
         if column.categories is not None:
             known = pa.array(column.categories, pa.large_string())

@@ -15,7 +15,7 @@ from task.examples import Corpus, Examples, unlabelled
 from task.signature import Signature
 from task.sources.labels import labelled
 from task.sources.locations import Sources
-from task.sources.sheets import Sheet, read_sheet, read_sheets
+from task.sources.sheets import Sheet, read_new_sheet, read_sheets
 
 # The tokenizer's own records are far larger than the ids, so only this many exist at once.
 CHUNK = 2048
@@ -81,9 +81,11 @@ def read_text(task: schema.Text, sources: Sources, site: str | None) -> Corpus:
 
 
 def read_new_texts(task: schema.Text, path: Path) -> list[str]:
-    return _joined(read_sheet(path, task.text), task.text)
+    return _joined(read_new_sheet(path, task.text), task.text)
 
 
 def _joined(sheet: Sheet, titles: Sequence[str]) -> list[str]:
     columns = [sheet.texts(title).to_pylist() for title in titles]
+    if not any(map(any, columns)):
+        raise BadInputError(f"{sheet.source} has no text in column '{titles[0]}'")
     return [" ".join(cells).strip().replace("\r\n", "\n") for cells in zip(*columns, strict=True)]

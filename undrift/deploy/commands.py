@@ -60,14 +60,13 @@ def register(arguments: Namespace) -> None:
 
 def local(arguments: Namespace) -> None:
     from conf.overrides import parse
-    from server_app.console import describe_summary, show_log
+    from server_app.console import describe_summary
     from server_app.resuming import config_for
     from undrift.deploy.rehearsal import brought_up, rehearse
 
     deployment = Deployment.open(arguments.dir)
     if not arguments.serve:
         config = config_for(parse(arguments.overrides or REHEARSAL)[0] | {"engine": "flower"})
-        show_log()
         print(describe_summary(rehearse(deployment, config)))
         return
     if arguments.overrides:

@@ -1,0 +1,58 @@
+"""How loading a table grows with its rows, and how long a split takes.
+
+python benchmarks/loading.py
+"""
+
+import os
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from conf.compose import compose
+from task.data import load_data
+from task.examples import Examples
+from task.partitions import split_alike, split_rows
+
+COLUMNS = 20
+
+
+def write_table(path: Path, rows: int) -> None:
+    random = np.random.default_rng(0)
+    table = np.column_stack([random.normal(size=(rows, COLUMNS)), random.integers(5, size=rows)])
+    header = ",".join([*(f"x{n}" for n in range(COLUMNS)), "label"])
+    np.savetxt(path, table, "%.5g", ",", header=header, comments="")
+
+
+def load(path: Path) -> tuple[float, float]:
+    """Return the seconds and peak megabytes of a first load, in this process."""
+    import task.sources.table  # noqa: F401  (imports are not what is measured)
+
+    config = compose(["task=table", f"task.path={path}"])
+    began = time.perf_counter()
+    load_data(config)
+    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["UNDRIFT_CACHE"] = folder
+        for rows in (50_000, 500_000):
+            path = Path(folder, f"{rows}.csv")
+            write_table(path, rows)
+            with ProcessPoolExecutor(1) as fresh:
+                seconds, megabytes = fresh.submit(load, path).result()
+            print(f"load {rows:>7,} rows: {seconds:5.1f} s, {megabytes:4.0f} MB")
+
+    train, test = (Examples(np.empty(n), np.arange(n) % 10) for n in (60_000, 10_000))
+    for name in ("iid", "dirichlet", "classes", "shards", "quantity"):
+        partition, began = compose([f"partition={name}"]).partition, time.perf_counter()
+        split_alike(partition, train, split_rows(partition, train, 1000, 0), test, 0)
+        print(f"split 60,000 rows over 1,000 clients, {name}: {time.perf_counter() - began:.3f} s")
+
+
+if __name__ == "__main__":
+    main()
