@@ -68,9 +68,16 @@ def test_every_engine_gives_the_same_config_and_weights(flwr_run, cli):
 
 
 def left_behind(before):
-    processes = psutil.process_iter(["cmdline", "status"])
-    new = [p for p in processes if p.pid not in before and p.info["status"] != "zombie"]
-    return [p for p in new if any(w in str(p.info["cmdline"]) for w in ("ray", "flwr", "flower"))]
+    """Return new Flower and Ray processes, but for those that another test run started."""
+    cache = os.environ["UNDRIFT_CACHE"]
+    return [
+        process
+        for process in psutil.process_iter(["cmdline", "status", "environ"])
+        if process.pid not in before
+        and process.info["status"] != "zombie"
+        and any(word in str(process.info["cmdline"]) for word in ("ray", "flwr", "flower"))
+        and (process.info["environ"] or {}).get("UNDRIFT_CACHE", cache) == cache
+    ]
 
 
 def test_a_wrong_node_count_prints_the_config_that_fits(flwr_run):
