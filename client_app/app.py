@@ -4,6 +4,7 @@ import logging
 
 from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.client import Client
+from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
@@ -12,7 +13,7 @@ from conf.errors import BadInputError
 from strategies.protocol import Close, Hello, Join, Refusal, code_digest
 from strategies.state_store import StateLostError
 from strategies.wire import unpack
-from task.weights import Weights
+from task.predictor import Predictor
 
 
 def client_fn(context: Context) -> Client:
@@ -62,12 +63,19 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
     return Message(RecordDict(), reply_to=message)
 
 
+def masking_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Under secure aggregation, let no report leave unmasked."""
+    if Join.from_record(context.state).config.privacy.secure_aggregation:
+        return secaggplus_mod(message, context, call_next)
+    return call_next(message, context)
+
+
 def _close(node: Node, join: Join, content: RecordDict) -> None:
     close = Close.from_record(content)
     node.store(join).prune(close.accepted, before=close.round + 1)
     if node.state:
         packed = content.array_records["weights"].to_numpy_ndarrays()[0]
-        node.keep_model(join, Weights.from_sections(unpack(packed)))
+        node.keep_model(join, close.round, Predictor.from_sections(unpack(packed)))
 
 
-app = ClientApp(client_fn=client_fn, mods=[plain_errors_mod, membership_mod])
+app = ClientApp(client_fn=client_fn, mods=[plain_errors_mod, membership_mod, masking_mod])

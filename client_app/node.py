@@ -18,9 +18,9 @@ from task.data import Data, load_data
 from task.devices import pick_device
 from task.examples import Examples
 from task.export import Exported, export_model
-from task.partitions import split_rows
+from task.predictor import Predictor
+from task.shares import Shares
 from task.trainer import Trainer
-from task.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,7 @@ class Node:
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
         if self.data:
-            data = load_data(self._with_own_paths(config))
-            classes = len(data.signature.classes)
-            summary = DataSummary(
-                signature=data.signature,
-                label_counts=_label_counts(data.train, classes),
-                test_label_counts=_label_counts(data.test, classes),
-                tokenizer=data.tokenizer,
-                validation_rows=len(data.validation),
-                fingerprint=data.fingerprint,
-            )
+            summary = _summarise(load_data(self._with_own_paths(config)), config.privacy.is_on)
         return Introduction(
             client=self.client, nodes=self.nodes, is_site=bool(self.state), data=summary
         )
@@ -72,27 +63,40 @@ class Node:
         self._prepared(join)
 
     def client_for(self, join: Join) -> Client:
-        data, parts, trainer = self._prepared(join)
+        shares, trainer = self._prepared(join)
+        data, (strategy, settings) = shares.data, find_strategy(join.config)
+        examples, held_out = (data.train, data.held_out) if self.data else shares.of(join.part)
+        is_silent = bool(self.data) and join.config.privacy.is_on
         bench = Workbench(
-            client=self.client,
-            seed=join.config.seed,
-            trainer=trainer,
-            examples=data.train if self.data else data.train.select(parts[join.part]),
-            held_out=data.held_out,
-            store=self.store(join),
+            self.client,
+            join.config,
+            strategy.sends,
+            trainer,
+            examples,
+            self.store(join),
+            held_out,
+            is_silent,
         )
-        strategy, settings = find_strategy(join.config)
         return strategy.client(bench, settings)
 
     def store(self, join: Join) -> StateStore:
         root = Path(self.state, join.run_id) if self.state else Path(str(join.config.out))
         return StateStore(root / "clients" / str(self.client))
 
-    def keep_model(self, join: Join, weights: Weights) -> None:
-        data, _, trainer = self._prepared(join)
-        trainer.layout.write(weights)
-        folder = Path(str(self.state), join.run_id, "model")
-        export_model(folder, Exported(trainer.model, join.config, join.signature, data.tokenizer))
+    def keep_model(self, join: Join, last_round: int, shared: Predictor) -> None:
+        """Leave the site the global model, and its own predictor if it has one."""
+        shares, trainer = self._prepared(join)
+        trainer.layout.write(shared.models[0])
+        own = self.store(join).predictor(max(1, last_round))
+        exported = Exported(
+            trainer.model,
+            join.config,
+            join.signature,
+            shares.data.tokenizer,
+            own or (shared if len(shared.models) > 1 else None),
+            find_strategy(join.config)[0].has_global_model,
+        )
+        export_model(Path(str(self.state), join.run_id, "model"), exported)
 
     def _with_own_paths(self, config: Config) -> Config:
         task = {"path": self.data, "tokenizer": self.tokenizer or self.pretrained}
@@ -107,9 +111,30 @@ class Node:
             changes[group] = block.model_copy(update=paths)
         return config.model_copy(update=changes)
 
-    def _prepared(self, join: Join) -> tuple[Data, list[np.ndarray], Trainer]:
+    def _prepared(self, join: Join) -> tuple[Shares, Trainer]:
         run = join.model_copy(update={"config": self._with_own_paths(join.config), "part": 0})
-        return _prepare(run.model_dump_json(), self.device or join.config.device, bool(self.data))
+        return _prepare(run.model_dump_json(), self.device or join.config.device)
+
+
+def _summarise(data: Data, is_private: bool) -> DataSummary:
+    """Under privacy, tell the names of labels, columns and categories, and only the row counts."""
+    signature = data.signature
+    if is_private:
+        blank = {"count": 1, "mean": 0.0, "sd": 0.0}
+        columns = {
+            key: [column.model_copy(update=blank) for column in getattr(signature, key)]
+            for key in ("columns", "targets")
+        }
+        signature = signature.model_copy(update=columns)
+    classes = 0 if is_private else len(signature.classes)
+    return DataSummary(
+        signature=signature,
+        label_counts=_label_counts(data.train, classes),
+        test_label_counts=_label_counts(data.test, classes),
+        tokenizer=data.tokenizer,
+        validation_rows=len(data.validation),
+        fingerprint=data.fingerprint,
+    )
 
 
 def _label_counts(examples: Examples, classes: int) -> list[int]:
@@ -119,7 +144,7 @@ def _label_counts(examples: Examples, classes: int) -> list[int]:
 
 # A simulation's worker serves many clients in turn, and they all share this.
 @functools.lru_cache(maxsize=1)
-def _prepare(run: str, device: str, is_own: bool) -> tuple[Data, list[np.ndarray], Trainer]:
+def _prepare(run: str, device: str) -> tuple[Shares, Trainer]:
     join = Join.model_validate_json(run)
     config = join.config
     try:
@@ -128,7 +153,4 @@ def _prepare(run: str, device: str, is_own: bool) -> tuple[Data, list[np.ndarray
         data = None
     if data is None or data.fingerprint != join.fingerprint:
         raise BadInputError("its data differ from those that the run began with")
-    parts = (
-        [] if is_own else split_rows(config.partition, data.train, config.clients or 1, config.seed)
-    )
-    return data, parts, Trainer.for_run(config, join.signature, device, join.class_counts)
+    return Shares(config, data), Trainer.for_run(config, join.signature, device, join.class_counts)

@@ -142,6 +142,8 @@ def _fix_paths(values: dict[str, Any]) -> None:
 
 def _is_on_hub(given: str, name: str) -> bool:
     path = Path(given).expanduser()
+    if name == "server_data":
+        return False
     if name != "path":
         return not path.is_dir()
     is_file_name = path.suffix.lower() in _DATA_SUFFIXES

@@ -1,6 +1,10 @@
 defaults:
   - _self_
   - strategy: fedavg
+  - aggregator: mean
+  - server_opt: sgd
+  - codec: none
+  - attack: none
   - model: linear # a task may override these two with its own default
   - partition: dirichlet
   - task: digits
@@ -44,6 +48,27 @@ faults:
   stragglers: 0.0 # simulated: share of a cohort that takes fewer steps
   straggler_work: 0.5 # share of its steps that a straggler takes
   keep_stragglers: true
+
+privacy:
+  noise: null # differential privacy: the noise's deviation, in units of clip
+  clip: 1.0 # largest norm of a client's update
+  delta: 1.0e-5
+  max_epsilon: null # stop before the round that would pass it
+  secure_aggregation: false
+  secure_range: 64.0 # largest masked value, in units of the model's largest
+
+personal:
+  finetune: false # true: each client fine-tunes its model before it is scored
+  epochs: 5 # of fine-tuning, and of a new client's adaptation
+  lr: null # null: local.lr
+  new_clients: 0 # held out of training, then scored after adaptation
+  every: 10 # rounds between scores that need the clients' own models
+
+wandb:
+  mode: disabled # or offline, online
+  project: undrift
+  entity: null
+  group: null # null: the multirun or sweep, if there is one
 
 engine: local
 workers: 1 # clients that train at once

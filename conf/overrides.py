@@ -16,7 +16,14 @@ from conf.validation import GROUPS
 
 CONF = Path(__file__).parent
 MAX_JOBS = 10_000
-PATH_KEYS = ("out", "resume", "task.path", "task.tokenizer", "model.pretrained")
+PATH_KEYS = (
+    "out",
+    "resume",
+    "task.path",
+    "task.tokenizer",
+    "model.pretrained",
+    "strategy.server_data",
+)
 COLUMN_KEYS = (
     "task.label",
     "task.text",

@@ -222,6 +222,101 @@ Partition = Annotated[
 ]
 
 
+class ServerSgd(Settings):
+    name: Literal["sgd"]
+    lr: Positive
+
+
+class ServerMomentum(Settings):
+    name: Literal["momentum"]
+    lr: Positive
+    beta: BelowOne
+
+
+class ServerAdagrad(Settings):
+    name: Literal["adagrad"]
+    lr: Positive
+    tau: Positive
+
+
+class ServerAdam(Settings):
+    name: Literal["adam", "yogi"]
+    lr: Positive
+    beta1: BelowOne
+    beta2: BelowOne
+    tau: Positive
+
+
+class Off(Settings):
+    name: Literal["none"]
+
+
+class Quantize(Settings):
+    name: Literal["quantize"]
+    bits: Annotated[int, Field(ge=2, le=16)]
+
+
+class Sparsify(Settings):
+    name: Literal["topk", "randk"]
+    ratio: Share
+
+
+class LabelFlip(Settings):
+    name: Literal["label_flip"]
+    fraction: BelowOne
+
+
+class UpdateAttack(Settings):
+    name: Literal["sign_flip", "gaussian", "lie"]
+    fraction: BelowOne
+    scale: Annotated[float, Field(gt=0, le=1e9)]
+
+
+ServerOpt = Annotated[
+    ServerSgd | ServerMomentum | ServerAdagrad | ServerAdam, Field(discriminator="name")
+]
+Codec = Annotated[Off | Quantize | Sparsify, Field(discriminator="name")]
+Attack = Annotated[Off | LabelFlip | UpdateAttack, Field(discriminator="name")]
+MEAN = {"name": "mean", "_target_": "strategies.parts.aggregator.Mean"}
+PLAIN_STEP = ServerSgd(name="sgd", lr=1.0)
+
+
+class Privacy(Settings):
+    noise: Annotated[float, Field(ge=0.01, le=1e6)] | None = None
+    clip: Annotated[float, Field(gt=0, le=1e9)] = 1.0
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    max_epsilon: Positive | None = None
+    secure_aggregation: bool = False
+    secure_range: Annotated[float, Field(ge=1, le=1e9)] = 64.0
+
+    @property
+    def is_on(self) -> bool:
+        return self.noise is not None or self.secure_aggregation
+
+    @model_validator(mode="after")
+    def _has_noise_to_count(self) -> Self:
+        if self.noise is None and (self.max_epsilon or self.clip != 1):
+            raise ValueError("privacy.clip and privacy.max_epsilon need privacy.noise")
+        return self
+
+
+class Personal(Settings):
+    """How clients' own predictors are made and scored."""
+
+    finetune: bool = False
+    epochs: Count = 5
+    lr: Annotated[float, Field(gt=0, le=1e38)] | None = None
+    new_clients: Annotated[int, Field(ge=0, le=MAX_CLIENTS)] = 0
+    every: Count = 10
+
+
+class Wandb(Settings):
+    mode: Literal["disabled", "offline", "online"] = "disabled"
+    project: Title = "undrift"
+    entity: Title | None = None
+    group: Title | None = None
+
+
 class Local(Settings):
     """A client's work in one round."""
 
@@ -264,7 +359,7 @@ class Faults(Settings):
 
 class EarlyStopping(Settings):
     patience: Count | None
-    metric: Literal["val_loss", "val_accuracy", "val_f1", "val_auroc"]
+    metric: Literal["val_loss", "val_accuracy", "val_f1", "val_auroc", "val_personal_accuracy"]
 
 
 class Config(Settings):
@@ -273,6 +368,10 @@ class Config(Settings):
     experiment: str | None
     # Each strategy class brings its own schema, which lets users add theirs.
     strategy: dict[str, Any]
+    aggregator: dict[str, Any] = MEAN
+    server_opt: ServerOpt = PLAIN_STEP
+    codec: Codec = Off(name="none")
+    attack: Attack = Off(name="none")
     task: Task
     model: Model
     partition: Partition
@@ -285,6 +384,9 @@ class Config(Settings):
     max_loss: Positive | None
     early_stopping: EarlyStopping
     faults: Faults
+    privacy: Privacy = Privacy()
+    personal: Personal = Personal()
+    wandb: Wandb = Wandb()
     engine: Literal["local", "flower"]
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
     threads: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
@@ -296,6 +398,16 @@ class Config(Settings):
     @property
     def site_column(self) -> str | None:
         return getattr(self.partition, "column", None)
+
+    @property
+    def is_robust(self) -> bool:
+        return self.aggregator != MEAN
+
+    @property
+    def has_classes(self) -> bool:
+        return (
+            not isinstance(self.task, Regression) and getattr(self.task, "target", "") != "number"
+        )
 
     @model_validator(mode="after")
     def _model_fits_task(self) -> Self:
@@ -321,7 +433,9 @@ class Config(Settings):
             task, Digits | AgNews | Corrupted | Regression | CustomTask
         ):
             raise ValueError(f"task={task.name} has no named columns for partition.column")
-        if isinstance(task, Regression) or getattr(task, "target", "") == "number":
+        if not self.has_classes:
+            if isinstance(self.attack, LabelFlip):
+                raise ValueError("attack=label_flip needs classes, but the target is a number")
             if self.local.class_weights != "none":
                 raise ValueError("local.class_weights needs classes, but the target is a number")
             if self.early_stopping.metric != "val_loss":

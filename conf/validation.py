@@ -10,7 +10,7 @@ from conf.errors import BadInputError
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
-GROUPS = ("strategy", "task", "model", "partition")
+GROUPS = ("strategy", "aggregator", "server_opt", "codec", "attack", "task", "model", "partition")
 
 
 def validate(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") -> Schema:

@@ -10,12 +10,14 @@ from safetensors import SafetensorError
 from conf.errors import BadInputError
 from conf.schema import EarlyStopping
 from strategies.strategy import Strategy
-from task.files import State, load_state, save_state
+from task.files import Arrays, State, load_state, save_state
 from task.weights import Weights
 
-SCORES = ("val_", "test_", "unseen_", "distance", "evaluated")
+SCORES = ("val_", "test_", "unseen_", "distance", "evaluated", "personal_", "new_", "weights_")
+CLOSING = ("personal_by_client", "weights_sha256")
+"""Scores of a last evaluation that only the summary holds."""
 TOTALS = ("bytes_up", "bytes_down", "examples", "seconds")
-_STATE = "state."
+_STATE, _MOMENTS = "state.", "moments."
 
 
 @dataclass
@@ -23,14 +25,20 @@ class Progress:
     round: int = 0
     scores: dict[str, Any] = field(default_factory=dict)
     """Of the current weights; empty if this round was not evaluated."""
-    totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOTALS, 0))
+    totals: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(TOTALS, 0))
     best: float | None = None
     evaluations_since_best: int = 0
+    has_global_model: bool = True
+    epsilon: float | None = None
 
     def advance(self, record: dict[str, Any]) -> None:
         self.round = record["round"]
         self.keep_scores(record)
-        self.totals = {key: total + record[key] for key, total in self.totals.items()}
+        self.epsilon = record.get("epsilon")
+        self.totals = {
+            key: total + record[key] if key in record else None
+            for key, total in self.totals.items()
+        }
 
     def keep_scores(self, record: dict[str, Any]) -> None:
         self.scores = {key: value for key, value in record.items() if key.startswith(SCORES)}
@@ -38,6 +46,9 @@ class Progress:
     def is_scored(self, clients: list[int]) -> bool:
         """Whether the current weights have scores that leave out no site."""
         return bool(self.scores) and self.scores.get("evaluated", clients) == clients
+
+    def is_closed(self, clients: list[int]) -> bool:
+        return self.is_scored(clients) and CLOSING[0] in self.scores
 
     def watch(self, rule: EarlyStopping) -> None:
         if rule.metric not in self.scores:
@@ -57,10 +68,11 @@ class Checkpoint:
     weights: Weights
     state: State
     versions: dict[int, int]
+    moments: Arrays
 
     def restore(self, strategy: Strategy) -> None:
         strategy.weights, strategy.state = self.weights, self.state
-        strategy.versions = self.versions
+        strategy.versions, strategy.moments = self.versions, self.moments
 
 
 def save_checkpoint(path: Path, progress: Progress, strategy: Strategy) -> None:
@@ -71,6 +83,7 @@ def save_checkpoint(path: Path, progress: Progress, strategy: Strategy) -> None:
             "versions": np.array(list(strategy.versions.items()), dtype=np.int64),
             **strategy.weights.sections(),
             **{_STATE + name: value for name, value in strategy.state.items()},
+            **{_MOMENTS + name: value for name, value in strategy.moments.items()},
         },
     )
 
@@ -83,8 +96,13 @@ def load_checkpoint(path: Path) -> Checkpoint | None:
         return Checkpoint(
             Progress(**stored["progress"]),
             Weights.from_sections(stored),
-            {k.removeprefix(_STATE): value for k, value in stored.items() if k.startswith(_STATE)},
+            _below(stored, _STATE),
             dict(stored["versions"].tolist()),
+            _below(stored, _MOMENTS),
         )
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise BadInputError(f"{path} is damaged: {error}") from None
+
+
+def _below(stored: State, prefix: str) -> State:
+    return {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}

@@ -38,7 +38,8 @@ def show_log(level: int = logging.INFO) -> None:
 
 def headline(scores: Mapping[str, Any], splits: Sequence[str]) -> list[str]:
     """Word the main score of each split, whichever the task has."""
-    keys = [f"{split}_{name}" for split in splits for name in ("accuracy", "rmse")]
+    splits = [*splits, "personal", "new_client"]
+    keys = [*(f"{split}_{name}" for split in splits for name in ("accuracy", "rmse")), "epsilon"]
     words = [f"{k.replace('_', ' ')} {scores[k]:.4f}" for k in keys if scores.get(k) is not None]
     return [f"distance {scores['distance']:.3g}"] if "distance" in scores else words
 
@@ -47,6 +48,8 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
     parts = [f"{summary['status']} after {summary['rounds']} rounds"]
     if summary["reason"]:
         parts[0] += f" ({summary['reason']})"
+    if not summary["has_global_model"]:
+        parts.append("no global model")
     parts += headline(summary, ["test"])
     if summary["test_f1"] is not None:
         parts.append(f"F1 {summary['test_f1']:.4f}")

@@ -20,7 +20,7 @@ from server_app.roster import Roster
 from strategies.protocol import Close, Introduction, Join, Refusal
 from strategies.state_store import StateLostError
 from strategies.wire import pack
-from task.weights import Weights
+from task.predictor import Predictor
 
 log = logging.getLogger("undrift")
 
@@ -39,6 +39,10 @@ class Federation(SimpleClientManager):
         self._sites = set(roster.sites)
         self._class_counts = [] if config.local.class_weights == "none" else roster.class_counts()
         self._strangers: set[int] = set()
+
+    @property
+    def is_simulated(self) -> bool:
+        return not self._sites
 
     def admit(self, introductions: Mapping[int, Introduction]) -> None:
         """Let these nodes join, or raise what is wrong with one."""
@@ -68,29 +72,27 @@ class Federation(SimpleClientManager):
         self, instructions: Sequence[tuple[ClientProxy, FitIns]]
     ) -> tuple[list[tuple[ClientProxy, FitRes]], Absences]:
         contents = {p.cid: compat.fitins_to_recorddict(ins, True) for p, ins in instructions}
-        return self._ask(
-            contents, MessageType.TRAIN, lambda r: compat.recorddict_to_fitres(r, True)
-        )
+        return self.ask(contents, MessageType.TRAIN, lambda r: compat.recorddict_to_fitres(r, True))
 
     def evaluate(
         self, instructions: Sequence[tuple[ClientProxy, EvaluateIns]]
     ) -> tuple[list[tuple[ClientProxy, EvaluateRes]], Absences]:
         contents = {p.cid: compat.evaluateins_to_recorddict(ins, True) for p, ins in instructions}
-        return self._ask(contents, MessageType.EVALUATE, compat.recorddict_to_evaluateres)
+        return self.ask(contents, MessageType.EVALUATE, compat.recorddict_to_evaluateres)
 
-    def close(self, last_round: int, versions: Mapping[int, int], weights: Weights) -> Absences:
+    def close(self, last_round: int, versions: Mapping[int, int], shared: Predictor) -> Absences:
         """Commit the last round everywhere, and leave each site the model."""
         self._refresh(strict=False)
-        final = ArrayRecord([pack(weights.sections())])
+        final = ArrayRecord([pack(shared.sections())])
         contents = {}
         for client in self._sites | versions.keys():
             content = Close(round=last_round, accepted=versions.get(client, 0)).to_record()
             if client in self._sites:
                 content["weights"] = final
             contents[str(client)] = content
-        return self._ask(contents, MessageType.QUERY, lambda _: None)[1]
+        return self.ask(contents, MessageType.QUERY, lambda _: None)[1]
 
-    def _ask(
+    def ask(
         self, contents: Mapping[str, RecordDict], kind: str, read: Callable[[RecordDict], Result]
     ) -> tuple[list[tuple[ClientProxy, Result]], Absences]:
         answers, errors = self._send(contents, kind)

@@ -2,15 +2,17 @@
 
 import contextlib
 import logging
+import math
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.schema import Config
-from server_app.checkpoint import Progress, load_checkpoint, save_checkpoint
+from server_app.checkpoint import CLOSING, Progress, load_checkpoint, save_checkpoint
 from server_app.observers import Observer, notify
 from server_app.rounds import Record, evaluate, play_round
 from server_app.run_folder import RunFolder, Status, new_folder
@@ -37,6 +39,7 @@ def run_federation(
         else:
             folder.refuse_if_taken()
             setup, progress = set_up_new(grid, config, nodes), Progress()
+        progress.has_global_model = setup.strategy.has_global_model
         try:
             folder.begin(setup.run, progress.round)
             _announce(setup, progress)
@@ -74,28 +77,45 @@ def _train(
     setup: Setup, folder: RunFolder, progress: Progress, observers: Sequence[Observer]
 ) -> dict[str, Any]:
     config, strategy, clients = setup.run.config, setup.strategy, setup.run.roster.clients
-    while progress.round < config.rounds and not progress.has_stalled(config.early_stopping):
+    while not (reason := _reason_to_stop(setup, progress)) and progress.round < config.rounds:
         record = _next_round(setup, folder, progress)
         progress.advance(record)
-        # The extra evaluation of a last round must not count, in case rounds are added later.
-        if progress.round % config.eval_every == 0 and progress.is_scored(clients):
+        if _is_regular(setup, progress.round) and progress.is_scored(clients):
             progress.watch(config.early_stopping)
+        record = {key: value for key, value in record.items() if key not in CLOSING}
         folder.log_round(record)
         save_checkpoint(folder.checkpoint, progress, strategy)  # this commits the round
         notify(observers, config, record)
 
-    if not progress.is_scored(clients):
-        progress.keep_scores(evaluate(strategy, setup.federation, progress.round))
+    if not progress.is_closed(clients):
+        progress.keep_scores(evaluate(strategy, setup.federation, progress.round, is_closing=True))
         save_checkpoint(folder.checkpoint, progress, strategy)
     setup.trainer.layout.write(strategy.weights)
-    signature, tokenizer = setup.run.roster.signature, setup.run.tokenizer
-    export_model(folder.path, Exported(setup.trainer.model, config, signature, tokenizer))
-    absences = setup.federation.close(progress.round, strategy.versions, strategy.weights)
+    signature, shared = setup.run.roster.signature, strategy.predictor()
+    is_plain = len(shared.models) == 1 and shared.models[0] is strategy.weights
+    exported = Exported(setup.trainer.model, config, signature, setup.run.tokenizer)
+    exported = replace(exported, predictor=None if is_plain else shared)
+    export_model(folder.path, replace(exported, has_model=strategy.has_global_model))
+    absences = setup.federation.close(progress.round, strategy.versions, shared)
     for client, why in sorted(absences.items()):
         log.warning("Client %d missed the final model (%s); resume to send it again", client, why)
-    stalled = progress.has_stalled(config.early_stopping)
-    reason = f"stopped early: {config.early_stopping.metric} stalled" if stalled else None
     return folder.finish("completed", reason)
+
+
+def _reason_to_stop(setup: Setup, progress: Progress) -> str | None:
+    config, privacy = setup.run.config, setup.strategy.plan.privacy
+    if progress.has_stalled(config.early_stopping):
+        return f"stopped early: {config.early_stopping.metric} stalled"
+    if privacy and progress.round < config.rounds and not privacy.allows(progress.round + 1):
+        return "stopped early: another round would pass privacy.max_epsilon"
+    return None
+
+
+def _is_regular(setup: Setup, server_round: int) -> bool:
+    """The extra evaluation of a last round must not count, in case rounds are added later."""
+    config = setup.run.config
+    is_rare = "personal" in config.early_stopping.metric and setup.strategy.has_own_models
+    return server_round % math.lcm(config.eval_every, config.personal.every if is_rare else 1) == 0
 
 
 def _next_round(setup: Setup, folder: RunFolder, progress: Progress) -> Record:
@@ -116,13 +136,15 @@ def _next_round(setup: Setup, folder: RunFolder, progress: Progress) -> Record:
 
 
 def _announce(setup: Setup, progress: Progress) -> None:
-    config, rows = setup.run.config, setup.strategy.plan.rows
+    config, rows = setup.run.config, setup.run.roster.rows()
     log.info(
         "%s on %s, %d clients%s: %s",
         *(config.strategy["name"], config.task.name, len(rows)),
         f", after round {progress.round}" if progress.round else "",
         config.out,
     )
+    if not setup.strategy.has_global_model:
+        log.info("It has no global model, so only the clients' own predictors are scored")
     if empty := [client for client, count in rows.items() if not count]:
         listed = ", ".join(map(str, empty[:LISTED_CLIENTS])) + ", ..." * (
             len(empty) > LISTED_CLIENTS

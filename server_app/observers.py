@@ -22,8 +22,6 @@ def notify(observers: Iterable[Observer], config: Config, record: Record) -> Non
 
 
 def log_round(config: Config, record: Record) -> None:
-    scores = "".join(f"  {score}" for score in headline(record, ("val", "test")))
-    log.info(
-        "round %d/%d  loss %.4f%s  %.2f s",
-        *(record["round"], config.rounds, record["train_loss"], scores, record["seconds"]),
-    )
+    loss = [] if record["train_loss"] is None else [f"loss {record['train_loss']:.4f}"]
+    words = "  ".join([*loss, *headline(record, ("val", "test"))])
+    log.info("round %d/%d  %s  %.2f s", record["round"], config.rounds, words, record["seconds"])

@@ -21,6 +21,12 @@ FREE_KEYS = (
     "faults.connect_timeout",
     "faults.min_replies",
     "faults.lost_state",
+    "privacy.max_epsilon",
+    "privacy.secure_range",
+    "wandb.mode",
+    "wandb.project",
+    "wandb.entity",
+    "wandb.group",
 )
 
 

@@ -13,7 +13,8 @@ from strategies.protocol import Introduction
 from task import features
 from task.data import Data
 from task.examples import Examples
-from task.partitions import TARGET_BINS, classes_of, split_alike, split_rows
+from task.partitions import TARGET_BINS, classes_of
+from task.shares import Shares
 from task.signature import Signature, find_twins, sort_classes
 
 Held = TypeVar("Held")
@@ -42,8 +43,7 @@ class Roster(Settings):
 
 def split_roster(config: Config, data: Data, clients: Iterable[int], sites: list[int]) -> Roster:
     clients, train = list(clients), data.train
-    parts = split_rows(config.partition, train, len(clients), config.seed)
-    test_parts = split_alike(config.partition, train, parts, data.test, config.seed)
+    shares = Shares(config.model_copy(update={"clients": len(clients)}), data)
 
     def counts(examples: Examples, by_client: list[np.ndarray]) -> list[list[int]]:
         labels, classes = classes_of(examples, train), len(data.signature.classes) or TARGET_BINS
@@ -51,8 +51,8 @@ def split_roster(config: Config, data: Data, clients: Iterable[int], sites: list
 
     return Roster(
         clients=clients,
-        label_counts=counts(train, parts),
-        test_label_counts=counts(data.test, test_parts),
+        label_counts=counts(train, shares.train),
+        test_label_counts=counts(data.test, shares.held_out["test"]),
         signature=data.signature,
         validation_rows=len(data.validation),
         fingerprint=data.fingerprint,
@@ -61,7 +61,7 @@ def split_roster(config: Config, data: Data, clients: Iterable[int], sites: list
     )
 
 
-def agree_roster(nodes: Sequence[Introduction]) -> Roster:
+def agree_roster(nodes: Sequence[Introduction], is_private: bool) -> Roster:
     """Give sites with their own data one label order, or name the one that does not fit."""
     sites = {node.client: node.data for node in nodes if node.data}
     for node in nodes:
@@ -73,6 +73,8 @@ def agree_roster(nodes: Sequence[Introduction]) -> Roster:
     signature = _agree({client: site.signature for client, site in sites.items()})
 
     def reordered(own: Signature, counts: list[int]) -> list[int]:
+        if is_private:  # one count, of all rows
+            return counts
         by_name = dict(zip(own.classes, counts, strict=False))
         return [by_name.get(name, 0) for name in signature.classes] or counts
 

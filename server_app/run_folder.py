@@ -8,7 +8,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +21,7 @@ from conf.schema import Config
 from conf.validation import validate
 from server_app.checkpoint import Progress, load_checkpoint
 from server_app.roster import Roster
+from strategies.parts.privacy import KEY_BYTES
 from task.export import FORMAT_VERSION, TOKENIZER, check_format, unreadable
 from task.files import remove_partial_files, write_atomically, write_json
 
@@ -49,12 +50,14 @@ class StoredRun:
     roster: Roster
     run_id: str
     tokenizer: str | None
+    privacy_key: bytes = field(default=b"", repr=False)
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.checkpoint = self.path / "checkpoint.safetensors"
+        self.privacy_key = self.path / "privacy.key"
         self._metrics, self._summary = self.path / "metrics.jsonl", self.path / "summary.json"
 
     def holds_run(self) -> bool:
@@ -91,6 +94,8 @@ class RunFolder:
         self.write_roster(run.roster)
         if run.tokenizer:
             write_atomically(self.path / TOKENIZER, run.tokenizer)
+        if run.privacy_key:
+            write_atomically(self.privacy_key, run.privacy_key, mode=0o600)
         header = {
             "format_version": FORMAT_VERSION,
             "run_id": run.run_id,
@@ -102,6 +107,15 @@ class RunFolder:
         text = yaml.safe_dump(settings | header, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text)
         self._keep_metrics(last_round)
+
+    def key_for(self, config: Config) -> bytes:
+        """Return the secret behind private noise and cohorts: the folder's, or a new one."""
+        if config.privacy.noise is None:
+            return b""
+        key = self.privacy_key.read_bytes() if self.privacy_key.exists() else os.urandom(KEY_BYTES)
+        if len(key) < KEY_BYTES:
+            raise BadInputError(f"{self.privacy_key} must hold at least {KEY_BYTES} secret bytes")
+        return key
 
     def write_roster(self, roster: Roster) -> None:
         write_atomically(self.path / "partition.json", roster.model_dump_json() + "\n")
@@ -142,11 +156,14 @@ class RunFolder:
             "status": status,
             "reason": reason,
             "rounds": progress.round,
-            **dict.fromkeys(("test_accuracy", "test_f1")),
+            "has_global_model": progress.has_global_model,
+            **dict.fromkeys(("test_accuracy", "test_f1", "personal_accuracy", "weights_sha256")),
+            **({} if progress.epsilon is None else {"epsilon": progress.epsilon}),
             **progress.scores,
             **progress.totals,
-            "weights_sha256": checkpoint.weights.sha256() if checkpoint else None,
         }
+        if checkpoint and progress.has_global_model:
+            summary["weights_sha256"] = checkpoint.weights.sha256()
         write_json(self._summary, summary)
         return summary
 

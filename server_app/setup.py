@@ -1,28 +1,26 @@
 """Everything before the first round. Whatever is wrong with the input is found here."""
 
-import functools
 import logging
 import secrets
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from flwr.serverapp import Grid
 
 from conf.errors import BadInputError
-from conf.schema import Config, CustomModel, Regression
+from conf.schema import Config, CustomModel
 from server_app.discovery import discover
 from server_app.federation import Federation
+from server_app.planning import make_plan
 from server_app.roster import Roster, agree_roster, split_roster
 from server_app.run_folder import RunFolder, StoredRun
-from strategies.lookup import find_strategy
-from strategies.strategy import Plan, Strategy
+from strategies.composition import refuse_unfit
+from strategies.lookup import find_aggregator, find_strategy
+from strategies.plan import Plan
+from strategies.strategy import Strategy
 from task.data import Data, load_data
 from task.devices import pick_device
-from task.scoring import split_scores
-from task.sources.regression import distance_to_optimum
 from task.trainer import Trainer
-from task.weights import Weights
 
 log = logging.getLogger("undrift")
 
@@ -38,6 +36,7 @@ class Setup:
 def check_simulation(config: Config) -> Data:
     """Refuse what a simulation would, before any process is started for it."""
     find_strategy(config)
+    find_aggregator(config)
     pick_device(config.device)
     if config.out and not config.resume:
         RunFolder(config.out).refuse_if_taken()
@@ -54,7 +53,7 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     config = config.model_copy(update={"clients": len(nodes)})
     data = None
     if any(node.data for node in nodes.values()):
-        roster = agree_roster(list(nodes.values()))
+        roster = agree_roster(list(nodes.values()), config.privacy.is_on)
         tokenizer = next(node.data.tokenizer for node in nodes.values() if node.data)
         log.info("The sites keep their own data, so task.path and partition are not used")
     else:
@@ -82,28 +81,20 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
 
 def _assemble(grid: Grid, run: StoredRun, data: Data | None) -> Setup:
     config, roster = run.config, run.roster
-    _check_problem(roster)
+    run = replace(run, privacy_key=RunFolder(str(config.out)).key_for(config))
+    _check_problem(roster, has_counts=bool(data) or not config.privacy.is_on)
     # A deployment's server need not have the GPU that its sites train on.
     device = "auto" if roster.sites and config.device == "cuda" else config.device
     trainer = Trainer.for_run(config, roster.signature, device)
 
     if isinstance(config.model, CustomModel) and data:
         _try_model(trainer, data)
-    score = functools.partial(_score, config, trainer, data) if data else None
-    initial = trainer.layout.read()
-    plan = Plan(config.seed, config.fraction, roster.rows(), trainer.scoring, initial, score)
+    plan = make_plan(run, trainer, data)
     _refuse_impossible(config, roster, plan)
+    refuse_unfit(plan, bool(roster.sites), has_own_data=not data)
     strategy, settings = find_strategy(config)
     federation = Federation(grid, config, roster, run.run_id)
     return Setup(run, strategy(plan, settings), federation, trainer)
-
-
-def _score(config: Config, trainer: Trainer, data: Data, weights: Weights) -> dict[str, Any]:
-    tallies = {split: trainer.evaluate(weights, rows) for split, rows in data.held_out.items()}
-    scores = split_scores(trainer.scoring, tallies)
-    if isinstance(config.task, Regression):
-        scores["distance"] = distance_to_optimum(weights.trainable, data.train)
-    return scores
 
 
 def _try_model(trainer: Trainer, data: Data) -> None:
@@ -120,11 +111,11 @@ def _try_model(trainer: Trainer, data: Data) -> None:
         )
 
 
-def _check_problem(roster: Roster) -> None:
+def _check_problem(roster: Roster, has_counts: bool) -> None:
     classes = roster.signature.classes
     if not roster.signature.width:
         raise BadInputError("the data have no feature that holds anything")
-    if not classes:
+    if not classes or not has_counts:
         return
     trained, tested = np.sum(roster.label_counts, 0) > 0, np.sum(roster.test_label_counts, 0) > 0
     if trained.sum() < 2:

@@ -27,5 +27,5 @@ def draw_trouble(faults: Faults, seed: int, server_round: int, cohort: Sequence[
     lost = dict.fromkeys(order[:dropouts], "simulated dropout")
     if not faults.keep_stragglers:
         lost |= dict.fromkeys(slow, "simulated straggler")
-    lost.pop(order[-1], None)
+    lost.pop(order[-1] if order else -1, None)
     return Trouble(lost, sorted(slow))

@@ -2,22 +2,32 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from strategies.replies import SPLITS, tally_sections
+from conf.schema import Config
+from strategies.marks import Marks
+from strategies.parts.attacks import flip_labels
+from strategies.parts.masking import Masking
+from strategies.replies import Role
 from strategies.state_store import StateStore
-from strategies.wire import pack, unpack
+from strategies.uplink import Uplink
+from strategies.wire import pack, unpack, unpack_config
 from task.examples import Examples
 from task.files import Arrays, State
+from task.predictor import Predictor
+from task.scoring import Classification
 from task.sgd import Correction
+from task.shares import SPLITS
 from task.trainer import Trained, Trainer, Turn
 from task.weights import Weights
 
+GLOBAL = "global."
+"""Prefixes the global model's sections, where an evaluation also carries a client's own."""
 _OWN_BUFFERS = "own buffers"
 
 Instructions = Mapping[str, Any]
@@ -29,23 +39,39 @@ class Workbench:
     """What the runtime lends a client for one message."""
 
     client: int
-    seed: int
+    config: Config
+    roles: Mapping[str, Role]
     trainer: Trainer
     examples: Examples
-    held_out: Mapping[str, Examples]
-    """Its own `val` and `test` examples, if it evaluates."""
     store: StateStore
+    held_out: Mapping[str, Examples] = field(default_factory=dict)
+    """Its own `val` and `test` examples, if it is evaluating."""
+    is_silent: bool = False
+    """Whether privacy forbids it to send scores."""
+
+    @property
+    def seed(self) -> int:
+        return self.config.seed
 
 
 class Client(NumPyClient):
     """Loads the state, trains with the algorithm's correction, reports, and saves the state."""
 
+    is_personal: ClassVar[bool] = False
+    """Whether it has a predictor of its own, from `personalise`."""
+    shares_buffers: ClassVar[bool] = True
+
     state: State
     """Arrays and scalars kept between rounds. Empty until the client first sets any."""
+    received: Arrays
+    """The global weights' sections, or the strategy's `download`."""
     turn: Turn
 
     def __init__(self, bench: Workbench, settings: Any) -> None:
         self.bench, self.settings = bench, settings
+
+    def starting_weights(self, instructions: Instructions) -> Weights:
+        return Weights.from_sections(self.received)
 
     @abstractmethod
     def correction(self, instructions: Instructions) -> Correction:
@@ -55,49 +81,103 @@ class Client(NumPyClient):
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
         """Return the sections that the strategy's `sends` names, and update `self.state`."""
 
+    def settle(self, received: Arrays) -> None:
+        """Update `self.state` from the report as the server will read it, after any codec."""
+
+    def personalise(self, instructions: Instructions) -> Predictor:
+        """Return this client's predictor. Changes to `self.state` are not kept."""
+        start = self._start(instructions)
+        is_adapting = instructions["is_new"] or self.bench.config.personal.finetune
+        return Predictor([self.adapt(start) if is_adapting else start])
+
+    def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
+        """Train for `personal.epochs`."""
+        trainer, personal = self.bench.trainer, self.bench.config.personal
+        changes: dict[str, Any] = {"epochs": personal.epochs, "steps": None}
+        if personal.lr:
+            changes |= {"lr": personal.lr, "schedule": "constant"}
+        local = trainer.local.model_copy(update=changes)
+        correction = correction or Correction()
+        return trainer.train(start, self.bench.examples, self.turn, correction, local).weights
+
+    def train(self, start: Weights, correction: Correction | None = None) -> Trained:
+        """Train for one round."""
+        bench = self.bench
+        return bench.trainer.train(start, bench.examples, self.turn, correction or Correction())
+
+    def open(self, parameters: NDArrays, config: Mapping[str, Scalar]) -> Instructions:
+        """Take in a message, and load the state that it names."""
+        bench, work = self.bench, float(config.get("work", 1))
+        self.turn = Turn(bench.seed, int(config["round"]), bench.client, work)
+        self.received = unpack(parameters[0])
+        self.state = bench.store.load(int(config["state"]))
+        return unpack_config(config)
+
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        bench = self.bench
-        instructions: dict[str, Any] = {
-            key: unpack(value)[key] if isinstance(value, bytes) else value
-            for key, value in config.items()
-        }
-        self.turn = Turn(
-            bench.seed, int(config["round"]), bench.client, float(config.get("work", 1))
-        )
-        self.state = bench.store.load(int(config["state"]))
+        instructions, bench = self.open(parameters, config), self.bench
         bench.store.prune(accepted=int(config["state"]), before=self.turn.round)
+        if config.get("flip_labels") and isinstance(bench.trainer.scoring, Classification):
+            classes = len(bench.trainer.scoring.classes)
+            self.bench = replace(bench, examples=flip_labels(bench.examples, classes))
 
-        start = self._received(parameters)
         with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
-            correction = self.correction(instructions)
-            trained = bench.trainer.train(start, bench.examples, self.turn, correction)
-            sections = trained.weights.sections() | self.report(start, trained, instructions)
-        del sections["trainable"]
-        sections |= {"loss": np.array(trained.loss), "examples": np.array(trained.examples)}
+            start = self._start(instructions)
+            trained = self.train(start, self.correction(instructions))
+            report = trained.weights.sections() if self.shares_buffers else {}
+            report.pop("trainable", None)
+            report |= self.report(start, trained, instructions)
+            report |= {"loss": np.array(trained.loss), "examples": np.array(trained.examples)}
+            uplink = Uplink(bench.config, bench.roles, self.turn.round, bench.client)
+            sent, received = uplink.send(report, self.state)
+            self.settle(received)
 
         if bench.trainer.local.own_buffers and trained.weights.buffers.size:
             self.state[_OWN_BUFFERS] = trained.weights.buffers
         if self.state:
             bench.store.save(self.turn.round, self.state)
-        return [pack(sections)], len(bench.examples), {"saved": bool(self.state)}
+        if not bench.config.privacy.secure_aggregation:
+            return [pack(sent)], len(bench.examples), {"saved": bool(self.state)}
+        weight, limit = int(config["masking_weight"]), float(config["masking_range"])
+        vector = Masking(bench.config, bench.roles, start).flatten(sent, weight, limit)
+        # Flower rounds the vector at random, from NumPy's global generator.
+        np.random.seed(self.turn.stream("rounding").integers(2**32))
+        return [vector], weight, {"saved": bool(self.state)}
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
-        bench = self.bench
-        self.state = (
-            bench.store.load(int(config["state"])) if bench.trainer.local.own_buffers else {}
-        )
-        weights = self._received(parameters)
-        tallies = {
-            split: bench.trainer.evaluate(weights, bench.held_out[split]) for split in SPLITS
-        }
-        rows = sum(len(bench.held_out[split]) for split in SPLITS)
+        instructions, bench, marks = self.open(parameters, config), self.bench, Marks()
+        scoring, splits = bench.trainer.scoring, () if bench.is_silent else SPLITS
+        held_out = {split: rows for split in splits if len(rows := bench.held_out[split])}
+        outputs, shared = {}, None
+        if config["tally"]:
+            shared = self._global_predictor(instructions)
+            outputs = {split: shared.outputs(bench.trainer, held_out[split]) for split in held_out}
+            marks.tallies = dict.fromkeys(SPLITS, scoring.empty())
+            marks.tallies |= {s: scoring.tally(held_out[s].labels, outputs[s]) for s in held_out}
+        if config["own"] and len(bench.examples):
+            with np.errstate(over="ignore", invalid="ignore"):
+                own = self.personalise(instructions)
+            digest = own.sha256()
+            if shared is None or digest != shared.sha256():
+                outputs = {split: own.outputs(bench.trainer, held_out[split]) for split in held_out}
+            marks.own = {s: scoring.headline_of(held_out[s].labels, outputs[s]) for s in held_out}
+            marks.digest = b"" if bench.is_silent else digest
+            if config["keep"]:
+                bench.store.keep_predictor(self.turn.round, own)
+        count = sum(map(len, held_out.values())) if config["tally"] else 0
         # Flower's slot for a loss stays 0: the losses are in the tallies, which pool exactly.
-        return 0.0, rows, {"tallies": pack(tally_sections(tallies)).tobytes()}
+        return 0.0, count, {"tallies": marks.packed()}
 
-    def _received(self, parameters: NDArrays) -> Weights:
-        weights = Weights.from_sections(unpack(parameters[0]))
+    def _global_predictor(self, instructions: Instructions) -> Predictor:
+        if not self.is_personal:
+            return Predictor([self._start(instructions)])
+        return Predictor.from_sections(
+            {k.removeprefix(GLOBAL): v for k, v in self.received.items() if k.startswith(GLOBAL)}
+        )
+
+    def _start(self, instructions: Instructions) -> Weights:
+        weights = self.starting_weights(instructions)
         return weights._replace(buffers=self.state.get(_OWN_BUFFERS, weights.buffers))

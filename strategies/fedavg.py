@@ -11,9 +11,8 @@ import numpy as np
 
 from strategies.client import Client, Instructions
 from strategies.replies import Reply
-from strategies.strategy import Strategy
+from strategies.strategy import Strategy, weighted_mean
 from task.files import Arrays
-from task.metrics import weighted_sum
 from task.sgd import Correction
 from task.trainer import Trained
 from task.weights import Weights
@@ -29,6 +28,7 @@ class FedAvgClient(Client):
 
 class FedAvg(Strategy):
     client: ClassVar[type[Client]] = FedAvgClient
+    is_linear = True
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
-        return weighted_sum([r["update"] for r in replies], [r.cohort_share for r in replies])
+        return weighted_mean(replies, "update")

@@ -3,13 +3,21 @@
 client:  y <- y - lr * (g + mu * (y - x))
 """
 
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
 import numpy as np
 from flwr.common import Scalar
+from pydantic import Field
 
 from conf import schema
+from conf.errors import BadInputError
 from strategies.client import Instructions
 from strategies.fedavg import FedAvg, FedAvgClient
+from strategies.replies import Reply
 from task.sgd import Correction
+
+FALLS_TO_RELAX = 5
 
 
 class FedProxClient(FedAvgClient):
@@ -19,9 +27,44 @@ class FedProxClient(FedAvgClient):
 
 class FedProx(FedAvg):
     client = FedProxClient
+    is_linear = True
 
     class Settings(schema.Settings):
         mu: schema.NonNegative
+        schedule: Literal["constant", "rising", "adaptive"] = "constant"
+        mu_start: schema.NonNegative = 0.0
+        mu_step: schema.Positive = 0.1
+        ramp_rounds: Annotated[int, Field(ge=0)] = 0
+
+    @classmethod
+    def refuse(cls, config: schema.Config, settings: Any) -> None:
+        if _schedule(settings) == "adaptive" and config.privacy.noise:
+            raise BadInputError("an adaptive mu follows the loss, which privacy.noise withholds")
 
     def instructions(self, server_round: int) -> dict[str, Scalar | np.ndarray]:
-        return {"proximal_mu": self.settings.mu}
+        return {"proximal_mu": self._mu(server_round)}
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        if _schedule(self.settings) != "constant":
+            self.notes["mu"] = self._mu(self.round)
+        if _schedule(self.settings) == "adaptive":
+            loss = sum(reply.cohort_share * float(reply["loss"]) for reply in replies)
+            last = self.state.get("loss", loss)
+            falls = self.state.get("falls", 0) + 1 if loss < last else 0
+            change = (loss > last) - (falls == FALLS_TO_RELAX)
+            mu = max(0.0, self._mu(self.round) + change * self.settings.mu_step)
+            self.state |= {"mu": mu, "loss": loss, "falls": falls % FALLS_TO_RELAX}
+        return super().aggregate(replies)
+
+    def _mu(self, server_round: int) -> float:
+        settings = self.settings
+        if _schedule(settings) == "adaptive":
+            return float(self.state.get("mu", settings.mu_start))
+        if _schedule(settings) == "rising" and server_round < settings.ramp_rounds:
+            done = (server_round - 1) / (settings.ramp_rounds - 1)
+            return float(settings.mu_start + done * (settings.mu - settings.mu_start))
+        return float(settings.mu)
+
+
+def _schedule(settings: Any) -> str:
+    return getattr(settings, "schedule", "constant")  # a subclass may bring its own Settings

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
-from flwr.common import EvaluateRes, FitRes
 
-from strategies.wire import MalformedError, from_parameters, unpack
+from strategies.wire import MalformedError
 from task.files import Arrays
-from task.scoring import Scoring
-from task.weights import Weights
 
-SPLITS = ("val", "test")
+EVERYONE = -1
+"""The `client` of a reply that stands for a whole cohort."""
 
 
 class Role(Enum):
@@ -24,6 +22,11 @@ class Role(Enum):
     """A float32 value for each trainable weight, which is not part of the model."""
     STATISTIC = auto()
     """One float64."""
+    BUFFER = auto()
+    """float32 values that are never compressed, such as running statistics."""
+
+
+DIRECTIONS = (Role.UPDATE, Role.VARIATE)
 
 
 class NotFiniteError(MalformedError):
@@ -35,7 +38,7 @@ class Reply:
     """An accepted reply."""
 
     client: int
-    sections: Arrays
+    sections: Mapping[str, np.ndarray]
     cohort_share: float
     """The client's share of the examples behind this round's accepted replies."""
     population_share: float
@@ -45,48 +48,24 @@ class Reply:
         return self.sections[name]
 
 
-def read_fit(result: FitRes, roles: Mapping[str, Role], weights: Weights, rows: int) -> Arrays:
-    """Return the sections of a sound reply from a client that holds `rows` examples."""
-    if result.num_examples != rows:
-        raise MalformedError(f"claims {result.num_examples} examples, but holds {rows}")
-    scalar = np.zeros(())
-    expected = {
-        name: scalar if role is Role.STATISTIC else weights.trainable
-        for name, role in roles.items()
-    }
-    expected |= weights.sections() | {"loss": scalar, "examples": np.zeros((), np.int64)}
-    del expected["trainable"]
-    sections = _check(from_parameters(result.parameters), expected)
-    if sections["examples"] < 1:
-        raise MalformedError(f"claims to have trained on {sections['examples']} examples")
-    return sections
+def like(size: int, dtype: type[np.generic] = np.float32) -> np.ndarray:
+    """Return a vector that takes no memory, to say what a section must look like."""
+    return np.broadcast_to(dtype(0), size)
 
 
-def tally_sections(tallies: Mapping[str, Arrays]) -> Arrays:
-    return {f"{split}.{name}": tallies[split][name] for split in SPLITS for name in tallies[split]}
-
-
-def read_tallies(result: EvaluateRes, scoring: Scoring) -> dict[str, Arrays]:
-    packed, empty = result.metrics.get("tallies"), scoring.empty()
-    if not isinstance(packed, bytes):
-        raise MalformedError("no counts")
-    sections = _check(unpack(packed), tally_sections(dict.fromkeys(SPLITS, empty)))
-    tallies = {split: {name: sections[f"{split}.{name}"] for name in empty} for split in SPLITS}
-    rows = [scoring.rows(tally) for tally in tallies.values()]
-    if None in rows or sum(filter(None, rows)) != result.num_examples:
-        raise MalformedError("impossible counts")
-    return tallies
-
-
-def _check(sections: Arrays, expected: Arrays) -> Arrays:
+def check_shapes(sections: Arrays, expected: Arrays) -> Arrays:
     if sections.keys() != expected.keys():
         raise MalformedError(f"has sections {sorted(sections)}, not {sorted(expected)}")
     for name, array in sections.items():
-        like = expected[name]
-        if (array.shape, array.dtype) != (like.shape, like.dtype):
+        model = expected[name]
+        if (array.shape, array.dtype) != (model.shape, model.dtype):
             raise MalformedError(
-                f"{name} is {array.dtype}{list(array.shape)}, not {like.dtype}{list(like.shape)}"
+                f"{name} is {array.dtype}{list(array.shape)}, not {model.dtype}{list(model.shape)}"
             )
+    return sections
+
+
+def check_finite(sections: Mapping[str, np.ndarray]) -> None:
+    for name, array in sections.items():
         if not np.isfinite(array).all():
             raise NotFiniteError(f"{name} is not finite")
-    return sections

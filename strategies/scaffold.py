@@ -7,6 +7,9 @@ server:  x as in FedAvg;  c <- c + sum of population_share * (c_i' - c_i)
 
 For plain SGD `reach` is the paper's steps * lr. With momentum it is the distance that those
 steps really cover along a unit gradient, which keeps c_i a mean of the client's gradients.
+
+A robust rule's errors would pile up in that sum and move the fixed point. So under one, clients
+send c_i' - c, and the server's c follows the rule's estimate of the c_i' themselves.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,19 +33,28 @@ class ScaffoldClient(Client):
     def correction(self, instructions: Instructions) -> Correction:
         return Correction(offset=instructions["variate"] - self.state.get("variate", 0))
 
+    def variate_change(self, start: Weights, trained: Trained, server: np.ndarray) -> np.ndarray:
+        if self.settings.option == 2:
+            return trained.update / -trained.reach - server
+        gradient = self.bench.trainer.gradient(start, self.bench.examples, self.turn)
+        change: np.ndarray = gradient - self.state.get("variate", 0)
+        return change
+
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
-        variate = self.state.get("variate", 0)
-        if self.settings.option == 1:
-            change = self.bench.trainer.gradient(start, self.bench.examples, self.turn) - variate
-        else:
-            change = trained.update / -trained.reach - instructions["variate"]
-        self.state["variate"] = variate + change
+        own, server = self.state.get("variate", 0), instructions["variate"]
+        change = self.variate_change(start, trained, server)
+        self._base = own
+        if self.bench.config.is_robust:
+            self._base, change = server, own + change - server
         return {"update": trained.update, "variate_change": change}
+
+    def settle(self, received: Arrays) -> None:
+        self.state["variate"] = self._base + received["variate_change"]
 
 
 class Scaffold(FedAvg):
-    client = ScaffoldClient
-    needs_sgd = True
+    client: ClassVar[type[Client]] = ScaffoldClient
+    needs_sgd = is_linear = True
     sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "variate_change": Role.VARIATE}
 
     class Settings(schema.Settings):
@@ -55,8 +67,11 @@ class Scaffold(FedAvg):
         return {"variate": self.state["variate"]}
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
-        # Shares of everyone, not of the cohort: c stays the weighted sum of all the c_i.
-        shares = [reply.population_share for reply in replies]
-        change = weighted_sum([reply["variate_change"] for reply in replies], shares)
-        self.state["variate"] = (self.state["variate"] + change).astype(np.float32)
+        self.state["variate"] = (self.state["variate"] + variate_step(replies)).astype(np.float32)
         return super().aggregate(replies)
+
+
+def variate_step(replies: Sequence[Reply]) -> np.ndarray:
+    """Shares of everyone, not of the cohort: c stays the weighted sum of all the c_i."""
+    changes = (reply["variate_change"] for reply in replies)
+    return weighted_sum(changes, [reply.population_share for reply in replies])

@@ -6,7 +6,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from conf.errors import RunFailedError
+from task.export import PREDICTOR
 from task.files import State, load_state, remove_partial_files, save_state
+from task.predictor import Predictor
 
 
 class StateLostError(RunFailedError):
@@ -30,6 +32,14 @@ class StateStore:
 
     def save(self, version: int, state: State) -> None:
         save_state(self._path(version), state)
+
+    def keep_predictor(self, server_round: int, predictor: Predictor) -> None:
+        save_state(self.folder / PREDICTOR, predictor.sections() | {"round": server_round})
+
+    def predictor(self, server_round: int) -> Predictor | None:
+        """Return the predictor that the last evaluation left, if that was of this round."""
+        stored = load_state(self.folder / PREDICTOR) if (self.folder / PREDICTOR).exists() else {}
+        return Predictor.from_sections(stored) if stored.get("round") == server_round else None
 
     def prune(self, accepted: int, before: int) -> None:
         """Delete the versions before round `before`, but for the accepted one.

@@ -1,74 +1,92 @@
 """The server half of every algorithm. Flower's types and the checking of replies end here."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import flwr.server.strategy
 import numpy as np
-from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
+from flwr.common import FitIns, FitRes, Parameters, Scalar, parameters_to_ndarrays
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from conf import schema
-from strategies.client import Client
-from strategies.replies import SPLITS, Reply, Role, read_fit, read_tallies
-from strategies.wire import MalformedError, from_parameters, pack, to_parameters
-from task.files import State
+from strategies.evaluation import Evaluating
+from strategies.parts.attacks import draw_attackers, forge
+from strategies.parts.masking import Masking, masking_range
+from strategies.parts.server_opt import server_step
+from strategies.plan import Plan
+from strategies.pooling import pool
+from strategies.replies import DIRECTIONS, EVERYONE, Reply, Role, like
+from strategies.uplink import Uplink
+from strategies.wire import MalformedError, from_parameters, pack_config, to_parameters
+from task.files import Arrays, State
 from task.metrics import drift, weighted_sum
-from task.scoring import Scoring, split_scores
 from task.seeds import stream
 from task.weights import Weights
 
-
-@dataclass(frozen=True)
-class Plan:
-    """What a strategy knows of its run."""
-
-    seed: int
-    fraction: float
-    rows: Mapping[int, int]
-    """Training examples by client id, in id order."""
-    scoring: Scoring
-    initial: Weights
-    score: Callable[[Weights], dict[str, Any]] | None = None
-    """Scores weights on the server's data. Without it the clients evaluate."""
-
-    @property
-    def cohort_size(self) -> int:
-        return max(1, round(self.fraction * sum(rows > 0 for rows in self.rows.values())))
+Results = list[tuple[ClientProxy, FitRes]]
 
 
-class Strategy(flwr.server.strategy.Strategy):
+class Strategy(Evaluating):
     """Samples, instructs and checks clients. A client proxy's `cid` is its partition id."""
 
-    client: ClassVar[type[Client]]
     sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE}
     """The sections of a client's report. Buffers, loss and count are added for it."""
 
     needs_sgd: ClassVar[bool] = False
     """Whether its mathematics holds only for SGD's steps."""
 
+    needs_everyone: ClassVar[bool] = False
+    """Whether every client must take part in every round."""
+
+    is_linear: ClassVar[bool] = False
+    """Whether `aggregate` reads replies only through sums weighted by their shares.
+
+    Then one pooled reply can stand for a cohort, as robust rules and privacy need.
+    """
+
+    weighs_equally: ClassVar[bool] = False
+    """Whether shares count clients instead of examples."""
+
+    refuses: ClassVar[Mapping[str, str]] = {}
+    """Why it is unsound with an `aggregator`, `server_opt`, `codec` or `privacy.noise`."""
+
     Settings: ClassVar[type[schema.Settings]] = schema.Settings
     """The keys below `strategy.`, with their types and ranges."""
+
+    def __init_subclass__(cls) -> None:
+        if "aggregate" in vars(cls) and "is_linear" not in vars(cls):
+            cls.is_linear = False  # a parent's promise says nothing of new code
 
     def __init__(self, plan: Plan, settings: Any) -> None:
         self.plan, self.settings = plan, settings
         self.weights = plan.initial
         self.accepted: list[Reply] = []
         self.rejected: dict[int, MalformedError] = {}
-        self._active = np.array([client for client, rows in plan.rows.items() if rows])
-        self._all_rows = sum(plan.rows.values())
+        self.notes: dict[str, Any] = {}
+        """Figures that `aggregate` wants in the round's line of metrics.jsonl."""
+        self.moments: Arrays = {}
+        """The server optimiser's."""
+        self.round = 0
+        self._active = np.array(plan.active)
+        self._total_weight = sum(map(self.weight_of, plan.active))
+        self._attackers = draw_attackers(plan.config.attack, plan.seed, plan.active)
         self.forget()
+
+    @classmethod
+    def refuse(cls, config: schema.Config, settings: Any) -> None:
+        """Raise `BadInputError` for settings that the algorithm cannot serve."""
 
     def initial_state(self) -> State:
         """Return the arrays and scalars that `self.state` starts with."""
         return {}
 
-    def instructions(self, server_round: int) -> dict[str, Scalar | np.ndarray]:
-        """Return the algorithm's part of the fit config."""
-        return {}
+    def size(self, section: str) -> int:
+        """Return how many values a section of this round's reports has."""
+        return len(self.weights.trainable)
+
+    def check(self, sections: Mapping[str, np.ndarray]) -> None:
+        """Raise `MalformedError` for a report whose shapes are right and values impossible."""
 
     @abstractmethod
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
@@ -81,8 +99,13 @@ class Strategy(flwr.server.strategy.Strategy):
         """The last round in which each client's state was accepted."""
 
     def cohort(self, server_round: int) -> list[int]:
+        if self.plan.privacy:
+            return self.plan.privacy.cohort(server_round)
         random = stream(self.plan.seed, "cohort", server_round)
         return sorted(random.choice(self._active, self.plan.cohort_size, replace=False).tolist())
+
+    def weight_of(self, client: int) -> int:
+        return 1 if self.weighs_equally or self.plan.privacy else self.plan.rows[client]
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         return to_parameters(self.weights.sections())
@@ -90,93 +113,135 @@ class Strategy(flwr.server.strategy.Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        self.accepted = []  # frees the last round's replies before the next arrive
-        config: dict[str, Scalar] = {"round": server_round}
-        for key, value in self.instructions(server_round).items():
-            config[key] = pack({key: value}).tobytes() if isinstance(value, np.ndarray) else value
-        present = client_manager.all()
-        return [
-            (present[str(c)], FitIns(parameters, config | {"state": self.versions.get(c, 0)}))
-            for c in self.cohort(server_round)
-            if str(c) in present
-        ]
+        self.accepted, self.round = [], server_round  # frees replies before the next arrive
+        config, present, instructions = self.plan.config, client_manager.all(), []
+        shared = {"round": server_round, **pack_config(self.instructions(server_round))}
+        if config.privacy.secure_aggregation:
+            shared["masking_range"] = masking_range(config, self.weights)
+        for client in self.cohort(server_round):
+            if str(client) not in present:
+                continue
+            own = shared | {"state": self.versions.get(client, 0)}
+            if config.privacy.secure_aggregation:
+                own["masking_weight"] = self.weight_of(client)
+            if client in self._attackers and isinstance(config.attack, schema.LabelFlip):
+                own["flip_labels"] = True
+            sections = self.download(server_round, client)
+            sent = parameters if sections is None else to_parameters(sections)
+            instructions.append((present[str(client)], FitIns(sent, own)))
+        return instructions
 
     def aggregate_fit(
         self,
         server_round: int,
-        results: list[tuple[ClientProxy, FitRes]],
+        results: Results,
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        replies = self.accepted = self._accept(server_round, results)
-        if not replies:
-            return None, {}
-        shares = [reply.cohort_share for reply in replies]
-        _, buffers, counters = self.weights
-        if buffers.size:
-            buffers = weighted_sum([r["buffers"] for r in replies], shares).astype(np.float32)
-        if counters.size:
-            counters = np.max([reply["counters"] for reply in replies], axis=0)
+        plan, self.round, self.notes = self.plan, server_round, {}
         with np.errstate(over="ignore", invalid="ignore"):  # the round loop reports divergence
-            trainable = (self.weights.trainable + self.aggregate(replies)).astype(np.float32)
-        self.weights = Weights(trainable, buffers, counters)
+            replies = self.accepted = self._accept(results)
+            if len(replies) < plan.aggregator.fewest and not plan.privacy:
+                return None, {}
+            pooled = self._pooled(replies)
+            step = server_step(plan.config.server_opt, self.moments, self.aggregate(pooled))
+            trainable = (self.weights.trainable + step).astype(np.float32)
+            _, buffers, counters = self.weights
+            if buffers.size and self.client.shares_buffers:
+                buffers = self.merge_buffers(pooled).astype(np.float32)
+            if counters.size and self.client.shares_buffers:
+                counters = np.max([reply["counters"] for reply in replies], axis=0)
+            self.weights = Weights(trainable, buffers, counters)
+            return to_parameters(self.weights.sections()), self._figures(replies) | self.notes
 
-        metrics: dict[str, Scalar] = {
-            "train_loss": sum(reply.cohort_share * float(reply["loss"]) for reply in replies),
-            "examples": sum(int(reply["examples"]) for reply in replies),
+    def merge_buffers(self, replies: Sequence[Reply]) -> np.ndarray:
+        return weighted_mean(replies, "buffers")
+
+    def expected(self) -> Arrays:
+        """Return what each section of a report must look like."""
+        scalar = np.zeros(())
+        sections = {
+            name: scalar if role is Role.STATISTIC else like(self.size(name))
+            for name, role in self.sends.items()
         }
-        if "update" in self.sends:
-            metrics |= drift([reply["update"] for reply in replies], shares)
-        return to_parameters(self.weights.sections()), metrics
+        if self.plan.privacy:
+            return sections
+        if self.client.shares_buffers:
+            sections |= {n: v for n, v in self.weights.sections().items() if n != "trainable"}
+        return sections | {"loss": scalar, "examples": np.zeros((), np.int64)}
 
-    def _accept(self, server_round: int, results: list[tuple[ClientProxy, FitRes]]) -> list[Reply]:
-        rows, sound = self.plan.rows, {}
-        self.rejected = {}
-        for client, result in sorted({int(proxy.cid): res for proxy, res in results}.items()):
-            try:
-                sound[client] = read_fit(result, self.sends, self.weights, rows[client])
-            except MalformedError as error:
-                self.rejected[client] = error.with_traceback(None)
-                continue
-            if result.metrics.get("saved"):
-                self.versions[client] = server_round
+    def _accept(self, results: Results) -> list[Reply]:
+        config, self.rejected = self.plan.config, {}
+        by_client = dict(sorted({int(proxy.cid): res for proxy, res in results}.items()))
+        sound = (self._unmask if config.privacy.secure_aggregation else self._read)(by_client)
+        for client in sound:
+            if by_client[client].metrics.get("saved"):
+                self.versions[client] = self.round
             else:
                 self.versions.pop(client, None)
-        total = sum(rows[client] for client in sound)
-        return [
-            Reply(client, sections, rows[client] / total, rows[client] / self._all_rows)
-            for client, sections in sound.items()
+        weights = {client: self.weight_of(client) for client in sound}
+        total = sum(weights.values())
+        replies = [
+            Reply(c, sound[c], w / total, w / self._total_weight) for c, w in weights.items()
         ]
+        if not isinstance(config.attack, schema.UpdateAttack):
+            return replies
+        present = self._attackers & sound.keys()
+        attackers = {c: stream(config.seed, "attack", self.round, c) for c in present}
+        names = [n for n, role in self.sends.items() if role in DIRECTIONS and self.size(n)]
+        return forge(config.attack, attackers, replies, names)
 
-    def evaluate(
-        self, server_round: int, parameters: Parameters
-    ) -> tuple[float, dict[str, Scalar]] | None:
-        if self.plan.score is None:
-            return None
-        scores = self.plan.score(Weights.from_sections(from_parameters(parameters)))
-        return scores.get("test_loss", 0.0), dict(scores)
-
-    def configure_evaluate(
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        proxies = [] if self.plan.score else client_manager.all().values()
-        return [
-            (proxy, EvaluateIns(parameters, {"state": self.versions.get(int(proxy.cid), 0)}))
-            for proxy in proxies
-        ]
-
-    def aggregate_evaluate(
-        self,
-        server_round: int,
-        results: list[tuple[ClientProxy, EvaluateRes]],
-        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
-    ) -> tuple[float | None, dict[str, Scalar]]:
-        scoring, self.rejected = self.plan.scoring, {}
-        pooled = {split: scoring.empty() for split in SPLITS}
-        for client, result in sorted({int(proxy.cid): res for proxy, res in results}.items()):
+    def _read(self, results: Mapping[int, FitRes]) -> dict[int, Mapping[str, np.ndarray]]:
+        sound, expected = {}, self.expected()
+        for client, result in results.items():
             try:
-                for split, tally in read_tallies(result, scoring).items():
-                    pooled[split] = {name: pooled[split][name] + tally[name] for name in tally}
+                if result.num_examples != (rows := self.plan.rows[client]):
+                    raise MalformedError(f"claims {result.num_examples} examples, but holds {rows}")
+                uplink = Uplink(self.plan.config, self.sends, self.round, client)
+                sections = uplink.receive(from_parameters(result.parameters), expected)
+                self.check(sections)
+                sound[client] = sections
             except MalformedError as error:
-                self.rejected[client] = error
-        scores = split_scores(scoring, pooled)
-        return scores.get("test_loss"), scores
+                self.rejected[client] = error.with_traceback(None)
+        return sound
+
+    def _unmask(self, results: Mapping[int, FitRes]) -> dict[int, Mapping[str, np.ndarray]]:
+        """SecAgg+ gives every result the cohort's mean, so sums by share come out as without it."""
+        if not results:
+            return {}
+        config, mean = self.plan.config, next(iter(results.values())).parameters
+        report = Masking(config, self.sends, self.weights).restore(
+            parameters_to_ndarrays(mean)[0],
+            self.expected(),
+            [self.weight_of(client) for client in results],
+            masking_range(config, self.weights),
+        )
+        return dict.fromkeys(results, report)
+
+    def _pooled(self, replies: list[Reply]) -> list[Reply]:
+        plan = self.plan
+        if plan.privacy:
+            updates = [reply["update"] for reply in replies]
+            mean = plan.privacy.release(updates, self.size("update"), self.round)
+            return [Reply(EVERYONE, {"update": mean}, 1.0, plan.fraction)]
+        if not plan.config.is_robust:
+            return replies
+        pooled, self.notes = pool(plan.aggregator, replies, self.sends)
+        return [pooled]
+
+    def _figures(self, replies: Sequence[Reply]) -> dict[str, Any]:
+        if self.plan.privacy:
+            return {"train_loss": None, "epsilon": self.plan.privacy.epsilon(self.round)}
+        figures: dict[str, Any] = {
+            "train_loss": sum(reply.cohort_share * float(reply["loss"]) for reply in replies),
+            "examples": round(sum(float(reply["examples"]) for reply in replies)),
+        }
+        if self._attackers:
+            figures["attackers"] = [r.client for r in replies if r.client in self._attackers]
+        if "update" in self.sends and not self.plan.config.privacy.secure_aggregation:
+            figures |= drift((r["update"] for r in replies), (r.cohort_share for r in replies))
+        return figures
+
+
+def weighted_mean(replies: Sequence[Reply], section: str) -> np.ndarray:
+    """Return a section's mean by cohort share."""
+    return weighted_sum((r[section] for r in replies), (r.cohort_share for r in replies))

@@ -7,14 +7,17 @@ section on an 8-byte boundary. Unlike safetensors, unpacking copies nothing.
 import json
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from flwr.app import RecordDict
 from flwr.common import (
     EvaluateIns,
     EvaluateRes,
     FitIns,
     FitRes,
     Parameters,
+    Scalar,
     ndarrays_to_parameters,
 )
 
@@ -58,6 +61,18 @@ def unpack(packed: np.ndarray | bytes) -> Arrays:
     return sections
 
 
+def pack_config(values: Mapping[str, Scalar | np.ndarray]) -> dict[str, Scalar]:
+    """Turn arrays into bytes, which a fit config can hold."""
+    return {
+        key: pack({key: value}).tobytes() if isinstance(value, np.ndarray) else value
+        for key, value in values.items()
+    }
+
+
+def unpack_config(config: Mapping[str, Scalar]) -> dict[str, Any]:
+    return {k: unpack(v)[k] if isinstance(v, bytes) else v for k, v in config.items()}
+
+
 def to_parameters(sections: Mapping[str, np.ndarray]) -> Parameters:
     return ndarrays_to_parameters([pack(sections)])
 
@@ -74,7 +89,21 @@ def payload_bytes(message: FitIns | FitRes | EvaluateIns | EvaluateRes) -> int:
     """Count the arrays and the config or metrics, but not Flower's framing."""
     arrays = [] if isinstance(message, EvaluateRes) else message.parameters.tensors
     record = message.config if isinstance(message, FitIns | EvaluateIns) else message.metrics
-    return sum(map(len, arrays)) + sum(
-        len(key) + (len(value) if isinstance(value, bytes | str) else _NUMBER_BYTES)
-        for key, value in record.items()
-    )
+    return sum(map(len, arrays)) + _entry_bytes(record)
+
+
+def record_bytes(content: RecordDict) -> int:
+    """Count as `payload_bytes` does, for a message of secure aggregation."""
+    arrays = (array for record in content.array_records.values() for array in record.values())
+    records = (record for name, record in content.config_records.items() if "status" not in name)
+    return sum(len(array.data) for array in arrays) + sum(map(_entry_bytes, records))
+
+
+def _entry_bytes(record: Mapping[str, Any]) -> int:
+    return sum(len(key) + _value_bytes(value) for key, value in record.items())
+
+
+def _value_bytes(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_value_bytes, value))
+    return len(value) if isinstance(value, bytes | str) else _NUMBER_BYTES

@@ -11,12 +11,14 @@ from torch import nn
 from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import validate
-from task.files import write_atomically, write_json
+from task.files import load_state, save_state, write_atomically, write_json
 from task.models import build_model
+from task.predictor import Predictor
 from task.signature import Signature
 
 FORMAT_VERSION = 1
 TOKENIZER = "tokenizer.json"
+PREDICTOR = "predictor.safetensors"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Exported:
     config: Config
     signature: Signature
     tokenizer: str | None
+    predictor: Predictor | None = None
+    """What predicts, if that is not `model` as it stands."""
+    has_model: bool = True
+    """False where the strategy has no global model, so that `model` is only the initial one."""
 
 
 def export_model(folder: Path, exported: Exported) -> None:
@@ -35,15 +41,21 @@ def export_model(folder: Path, exported: Exported) -> None:
         "config": exported.config.model_dump() | {"out": None, "resume": None},
         "signature": exported.signature.model_dump(),
         "architecture": getattr(exported.model, "architecture", None),
+        "has_model": exported.has_model,
     }
+    if exported.predictor:
+        save_state(folder / PREDICTOR, exported.predictor.sections())
+    else:
+        (folder / PREDICTOR).unlink(missing_ok=True)
     write_json(folder / "model.json", description)
-    # Copies, because safetensors refuses tied weights that share memory.
-    tensors = {n: t.cpu().contiguous().clone() for n, t in exported.model.state_dict().items()}
-    write_atomically(folder / "model.safetensors", safetensors.torch.save(tensors))
+    if exported.has_model:
+        # Copies, because safetensors refuses tied weights that share memory.
+        tensors = {n: t.cpu().contiguous().clone() for n, t in exported.model.state_dict().items()}
+        write_atomically(folder / "model.safetensors", safetensors.torch.save(tensors))
 
 
 def import_model(folder: Path) -> Exported:
-    if not (folder / "model.safetensors").is_file():
+    if not (folder / "model.json").is_file():
         raise BadInputError(f"{folder} holds no finished model: it has no model.safetensors")
     try:
         description = json.loads((folder / "model.json").read_bytes())
@@ -52,12 +64,16 @@ def import_model(folder: Path) -> Exported:
             validate(Config, description["config"]),
             Signature(**description["signature"]),
         )
-        model = build_model(config, signature, description["architecture"])
-        model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+        has_model = description.get("has_model", True)
+        model = build_model(config, signature, description["architecture"] if has_model else None)
+        if has_model:
+            model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
         tokenizer = (folder / TOKENIZER).read_text("utf-8") if signature.encoding else None
+        is_mixed = (folder / PREDICTOR).exists()
+        predictor = Predictor.from_sections(load_state(folder / PREDICTOR)) if is_mixed else None
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise unreadable(folder, error) from None
-    return Exported(model, config, signature, tokenizer)
+    return Exported(model, config, signature, tokenizer, predictor, has_model)
 
 
 def check_format(folder: Path, version: object) -> None:

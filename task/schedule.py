@@ -19,8 +19,11 @@ def learning_rate(local: Local, server_round: int) -> float:
 
 def step_count(local: Local, rows: int, work: float = 1.0) -> int:
     """Return the optimiser steps of a client that does the share `work` of its round."""
-    per_epoch = math.ceil(rows / (local.batch_size * local.accumulate))
-    return max(1, round(work * (local.steps or per_epoch * (local.epochs or 1))))
+    return max(1, round(work * (local.steps or epoch_steps(local, rows) * (local.epochs or 1))))
+
+
+def epoch_steps(local: Local, rows: int) -> int:
+    return math.ceil(rows / (local.batch_size * local.accumulate))
 
 
 def step_rows(local: Local, rows: int, random: np.random.Generator) -> Iterator[np.ndarray]:

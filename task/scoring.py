@@ -1,8 +1,8 @@
 """Losses, and scores that follow from sums, so adding sites' tallies gives the pooled scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ class Classification:
     classes: Sequence[str]
     weights: Tensor | None = None
     """Of each class in the training loss."""
+    headline: ClassVar[str] = "accuracy"
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.weights is None:
@@ -30,6 +31,9 @@ class Classification:
         # Over the batch size, not the batch's weights, which would cancel in a one-class batch.
         weights = self.weights.to(logits.device)
         return nn.functional.cross_entropy(logits, labels, weights, reduction="sum") / len(labels)
+
+    def headline_of(self, labels: np.ndarray, logits: np.ndarray) -> float:
+        return float(np.mean(logits.argmax(1) == labels))
 
     def empty(self) -> Arrays:
         count = len(self.classes)
@@ -93,9 +97,13 @@ class NumberPrediction:
     shift: np.ndarray
     scale: np.ndarray
     """A prediction in the data's own units is `output * scale + shift`."""
+    headline: ClassVar[str] = "rmse"
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs - targets).square().sum() / (2 * len(targets))
+
+    def headline_of(self, labels: np.ndarray, logits: np.ndarray) -> float:
+        return float(np.sqrt(np.mean(((logits - labels) * self.scale) ** 2)))
 
     def empty(self) -> Arrays:
         # For each output, the sums of: 1, |error|, error², target and target².
@@ -135,6 +143,18 @@ def scoring_for(config: Config, signature: Signature, class_counts: Sequence[int
     return Classification(
         signature.classes, counts.sum() / (counts.count_nonzero() * counts.clamp(min=1))
     )
+
+
+def personal_scores(scoring: Scoring, own: Mapping[str, Mapping[int, float]]) -> dict[str, Any]:
+    """Summarise, for each split, the headline score of the clients that have rows in it."""
+    name, scores = scoring.headline, {}
+    for split, prefix in (("val", "val_"), ("test", "")):
+        if values := sorted(own[split].values(), reverse=name == "rmse"):
+            scores[f"{prefix}personal_{name}"] = float(np.mean(values))
+            scores[f"{prefix}personal_worst_tenth"] = float(
+                np.mean(values[: -(-len(values) // 10)])
+            )
+    return scores
 
 
 def split_scores(scoring: Scoring, tallies: dict[str, Arrays]) -> dict[str, Any]:

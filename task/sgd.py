@@ -1,6 +1,6 @@
 """The local optimiser: SGD with an algorithm's correction, lazy on embedding rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from task.stepping import Step
 from task.weights import Layout
 
 
@@ -20,6 +21,12 @@ class Correction:
     anchor: np.ndarray | None = None
     """None is the weights that training starts from."""
     offset: np.ndarray | None = None
+    step: Callable[[Step], None] | None = None
+    """For what those cannot say: a function that takes each step itself, in their place."""
+
+    def __post_init__(self) -> None:
+        if self.step and (self.pull or self.offset is not None):
+            raise ValueError("a Correction with a step of its own has no pull or offset")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The one local training loop, which every algorithm and engine uses."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -14,14 +15,14 @@ from task import schedule
 from task.adamw import AdamW
 from task.devices import pick_device
 from task.examples import Examples
-from task.files import Arrays
 from task.models import build_model
 from task.pixels import Pixels
-from task.scoring import Scoring, scoring_for
+from task.scoring import Classification, Scoring, scoring_for
 from task.seeds import stream
 from task.sgd import Correction, Rule, Sgd
 from task.signature import Signature
 from task.sources.regression import RIDGE
+from task.stepping import Gradients, Step
 from task.weights import Layout, Weights
 
 EVALUATION_BATCH = 64
@@ -59,6 +60,9 @@ class Trained:
 class Trainer:
     """Trains and scores any weights on one reusable model."""
 
+    build: Callable[[int | None, int], nn.Module]
+    """Makes the same kind of model with another number of classes, or from another draw."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -71,7 +75,9 @@ class Trainer:
         self._device = pick_device(device)
         self.model, self.scoring, self.local = model.to(self._device), scoring, local
         self.layout = Layout(self.model)
+        self.initial = self.layout.read()
         self._parameters = list(self.layout.trainable.values())
+        self._classifiers: dict[int, Trainer] = {}
         self._batch_norms = [
             m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)
         ]
@@ -93,7 +99,7 @@ class Trainer:
         task, local = config.task, config.local
         if isinstance(task, Regression):  # the penalty is part of that problem
             local = local.model_copy(update={"weight_decay": local.weight_decay + RIDGE})
-        return cls(
+        trainer = cls(
             build_model(config, signature) if model is None else model,
             local,
             scoring_for(config, signature, class_counts),
@@ -101,11 +107,33 @@ class Trainer:
             config.precision,
             Pixels(task.center, task.augment) if isinstance(task, Pictures) else None,
         )
+        trainer.build = functools.partial(_build_variant, config, signature)
+        return trainer
+
+    def with_classes(self, count: int) -> "Trainer":
+        """Return a trainer of the same kind of model, for `count` classes."""
+        if count not in self._classifiers:
+            scoring = Classification([str(number) for number in range(count)])
+            self._classifiers[count] = Trainer(
+                self.build(count, 0),
+                self.local,
+                scoring,
+                str(self._device),
+                self._precision,
+                self._pixels,
+            )
+        return self._classifiers[count]
 
     def train(
-        self, start: Weights, examples: Examples, turn: Turn, correction: Correction
+        self,
+        start: Weights,
+        examples: Examples,
+        turn: Turn,
+        correction: Correction,
+        local: Local | None = None,
     ) -> Trained:
-        local = self.local
+        """`local` replaces the run's length, rate and batches, for work outside a round."""
+        local = local or self.local
         rate = schedule.learning_rate(local, turn.round)
         rule = Rule(rate, local.momentum, local.weight_decay + correction.pull)
         steps = schedule.step_count(local, len(examples), turn.work)
@@ -113,24 +141,42 @@ class Trainer:
         total_loss, seen = torch.zeros((), dtype=torch.float64, device=self._device), 0
 
         self._begin(start, turn.stream("dropout"))
-        constant = _constant(correction, start)
-        context: AbstractContextManager[Sgd | AdamW]
-        if local.optimizer == "sgd":
-            context = Sgd(self.model, self.layout, rule, constant, steps)
-        else:
-            context = nullcontext(
-                AdamW(self.layout, rate, local.weight_decay, correction.pull, constant)
-            )
-        with context as optimiser:
+        with self._stepper(start, correction, rule, local, steps) as take_step:
             for rows in itertools.islice(batches, steps):
-                loss, gradients = self._step_gradients(examples, rows)
-                optimiser.step(gradients)
+                loss = take_step(functools.partial(self._step_gradients, examples, rows, local))
                 total_loss.add_(loss, alpha=len(rows))
                 seen += len(rows)
 
         end = self.layout.read()
         update = end.trainable - start.trainable
         return Trained(end, update, total_loss.item() / seen, seen, steps, rule.reach(steps))
+
+    @contextmanager
+    def _stepper(
+        self, start: Weights, correction: Correction, rule: Rule, local: Local, steps: int
+    ) -> Iterator[Callable[[Gradients], Tensor]]:
+        """Yield a function that takes one step on a batch's gradients, and returns its loss."""
+        if correction.step:
+            step = Step(self.layout, start.trainable, rule.rate, rule.momentum, local.weight_decay)
+            yield functools.partial(step.take, correction.step)
+            step.load(step.weights)
+            return
+        constant = _constant(correction, start)
+        context: AbstractContextManager[Sgd | AdamW]
+        if local.optimizer == "sgd":
+            context = Sgd(self.model, self.layout, rule, constant, steps)
+        else:
+            context = nullcontext(
+                AdamW(self.layout, rule.rate, local.weight_decay, correction.pull, constant)
+            )
+        with context as optimiser:
+
+            def take_step(gradients: Gradients) -> Tensor:
+                loss, values = gradients()
+                optimiser.step(values)
+                return loss
+
+            yield take_step
 
     def gradient(self, weights: Weights, examples: Examples, turn: Turn) -> np.ndarray:
         """Return the mean gradient over `examples`, clipped and decayed as training's are."""
@@ -140,7 +186,8 @@ class Trainer:
         order = turn.stream("gradient batches").permutation(len(examples))
         self._begin(weights, turn.stream("gradient dropout"))
         for rows in schedule.chunks(order, local.batch_size * local.accumulate):
-            for part, gradient in zip(parts, self._step_gradients(examples, rows)[1], strict=True):
+            _, gradients = self._step_gradients(examples, rows, local)
+            for part, gradient in zip(parts, gradients, strict=True):
                 part.add_(gradient.double(), alpha=len(rows) / len(examples))
         mean: np.ndarray = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
         mean += np.float32(local.weight_decay) * weights.trainable
@@ -155,10 +202,9 @@ class Trainer:
         batches = schedule.chunks(np.arange(len(examples)), EVALUATION_BATCH)
         return torch.cat([self._forward(examples.take(rows)) for rows in batches]).cpu().numpy()
 
-    def evaluate(self, weights: Weights, examples: Examples) -> Arrays:
-        if not len(examples):
-            return self.scoring.empty()
-        return self.scoring.tally(examples.labels, self.predict(weights, examples))
+    def mean_loss(self, weights: Weights, examples: Examples) -> float:
+        outputs = torch.from_numpy(self.predict(weights, examples))
+        return float(self.scoring.loss(outputs, torch.from_numpy(np.array(examples.labels))))
 
     def _begin(self, weights: Weights, random: np.random.Generator) -> None:
         self.layout.write(weights)
@@ -188,11 +234,13 @@ class Trainer:
             return nullcontext()
         return torch.autocast(self._device.type, _AUTOCAST[self._precision])
 
-    def _step_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
+    def _step_gradients(
+        self, examples: Examples, rows: np.ndarray, local: Local
+    ) -> tuple[Tensor, list[Tensor]]:
         """Return the mean loss over `rows` and its clipped gradient, a batch at a time."""
         losses: list[Tensor] = []
         total: list[Tensor] = []
-        for batch in schedule.chunks(rows, self.local.batch_size):
+        for batch in schedule.chunks(rows, local.batch_size):
             loss = self._loss(examples.take(batch))
             if len(batch) < len(rows):
                 loss = loss * (len(batch) / len(rows))
@@ -200,8 +248,8 @@ class Trainer:
             total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
             losses.append(loss.detach())
         total = [gradient.coalesce() if gradient.is_sparse else gradient for gradient in total]
-        if self.local.clip is not None:
-            factor = (self.local.clip / _norm(total)).clamp(max=1.0)
+        if local.clip is not None:
+            factor = (local.clip / _norm(total)).clamp(max=1.0)
             total = [(g * factor).coalesce() if g.is_sparse else g * factor for g in total]
         return sum(losses[1:], losses[0]), total
 
@@ -218,6 +266,15 @@ class Trainer:
             if scale <= 1 or _norm(gradients).isfinite():
                 return gradients
             scale /= 4
+
+
+def _build_variant(
+    config: Config, signature: Signature, classes: int | None, draw: int
+) -> nn.Module:
+    if classes:
+        names = [str(number) for number in range(classes)]
+        signature = signature.model_copy(update={"classes": names, "targets": []})
+    return build_model(config, signature, draw=draw)
 
 
 @contextmanager

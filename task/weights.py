@@ -1,6 +1,7 @@
 """A model's weights as flat vectors, with trainable weights and buffers told apart."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,16 +20,24 @@ class Weights(NamedTuple):
     counters: np.ndarray
     """int64, such as BatchNorm's batch count."""
 
-    def sections(self) -> dict[str, np.ndarray]:
-        return {name: vector for name, vector in self._asdict().items() if vector.size}
+    def sections(self, prefix: str = "") -> dict[str, np.ndarray]:
+        return {prefix + name: vector for name, vector in self._asdict().items() if vector.size}
 
     @classmethod
-    def from_sections(cls, sections: Mapping[str, np.ndarray]) -> "Weights":
+    def from_sections(cls, sections: Mapping[str, np.ndarray], prefix: str = "") -> "Weights":
         return cls(
-            sections["trainable"],
-            sections.get("buffers", np.empty(0, np.float32)),
-            sections.get("counters", np.empty(0, np.int64)),
+            sections[prefix + "trainable"],
+            sections.get(prefix + "buffers", np.empty(0, np.float32)),
+            sections.get(prefix + "counters", np.empty(0, np.int64)),
         )
+
+    def floats(self) -> np.ndarray:
+        """Return the trainable weights and then the float buffers, for mixing whole models."""
+        return np.concatenate([self.trainable, self.buffers])
+
+    def with_floats(self, floats: np.ndarray) -> "Weights":
+        trainable, buffers = np.split(np.asarray(floats, np.float32), [len(self.trainable)])
+        return Weights(trainable, buffers, self.counters)
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
@@ -45,6 +54,10 @@ class Layout:
         self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
         stored = model.state_dict().keys()
         self._buffer_names = [name for name, _ in model.named_buffers() if name in stored]
+        self.shapes = [tuple(weight.shape) for weight in self.trainable.values()]
+        layers = [name.rpartition(".")[0] for name in self.trainable]
+        self.body = sum(map(math.prod, self.shapes[: layers.index(layers[-1])]))
+        """How many trainable weights lie before the head, the last layer that the model lists."""
 
     def read(self) -> Weights:
         trainable, buffers, counters = self._tensors()

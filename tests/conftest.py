@@ -40,6 +40,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _work_in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut could tell
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from flwr.common import parameters_to_ndarrays
 from flwr.server import Server, SimpleClientManager
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from sklearn.datasets import load_digits
@@ -17,9 +18,9 @@ from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.resuming import config_for
 from strategies.client import Workbench
-from strategies.lookup import find_strategy
+from strategies.lookup import find_aggregator, find_strategy
+from strategies.plan import Plan
 from strategies.state_store import StateStore
-from strategies.strategy import Plan
 from task.data import load_data
 from task.examples import Examples
 from task.trainer import Trainer
@@ -59,6 +60,19 @@ def two_layers():
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
 
 
+Q2 = [quadratic(1, 0), quadratic(3, 1)]
+UNEQUAL = [regression(seed, rows, shift=seed / 2) for seed, rows in enumerate([5, 40, 17, 9, 23])]
+
+
+def full_gradient(model, examples):
+    loss = half_squared_error(model(torch.tensor(examples.inputs)), torch.tensor(examples.labels))
+    return torch.cat([g.ravel() for g in torch.autograd.grad(loss, [*model.parameters()])]).numpy()
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+
+
 class _DirectProxy(GridClientProxy):
     def __init__(self, client_id, make_client):
         super().__init__(client_id, None, 0)
@@ -73,20 +87,23 @@ class Toy:
 
     count = 0
 
-    def __init__(self, settings, clients, model=None, loss=half_squared_error):
+    def __init__(self, settings, clients, model=None, loss=half_squared_error, build=None, **plan):
         Toy.count += 1
-        self.folder, self.round = Path(f"toy-{Toy.count}"), 0
-        config = compose(settings.split())
+        self.folder, self.round = Path(f"toy-{Toy.count}").resolve(), 0
+        self.config = config = compose([*settings.split(), f"out={self.folder}"])
         self.trainer = Trainer(model or one_weight(), config.local, with_loss(loss))
+        self.trainer.build = build
         kind, own = find_strategy(config)
+        self.clients = clients = list(clients)
         self.rows = {n: len(examples) for n, examples in enumerate(clients)}
-        plan = Plan(config.seed, config.fraction, self.rows, None, self.trainer.layout.read())
+        plan = Plan(config, self.rows, self.trainer, find_aggregator(config), **plan)
         self.strategy = kind(plan, own)
 
         def make_client(n):
-            bench = Workbench(n, config.seed, self.trainer, clients[n], {}, self.store(n))
+            bench = Workbench(n, config, kind.sends, self.trainer, clients[n], self.store(n))
             return kind.client(bench, own)
 
+        self.make_client = make_client
         manager = SimpleClientManager()
         for n in self.rows:
             manager.register(_DirectProxy(n, make_client))
@@ -105,9 +122,18 @@ class Toy:
             self.server.parameters = parameters
         return self.strategy.weights.trainable
 
+    def state(self, client):
+        return self.store(client).load(self.strategy.versions.get(client, 0))
+
     def variate(self, client):
-        state = self.store(client).load(self.strategy.versions.get(client, 0))
-        return state.get("variate", np.zeros_like(self.strategy.weights.trainable))
+        return self.state(client).get("variate", np.zeros_like(self.strategy.weights.trainable))
+
+    def predictor(self, client):
+        message = self.strategy.evaluation(self.round, client, self.server.parameters)
+        user = self.make_client(client)
+        return user.personalise(
+            user.open(parameters_to_ndarrays(message.parameters), message.config)
+        )
 
 
 def run_on(settings, grid=None, observers=()):

@@ -1,13 +1,43 @@
 import own_strategies
 import pytest
 
-from conf.overrides import choices
+from conf.overrides import choices, parse
 from undrift import check_conformance
+
+BRIEF = {
+    "fedbe": {"strategy.epochs": 2, "strategy.draws": 2},
+    "fedpa": {"strategy.warmup": 2},
+    "fedhb_niw": {"strategy.draws": 2, "personal.epochs": 1},
+    "fedhb_mixture": {"personal.epochs": 1},
+    "pfedme": {"strategy.inner_steps": 2},
+}
 
 
 @pytest.mark.parametrize("name", choices("strategy"))
 def test_every_registered_strategy_conforms_with_batchnorm_frozen_and_tied_weights(name):
-    assert check_conformance(name, {"model._target_": "own_code.Awkward"}) is None
+    assert (
+        check_conformance(name, {"model._target_": "own_code.Awkward", **BRIEF.get(name, {})})
+        is None
+    )
+
+
+@pytest.mark.parametrize(
+    ("strategy", "settings"),
+    [
+        ("scaffold", "aggregator=crf server_opt=yogi codec=topk attack=gaussian"),
+        ("ssf", "aggregator=median attack=lie attack.fraction=0.4 strategy.projector=orthogonal"),
+        ("fedprox", "aggregator=krum server_opt=momentum strategy.schedule=adaptive"),
+        ("fedprox", "aggregator=multi_krum codec=randk strategy.schedule=rising"),
+        ("fednova", "aggregator=trimmed_mean server_opt=adagrad attack=label_flip"),
+        ("fedavg", "aggregator=rfa server_opt=adam codec=quantize attack=sign_flip"),
+        ("fedavg", "aggregator=geometric_median personal.finetune=true personal.new_clients=1"),
+        ("fedavg", "privacy.noise=0.5 codec=topk"),
+        ("scaffold", "privacy.secure_aggregation=true clients=4 rounds=4"),
+        ("fedprism", "strategy.adaptive_alpha=true codec=quantize"),
+    ],
+)
+def test_every_part_conforms(strategy, settings):
+    assert check_conformance(strategy, parse(settings.split())[0]) is None
 
 
 def test_scaffold_conforms_with_option_one_momentum_and_stragglers():

@@ -3,22 +3,20 @@
 import numpy as np
 import pytest
 import torch
-from helpers import Toy, half_squared_error, quadratic, regression, two_layers
+from helpers import (
+    Q2,
+    UNEQUAL,
+    Toy,
+    flat,
+    full_gradient,
+    half_squared_error,
+    quadratic,
+    regression,
+    two_layers,
+)
 from torch import nn
 
 from task.examples import Examples
-
-Q2 = [quadratic(1, 0), quadratic(3, 1)]
-UNEQUAL = [regression(seed, rows, shift=seed / 2) for seed, rows in enumerate([5, 40, 17, 9, 23])]
-
-
-def full_gradient(model, examples):
-    loss = half_squared_error(model(torch.tensor(examples.inputs)), torch.tensor(examples.labels))
-    return torch.cat([g.ravel() for g in torch.autograd.grad(loss, [*model.parameters()])]).numpy()
-
-
-def flat(model):
-    return nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from conf.schema import Settings
     from strategies.client import Client
     from strategies.fedavg import FedAvg, FedAvgClient
+    from strategies.parts.aggregator import Aggregator
     from strategies.replies import Role
     from strategies.strategy import Strategy
     from task.sgd import Correction
     from undrift.conformance import check_conformance
 
 __all__ = [
+    "Aggregator",
     "Client",
     "Correction",
     "FedAvg",
@@ -25,6 +27,7 @@ __all__ = [
 
 # Imported on first use, so that `undrift --help` does not wait for PyTorch.
 _HOMES = {
+    "Aggregator": "strategies.parts.aggregator",
     "Client": "strategies.client",
     "Correction": "task.sgd",
     "FedAvg": "strategies.fedavg",

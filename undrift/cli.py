@@ -1,6 +1,7 @@
 """The `undrift` command. Each subcommand imports its own code, so `--help` answers at once."""
 
 import argparse
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -59,7 +60,14 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("folder", type=Path, metavar="RUN", help="or a site's model folder")
     predict.add_argument("file", type=Path, metavar="FILE")
     predict.add_argument("overrides", nargs="*", metavar="task.decimal=MARK", default=[])
+    predict.add_argument("--client", type=int, metavar="N", help="use this client's own predictor")
     predict.set_defaults(command=_predict)
+
+    personalize = commands.add_parser("personalize", help="adapt a run to a new user's data")
+    personalize.add_argument("folder", type=Path, metavar="RUN")
+    personalize.add_argument("file", type=Path, metavar="FILE", help="labelled examples")
+    personalize.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
+    personalize.set_defaults(command=_personalize)
 
     _add_deploy(commands.add_parser("deploy", help="set up and rehearse a real federation"))
     return parser
@@ -107,7 +115,17 @@ def _predict(arguments: argparse.Namespace) -> int:
     from undrift.predict import predict
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
-    predict(arguments.folder, arguments.file, sys.stdout, parse(arguments.overrides)[0])
+    overrides = parse(arguments.overrides)[0]
+    predict(arguments.folder, arguments.file, sys.stdout, overrides, arguments.client)
+    return 0
+
+
+def _personalize(arguments: argparse.Namespace) -> int:
+    from conf.overrides import parse
+    from undrift.personalize import personalize
+
+    out, rows = personalize(arguments.folder, arguments.file, parse(arguments.overrides)[0])
+    print(f"Adapted to {rows:,} examples. To use it: undrift predict {shlex.quote(str(out))} FILE")
     return 0
 
 

@@ -10,26 +10,33 @@ import torch
 from conf.compose import amend
 from conf.errors import BadInputError
 from conf.overrides import Overrides
+from server_app.run_folder import RunFolder
+from strategies.state_store import StateStore
 from task.export import import_model
+from task.predictor import Predictor
 from task.scoring import NumberPrediction
 from task.sources import read_new
-from task.sources.locations import checked
 from task.trainer import Trainer
 
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@\t\r]")
 
 
-def predict(folder: Path, path: Path, output: TextIO, overrides: Overrides) -> None:
+def predict(
+    folder: Path, path: Path, output: TextIO, overrides: Overrides, client: int | None = None
+) -> None:
     for key in overrides.keys() - {"task.decimal"}:
         raise BadInputError(f"{key} cannot change when predicting; only task.decimal can")
     exported = import_model(folder)
     config, signature = amend(exported.config, overrides), exported.signature
-    try:
-        examples, files = read_new(config.task, checked(path), signature, exported.tokenizer)
-    except OSError as error:
-        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+    predictor = (None if client is None else _own_predictor(folder, client)) or exported.predictor
+    if not (predictor or exported.has_model):
+        raise BadInputError(
+            f"strategy={config.strategy['name']} has no global model; choose a client's with "
+            "--client N, or adapt one with `undrift personalize`"
+        )
+    examples, files = read_new(config.task, path, signature, exported.tokenizer)
     trainer = Trainer.for_run(config, signature, "auto", model=exported.model)
-    outputs = trainer.predict(trainer.layout.read(), examples)
+    outputs = (predictor or Predictor([trainer.initial])).outputs(trainer, examples)
 
     if isinstance(trainer.scoring, NumberPrediction):
         header = [f"prediction_{target.name}" for target in signature.targets]
@@ -46,6 +53,24 @@ def predict(folder: Path, path: Path, output: TextIO, overrides: Overrides) -> N
         header.append("file")
         rows = [[*row, as_text(file)] for row, file in zip(rows, files, strict=True)]
     csv.writer(output, lineterminator="\n").writerows([header, *rows])
+
+
+def _own_predictor(path: Path, client: int) -> Predictor | None:
+    """Return None for a client that predicts with the global model."""
+    folder = RunFolder(path)
+    roster, summary = folder.read().roster, folder.summary() or {}
+    if client not in roster.clients:
+        known = ", ".join(map(str, roster.clients[:10])) + ", ..." * (len(roster.clients) > 10)
+        raise BadInputError(f"{path} has no client {client}; its clients are {known}")
+    if client in roster.sites:
+        raise BadInputError(
+            f"client {client}'s predictor stays at its site; predict there, from its model folder"
+        )
+    if not roster.rows()[client]:
+        raise BadInputError(f"client {client} had no data, so it has no predictor of its own")
+    if summary.get("status") != "completed":
+        raise BadInputError(f"{path} holds no finished run; resume it first")
+    return StateStore(path / "clients" / str(client)).predictor(max(1, summary["rounds"]))
 
 
 def as_text(cell: str) -> str:

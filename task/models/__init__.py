@@ -24,11 +24,12 @@ class FlatLinear(nn.Linear):
 
 
 def build_model(
-    config: schema.Config, signature: Signature, architecture: str | None = None
+    config: schema.Config, signature: Signature, architecture: str | None = None, draw: int = 0
 ) -> nn.Module:
-    """Return the initial model, which the seed alone fixes."""
+    """Return the initial model, which the seed alone fixes, or another `draw` of it."""
+    random = stream(config.seed, "weights", draw)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(stream(config.seed, "weights").integers(2**63)))
+        torch.default_generator.manual_seed(int(random.integers(2**63)))
         model = _construct(config, signature, architecture)
     _check_count(sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
     return model

@@ -1,17 +1,19 @@
 """Readers that turn each task's files into a `Corpus`, and new files into a model's inputs."""
 
+import tempfile
 from pathlib import Path
 
 from conf import schema
+from conf.errors import BadInputError
 from task.examples import Corpus, Examples
 from task.signature import Signature
+from task.sources.locations import checked, find_sources
 
 # The readers are imported on use: a process that finds the cache filled needs none of them.
 
 
 def read_corpus(config: schema.Config) -> Corpus:
     from task.sources import ag_news, custom, digits, images, regression, table, text
-    from task.sources.locations import find_sources
 
     task, site = config.task, config.site_column
     match task:
@@ -35,6 +37,45 @@ def read_new(
     task: schema.Task, path: Path, signature: Signature, tokenizer: str | None
 ) -> tuple[Examples, list[str] | None]:
     """Return the examples in `path` for a trained model, and their file names if they have any."""
+    try:
+        return _read_new(task, checked(path), signature, tokenizer)
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_labelled(
+    config: schema.Config, path: Path, signature: Signature, tokenizer: str | None
+) -> tuple[Examples, Signature]:
+    """Return a new user's examples as their source gives them, for the model of `signature`."""
+    from task.sources import table
+
+    task = config.task
+    if isinstance(task, schema.Regression):
+        raise BadInputError("task=regression makes up its data, and reads no file")
+    changes = {"path": str(path.resolve()), "group": None, "subset": None}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            if tokenizer:  # the run's own, which needs no hub
+                Path(folder, "tokenizer.json").write_text(tokenizer, "utf-8")
+                changes["tokenizer"] = folder
+            task = task.model_copy(update={k: v for k, v in changes.items() if hasattr(task, k)})
+            own = config.model_copy(update={"task": task, "partition": schema.Iid(name="iid")})
+            if isinstance(task, schema.Table):
+                corpus = table.read_features(task, find_sources(task), None, signature.columns)
+            else:
+                corpus = read_corpus(own)
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+    if not signature.columns and corpus.signature.shape != signature.shape:
+        raise BadInputError(
+            f"the examples in {path} have shape {corpus.signature.shape}, not {signature.shape}"
+        )
+    return corpus.splits["train"], corpus.signature
+
+
+def _read_new(
+    task: schema.Task, path: Path, signature: Signature, tokenizer: str | None
+) -> tuple[Examples, list[str] | None]:
     from task.sources import ag_news, custom, digits, images, table, text
 
     match task:

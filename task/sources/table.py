@@ -13,7 +13,7 @@ from conf.errors import BadInputError
 from task import features
 from task.examples import Corpus, Examples, unlabelled
 from task.signature import Column, Signature
-from task.sources.labels import labelled, names
+from task.sources.labels import Sheets, labelled, names
 from task.sources.locations import Sources
 from task.sources.numbers import is_numeric, read_numbers
 from task.sources.sheets import Sheet, key, read_new_sheet, read_sheets
@@ -22,17 +22,12 @@ MAX_CATEGORIES = 1000
 FEW_CATEGORIES = 30
 
 
-def read_features(task: schema.Table, sources: Sources, site: str | None) -> Corpus:
+def read_features(
+    task: schema.Table, sources: Sources, site: str | None, known: list[Column] | None = None
+) -> Corpus:
+    """With `known`, read a trained model's columns and no others."""
     sheets = read_sheets(sources, [task.label])
-    every = [sheet for parts in sheets.values() for sheet in parts]
-    first = sheets["train"][0]
-    excluded = [task.label, *filter(None, [site, task.group]), *task.ignore]
-    for title in (*excluded, *task.categories):
-        first.column(title)
-    titles = [title for title in first.columns if title not in map(key, excluded)]
-    if not titles:
-        raise BadInputError(f"{first.source} has no column left to use as a feature")
-    columns = [_describe(every, title, title in map(key, task.categories)) for title in titles]
+    columns = known or _find_columns(task, sheets, site)
     inputs = {
         split: unlabelled(np.concatenate([_cells(sheet, columns, task) for sheet in parts]))
         for split, parts in sheets.items()
@@ -46,6 +41,18 @@ def read_features(task: schema.Table, sources: Sources, site: str | None) -> Cor
         group=task.group,
         decimal=task.decimal if task.target == "number" else None,
     )
+
+
+def _find_columns(task: schema.Table, sheets: Sheets, site: str | None) -> list[Column]:
+    every = [sheet for parts in sheets.values() for sheet in parts]
+    first = sheets["train"][0]
+    excluded = [task.label, *filter(None, [site, task.group]), *task.ignore]
+    for title in (*excluded, *task.categories):
+        first.column(title)
+    titles = [title for title in first.columns if title not in map(key, excluded)]
+    if not titles:
+        raise BadInputError(f"{first.source} has no column left to use as a feature")
+    return [_describe(every, title, title in map(key, task.categories)) for title in titles]
 
 
 def read_new_features(task: schema.Table, path: Path, signature: Signature) -> Examples:

@@ -1,0 +1,3 @@
+name: geometric_median
+_target_: strategies.parts.robust.GeometricMedian
+iterations: 100

@@ -1,0 +1,3 @@
+name: rfa
+_target_: strategies.parts.robust.Rfa
+iterations: 4

@@ -1,0 +1,2 @@
+name: quantize
+bits: 8

@@ -1,0 +1,3 @@
+name: adagrad
+lr: 0.01
+tau: 1.0e-3

@@ -1,0 +1,3 @@
+name: momentum
+lr: 1.0
+beta: 0.9

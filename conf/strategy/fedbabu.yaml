@@ -1,0 +1,2 @@
+name: fedbabu
+_target_: strategies.fedbabu.FedBabu

@@ -1,0 +1,3 @@
+name: fedclust
+_target_: strategies.fedclust.FedClust
+clusters: 5

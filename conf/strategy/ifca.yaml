@@ -1,0 +1,3 @@
+name: ifca
+_target_: strategies.ifca.Ifca
+clusters: 5

@@ -1,0 +1,43 @@
+"""Build a run's strategy from its config and its roster."""
+
+import functools
+from pathlib import Path
+
+from conf.errors import BadInputError
+from server_app.run_folder import StoredRun
+from server_app.scoring import ServerScoring
+from strategies.lookup import find_aggregator
+from strategies.plan import Plan
+from task.data import Data
+from task.examples import Examples
+from task.seeds import stream
+from task.shares import Shares
+from task.sources import read_new
+from task.trainer import Trainer
+
+
+def make_plan(run: StoredRun, trainer: Trainer, data: Data | None) -> Plan:
+    config, rows = run.config, run.roster.rows()
+    holders = [client for client, count in rows.items() if count]
+    if (count := config.personal.new_clients) and count >= len(holders):
+        raise BadInputError(
+            f"personal.new_clients={count} leaves none of the {len(holders)} clients with data "
+            "to train"
+        )
+    newcomers = sorted(stream(config.seed, "newcomers").permutation(holders)[:count].tolist())
+    return Plan(
+        config,
+        {client: rows[client] for client in sorted(rows.keys() - newcomers)},
+        trainer,
+        find_aggregator(config),
+        ServerScoring(trainer, Shares(config, data), run.roster.clients) if data else None,
+        functools.partial(_server_examples, run, data),
+        newcomers,
+        run.privacy_key,
+    )
+
+
+def _server_examples(run: StoredRun, data: Data | None, path: str | None) -> Examples | None:
+    if path is None:
+        return data.validation if data else None
+    return read_new(run.config.task, Path(path), run.roster.signature, run.tokenizer)[0]

@@ -1,0 +1,98 @@
+"""What the strategies with several models share. A model is a row of its floats."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from conf import schema
+from conf.errors import BadInputError
+from strategies.client import Instructions
+from strategies.fedavg import FedAvgClient
+from strategies.plan import Plan
+from strategies.replies import Reply, Role
+from strategies.strategy import Strategy
+from strategies.wire import MalformedError
+from task.files import Arrays
+from task.metrics import weighted_sum
+from task.predictor import Predictor
+from task.trainer import Trained
+from task.weights import Weights
+
+Clusters = Annotated[int, Field(ge=1, le=1000)]
+
+
+def trained_floats(reply: Reply, start: np.ndarray) -> np.ndarray:
+    """Return the model of a client that was sent `start`."""
+    update = reply["update"]
+    return np.concatenate(
+        [start[: len(update)] + update, reply.sections.get("buffers", update[:0])]
+    )
+
+
+class ChoosingClient(FedAvgClient):
+    """Starts from one of the server's models, and says which."""
+
+    is_personal = True
+
+    def model(self, cluster: int) -> Weights:
+        return self.whole(self.received["models"][cluster])
+
+    def whole(self, floats: np.ndarray) -> Weights:
+        weights = self.bench.trainer.initial.with_floats(floats)
+        return weights._replace(counters=self.received["counters"])
+
+    def choose(self) -> int:
+        """Return the model with the lowest loss on the client's training data."""
+        bench, count = self.bench, len(self.received["models"])
+        losses = [bench.trainer.mean_loss(self.model(k), bench.examples) for k in range(count)]
+        return int(np.argmin(np.nan_to_num(losses, nan=np.inf)))
+
+    def starting_weights(self, instructions: Instructions) -> Weights:
+        self.cluster = self.choose()
+        return self.model(self.cluster)
+
+    def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
+        return {"update": trained.update, "cluster": np.array(float(self.cluster))}
+
+    def personalise(self, instructions: Instructions) -> Predictor:
+        return super().personalise({**instructions, "is_new": False})
+
+
+class Clustered(Strategy):
+    """Keeps `state["models"]`, with a row for each cluster."""
+
+    class Settings(schema.Settings):
+        clusters: Clusters
+
+    def __init__(self, plan: Plan, settings: Any) -> None:
+        if settings.clusters > len(plan.active):
+            raise BadInputError(
+                f"strategy.clusters={settings.clusters}, "
+                f"but only {len(plan.active)} clients have data to train on"
+            )
+        super().__init__(plan, settings)
+
+    def download(self, server_round: int, client: int) -> Arrays:
+        return {"models": self.state["models"], "counters": self.weights.counters}
+
+
+class Choosing(Clustered):
+    """FedAvg within each cluster. A cluster that nobody chose is kept."""
+
+    has_global_model = False
+    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "cluster": Role.STATISTIC}
+
+    def check(self, sections: Mapping[str, np.ndarray]) -> None:
+        if float(sections["cluster"]) not in range(len(self.state["models"])):
+            raise MalformedError(f"chose cluster {sections['cluster']}, which does not exist")
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        self.notes["clusters"] = {str(reply.client): int(reply["cluster"]) for reply in replies}
+        for cluster, model in enumerate(self.state["models"]):
+            if members := [reply for reply in replies if reply["cluster"] == cluster]:
+                shares = np.array([reply.cohort_share for reply in members])
+                trained = (trained_floats(reply, model) for reply in members)
+                model[:] = weighted_sum(trained, shares / shares.sum())
+        return np.zeros(())

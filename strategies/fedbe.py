@@ -1,0 +1,82 @@
+"""FedBE (Chen and Chao, 2021): the server distils an ensemble into the average model.
+
+The teachers are the clients' models, their average, and draws from a diagonal Gaussian fitted to
+them. The student learns their mean prediction on unlabelled examples, and its steps are averaged.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from conf import schema
+from conf.errors import BadInputError
+from strategies.fedavg import FedAvg
+from strategies.plan import Plan
+from strategies.replies import Reply
+from task.metrics import softmax, weighted_sum
+from task.schedule import step_count
+from task.seeds import stream
+from task.sgd import Correction
+from task.stepping import EpochMeans
+from task.trainer import Turn
+from task.weights import Weights
+
+
+class FedBe(FedAvg):
+    class Settings(schema.Settings):
+        server_data: str | None
+        draws: Annotated[int, Field(ge=0, le=10_000)]
+        epochs: Annotated[int, Field(ge=0, le=10**6)]
+        batch_size: schema.Count
+        lr: schema.Positive
+
+    def __init__(self, plan: Plan, settings: Any) -> None:
+        super().__init__(plan, settings)
+        if not (examples := plan.server_examples(settings.server_data)):
+            raise BadInputError(
+                "strategy=fedbe needs unlabelled examples on the server: give "
+                "strategy.server_data=FILE, or in a simulation, raise task.validation"
+            )
+        self._examples = examples
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        step, settings, trainer = super().aggregate(replies), self.settings, self.plan.trainer
+        if not settings.epochs:
+            return step
+        average = self.weights._replace(trainable=self._moved(step))
+        if average.buffers.size:
+            average = average._replace(buffers=self.merge_buffers(replies).astype(np.float32))
+        outputs = (trainer.predict(t, self._examples) for t in self._teachers(replies, average))
+        is_classes = self.plan.config.has_classes
+        targets = np.mean([softmax(out) if is_classes else out for out in outputs], axis=0)
+
+        changes = settings.model_dump(include={"epochs", "batch_size", "lr"})
+        local = trainer.local.model_copy(
+            update=changes | {"steps": None, "accumulate": 1, "schedule": "constant"}
+        )
+        iterates = EpochMeans(step_count(local, len(targets)))
+        turn, examples = (
+            Turn(self.plan.seed, self.round, 0),
+            replace(self._examples, labels=targets),
+        )
+        trainer.train(average, examples, turn, Correction(step=iterates), local)
+        distilled: np.ndarray = iterates.means()[0] - self.weights.trainable
+        return distilled
+
+    def _teachers(self, replies: Sequence[Reply], average: Weights) -> Iterator[Weights]:
+        yield average
+        for reply in replies:
+            buffers = reply.sections.get("buffers", average.buffers)
+            yield Weights(self._moved(reply["update"]), buffers, average.counters)
+        squares = ((self._moved(reply["update"]) - average.trainable) ** 2 for reply in replies)
+        deviation = np.sqrt(weighted_sum(squares, [reply.cohort_share for reply in replies]))
+        random = stream(self.plan.seed, "teachers", self.round)
+        for _ in range(self.settings.draws):
+            draw = random.normal(average.trainable, deviation)
+            yield average._replace(trainable=draw.astype(np.float32))
+
+    def _moved(self, step: np.ndarray) -> np.ndarray:
+        return np.asarray(self.weights.trainable + step, np.float32)

@@ -1,0 +1,52 @@
+"""FedNova (Wang et al., 2020): clients that take more steps do not count for more.
+
+client:  sends (y - x) / a, where a is the sum of its gradients' coefficients in y - x
+server:  x <- x + tau * sum of cohort_share * (y - x) / a;  tau = sum of cohort_share * a
+
+With a pull, tau is made of the coefficients that there would be without it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from conf import schema
+from strategies.client import Client, Instructions
+from strategies.replies import Reply, Role
+from strategies.strategy import Strategy, weighted_mean
+from strategies.wire import MalformedError
+from task.files import Arrays
+from task.schedule import learning_rate
+from task.sgd import Correction, Rule
+from task.trainer import Trained
+from task.weights import Weights
+
+
+class FedNovaClient(Client):
+    def correction(self, instructions: Instructions) -> Correction:
+        return Correction(pull=self.settings.mu)
+
+    def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
+        local = self.bench.trainer.local
+        rule = Rule(learning_rate(local, self.turn.round), local.momentum, self.settings.mu)
+        moved = -float(rule.idle_powers(trained.steps)[-1, 0, 2])
+        return {"update": trained.update * (rule.rate / moved), "reach": np.array(trained.reach)}
+
+
+class FedNova(Strategy):
+    client = FedNovaClient
+    needs_sgd = is_linear = True
+    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "reach": Role.STATISTIC}
+
+    class Settings(schema.Settings):
+        mu: schema.NonNegative
+
+    def check(self, sections: Mapping[str, np.ndarray]) -> None:
+        if sections["reach"] <= 0:
+            raise MalformedError("claims to have taken no steps")
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        reach = sum(reply.cohort_share * float(reply["reach"]) for reply in replies)
+        tau = reach / learning_rate(self.plan.config.local, self.round)
+        return tau * weighted_mean(replies, "update")

@@ -1,0 +1,52 @@
+"""FedPA (Al-Shedivat et al., 2021): clients precondition their update by their local posterior.
+
+client:  a sample is the mean of an epoch's iterates; sends inverse(S) (mean sample - x), where
+         S = r I + (1 - r) cov(samples) and r = 1 / (1 + (samples - 1) * shrinkage)
+server:  as FedAvg, which the first `warmup` rounds are in full
+"""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from conf import schema
+from strategies.client import Instructions
+from strategies.fedavg import FedAvg, FedAvgClient
+from task.files import Arrays
+from task.schedule import epoch_steps
+from task.sgd import Correction
+from task.stepping import EpochMeans
+from task.trainer import Trained
+from task.weights import Weights
+
+
+def precondition(samples: np.ndarray, start: np.ndarray, shrinkage: float) -> np.ndarray:
+    """Solve by Woodbury's identity, in a system as small as the number of samples."""
+    mean = samples.mean(0)
+    centred, gap = samples - mean, mean - start
+    small = np.eye(len(samples)) + shrinkage * np.einsum("id,jd", centred, centred)
+    weights = np.linalg.solve(small, np.einsum("id,d", centred, gap))
+    solved: np.ndarray = gap - shrinkage * np.einsum("i,id", weights, centred)
+    return solved * (1 + (len(samples) - 1) * shrinkage)
+
+
+class FedPaClient(FedAvgClient):
+    def correction(self, instructions: Instructions) -> Correction:
+        self._samples = EpochMeans(epoch_steps(self.bench.trainer.local, len(self.bench.examples)))
+        return Correction(step=self._samples if self.turn.round > self.settings.warmup else None)
+
+    def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
+        if self.turn.round <= self.settings.warmup or not np.isfinite(trained.update).all():
+            return {"update": trained.update}
+        update = precondition(self._samples.means(), start.trainable, self.settings.shrinkage)
+        return {"update": update.astype(np.float32)}
+
+
+class FedPa(FedAvg):
+    client = FedPaClient
+    needs_sgd = True
+
+    class Settings(schema.Settings):
+        shrinkage: schema.NonNegative
+        warmup: Annotated[int, Field(ge=0)]

@@ -1,0 +1,57 @@
+"""Training alone, from the shared initial weights, in the rounds that a client is drawn for."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from strategies.client import Instructions
+from strategies.fedavg import FedAvgClient
+from strategies.replies import Reply, Role
+from strategies.strategy import Strategy
+from task.files import Arrays
+from task.predictor import Predictor
+from task.trainer import Trained
+from task.weights import Weights
+
+
+class KeepingClient(FedAvgClient):
+    """Predicts with the model that it last trained. One that never has, adapts first."""
+
+    is_personal = True
+
+    def keep(self, weights: Weights) -> None:
+        self.state |= weights.sections("own.")
+
+    def kept(self) -> Weights | None:
+        return Weights.from_sections(self.state, "own.") if "own.trainable" in self.state else None
+
+    def personalise(self, instructions: Instructions) -> Predictor:
+        if kept := self.kept():
+            return Predictor([kept])
+        start = self.starting_weights(instructions)
+        return Predictor([self.adapt(start, self.correction(instructions))])
+
+
+class LocalClient(KeepingClient):
+    shares_buffers = False
+
+    def starting_weights(self, instructions: Instructions) -> Weights:
+        return self.kept() or self.bench.trainer.initial
+
+    def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
+        self.keep(trained.weights)
+        return {}
+
+
+class Local(Strategy):
+    client = LocalClient
+    has_global_model = False
+    sends: ClassVar[Mapping[str, Role]] = {}
+    refuses: ClassVar[Mapping[str, str]] = {"codec": "nothing is sent"}
+
+    def download(self, server_round: int, client: int) -> Arrays:
+        return {}
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        return np.zeros(())

@@ -1,0 +1,1 @@
+"""What varies apart from the algorithm: aggregation, server steps, codecs, attacks, privacy."""

@@ -1,0 +1,68 @@
+"""Client-level differential privacy: Poisson cohorts, clipped updates, and Gaussian noise."""
+
+import functools
+import hmac
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from conf import schema
+from task.metrics import square, weighted_sum
+
+KEY_BYTES = 32
+
+
+def clip(update: np.ndarray, limit: float) -> np.ndarray:
+    length = math.sqrt(square(update))
+    return update * np.float32(limit / length) if length > limit else update
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """All its draws come from `key`: whoever can repeat them can undo the guarantee."""
+
+    settings: schema.Privacy
+    fraction: float
+    clients: Sequence[int]
+    key: bytes = field(repr=False)
+
+    def cohort(self, server_round: int) -> list[int]:
+        draws = self._stream("cohort", server_round).random(len(self.clients))
+        return [c for c, draw in zip(self.clients, draws, strict=True) if draw < self.fraction]
+
+    def release(self, updates: Sequence[np.ndarray], size: int, server_round: int) -> np.ndarray:
+        """Return the noisy mean. Its divisor is the expected cohort, so the real one is no part."""
+        limit, deviation = self.settings.clip, self.settings.clip * (self.settings.noise or 0)
+        total = self._stream("noise", server_round).normal(0, deviation, size)
+        if updates:
+            # Clipped again here, since a codec or an attacker may have lengthened one.
+            total += weighted_sum((clip(update, limit) for update in updates), [1] * len(updates))
+        return total / (self.fraction * len(self.clients))
+
+    def epsilon(self, rounds: int) -> float:
+        from dp_accounting.rdp import compute_epsilon  # slow to import
+
+        orders, each = self._cost_of_a_round
+        return float(compute_epsilon(orders, rounds * each, self.settings.delta)[0])
+
+    def allows(self, rounds: int) -> bool:
+        return not self.settings.max_epsilon or self.epsilon(rounds) <= self.settings.max_epsilon
+
+    @functools.cached_property
+    def _cost_of_a_round(self) -> tuple[Any, Any]:
+        """Return Rényi orders and divergences, which add up over rounds."""
+        import dp_accounting
+
+        logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of orders that it skips
+        noise = dp_accounting.GaussianDpEvent(self.settings.noise)
+        accountant = dp_accounting.rdp.RdpAccountant()
+        accountant.compose(dp_accounting.PoissonSampledDpEvent(self.fraction, noise))
+        return accountant.orders, accountant.rdp
+
+    def _stream(self, purpose: str, server_round: int) -> np.random.Generator:
+        digest = hmac.digest(self.key, f"{purpose} {server_round}".encode(), "sha256")
+        return np.random.default_rng(int.from_bytes(digest))

@@ -1,0 +1,27 @@
+"""Server optimisers (Reddi et al., 2021), which treat a round's mean update as a gradient."""
+
+import numpy as np
+
+from conf import schema
+from task.files import Arrays
+
+
+def server_step(rule: schema.ServerOpt, moments: Arrays, update: np.ndarray) -> np.ndarray:
+    """Return the step to take, and advance `moments`. There is no bias correction."""
+    first, second = (np.asarray(moments.get(name, 0.0), np.float64) for name in ("first", "second"))
+    match rule:
+        case schema.ServerSgd():
+            return update if rule.lr == 1 else rule.lr * update
+        case schema.ServerMomentum():
+            moments["first"] = (step := rule.beta * first + update).astype(np.float32)
+            return rule.lr * step
+        case schema.ServerAdagrad():
+            first, second = update, second + update**2
+        case schema.ServerAdam():
+            first = rule.beta1 * first + (1 - rule.beta1) * update
+            gap = second - update**2
+            change = gap if rule.name == "adam" else update**2 * np.sign(gap)
+            second = second - (1 - rule.beta2) * change
+            moments["first"] = first.astype(np.float32)
+    moments["second"] = second.astype(np.float32)
+    return np.asarray(rule.lr * first / (np.sqrt(second) + rule.tau))

@@ -1,0 +1,58 @@
+"""pFedMe (Dinh et al., 2020): each client's model t is the proximal point of its copy w.
+
+client, on each batch:  several times t <- t - inner_lr * (g(t) + strength * (t - w))
+                        then w <- w - lr * strength * (w - t)
+server:  x <- x + beta * mean (w - x)
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from conf import schema
+from strategies.client import Instructions
+from strategies.fedavg import FedAvg
+from strategies.local import KeepingClient
+from strategies.replies import Reply
+from task.files import Arrays
+from task.predictor import Predictor
+from task.sgd import Correction
+from task.stepping import Step
+from task.trainer import Trained
+from task.weights import Weights
+
+
+class PFedMeClient(KeepingClient):
+    def correction(self, instructions: Instructions) -> Correction:
+        return Correction(step=self._step)
+
+    def _step(self, step: Step) -> None:
+        settings = self.settings
+        if step.number == 1:
+            self._own = step.weights.clone()
+        for _ in range(settings.inner_steps):
+            pull = settings.strength * (self._own - step.weights)
+            self._own.sub_(step.gradient(self._own).add_(pull), alpha=settings.inner_lr)
+        step.descend(settings.strength * (step.weights - self._own))
+
+    def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
+        self.keep(trained.weights._replace(trainable=self._own.cpu().numpy()))
+        return {"update": trained.update}
+
+    def personalise(self, instructions: Instructions) -> Predictor:
+        [model] = super().personalise(instructions).models
+        return Predictor([self.kept() or model._replace(trainable=self._own.cpu().numpy())])
+
+
+class PFedMe(FedAvg):
+    client = PFedMeClient
+    needs_sgd = is_linear = weighs_equally = True
+
+    class Settings(schema.Settings):
+        strength: schema.Positive
+        inner_steps: schema.Count
+        inner_lr: schema.Positive
+        beta: schema.Positive
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        return float(self.settings.beta) * super().aggregate(replies)

@@ -1,0 +1,89 @@
+"""A round's random subspace: P has orthonormal rows, and is never built for the whole model.
+
+A tensor with two or more axes is seen as (rows, columns), and P acts on its columns. Tensors with
+one axis are kept whole.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from conf import schema
+from conf.errors import BadInputError
+from strategies.parts.codecs import kept_count
+from task.seeds import stream
+from task.stepping import Step
+
+MAX_ORTHOGONAL_COLUMNS = 2048
+
+Shape = tuple[int, ...]
+
+
+class SubspaceSettings(schema.Settings):
+    ratio: schema.Share
+    projector: Literal["coordinate", "orthogonal"]
+    period: schema.Count
+
+
+class Projector:
+    def __init__(
+        self, settings: SubspaceSettings, shapes: Sequence[Shape], seed: int, server_round: int
+    ) -> None:
+        self._is_dense = settings.projector == "orthogonal"
+        self._tables = [
+            (s[0], math.prod(s[1:])) if len(s) > 1 else (math.prod(s), 1) for s in shapes
+        ]
+        self._bases = []
+        for layer, (_, columns) in enumerate(self._tables):
+            random = stream(seed, "subspace", (server_round - 1) // settings.period, layer)
+            rank = kept_count(settings.ratio, columns)
+            if not self._is_dense:
+                self._bases.append(np.sort(random.choice(columns, rank, replace=False)))
+                continue
+            if columns > MAX_ORTHOGONAL_COLUMNS:
+                raise BadInputError(
+                    f"strategy.projector=orthogonal is for layers of up to "
+                    f"{MAX_ORTHOGONAL_COLUMNS} inputs, not {columns}; use coordinate"
+                )
+            q, r = np.linalg.qr(random.normal(size=(columns, rank)))
+            self._bases.append(q * np.sign(r.diagonal()))
+        self._reduced = [
+            (t[0], b.shape[-1]) for t, b in zip(self._tables, self._bases, strict=True)
+        ]
+        self.size = sum(map(math.prod, self._reduced))
+
+    def down(self, vector: np.ndarray) -> np.ndarray:
+        """Return P v."""
+        pairs = zip(_cut(vector, self._tables), self._bases, strict=True)
+        parts = [table @ basis if self._is_dense else table[:, basis] for table, basis in pairs]
+        return np.concatenate([part.ravel() for part in parts], dtype=np.float32)
+
+    def up(self, reduced: np.ndarray) -> np.ndarray:
+        """Return Pᵀ u."""
+        vector = np.zeros(sum(map(math.prod, self._tables)), np.float32)
+        tables, parts = _cut(vector, self._tables), _cut(reduced, self._reduced)
+        for table, part, basis in zip(tables, parts, self._bases, strict=True):
+            if self._is_dense:
+                table[:] = part @ basis.T
+            else:
+                table[:, basis] = part
+        return vector
+
+    def descend(self, offset: np.ndarray, step: Step) -> None:
+        """Take a step along Pᵀ (P g + offset)."""
+        if step.number == 1:
+            self._offset = step.tensor(self.up(offset))
+            self._mask = step.tensor(self.up(np.ones_like(offset)))
+        gradient = step.gradient()
+        if self._is_dense:
+            gradient = step.tensor(self.up(self.down(gradient.cpu().numpy())))
+        else:
+            gradient *= self._mask
+        step.descend(gradient.add_(self._offset))
+
+
+def _cut(vector: np.ndarray, tables: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+    parts = np.split(vector, np.cumsum([rows * columns for rows, columns in tables])[:-1])
+    return [part.reshape(table) for part, table in zip(parts, tables, strict=True)]

@@ -1,0 +1,41 @@
+"""SCAFFOLD with FedProx's pull. The combination is ours.
+
+client:  y <- y - lr * (g + mu * (y - x) - c_i + c);  c_i' = the mean of those g
+server:  as SCAFFOLD
+"""
+
+import numpy as np
+import torch
+
+from conf import schema
+from strategies.client import Instructions
+from strategies.scaffold import Scaffold, ScaffoldClient
+from task.sgd import Correction
+from task.stepping import Step
+from task.trainer import Trained
+from task.weights import Weights
+
+
+class ScaffoldProxClient(ScaffoldClient):
+    def correction(self, instructions: Instructions) -> Correction:
+        self._offset = instructions["variate"] - self.state.get("variate", 0)
+        return Correction(step=self._step)
+
+    def _step(self, step: Step) -> None:
+        if step.number == 1:
+            self._constant = step.tensor(self._offset) - self.settings.mu * step.weights
+            self._total = torch.zeros_like(step.weights, dtype=torch.float64)
+        self._total += (gradient := step.gradient())
+        step.descend(gradient.add_(step.weights, alpha=self.settings.mu).add_(self._constant))
+
+    def variate_change(self, start: Weights, trained: Trained, server: np.ndarray) -> np.ndarray:
+        mean = (self._total / trained.steps).float().cpu().numpy()
+        change: np.ndarray = mean - self.state.get("variate", 0)
+        return change
+
+
+class ScaffoldProx(Scaffold):
+    client = ScaffoldProxClient
+
+    class Settings(schema.Settings):
+        mu: schema.NonNegative

@@ -1,0 +1,61 @@
+"""What answers for a client or a federation: one model, or several and a rule to mix them."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from task.examples import Examples
+from task.files import Arrays
+from task.scoring import Classification
+from task.trainer import Trainer
+from task.weights import Weights
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Mixes its models' probabilities: equally, by a gate, or by the first one's confidence."""
+
+    models: Sequence[Weights]
+    gate: Weights | None = None
+    """A network with an output for each model."""
+    temperature: float | None = None
+    """If set, the first of two models gets the share of its confidence at this temperature."""
+
+    def outputs(self, trainer: Trainer, examples: Examples) -> np.ndarray:
+        """Return logits, or the numbers that are predicted."""
+        if len(self.models) == 1:
+            return trainer.predict(self.models[0], examples)
+        each = torch.stack([torch.from_numpy(trainer.predict(m, examples)) for m in self.models])
+        shares = torch.full(each.shape[:2], 1 / len(each))
+        if self.gate is not None:
+            gate = trainer.with_classes(len(each)).predict(self.gate, examples)
+            shares = torch.from_numpy(gate).softmax(1).T
+        elif self.temperature is not None:
+            confidence = (each[0] / self.temperature).softmax(1).amax(1)
+            shares = torch.stack([confidence, 1 - confidence])
+        if isinstance(trainer.scoring, Classification):
+            return (each.log_softmax(2) + shares.log()[..., None]).logsumexp(0).numpy()
+        return (each * shares[..., None]).sum(0).numpy()
+
+    def sections(self) -> Arrays:
+        named = {str(n): model for n, model in enumerate(self.models)}
+        named |= {} if self.gate is None else {"gate": self.gate}
+        sections = {k: v for n, model in named.items() for k, v in model.sections(f"{n}.").items()}
+        if self.temperature is not None:
+            sections["temperature"] = np.array(self.temperature)
+        return sections
+
+    @classmethod
+    def from_sections(cls, sections: Mapping[str, np.ndarray]) -> "Predictor":
+        count = sum(name.endswith(".trainable") and name[0].isdecimal() for name in sections)
+        return cls(
+            [Weights.from_sections(sections, f"{n}.") for n in range(count)],
+            Weights.from_sections(sections, "gate.") if "gate.trainable" in sections else None,
+            float(sections["temperature"]) if "temperature" in sections else None,
+        )
+
+    def sha256(self) -> bytes:
+        return hashlib.sha256(b"".join(a.tobytes() for a in self.sections().values())).digest()

@@ -1,0 +1,38 @@
+"""Each simulated client's share of one data set."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from conf.schema import Config
+from task.data import Data
+from task.examples import Examples
+from task.partitions import split_alike, split_rows
+
+SPLITS = ("val", "test")
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Row numbers for each client. Its held-out rows follow the mix of its training rows."""
+
+    config: Config
+    data: Data
+
+    @functools.cached_property
+    def train(self) -> list[np.ndarray]:
+        config = self.config
+        return split_rows(config.partition, self.data.train, config.clients or 1, config.seed)
+
+    @functools.cached_property
+    def held_out(self) -> dict[str, list[np.ndarray]]:
+        partition, seed, data = self.config.partition, self.config.seed, self.data
+        return {
+            split: split_alike(partition, data.train, self.train, data.held_out[split], seed)
+            for split in SPLITS
+        }
+
+    def of(self, part: int) -> tuple[Examples, dict[str, Examples]]:
+        held_out = {s: self.data.held_out[s].select(self.held_out[s][part]) for s in SPLITS}
+        return self.data.train.select(self.train[part]), held_out

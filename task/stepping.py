@@ -1,0 +1,84 @@
+"""Local steps that an algorithm takes by its own rule. They use the plain dense path."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from task.weights import Layout
+
+Gradients = Callable[[], tuple[Tensor, list[Tensor]]]
+
+
+class Step:
+    """One client's flat weights, and the batch that its next step is on."""
+
+    def __init__(
+        self, layout: Layout, start: np.ndarray, rate: float, momentum: float, decay: float
+    ) -> None:
+        self._parameters = [parameter.data for parameter in layout.trainable.values()]
+        self._momentum, self._decay = momentum, decay
+        self.rate = rate
+        self.weights = self.tensor(start)
+        self.number = 0
+        """Of the current step, from 1."""
+        self._velocity = torch.zeros_like(self.weights)
+
+    def tensor(self, vector: np.ndarray) -> Tensor:
+        """Return a float32 copy on the model's device."""
+        return torch.tensor(vector, dtype=torch.float32, device=self._parameters[0].device)
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Return a view for each of the model's trainable tensors."""
+        parts = vector.split_with_sizes([weight.numel() for weight in self._parameters])
+        return [part.view_as(weight) for part, weight in zip(parts, self._parameters, strict=True)]
+
+    def gradient(self, at: Tensor | None = None) -> Tensor:
+        """Return this batch's gradient, clipped and decayed, at `at` or at the weights."""
+        at = self.weights if at is None else at
+        self.load(at)
+        loss, gradients = self._gradients()
+        self._losses.append(loss)
+        return _flat(gradients).add_(at, alpha=self._decay)
+
+    def descend(self, direction: Tensor) -> None:
+        """Move the weights as SGD would if `direction` were the gradient."""
+        if self._momentum:
+            direction = self._velocity.mul_(self._momentum).add_(direction)
+        self.weights.add_(direction, alpha=-self.rate)
+
+    def take(self, rule: Callable[["Step"], None], gradients: Gradients) -> Tensor:
+        """Run `rule` on a new batch, and return the first loss that it met."""
+        self._gradients, self.number = gradients, self.number + 1
+        self._losses: list[Tensor] = []
+        rule(self)
+        return self._losses[0]
+
+    def load(self, vector: Tensor) -> None:
+        torch._foreach_copy_(self._parameters, self.split(vector))
+
+
+class EpochMeans:
+    """Plain SGD that keeps the mean of the weights over each stretch of `length` steps."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._sums: list[Tensor] = []
+        self._counts: list[int] = []
+
+    def __call__(self, step: Step) -> None:
+        step.descend(step.gradient())
+        if (step.number - 1) % self._length == 0:
+            self._sums.append(torch.zeros_like(step.weights, dtype=torch.float64))
+            self._counts.append(0)
+        self._sums[-1] += step.weights
+        self._counts[-1] += 1
+
+    def means(self) -> np.ndarray:
+        sums: np.ndarray = torch.stack(self._sums).cpu().numpy()
+        return sums / np.array(self._counts)[:, None]
+
+
+def _flat(gradients: Sequence[Tensor]) -> Tensor:
+    return torch.cat([gradient.to_dense().reshape(-1) for gradient in gradients])

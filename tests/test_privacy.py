@@ -1,0 +1,149 @@
+import json
+import shutil
+from pathlib import Path
+
+import dp_accounting
+import numpy as np
+import pytest
+from flwr.compat.common.recorddict_compat import recorddict_to_fitres
+from helpers import UNEQUAL, Toy, metrics_of, run_on, two_layers, write_digits
+from safetensors.numpy import load_file
+
+from conf.errors import BadInputError, RunFailedError
+from conf.schema import Privacy
+from strategies.parts.privacy import Mechanism
+from strategies.wire import from_parameters
+from undrift.local_engine import LocalGrid, simulated_nodes
+
+PRIVATE = "privacy.noise=1 fraction=0.5 clients=4"
+
+
+class Listening(LocalGrid):
+    def __init__(self, nodes):
+        super().__init__(nodes)
+        self.heard = []
+
+    def send_and_receive(self, messages, *, timeout=None):
+        replies = list(super().send_and_receive(messages))
+        self.heard += [reply.content for reply in replies]
+        return replies
+
+
+def mechanism(fraction=0.25, key=b"k", **settings):
+    return Mechanism(Privacy(**{"noise": 2.0, "clip": 0.5} | settings), fraction, range(40), key)
+
+
+def test_cohorts_are_independent_draws_from_the_key():
+    sizes = [len(mechanism().cohort(n)) for n in range(2000)]
+    assert np.mean(sizes) == pytest.approx(10, abs=0.2)
+    assert np.var(sizes) == pytest.approx(7.5, abs=0.8)
+    assert mechanism().cohort(1) == mechanism().cohort(1) != mechanism(key=b"other").cohort(1)
+
+
+def test_a_release_is_a_clipped_sum_and_noise_over_the_expected_cohort():
+    noise = mechanism().release([], 50_000, 1)
+    assert noise.std() == pytest.approx(2 * 0.5 / 10, rel=0.02)
+    updates = [np.float32([30, 40]), np.float32([0.1, 0])]
+    signal = mechanism().release(updates, 2, 1) - noise[:2]
+    np.testing.assert_allclose(signal, [0.04, 0.04], rtol=1e-6)
+
+
+@pytest.mark.parametrize("fraction", [0.25, 1.0])
+def test_epsilon_bounds_a_tighter_accountants_closely(fraction):
+    event = dp_accounting.PoissonSampledDpEvent(fraction, dp_accounting.GaussianDpEvent(2.0))
+    tight = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3).compose(event, 30)
+    assert 1 < mechanism(fraction).epsilon(30) / tight.get_epsilon(1e-5) < 1.15
+
+
+def test_with_little_noise_and_a_wide_clip_it_is_unweighted_fedavg():
+    clients = [examples.select(np.arange(5)) for examples in UNEQUAL]
+    private = Toy("privacy.noise=0.01 privacy.clip=2", clients, two_layers()).run()
+    np.testing.assert_allclose(private, Toy("", clients, two_layers()).run(), atol=0.02)
+
+
+def test_a_client_sends_a_clipped_update_and_nothing_else():
+    run_on("privacy.noise=1 privacy.clip=0.1 rounds=1 out=r", grid := Listening(simulated_nodes(3)))
+    results = [recorddict_to_fitres(c, True) for c in grid.heard if "fitres.parameters" in c]
+    assert [result.metrics for result in results] == [{"saved": False}] * 3
+    for sections in (from_parameters(result.parameters) for result in results):
+        assert list(sections) == ["update"]
+        assert np.linalg.norm(sections["update"]) == pytest.approx(0.1)
+
+
+def test_the_seed_does_not_repeat_a_private_run_and_no_file_tells_the_key_or_cohorts():
+    first, second = (run_on(f"{PRIVATE} rounds=2 out={name}") for name in "ab")
+    assert first["weights_sha256"] != second["weights_sha256"]
+    key = Path("a/privacy.key")
+    assert key.stat().st_mode & 0o077 == 0
+    for path in set(Path("a").iterdir()) - {key}:
+        assert key.read_bytes() not in path.read_bytes()
+        assert key.read_bytes().hex().encode() not in path.read_bytes()
+    assert {(line["clients"], line["train_loss"]) for line in metrics_of("a")} == {(None, None)}
+
+
+def test_a_resumed_run_keeps_counting_and_stops_at_its_budget():
+    spent = run_on(f"{PRIVATE} rounds=2 out=r")["epsilon"]
+    shutil.copytree("r", "lost")
+    Path("lost/privacy.key").unlink()
+    expected = mechanism(0.5, noise=1.0)
+    for name in ("r", "lost"):
+        summary = run_on(
+            f"resume={name} rounds=50 privacy.max_epsilon={expected.epsilon(4) + 0.01}"
+        )
+        assert (summary["rounds"], summary["epsilon"]) == (4, expected.epsilon(4))
+        assert "max_epsilon" in summary["reason"]
+    assert spent == expected.epsilon(2)
+
+
+def test_an_empty_cohort_still_gets_its_noise():
+    run_on("privacy.noise=1 fraction=1e-9 clients=2 rounds=0 out=start")
+    summary = run_on("privacy.noise=1 fraction=1e-9 clients=2 rounds=1 out=r")
+    assert summary["bytes_up"] == 0
+    assert not np.allclose(*(load_file(f"{n}/model.safetensors")["bias"] for n in ("start", "r")))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "strategy=scaffold model._target_=own_code.Awkward clients=5 fraction=0.8 faults.dropout=0.25",
+        "strategy=fednova clients=3",
+    ],
+)
+def test_a_masked_run_equals_the_plain_one(settings):
+    for name, flag in (("plain", "false"), ("masked", "true")):
+        run_on(f"{settings} local.lr=0.02 rounds=3 privacy.secure_aggregation={flag} out={name}")
+    plain, masked = (load_file(f"{name}/checkpoint.safetensors") for name in ("plain", "masked"))
+    for name in plain.keys() - {"counters"}:
+        np.testing.assert_allclose(
+            masked[name], plain[name], atol=2e-3 if "variate" in name else 3e-4
+        )
+    for first, second in zip(metrics_of("plain"), metrics_of("masked"), strict=True):
+        assert (first["clients"], first["examples"]) == (second["clients"], second["examples"])
+        assert first["train_loss"] == pytest.approx(second["train_loss"], abs=1e-3)
+
+
+def test_a_value_out_of_range_stops_the_run_instead_of_being_clipped():
+    settings = "privacy.secure_aggregation=true clients=3 rounds=1 local.lr=30 max_loss=null out=r"
+    with pytest.raises(RunFailedError, match=r"privacy\.secure_range"):
+        run_on(f"{settings} privacy.secure_range=1")
+    assert run_on("resume=r privacy.secure_range=1e4")["status"] == "completed"
+
+
+@pytest.mark.parametrize("switch", ["privacy.noise=1", "privacy.secure_aggregation=true"])
+def test_sites_under_privacy_send_no_counts_or_scores(switch):
+    sites = [
+        {
+            "partition-id": n,
+            "state": f"s{n}",
+            "data": str(write_digits(f"{n}.csv", lambda r, _, n=n: r % 3 == n)),
+        }
+        for n in range(3)
+    ]
+    summary = run_on(f"{switch} strategy=fedper model=mlp rounds=1 out=r", grid := Listening(sites))
+    assert (summary["personal_accuracy"], summary["personal_by_client"]) == (None, {})
+    assert json.loads(Path("r/partition.json").read_text())["label_counts"] == [[431]] * 3
+    assert len(list(Path().glob("s?/*/model/predictor.safetensors"))) == 3
+    if "secure" in switch:
+        assert not any(len(record) for c in grid.heard for record in c.array_records.values())
+    with pytest.raises(BadInputError, match="withholds"):
+        run_on(f"{switch} local.class_weights=balanced out=other", LocalGrid(sites))

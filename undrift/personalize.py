@@ -1,0 +1,77 @@
+"""`undrift personalize`: adapt a finished run to a new user's data, by its strategy's own rule."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from flwr.common import parameters_to_ndarrays
+from flwr.server import SimpleClientManager
+
+from conf.compose import amend
+from conf.errors import BadInputError, RunFailedError
+from conf.overrides import Overrides
+from server_app.checkpoint import load_checkpoint
+from server_app.planning import make_plan
+from server_app.run_folder import RunFolder, StoredRun
+from strategies.client import Workbench
+from strategies.lookup import find_strategy
+from strategies.state_store import StateStore
+from task.data import conform
+from task.examples import Examples
+from task.export import Exported, export_model
+from task.sources import read_labelled
+from task.trainer import Trainer
+
+KEYS = ("out", "personal.epochs", "personal.lr", "task.decimal", "device")
+
+
+def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, int]:
+    """Return the folder of the adapted predictor, and how many examples it learnt from."""
+    for key in overrides.keys() - KEYS:
+        raise BadInputError(f"{key} cannot change when personalising; only {', '.join(KEYS)} can")
+    folder = RunFolder(path.resolve())
+    run, checkpoint = folder.read(), load_checkpoint(folder.checkpoint)
+    if checkpoint is None or (folder.summary() or {}).get("status") != "completed":
+        raise BadInputError(f"{path} holds no finished run; resume it first")
+    out = folder.path / "personal" / file.stem
+    config = amend(run.config, {"out": str(out), "device": "auto"} | overrides)
+    if (out := Path(str(config.out))).joinpath("model.json").exists():
+        raise BadInputError(f"{out} already holds a model; choose another out")
+    run = replace(run, config=config.model_copy(update={"out": str(folder.path)}))
+    examples = _read(run, file)
+
+    signature, kind, settings = run.roster.signature, *find_strategy(config)
+    trainer = Trainer.for_run(config, signature, config.device, run.roster.class_counts())
+    plan = replace(make_plan(run, trainer, None), server_examples=lambda _: examples)
+    strategy, client = kind(plan, settings), max(run.roster.clients) + 1
+    checkpoint.restore(strategy)
+    parameters = strategy.initialize_parameters(SimpleClientManager())
+    message = strategy.evaluation(checkpoint.progress.round, client, parameters)
+    with tempfile.TemporaryDirectory() as empty:
+        bench = Workbench(client, config, kind.sends, trainer, examples, StateStore(Path(empty)))
+        user = kind.client(bench, settings)
+        predictor = user.personalise(
+            user.open(parameters_to_ndarrays(message.parameters), message.config)
+        )
+    if not all(np.isfinite(array).all() for array in predictor.sections().values()):
+        raise RunFailedError("the adaptation diverged; lower personal.lr")
+
+    trainer.layout.write(predictor.models[-1])
+    mixed = predictor if len(predictor.models) > 1 else None
+    try:
+        export_model(out, Exported(trainer.model, config, signature, run.tokenizer, mixed))
+    except OSError as error:
+        raise BadInputError(f"cannot write to {out}: {error.strerror}") from None
+    return out, len(examples)
+
+
+def _read(run: StoredRun, file: Path) -> Examples:
+    config, agreed = run.config, run.roster.signature
+    examples, own = read_labelled(config, file, agreed, run.tokenizer)
+    if unknown := [name for name in own.classes if name not in agreed.classes]:
+        raise BadInputError(
+            f"{file} has the label {unknown[0][:40]!r}, which the run does not know; "
+            f"its labels are {', '.join(agreed.classes[:20])}"
+        )
+    return conform(examples, own, agreed, config.task)
