@@ -1,5 +1,6 @@
 """The ClientApp. Mods answer the messages around the rounds, and the strategy's client trains."""
 
+import functools
 import logging
 
 from flwr.app import Context, Error, Message, MessageType, RecordDict
@@ -8,16 +9,19 @@ from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
+from client_app.member import Member
 from client_app.node import Node
 from conf.errors import BadInputError
-from strategies.protocol import Close, Hello, Join, Refusal, code_digest
+from strategies.protocol import Close, Hello, Join, Refusal, code_digest, text_of
 from strategies.state_store import StateLostError
 from strategies.wire import unpack
 from task.predictor import Predictor
 
+_read_hello = functools.lru_cache(maxsize=1)(Hello.model_validate_json)
+
 
 def client_fn(context: Context) -> Client:
-    return Node.of(context).client_for(Join.from_record(context.state)).to_client()
+    return Member.of(Node.of(context), context.state).client().to_client()
 
 
 def plain_errors_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -49,15 +53,15 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
             raise BadInputError(
                 f"its code version ({code_digest()}) differs from the server's ({theirs!s})"
             )
-        answer = node.introduce(Hello.from_record(content).config)
+        answer = node.introduce(_read_hello(text_of(Hello, content)).config)
         return Message(answer.to_record(), reply_to=message)
     if Join.is_in(content):
-        node.check(Join.from_record(content))
+        Member.of(node, content)
         context.state["Join"] = content["Join"]
     elif not Join.is_in(context.state):
         return Message(Error(int(Refusal.NOT_JOINED), "it has restarted"), reply_to=message)
     elif message.metadata.message_type == MessageType.QUERY:
-        _close(node, Join.from_record(context.state), content)
+        _close(Member.of(node, context.state), content)
     else:
         return call_next(message, context)
     return Message(RecordDict(), reply_to=message)
@@ -65,17 +69,17 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
 
 def masking_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Under secure aggregation, let no report leave unmasked."""
-    if Join.from_record(context.state).config.privacy.secure_aggregation:
+    if Member.of(Node.of(context), context.state).config.privacy.secure_aggregation:
         return secaggplus_mod(message, context, call_next)
     return call_next(message, context)
 
 
-def _close(node: Node, join: Join, content: RecordDict) -> None:
+def _close(member: Member, content: RecordDict) -> None:
     close = Close.from_record(content)
-    node.store(join).prune(close.accepted, before=close.round + 1)
-    if node.state:
+    member.store.prune(close.accepted, before=close.round + 1)
+    if member.node.state:
         packed = content.array_records["weights"].to_numpy_ndarrays()[0]
-        node.keep_model(join, close.round, Predictor.from_sections(unpack(packed)))
+        member.keep_model(close.round, Predictor.from_sections(unpack(packed)))
 
 
 app = ClientApp(client_fn=client_fn, mods=[plain_errors_mod, membership_mod, masking_mod])

@@ -1,6 +1,5 @@
-"""A node's own settings, and the data and model that they give it in a run."""
+"""A node's own settings, and what it tells a server of itself."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,17 +9,10 @@ from flwr.app import Context
 
 from conf.errors import BadInputError
 from conf.schema import Config
-from strategies.client import Client, Workbench
-from strategies.lookup import find_strategy
-from strategies.protocol import DataSummary, Introduction, Join
-from strategies.state_store import StateStore
+from strategies.protocol import DataSummary, Introduction
 from task.data import Data, load_data
 from task.devices import pick_device
 from task.examples import Examples
-from task.export import Exported, export_model
-from task.predictor import Predictor
-from task.shares import Shares
-from task.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -52,53 +44,12 @@ class Node:
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
         if self.data:
-            summary = _summarise(load_data(self._with_own_paths(config)), config.privacy.is_on)
+            summary = _summarise(load_data(self.with_own_paths(config)), config.privacy.is_on)
         return Introduction(
             client=self.client, nodes=self.nodes, is_site=bool(self.state), data=summary
         )
 
-    def check(self, join: Join) -> None:
-        """Raise now whatever would stop this node in a round."""
-        find_strategy(join.config)
-        self._prepared(join)
-
-    def client_for(self, join: Join) -> Client:
-        shares, trainer = self._prepared(join)
-        data, (strategy, settings) = shares.data, find_strategy(join.config)
-        examples, held_out = (data.train, data.held_out) if self.data else shares.of(join.part)
-        is_silent = bool(self.data) and join.config.privacy.is_on
-        bench = Workbench(
-            self.client,
-            join.config,
-            strategy.sends,
-            trainer,
-            examples,
-            self.store(join),
-            held_out,
-            is_silent,
-        )
-        return strategy.client(bench, settings)
-
-    def store(self, join: Join) -> StateStore:
-        root = Path(self.state, join.run_id) if self.state else Path(str(join.config.out))
-        return StateStore(root / "clients" / str(self.client))
-
-    def keep_model(self, join: Join, last_round: int, shared: Predictor) -> None:
-        """Leave the site the global model, and its own predictor if it has one."""
-        shares, trainer = self._prepared(join)
-        trainer.layout.write(shared.models[0])
-        own = self.store(join).predictor(max(1, last_round))
-        exported = Exported(
-            trainer.model,
-            join.config,
-            join.signature,
-            shares.data.tokenizer,
-            own or (shared if len(shared.models) > 1 else None),
-            find_strategy(join.config)[0].has_global_model,
-        )
-        export_model(Path(str(self.state), join.run_id, "model"), exported)
-
-    def _with_own_paths(self, config: Config) -> Config:
+    def with_own_paths(self, config: Config) -> Config:
         task = {"path": self.data, "tokenizer": self.tokenizer or self.pretrained}
         changes = {}
         for group, own in (("task", task), ("model", {"pretrained": self.pretrained})):
@@ -110,10 +61,6 @@ class Node:
             }
             changes[group] = block.model_copy(update=paths)
         return config.model_copy(update=changes)
-
-    def _prepared(self, join: Join) -> tuple[Shares, Trainer]:
-        run = join.model_copy(update={"config": self._with_own_paths(join.config), "part": 0})
-        return _prepare(run.model_dump_json(), self.device or join.config.device)
 
 
 def _summarise(data: Data, is_private: bool) -> DataSummary:
@@ -134,23 +81,10 @@ def _summarise(data: Data, is_private: bool) -> DataSummary:
         tokenizer=data.tokenizer,
         validation_rows=len(data.validation),
         fingerprint=data.fingerprint,
+        source=data.source,
     )
 
 
 def _label_counts(examples: Examples, classes: int) -> list[int]:
     counts = np.bincount(examples.labels, minlength=classes) if classes else [len(examples)]
     return [int(count) for count in counts]
-
-
-# A simulation's worker serves many clients in turn, and they all share this.
-@functools.lru_cache(maxsize=1)
-def _prepare(run: str, device: str) -> tuple[Shares, Trainer]:
-    join = Join.model_validate_json(run)
-    config = join.config
-    try:
-        data = load_data(config, join.signature)
-    except KeyError:  # a label or column that the run does not know
-        data = None
-    if data is None or data.fingerprint != join.fingerprint:
-        raise BadInputError("its data differ from those that the run began with")
-    return Shares(config, data), Trainer.for_run(config, join.signature, device, join.class_counts)

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
+import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.errors import BadInputError
-from conf.overrides import CONF, PATH_KEYS, Overrides, choices, parse
+from conf.groups import CONF, GROUPS, PARTS, choices, own_choices, shipped
+from conf.overrides import PATH_KEYS, Overrides, parse
 from conf.schema import Config, Table, is_hub_id
-from conf.validation import GROUPS, flatten, suggestion, validate
+from conf.validation import flatten, suggestion, validate
 
 CHOICES = (*GROUPS, "experiment")
 _DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx")
@@ -31,11 +33,10 @@ def compose_jobs(jobs: Sequence[Overrides]) -> list[tuple[Overrides, Config]]:
     A setting applies to the jobs that have it, and is an error only if none does.
     """
     bases = [_base(job) for job in jobs]
-    _refuse_unknown_keys(jobs[0], bases)
+    _refuse_unknown_keys({key: None for job in jobs for key in job}, bases)
     composed = {}
     for job, base in zip(jobs, bases, strict=True):
-        known = {*CHOICES, *flatten(base)}
-        applied = {key: value for key, value in job.items() if key in known or key[0] == "+"}
+        applied = _applicable(job, base)
         config = _apply(base, applied)
         if (
             isinstance(config.task, Table)
@@ -47,6 +48,16 @@ def compose_jobs(jobs: Sequence[Overrides]) -> list[tuple[Overrides, Config]]:
             config = _apply(base, applied | {"task.ignore": ignored})
         composed[config.model_dump_json()] = (applied, config)
     return list(composed.values())
+
+
+def applicable(job: Overrides) -> Overrides:
+    """Return the overrides that the job's groups have a setting for."""
+    return _applicable(job, _base(job))
+
+
+def _applicable(job: Overrides, base: dict[str, Any]) -> Overrides:
+    known = {*CHOICES, *flatten(base)}
+    return {key: value for key, value in job.items() if key in known or key[0] == "+"}
 
 
 def amend(stored: Config, overrides: Overrides) -> Config:
@@ -74,12 +85,27 @@ def _base(job: Overrides) -> dict[str, Any]:
                 f"unknown {group} '{choice}' (there are {', '.join(choices(group))})"
                 + suggestion(str(choice), choices(group))
             )
+    # These set no key outside their group, so a multirun need not compose each combination.
+    parts = {group: _part(group, chosen.pop(group)) for group in PARTS if group in chosen}
     base = _hydra_compose(tuple(chosen.items()))
     if chosen.pop("experiment", None):
         # Choosing a group drops the preset's settings for it.
         plain = _hydra_compose(tuple(chosen.items()))
         base = base | {group: plain[group] for group in chosen}
-    return copy.deepcopy(base)
+    return copy.deepcopy(base | parts)
+
+
+def _part(group: str, choice: str) -> dict[str, Any]:
+    path = (
+        CONF / group / f"{choice}.yaml" if choice in shipped(group) else own_choices(group)[choice]
+    )
+    try:
+        block = OmegaConf.to_container(OmegaConf.load(path))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
+        raise BadInputError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(block, dict):
+        raise BadInputError(f"{path} must hold keys and values")
+    return {"name": choice, **cast(dict[str, Any], block)}
 
 
 @functools.cache
@@ -99,7 +125,7 @@ def _refuse_unknown_keys(job: Overrides, bases: Sequence[dict[str, Any]]) -> Non
             owners = [c for c in choices(group) if setting in _base({group: c})[group]]
             if owners:
                 raise BadInputError(
-                    f"{key} is a setting of {group}={' and '.join(owners)}, "
+                    f"{key} is a setting of {group}={', '.join(owners)}, "
                     f"not of {group}={bases[0][group]['name']}"
                 )
             if bases[0][group]["name"] == "custom":

@@ -1,20 +1,19 @@
 """Read KEY=VALUE arguments with Hydra's grammar, and expand a multirun into its jobs."""
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from conf.errors import BadInputError
-from conf.validation import GROUPS
+from conf.groups import GROUPS, choices
 
-CONF = Path(__file__).parent
 MAX_JOBS = 10_000
 PATH_KEYS = (
     "out",
@@ -33,14 +32,11 @@ COLUMN_KEYS = (
     "task.categories",
     "partition.column",
 )
+_WORDS = ("null", "true", "false", "inf", "nan")
 _BELOW_GROUPS = tuple(f"{group}." for group in GROUPS)
 
 Overrides = dict[str, Any]
 """Values by dotted key. A key that starts with `+` may be new to its group."""
-
-
-def choices(group: str) -> list[str]:
-    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
 def parse(arguments: Sequence[str], *, multirun: bool = False) -> list[Overrides]:
@@ -49,6 +45,27 @@ def parse(arguments: Sequence[str], *, multirun: bool = False) -> list[Overrides
     if math.prod(map(len, values.values())) > MAX_JOBS:
         raise BadInputError(f"a multirun may have at most {MAX_JOBS:,} jobs")
     return [dict(zip(values, job, strict=True)) for job in itertools.product(*values.values())]
+
+
+def read_override(argument: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(argument)
+    except HydraException:
+        raise BadInputError(f"cannot read '{argument}'; write settings as KEY=VALUE") from None
+
+
+def as_arguments(overrides: Overrides) -> list[str]:
+    """Return what `parse` would read back as `overrides`."""
+    return [f"{key}={_spelt(value)}" for key, value in overrides.items()]
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_spelt, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII) and value.lower() not in _WORDS
+    return value if is_plain else QuotedString(value, Quote.single).with_quotes()
 
 
 def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
@@ -62,10 +79,7 @@ def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
         if not text:
             raise BadInputError(f"{key} needs a value")
         return key, [text]
-    try:
-        override = OverridesParser.create().parse_override(argument)
-    except HydraException:
-        raise BadInputError(f"cannot read '{argument}'; write settings as KEY=VALUE") from None
+    override = read_override(argument)
     key = override.key_or_group
     if override.is_delete():
         return key, [None]

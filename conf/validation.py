@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from conf.errors import BadInputError
+from conf.groups import GROUPS
 
 Schema = TypeVar("Schema", bound=BaseModel)
-
-GROUPS = ("strategy", "aggregator", "server_opt", "codec", "attack", "task", "model", "partition")
 
 
 def validate(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") -> Schema:

@@ -29,6 +29,7 @@ class Progress:
     best: float | None = None
     evaluations_since_best: int = 0
     has_global_model: bool = True
+    has_own_models: bool = False
     epsilon: float | None = None
 
     def advance(self, record: dict[str, Any]) -> None:

@@ -48,7 +48,7 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
     parts = [f"{summary['status']} after {summary['rounds']} rounds"]
     if summary["reason"]:
         parts[0] += f" ({summary['reason']})"
-    if not summary["has_global_model"]:
+    if not summary.get("has_global_model", True):
         parts.append("no global model")
     parts += headline(summary, ["test"])
     if summary["test_f1"] is not None:

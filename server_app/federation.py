@@ -34,11 +34,18 @@ class Federation(SimpleClientManager):
 
     def __init__(self, grid: Grid, config: Config, roster: Roster, run_id: str) -> None:
         super().__init__()
-        self._grid, self._config, self._roster, self._run_id = grid, config, roster, run_id
+        self._grid, self._config, self._roster = grid, config, roster
         self._places = {client: place for place, client in enumerate(roster.clients)}
         self._sites = set(roster.sites)
-        self._class_counts = [] if config.local.class_weights == "none" else roster.class_counts()
+        self._join = Join(
+            run_id=run_id,
+            config=config,
+            signature=roster.signature,
+            class_counts=[] if config.local.class_weights == "none" else roster.class_counts(),
+            fingerprint=roster.fingerprint,
+        )
         self._strangers: set[int] = set()
+        self._all_answer = True
 
     @property
     def is_simulated(self) -> bool:
@@ -46,7 +53,7 @@ class Federation(SimpleClientManager):
 
     def admit(self, introductions: Mapping[int, Introduction]) -> None:
         """Let these nodes join, or raise what is wrong with one."""
-        joins = {node: self._join(who).to_record() for node, who in introductions.items()}
+        joins = {node: self._invitation(who) for node, who in introductions.items()}
         patience = discovery.patience(self._config)
         answers, errors = exchange(self._grid, joins, MessageType.QUERY, patience)
         for node, error in errors.items():
@@ -96,6 +103,7 @@ class Federation(SimpleClientManager):
         self, contents: Mapping[str, RecordDict], kind: str, read: Callable[[RecordDict], Result]
     ) -> tuple[list[tuple[ClientProxy, Result]], Absences]:
         answers, errors = self._send(contents, kind)
+        self._all_answer &= not errors
         restarted = [cid for cid, error in errors.items() if error.code == Refusal.NOT_JOINED]
         if restarted:
             for cid in restarted:
@@ -133,6 +141,8 @@ class Federation(SimpleClientManager):
 
     def _refresh(self, strict: bool) -> None:
         """Drop nodes that left and admit those that came. If `strict`, refuse one that is unfit."""
+        if self.is_simulated and self._all_answer and len(self.clients) == len(self._places):
+            return  # a round must not cost a look at each of thousands of idle nodes
         connected = set(self._grid.get_node_ids())
         self.clients = {c: p for c, p in self.clients.items() if p.node_id in connected}
         self._strangers &= connected
@@ -159,17 +169,11 @@ class Federation(SimpleClientManager):
         self._strangers.add(node)
         log.warning("Ignoring a node: %s", why)
 
-    def _join(self, who: Introduction) -> Join:
+    def _invitation(self, who: Introduction) -> RecordDict:
         roster, place = self._roster, self._places[who.client]
         if who.is_site != (who.client in self._sites):
             home = "the run folder" if who.is_site else "a site; resume with `flwr run` there"
             raise BadInputError(f"client {who.client}: this run keeps its state at {home}")
-        own = roster.site_fingerprints
-        return Join(
-            run_id=self._run_id,
-            config=self._config,
-            signature=roster.signature,
-            class_counts=self._class_counts,
-            fingerprint=own[place] if own else roster.fingerprint,
-            part=place,
-        )
+        if own := roster.site_fingerprints:
+            return Join(**dict(self._join) | {"fingerprint": own[place]}).to_record_for(place)
+        return self._join.to_record_for(place)

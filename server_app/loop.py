@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from server_app.observers import Observer, notify
 from server_app.rounds import Record, evaluate, play_round
 from server_app.run_folder import RunFolder, Status, new_folder
 from server_app.setup import Setup, set_up_new, set_up_resumed
+from server_app.tracking import tracked
 from strategies.lookup import find_strategy
 from strategies.state_store import StateLostError
 from task.export import Exported, export_model
@@ -25,25 +26,34 @@ log = logging.getLogger("undrift")
 
 LISTED_CLIENTS = 20
 
+Stopper = Callable[[Record], str | None]
+"""Given a committed round, returns a reason to end the run there."""
+
 
 def run_federation(
-    grid: Grid, config: Config, observers: Sequence[Observer] = (), nodes: int | None = None
+    grid: Grid,
+    config: Config,
+    observers: Sequence[Observer] = (),
+    nodes: int | None = None,
+    stopper: Stopper | None = None,
 ) -> dict[str, Any]:
     """Run or resume `config` on `grid`, and return the summary."""
     find_strategy(config)
     folder = RunFolder(config.out or new_folder(config.strategy["name"]))
     config = config.model_copy(update={"out": str(folder.path)})
-    with folder.locked():
+    with folder.locked(), contextlib.ExitStack() as tracking:
         if config.resume:
             setup, progress = _resume(grid, config, folder)
         else:
             folder.refuse_if_taken()
             setup, progress = set_up_new(grid, config, nodes), Progress()
         progress.has_global_model = setup.strategy.has_global_model
+        progress.has_own_models = setup.strategy.has_own_models
         try:
             folder.begin(setup.run, progress.round)
             _announce(setup, progress)
-            return _train(setup, folder, progress, observers)
+            observers = [*observers, *tracking.enter_context(tracked(setup.run, folder))]
+            return _train(setup, folder, progress, observers, stopper)
         except (UndriftError, OSError) as error:
             _record_end(folder, "failed", str(error))
             raise RunFailedError(str(error)) from None
@@ -74,7 +84,11 @@ def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Progr
 
 
 def _train(
-    setup: Setup, folder: RunFolder, progress: Progress, observers: Sequence[Observer]
+    setup: Setup,
+    folder: RunFolder,
+    progress: Progress,
+    observers: Sequence[Observer],
+    stopper: Stopper | None,
 ) -> dict[str, Any]:
     config, strategy, clients = setup.run.config, setup.strategy, setup.run.roster.clients
     while not (reason := _reason_to_stop(setup, progress)) and progress.round < config.rounds:
@@ -86,6 +100,8 @@ def _train(
         folder.log_round(record)
         save_checkpoint(folder.checkpoint, progress, strategy)  # this commits the round
         notify(observers, config, record)
+        if stopper and (reason := stopper(record)):
+            break
 
     if not progress.is_closed(clients):
         progress.keep_scores(evaluate(strategy, setup.federation, progress.round, is_closing=True))

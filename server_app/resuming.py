@@ -1,5 +1,6 @@
 """Decide the config of a run that is new, or of one that goes on from its checkpoint."""
 
+import json
 from pathlib import Path
 
 from conf.compose import amend, compose_jobs
@@ -47,3 +48,17 @@ def config_for(overrides: Overrides) -> Config:
             f"it was {before.get(key)}, not {after.get(key)}"
         )
     return config
+
+
+def is_incidental(key: str) -> bool:
+    """Whether runs that differ in `key` alone are the same run."""
+    return key in ("out", "resume") or (
+        key in FREE_KEYS and key not in ("rounds", "privacy.max_epsilon")
+    )
+
+
+def identity(config: Config, fingerprint: str) -> str:
+    settings = flatten(config.model_dump())
+    return json.dumps(
+        [fingerprint, {k: v for k, v in settings.items() if not is_incidental(k)}], sort_keys=True
+    )

@@ -33,6 +33,8 @@ class Roster(Settings):
     """Empty unless the sites keep their own data."""
     sites: list[int]
     """The clients whose state is on a disk of their own."""
+    source: str = ""
+    """Unlike the fingerprint, the same for every seed."""
 
     def rows(self) -> dict[int, int]:
         return dict(zip(self.clients, map(sum, self.label_counts), strict=True))
@@ -58,6 +60,7 @@ def split_roster(config: Config, data: Data, clients: Iterable[int], sites: list
         fingerprint=data.fingerprint,
         site_fingerprints=[],
         sites=sites,
+        source=data.source,
     )
 
 
@@ -88,6 +91,7 @@ def agree_roster(nodes: Sequence[Introduction], is_private: bool) -> Roster:
         fingerprint=hashlib.sha256("".join(fingerprints).encode()).hexdigest(),
         site_fingerprints=fingerprints,
         sites=list(sites),
+        source=hashlib.sha256("".join(s.source for s in sites.values()).encode()).hexdigest(),
     )
 
 

@@ -83,6 +83,8 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
 
     parameters = strategy.initialize_parameters(federation)
     instructions = strategy.configure_fit(server_round, parameters, federation)
+    # The largest first, so that no worker is left with one at the end.
+    instructions.sort(key=lambda order: -strategy.plan.rows[int(order[0].cid)])
     for proxy, instruction in instructions:
         if int(proxy.cid) in trouble.slow:
             instruction.config["work"] = faults.straggler_work

@@ -142,10 +142,18 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self._metrics.read_bytes().splitlines()]
+        """Return the whole lines: a run that is going, or was killed, may have begun another."""
+        text = self._metrics.read_bytes() if self._metrics.exists() else b""
+        return [self._parsed(line) for line in text.split(b"\n")[:-1]]
 
     def summary(self) -> dict[str, Any] | None:
-        return json.loads(self._summary.read_bytes()) if self._summary.exists() else None
+        return self._parsed(self._summary.read_bytes()) if self._summary.exists() else None
+
+    def _parsed(self, text: bytes) -> dict[str, Any]:
+        try:
+            return {**json.loads(text)}
+        except (ValueError, TypeError) as error:
+            raise unreadable(self.path, error) from None
 
     def finish(self, status: Status, reason: str | None = None) -> dict[str, Any]:
         """Summarise the checkpoint, which is whole even if the round in memory is not."""
@@ -157,6 +165,7 @@ class RunFolder:
             "reason": reason,
             "rounds": progress.round,
             "has_global_model": progress.has_global_model,
+            "has_own_models": progress.has_own_models,
             **dict.fromkeys(("test_accuracy", "test_f1", "personal_accuracy", "weights_sha256")),
             **({} if progress.epsilon is None else {"epsilon": progress.epsilon}),
             **progress.scores,

@@ -1,5 +1,6 @@
 """Score a predictor on the server's data: pooled, and on each client's share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,11 +29,10 @@ class ServerScoring:
                 continue
             outputs = predictor.outputs(self.trainer, examples)
             tallies[split] = scoring.tally(examples.labels, outputs)
-            for client, rows in zip(
-                self.clients, self.shares.held_out.get(split, ()), strict=False
-            ):
-                if len(rows):
-                    own[split][client] = scoring.headline_of(examples.labels[rows], outputs[rows])
+            if split in own:
+                each = scoring.headlines(examples.labels, outputs, self.shares.owners[split])
+                pairs = zip(self.clients, each.tolist(), strict=False)
+                own[split] = {client: score for client, score in pairs if not math.isnan(score)}
         scores = split_scores(scoring, tallies)
         if isinstance(self.shares.config.task, Regression) and len(predictor.models) == 1:
             scores["distance"] = distance_to_optimum(predictor.models[0].trainable, data.train)

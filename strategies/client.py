@@ -163,7 +163,9 @@ class Client(NumPyClient):
             digest = own.sha256()
             if shared is None or digest != shared.sha256():
                 outputs = {split: own.outputs(bench.trainer, held_out[split]) for split in held_out}
-            marks.own = {s: scoring.headline_of(held_out[s].labels, outputs[s]) for s in held_out}
+            for split, rows in held_out.items():
+                owners = np.zeros(len(rows), np.int64)
+                marks.own[split] = scoring.headlines(rows.labels, outputs[split], owners).item()
             marks.digest = b"" if bench.is_silent else digest
             if config["keep"]:
                 bench.store.keep_predictor(self.turn.round, own)

@@ -4,6 +4,7 @@ A tensor with two or more axes is seen as (rows, columns), and P acts on its col
 one axis are kept whole.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -85,5 +86,5 @@ class Projector:
 
 
 def _cut(vector: np.ndarray, tables: Sequence[tuple[int, int]]) -> list[np.ndarray]:
-    parts = np.split(vector, np.cumsum([rows * columns for rows, columns in tables])[:-1])
-    return [part.reshape(table) for part, table in zip(parts, tables, strict=True)]
+    starts = itertools.accumulate(map(math.prod, tables), initial=0)
+    return [vector[n : n + math.prod(t)].reshape(t) for n, t in zip(starts, tables, strict=False)]

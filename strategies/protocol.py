@@ -4,7 +4,7 @@ import functools
 import hashlib
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Self, cast
 
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import Field
@@ -39,7 +39,11 @@ class Note(Settings):
 
     @classmethod
     def from_record(cls, content: RecordDict) -> Self:
-        return cls.model_validate_json(str(content.config_records[cls.__name__]["json"]))
+        return cls.model_validate_json(text_of(cls, content))
+
+
+def text_of(kind: type[Note], content: RecordDict) -> str:
+    return str(cast(ConfigRecord, content[kind.__name__])["json"])
 
 
 class Hello(Note):
@@ -55,6 +59,7 @@ class DataSummary(Settings):
     validation_rows: Amount
     tokenizer: str | None
     fingerprint: str
+    source: str
 
 
 class Introduction(Note):
@@ -79,8 +84,15 @@ class Join(Note):
     """Over all clients, if the loss is weighted by them."""
     fingerprint: str
     """Of the data that the node must load."""
-    part: int
-    """Which part of shared data is the node's."""
+
+    def to_record_for(self, part: int) -> RecordDict:
+        """`part` says which part of shared data is the node's."""
+        record = ConfigRecord({"json": self._json, "part": part})
+        return RecordDict({"Join": record})
+
+    @functools.cached_property
+    def _json(self) -> str:
+        return self.model_dump_json()
 
 
 class Close(Note):

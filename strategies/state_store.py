@@ -46,6 +46,8 @@ class StateStore:
 
         The server writes its checkpoint before it names a version, so no resume needs them.
         """
+        if not self.folder.is_dir():
+            return
         remove_partial_files(self.folder)
         for path in self.folder.glob("round-*.safetensors"):
             if accepted != int(path.stem.removeprefix("round-")) < before:

@@ -24,6 +24,8 @@ class Data:
     signature: Signature
     tokenizer: str | None
     fingerprint: str
+    source: str
+    """A digest of the data before the seed divides them."""
 
     @property
     def validation(self) -> Examples:
@@ -61,6 +63,7 @@ def load_data(config: schema.Config, agreed: Signature | None = None) -> Data:
         signature,
         corpus.tokenizer,
         digest.hexdigest(),
+        corpus.digest,
     )
 
 

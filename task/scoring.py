@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from conf.schema import Config
 from task import features
 from task.data import is_standardized
+from task.devices import upload
 from task.files import Arrays
 from task.signature import Signature
 
@@ -29,11 +30,22 @@ class Classification:
         if self.weights is None:
             return nn.functional.cross_entropy(logits, labels)
         # Over the batch size, not the batch's weights, which would cancel in a one-class batch.
-        weights = self.weights.to(logits.device)
+        weights = upload(self.weights, logits.device)
         return nn.functional.cross_entropy(logits, labels, weights, reduction="sum") / len(labels)
 
-    def headline_of(self, labels: np.ndarray, logits: np.ndarray) -> float:
-        return float(np.mean(logits.argmax(1) == labels))
+    def judge(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss, and its gradient in the logits."""
+        if self.weights is not None or labels.ndim > 1:
+            with torch.enable_grad():
+                loss = self.loss(logits.requires_grad_(), labels)
+            return loss.detach(), torch.autograd.grad(loss, logits)[0]
+        log_p = logits.log_softmax(1)
+        loss = nn.functional.nll_loss(log_p, labels)
+        return loss, log_p.exp_().scatter_(1, labels[:, None], -1, reduce="add").div_(len(labels))
+
+    def headlines(self, labels: np.ndarray, logits: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """Return the headline score over each owner's rows; NaN for one that has none."""
+        return _mean_by_owner(logits.argmax(1) == labels, owners)
 
     def empty(self) -> Arrays:
         count = len(self.classes)
@@ -102,8 +114,13 @@ class NumberPrediction:
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs - targets).square().sum() / (2 * len(targets))
 
-    def headline_of(self, labels: np.ndarray, logits: np.ndarray) -> float:
-        return float(np.sqrt(np.mean(((logits - labels) * self.scale) ** 2)))
+    def judge(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        errors = outputs.sub_(targets)
+        slope = errors / len(targets)
+        return errors.mul_(slope).sum().div_(2), slope
+
+    def headlines(self, labels: np.ndarray, logits: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        return np.sqrt(_mean_by_owner((((logits - labels) * self.scale) ** 2).mean(1), owners))
 
     def empty(self) -> Arrays:
         # For each output, the sums of: 1, |error|, error², target and target².
@@ -131,6 +148,11 @@ class NumberPrediction:
 
 
 Scoring = Classification | NumberPrediction
+
+
+def _mean_by_owner(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.bincount(owners, values) / np.bincount(owners)
 
 
 def scoring_for(config: Config, signature: Signature, class_counts: Sequence[int] = ()) -> Scoring:

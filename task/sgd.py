@@ -50,7 +50,9 @@ class Rule:
         direction = list(gradients)
         if self.shrink:
             direction = list(torch._foreach_add(direction, weights, alpha=self.shrink))
-        if constants:
+            if constants:
+                torch._foreach_add_(direction, constants)
+        elif constants:
             direction = list(torch._foreach_add(direction, constants))
         if velocities:
             torch._foreach_mul_(velocities, self.momentum)

@@ -33,6 +33,14 @@ class Shares:
             for split in SPLITS
         }
 
+    @functools.cached_property
+    def owners(self) -> dict[str, np.ndarray]:
+        """For each held-out row, the part that it is in."""
+        return {
+            split: np.arange(len(parts)).repeat([*map(len, parts)])[np.concatenate(parts).argsort()]
+            for split, parts in self.held_out.items()
+        }
+
     def of(self, part: int) -> tuple[Examples, dict[str, Examples]]:
         held_out = {s: self.data.held_out[s].select(self.held_out[s][part]) for s in SPLITS}
         return self.data.train.select(self.train[part]), held_out

@@ -1,5 +1,6 @@
 """Import what a `_target_` key names, and call it with the settings beside that key."""
 
+import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from conf.errors import BadInputError
 from conf.schema import Custom
 
 
+@functools.cache
 def find_target(target: str) -> Any:
     try:
         return pkgutil.resolve_name(target)

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from conf.schema import Config, Local, Pictures, Precision, Regression
 from task import schedule
 from task.adamw import AdamW
-from task.devices import pick_device
+from task.devices import keep_freed_memory, pick_device
 from task.examples import Examples
+from task.feeding import Feeder, evaluation_order
 from task.models import build_model
+from task.models.dense import has_written_gradients, written_gradients
 from task.pixels import Pixels
 from task.scoring import Classification, Scoring, scoring_for
 from task.seeds import stream
@@ -25,7 +27,6 @@ from task.sources.regression import RIDGE
 from task.stepping import Gradients, Step
 from task.weights import Layout, Weights
 
-EVALUATION_BATCH = 64
 FP16_LOSS_SCALE = 2.0**14
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -81,7 +82,13 @@ class Trainer:
         self._batch_norms = [
             m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)
         ]
-        self._precision, self._pixels = precision, pixels
+        self._precision, self._feeder = precision, Feeder(self._device, pixels)
+        self._detached = [parameter.data for parameter in self._parameters]
+        self._is_written = precision == "fp32" and has_written_gradients(model)
+        if self._device.type == "cuda":  # finding a batch's rows would stall a GPU in every step
+            for module in model.modules():
+                if isinstance(module, nn.Embedding):
+                    module.sparse = False
         self._augmentation: np.random.Generator | None = None
 
     @classmethod
@@ -94,6 +101,7 @@ class Trainer:
         model: nn.Module | None = None,
     ) -> "Trainer":
         torch.set_num_threads(config.threads)
+        keep_freed_memory()
         torch.backends.cudnn.allow_tf32 = False  # cuDNN's default rounds fp32 to 10 bits
         torch.backends.cudnn.deterministic = True
         task, local = config.task, config.local
@@ -120,7 +128,7 @@ class Trainer:
                 scoring,
                 str(self._device),
                 self._precision,
-                self._pixels,
+                self._feeder.pixels,
             )
         return self._classifiers[count]
 
@@ -199,8 +207,9 @@ class Trainer:
         self.layout.write(weights)
         self.model.eval()
         self._augmentation = None
-        batches = schedule.chunks(np.arange(len(examples)), EVALUATION_BATCH)
-        return torch.cat([self._forward(examples.take(rows)) for rows in batches]).cpu().numpy()
+        order, size = evaluation_order(examples)
+        outputs = [self._forward(examples, rows) for rows in schedule.chunks(order, size)]
+        return torch.cat(outputs).cpu().numpy()[np.argsort(order)]
 
     def mean_loss(self, weights: Weights, examples: Examples) -> float:
         outputs = torch.from_numpy(self.predict(weights, examples))
@@ -214,20 +223,23 @@ class Trainer:
         if self._device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
 
-    def _forward(self, batch: Examples) -> Tensor:
-        values = self._pixels(batch.inputs, self._augmentation) if self._pixels else batch.inputs
-        inputs = [torch.from_numpy(values).to(self._device)]
-        if batch.offsets is not None:
-            inputs = [inputs[0].long(), torch.from_numpy(batch.offsets)]
+    def _forward(self, examples: Examples, rows: np.ndarray) -> Tensor:
+        inputs = self._feeder.inputs(examples, rows, self._augmentation)
         with self._autocast():
             outputs: Tensor = self.model(*inputs).float()
         return outputs
 
-    def _loss(self, batch: Examples) -> Tensor:
+    def _batch_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
+        labels = self._feeder.upload(examples.labels[rows])
+        if self._is_written:
+            [inputs] = self._feeder.inputs(examples, rows, self._augmentation)
+            return written_gradients(
+                self._detached, inputs, lambda out: self.scoring.judge(out, labels)
+            )
         # A short last batch of one example has no statistics of its own to normalise by.
-        with _frozen(self._batch_norms) if len(batch) == 1 else nullcontext():
-            outputs = self._forward(batch)
-        return self.scoring.loss(outputs, torch.from_numpy(batch.labels).to(self._device))
+        with _frozen(self._batch_norms) if len(rows) == 1 else nullcontext():
+            loss = self.scoring.loss(self._forward(examples, rows), labels)
+        return loss.detach(), self._backward(loss)
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self._precision == "fp32":
@@ -241,12 +253,11 @@ class Trainer:
         losses: list[Tensor] = []
         total: list[Tensor] = []
         for batch in schedule.chunks(rows, local.batch_size):
-            loss = self._loss(examples.take(batch))
-            if len(batch) < len(rows):
-                loss = loss * (len(batch) / len(rows))
-            gradients = self._backward(loss)
+            loss, gradients = self._batch_gradients(examples, batch)
+            if (share := len(batch) / len(rows)) < 1:
+                loss, gradients = loss * share, [gradient * share for gradient in gradients]
             total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
-            losses.append(loss.detach())
+            losses.append(loss)
         total = [gradient.coalesce() if gradient.is_sparse else gradient for gradient in total]
         if local.clip is not None:
             factor = (local.clip / _norm(total)).clamp(max=1.0)

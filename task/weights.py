@@ -97,4 +97,4 @@ def _cut(vector: np.ndarray, like: Sequence[Tensor]) -> list[Tensor]:
     # torch cannot share read-only memory, which is what a message's bytes are.
     flat = torch.from_numpy(np.require(vector, requirements="W"))
     parts = flat.split_with_sizes([tensor.numel() for tensor in like])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+    return [part.view_as(tensor) for part, tensor in zip(parts, like, strict=True)]

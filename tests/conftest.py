@@ -1,6 +1,7 @@
 import csv
 import os
 import random
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,7 @@ os.environ |= {
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
 }
 
 settings.register_profile(
@@ -40,6 +42,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _work_in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut could tell
 
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conf.compose import compose
-from conf.overrides import choices
+from conf.groups import choices
 from strategies.lookup import find_aggregator
 from strategies.parts import crf
 from strategies.parts.server_opt import server_step

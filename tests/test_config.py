@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from conf.compose import compose, compose_jobs
-from conf.overrides import choices, parse
+from conf.groups import choices
+from conf.overrides import parse
 
 
 def jobs(text):
@@ -57,7 +58,7 @@ def test_a_path_is_taken_as_typed(name):
         ("++round=1", "did you mean rounds?"),
         ("stratgy=scaffold", "did you mean strategy?"),
         ("strategy=scafold", "did you mean scaffold?"),
-        ("strategy.mu=1", "strategy.mu is a setting of strategy=fedprox"),
+        ("strategy.mu=1", "strategy.mu is a setting of strategy=fednova, fedprox"),
         ("-m strategy=fedavg,scaffold strategy.mu=1", "strategy.mu is a setting of"),
         ("+strategy.nu=1", "unknown key strategy.nu"),
         ("strategy=fedprox strategy.mu=-1", "strategy.mu=-1 should be greater than or equal to 0"),

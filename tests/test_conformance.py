@@ -1,7 +1,8 @@
 import own_strategies
 import pytest
 
-from conf.overrides import choices, parse
+from conf.groups import choices
+from conf.overrides import parse
 from undrift import check_conformance
 
 BRIEF = {

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from helpers import (
     Q2,
     UNEQUAL,
@@ -179,13 +180,21 @@ def test_fedsubs_duals_sum_to_zero():
     assert_close(duals.sum(0), 0)
 
 
-def test_on_regression_ssf_passes_where_fedavg_and_fedsub_stall():
-    settings = "task=regression task.sites=4 clients=4 rounds=500 eval_every=500 local.lr=0.01"
-    distance = {
-        name: run_on(f"{settings} strategy={name} out={name}")["distance"]
-        for name in ("fedavg", "fedsub", "ssf")
-    }
-    assert distance["ssf"] < distance["fedsub"] < distance["fedavg"]
+def test_ssf_reaches_the_optimum_where_fedavg_and_fedsub_stall():
+    clients = [regression(seed, 8, width=4, shift=seed / 2) for seed in range(3)]
+    stacked = (
+        np.concatenate(c) for c in zip(*((e.inputs, e.labels) for e in clients), strict=True)
+    )
+    optimum = np.linalg.lstsq(*stacked)[0]
+
+    def gap(strategy):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 1, bias=False)
+        weights = Toy(f"strategy={strategy} local.steps=5", clients, model).run(100)
+        return np.linalg.norm(weights - optimum)
+
+    ssf = gap("ssf strategy.ratio=0.5")
+    assert ssf < 0.1 * min(gap("fedsub strategy.ratio=0.5"), gap("fedavg"))
 
 
 def test_ssf_saves_bytes_both_ways_and_learns():

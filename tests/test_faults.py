@@ -50,7 +50,7 @@ class TamperingGrid(LocalGrid):
         self.tamper, self.rounds = tamper, 0
 
     def send_and_receive(self, messages, *, timeout=None):
-        replies = super().send_and_receive(messages)
+        replies = sorted(super().send_and_receive(messages), key=lambda r: r.metadata.src_node_id)
         self.rounds += messages[0].metadata.message_type == MessageType.TRAIN
         if self.rounds == 2:
             result = compat.recorddict_to_fitres(replies[1].content, True)

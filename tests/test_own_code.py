@@ -9,7 +9,7 @@ import torch
 from helpers import data_for, metrics_of, run_on
 from safetensors.torch import load_file
 
-from conf.overrides import choices
+from conf.groups import choices
 from strategies.state_store import StateStore
 
 
@@ -48,12 +48,17 @@ def test_running_statistics_are_averaged_unless_clients_keep_their_own():
 
 @pytest.mark.parametrize("strategy", choices("strategy"))
 def test_every_strategy_trains_a_batchnorm_resnet(pictures, strategy):
+    clusters = ["strategy.clusters=2"] * (strategy in ("fedprism", "fedclust", "ifca"))
     run_on(
         f"task=image task.path={pictures} task.size=16 model=resnet20 strategy={strategy} "
-        "clients=2 local.steps=2 local.batch_size=4 rounds=2 out=r"
+        f"clients=2 local.steps=2 local.batch_size=4 rounds=2 personal.epochs=1 out=r {''.join(clusters)}"
     )
+    if not Path("r/model.safetensors").exists():
+        assert load_file("r/clients/0/predictor.safetensors")["0.counters"].dtype == torch.int64
+        return
     counters = [t for name, t in load_file("r/model.safetensors").items() if "num_batches" in name]
-    assert {(t.dtype, t.shape, t.item()) for t in counters} == {(torch.int64, (), 4)}
+    steps = 20 if strategy == "pfedme" else 4
+    assert {(t.dtype, t.shape, t.item()) for t in counters} == {(torch.int64, (), steps)}
 
 
 def test_a_last_batch_of_one_example_does_not_break_batchnorm():

@@ -13,7 +13,7 @@ from torch import nn
 
 from conf.compose import compose
 from conf.errors import BadInputError
-from conf.overrides import choices
+from conf.groups import choices
 from strategies.lookup import find_strategy
 from strategies.parts.attacks import forge
 from strategies.parts.codecs import Quantize, RandK, TopK

@@ -97,7 +97,9 @@ def test_personalize_gives_a_new_user_a_predictor(cli, strategy):
     assert cli("personalize", "r", "mine.csv")[0] == 0
     test = shares_of(SKEWED).data.test
     test = test.select(np.flatnonzero(np.isin(test.labels, (3, 8))))
-    assert accuracy(cli, test, "r/personal/mine") > (0.3 if strategy == "fedclust" else 0.85)
+    assert accuracy(cli, test, "r/personal/mine") > (
+        0.3 if strategy in ("fedclust", "fedamp") else 0.85
+    )
     assert "already holds" in cli("personalize", "r", "mine.csv")[1]
 
 

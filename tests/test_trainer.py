@@ -106,12 +106,12 @@ def test_lazy_rows_and_packing_match_a_dense_padded_loop(name, pull, offset, set
 def test_packed_gru_has_the_states_and_gradients_of_nn_gru(lengths):
     torch.manual_seed(0)
     gru = nn.GRU(3, 4).double()
-    inputs = torch.randn(sum(lengths), 3, dtype=torch.float64, requires_grad=True)
+    embedding, tokens = nn.Embedding(5, 3).double(), torch.randint(5, (sum(lengths),))
     places, batch_sizes = pack(torch.tensor([0, *itertools.accumulate(lengths)]))
-    ours = packed_gru(gru, inputs[places.argsort()], batch_sizes)[places]
-    plain = torch.cat([gru(text)[0] for text in inputs.split(lengths)])
+    ours = packed_gru(gru, embedding, tokens[places.argsort()], batch_sizes)[places]
+    plain = torch.cat([gru(embedding(text))[0] for text in tokens.split(lengths)])
     torch.testing.assert_close(ours, plain)
-    direction, sources = torch.randn_like(plain), [inputs, *gru.parameters()]
+    direction, sources = torch.randn_like(plain), [embedding.weight, *gru.parameters()]
     torch.testing.assert_close(
         torch.autograd.grad(ours, sources, direction),
         torch.autograd.grad(plain, sources, direction),

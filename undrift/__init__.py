@@ -4,38 +4,60 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from conf.errors import BadInputError, RunFailedError
     from conf.schema import Settings
     from strategies.client import Client
     from strategies.fedavg import FedAvg, FedAvgClient
     from strategies.parts.aggregator import Aggregator
-    from strategies.replies import Role
+    from strategies.replies import Reply, Role
     from strategies.strategy import Strategy
+    from task.predictor import Predictor
     from task.sgd import Correction
+    from undrift.api import Run, load_run, run
     from undrift.conformance import check_conformance
+    from undrift.report.comparison import Comparison, compare
 
 __all__ = [
     "Aggregator",
+    "BadInputError",
     "Client",
+    "Comparison",
     "Correction",
     "FedAvg",
     "FedAvgClient",
+    "Predictor",
+    "Reply",
     "Role",
+    "Run",
+    "RunFailedError",
     "Settings",
     "Strategy",
     "check_conformance",
+    "compare",
+    "load_run",
+    "run",
 ]
 
 # Imported on first use, so that `undrift --help` does not wait for PyTorch.
 _HOMES = {
     "Aggregator": "strategies.parts.aggregator",
+    "BadInputError": "conf.errors",
     "Client": "strategies.client",
+    "Comparison": "undrift.report.comparison",
     "Correction": "task.sgd",
     "FedAvg": "strategies.fedavg",
     "FedAvgClient": "strategies.fedavg",
+    "Predictor": "task.predictor",
+    "Reply": "strategies.replies",
     "Role": "strategies.replies",
+    "Run": "undrift.api",
+    "RunFailedError": "conf.errors",
     "Settings": "conf.schema",
     "Strategy": "strategies.strategy",
     "check_conformance": "undrift.conformance",
+    "compare": "undrift.report.comparison",
+    "load_run": "undrift.api",
+    "run": "undrift.api",
 }
 
 

@@ -1,14 +1,21 @@
 """The `undrift` command. Each subcommand imports its own code, so `--help` answers at once."""
 
 import argparse
+import os
 import shlex
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from conf.errors import UndriftError
+from conf.errors import BadInputError, UndriftError
+from conf.groups import OPEN_GROUPS, import_from_here
 from server_app.console import show_log
+
+if TYPE_CHECKING:
+    from conf.overrides import Overrides
+    from undrift.report.comparison import Comparison
 
 INTERRUPTED = 130
 
@@ -22,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         arguments.overrides += rest
     show_log()
+    # Not from inside a run folder, which may be someone else's.
+    if not Path.cwd().is_relative_to(Path(getattr(arguments, "folder", os.devnull)).resolve()):
+        import_from_here()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return int(arguments.command(arguments))
@@ -69,8 +79,36 @@ def _parser() -> argparse.ArgumentParser:
     personalize.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
     personalize.set_defaults(command=_personalize)
 
+    _add_experiments(commands)
     _add_deploy(commands.add_parser("deploy", help="set up and rehearse a real federation"))
     return parser
+
+
+def _add_experiments(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    sweep = commands.add_parser(
+        "sweep",
+        help="tune on validation data, then run the best on fresh seeds",
+        epilog="example: undrift sweep strategy=fedavg,scaffold 'local.lr=tag(log,interval(0.01,1))'",
+    )
+    sweep.add_argument("overrides", nargs="*", metavar="KEY=VALUES")
+    sweep.add_argument("--trials", type=int, help="for each strategy (default: 20)")
+    sweep.add_argument("--seeds", type=int, default=5, help="fresh ones for the best (default: 5)")
+    sweep.add_argument("--export-wandb", type=Path, metavar="DIR", help="only write wandb sweeps")
+    sweep.set_defaults(command=_sweep)
+
+    report = commands.add_parser("report", help="compare the runs below a folder")
+    report.add_argument("folder", type=Path, metavar="DIR")
+    report.add_argument("--metric", help="a key of summary.json to rank by")
+    report.add_argument("--target", type=float, help="the score to count rounds to")
+    report.set_defaults(command=_report)
+
+    new = commands.add_parser("new", help="start a strategy or an aggregator of your own")
+    new.add_argument("group", choices=OPEN_GROUPS)
+    new.add_argument("name", metavar="NAME")
+    new.set_defaults(command=_new)
+    commands.add_parser("list", help="strategies, tasks, models and presets").set_defaults(
+        command=_list
+    )
 
 
 def _add_deploy(deploy: argparse.ArgumentParser) -> None:
@@ -129,16 +167,70 @@ def _personalize(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _list(arguments: argparse.Namespace) -> int:
+    from undrift.listing import list_choices
+
+    print(list_choices())
+    return 0
+
+
+def _new(arguments: argparse.Namespace) -> int:
+    from undrift.starter import start
+
+    written = ", ".join(map(str, start(arguments.group, arguments.name)))
+    print(f"Wrote {written}. To try it: undrift run {arguments.group}={arguments.name}")
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    _show_report(arguments.folder, arguments.metric, arguments.target)
+    return 0
+
+
+def _show_report(
+    folder: Path, metric: str | None = None, target: float | None = None
+) -> "Comparison":
+    from undrift.report.comparison import compare
+    from undrift.report.writing import write_report
+
+    comparison = compare(folder, metric=metric)
+    print(f"\n{comparison}\n\nReport: {write_report(comparison, folder, target)}")
+    return comparison
+
+
+def _sweep(arguments: argparse.Namespace) -> int:
+    from undrift.sweep.command import sweep
+
+    root, status = sweep(
+        arguments.overrides, arguments.trials, arguments.seeds, arguments.export_wandb
+    )
+    if root:
+        _show_report(root)
+    return status
+
+
+def _multirun(jobs: "Sequence[Overrides]", launcher: Sequence[str]) -> int:
+    from undrift.multirun import run_all
+    from undrift.report.writing import write_curves
+
+    root, status = run_all(jobs, launcher)
+    if any(root.glob("*/config.yaml")):
+        write_curves(_show_report(root), root / "curves.png")
+    return status
+
+
 def _run(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
+    from undrift.launching import split_launcher
 
-    jobs = parse(arguments.overrides, multirun=arguments.multirun)
+    settings, launcher = split_launcher(arguments.overrides)
+    jobs = parse(settings, multirun=arguments.multirun)
     if "folder" in arguments:
         jobs[0]["resume"] = arguments.folder
     if arguments.multirun:
-        from undrift.multirun import run_all
-
-        return run_all(jobs)
+        return _multirun(jobs, launcher)
+    if launcher:
+        raise BadInputError(f"{launcher[0]} is for a multirun; add -m")
 
     from server_app.console import describe_summary
     from server_app.resuming import config_for

@@ -12,12 +12,12 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 
 from conf.compose import compose_jobs
 from conf.errors import BadInputError
+from conf.groups import import_from_here
 from conf.overrides import Overrides
 from server_app.loop import run_federation
 from server_app.resuming import config_for
 from server_app.run_folder import RunFolder
 from strategies.lookup import find_aggregator
-from strategies.parts.aggregator import Aggregator
 from strategies.parts.privacy import KEY_BYTES
 from strategies.strategy import Strategy
 from task.files import write_atomically
@@ -158,21 +158,18 @@ _CHECKS: tuple[Callable[[_Trials], bool], ...] = (
 def check_conformance(
     strategy: str | type[Strategy],
     settings: Mapping[str, Any] | None = None,
-    *,
-    aggregator: type[Aggregator] | None = None,
 ) -> None:
     """Raise AssertionError, naming each promise that `strategy` breaks.
 
-    `strategy` is a name or an importable class; `aggregator` is one's own class. `settings` are
-    config keys, such as `{"strategy.mu": 0.1}`, on top of a small problem on `digits`.
+    `strategy` is a name or an importable class. `settings` are config keys, such as
+    `{"strategy.mu": 0.1}`, on top of a small problem on `digits`.
     """
+    import_from_here()
     overrides: Overrides = {**PROBLEM, "strategy": strategy, **(settings or {})}
     if "model._target_" in overrides:
         overrides["model"] = "custom"
     if not isinstance(strategy, str):
-        overrides = _with_class(overrides, "strategy", "fedavg", strategy)
-    if aggregator:
-        overrides = _with_class(overrides, "aggregator", "mean", aggregator)
+        overrides = _with_class(overrides, strategy)
     if "fraction" not in (settings or {}) and _needs_larger_cohorts(overrides):
         overrides["fraction"] = 1.0
     log = logging.getLogger("undrift")
@@ -187,13 +184,13 @@ def check_conformance(
         raise AssertionError("the strategy does not conform:\n- " + "\n- ".join(broken))
 
 
-def _with_class(overrides: Overrides, group: str, plain: str, kind: type) -> Overrides:
+def _with_class(overrides: Overrides, kind: type) -> Overrides:
     if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:
         raise BadInputError(f"workers cannot import {kind.__name__}; put it in a module")
-    return {"+" * key.startswith(f"{group}.") + key: v for key, v in overrides.items()} | {
-        group: plain,
-        f"{group}.name": kind.__name__,
-        f"{group}._target_": f"{kind.__module__}:{kind.__qualname__}",
+    return {"+" * key.startswith("strategy.") + key: v for key, v in overrides.items()} | {
+        "strategy": "fedavg",
+        "strategy.name": kind.__name__,
+        "strategy._target_": f"{kind.__module__}:{kind.__qualname__}",
     }
 
 

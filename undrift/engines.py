@@ -6,8 +6,9 @@ import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import MAX_CLIENTS, Config, Natural
-from server_app.loop import run_federation
+from server_app.loop import Stopper, run_federation
 from server_app.observers import log_round
+from server_app.run_folder import RunFolder
 from server_app.setup import check_simulation
 from task.data import Data
 from undrift.flower_engine import run_on_flower
@@ -25,9 +26,21 @@ def client_count(config: Config, data: Data) -> int:
     return sites
 
 
-def run(config: Config) -> dict[str, Any]:
-    """Return the summary of a completed run, or raise why it did not complete."""
+def run(config: Config, stopper: Stopper | None = None) -> dict[str, Any]:
+    """Return the summary of a completed run, or raise why it did not complete.
+
+    Only the local engine consults `stopper`.
+    """
     clients = client_count(config, check_simulation(config))
     if config.engine == "flower":
         return run_on_flower(config, clients)
-    return run_federation(LocalGrid(simulated_nodes(clients), config.workers), config, [log_round])
+    grid = LocalGrid(simulated_nodes(clients), config.workers)
+    return run_federation(grid, config, [log_round], stopper=stopper)
+
+
+def run_or_resume(config: Config, stopper: Stopper | None = None) -> dict[str, Any]:
+    """Go on with the run in `config.out` if there is one, which must have the same settings."""
+    if (folder := RunFolder(str(config.out))).holds_run():
+        changes = {"resume": config.out, "clients": folder.read().config.clients}
+        config = config.model_copy(update=changes)
+    return run(config, stopper)

@@ -2,8 +2,11 @@
 
 import itertools
 import math
+import multiprocessing
 import os
+import re
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -11,7 +14,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import loky
-from flwr.app import Context, Error, Message, RecordDict
+import torch
+from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
@@ -69,7 +73,8 @@ class LocalGrid(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         messages = [self._pending.pop(message_id) for message_id in message_ids]
         contexts = [self.contexts[message.metadata.dst_node_id] for message in messages]
-        if self._workers == 1:
+        # A message outside the rounds is answered sooner than it is carried to a worker.
+        if self._workers == 1 or messages[0].metadata.message_type == MessageType.QUERY:
             outcomes = list(map(_deliver, messages, contexts))
         else:
             outcomes = _deliver_in_pool(messages, contexts, self._workers)
@@ -91,7 +96,10 @@ def _deliver_in_pool(
 ) -> list[tuple[Message, Context]]:
     # Reused by a multirun's next job, so PyTorch is imported once for each worker.
     pool = loky.get_reusable_executor(
-        workers, timeout=IDLE_WORKER_SECONDS, initializer=_start_worker, initargs=(os.getpid(),)
+        workers,
+        timeout=IDLE_WORKER_SECONDS,
+        initializer=_start_worker,
+        initargs=(os.getpid(), list(sys.path)),
     )
     try:
         return list(pool.map(_deliver, messages, contexts))
@@ -111,8 +119,13 @@ def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
         return Message(failure, reply_to=message), context
 
 
-def _start_worker(parent: int) -> None:
+def _start_worker(parent: int, import_path: list[str]) -> None:
+    sys.path[:] = import_path  # as an argument, so that a change to it gets new workers
     _assume_identity()
+    if (gpus := torch.cuda.device_count()) > 1:  # workers are named LokyProcess-1, -2 and so on
+        torch.cuda.set_device(
+            int(re.split("[-:]", multiprocessing.current_process().name)[-1]) % gpus
+        )
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_die_with, args=[parent], daemon=True).start()
     # loky takes 300 MB of growth for a leak and restarts the worker, but loading data does that.

@@ -1,50 +1,116 @@
-"""`undrift run -m`: every job in turn, then their comparison."""
+"""`undrift run -m`: every job that is not yet done, on any launcher."""
 
+import functools
+import hashlib
+import json
 import logging
 import re
+import sys
+import traceback
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from conf.compose import compose_jobs
 from conf.errors import BadInputError, UndriftError
 from conf.overrides import Overrides
+from conf.schema import Config
 from server_app.console import describe_summary, show_log
-from server_app.run_folder import RunFolder, new_folder
+from server_app.resuming import identity
+from server_app.run_folder import RunFolder
 from server_app.setup import check_simulation
-from undrift.comparison import format_table, plot_curves
-from undrift.engines import run
+from strategies.protocol import code_digest
+from undrift.engines import client_count, run_or_resume
+from undrift.launching import Launcher
+from undrift.own_code import own_digest
 
 NAME_LENGTH = 100
 
 
-def run_all(jobs: Sequence[Overrides]) -> int:
-    """Return the exit status: 0 if every job completed."""
-    if jobs[0].get("resume"):
-        raise BadInputError("resume takes one run, not a multirun")
-    swept = [key for key in jobs[0] if any(job[key] != jobs[0][key] for job in jobs)]
-    composed = compose_jobs(jobs)
-    for _, config in composed:
-        check_simulation(config)
-    root = Path(composed[0][1].out or new_folder("multirun"))
-    for earlier in root.glob("*/config.yaml"):
-        raise BadInputError(f"{earlier.parent} already holds a run; choose another out")
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    """Its `out` is the job's folder."""
+    title: str
 
-    show_log(logging.WARNING)
-    groups: dict[str, list[RunFolder]] = {}
+
+def run_all(jobs: Sequence[Overrides], launcher: Sequence[str] = ()) -> tuple[Path, int]:
+    """Return the multirun's folder, and the exit status: 0 if every job completed."""
+    root, planned = _plan(jobs)
+    cores = max(job.config.workers * job.config.threads for job in planned)
+    launching = Launcher(launcher, cores, root / ".launcher")
+    work, waiting = functools.partial(_run_job, planned, sys.path), []
+    for number, job in enumerate(planned):
+        if (summary := RunFolder(str(job.config.out)).summary() or {}).get("status") == "completed":
+            print(f"{job.title}: done before, {describe_summary(summary)}")
+        else:
+            waiting.append(number)
     status = 0
-    for number, (applied, config) in enumerate(composed):
-        words = [f"{key}={applied[key]}" for key in swept if key in applied]
-        name = re.sub(r"[^\w=.+-]", "_", "-".join([str(number), *words]))[:NAME_LENGTH]
-        folder = RunFolder(root / name)
+    while waiting:
         try:
-            outcome = describe_summary(run(config.model_copy(update={"out": str(folder.path)})))
-        except UndriftError as error:
-            outcome, status = f"failed: {error.with_notes()}", max(status, error.exit_status)
-        print(f"[{number + 1}/{len(composed)}] {' '.join(words)}: {outcome}", flush=True)
-        label = " ".join(word for word in words if not word.startswith("seed="))
-        groups.setdefault(label or config.strategy["name"], []).append(folder)
+            outcomes = launching.launch(work, waiting)
+        except Exception as error:  # a job's process died, and took the launcher's batch with it
+            print(f"The launcher stopped: {str(error).strip().splitlines()[0]}", file=sys.stderr)
+            unstarted = [n for n in waiting if not Path(str(planned[n].config.out)).exists()]
+            status, waiting = 1, unstarted if len(unstarted) < len(waiting) else []
+            continue
+        if launching.name.startswith("submitit"):  # their own output went to submitit's logs
+            print(*(line for _, line in outcomes), sep="\n")
+        return root, max(status, *(job_status for job_status, _ in outcomes))
+    return root, status
 
-    print(f"\n{format_table(groups)}\n\nRuns: {root}")
-    if plot_curves(groups, root / "curves.png"):
-        print(f"Learning curves: {root / 'curves.png'}")
-    return status
+
+def _run_job(jobs: Sequence[Job], import_path: list[str], number: int) -> tuple[int, str]:
+    sys.path += [folder for folder in import_path if folder not in sys.path]
+    show_log(logging.WARNING)
+    try:
+        status, outcome = 0, describe_summary(run_or_resume(jobs[number].config))
+    except UndriftError as error:
+        status, outcome = error.exit_status, f"failed: {error.with_notes()}"
+    except Exception as error:  # most likely a fault in a strategy's own code
+        traceback.print_exc()
+        status, outcome = 1, f"failed: {error!r}"
+    print(line := f"{jobs[number].title}: {outcome}", flush=True)
+    return status, line
+
+
+def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
+    if jobs[0].get("resume"):
+        raise BadInputError("resume takes one run; to go on with a multirun, repeat its command")
+    keys = dict.fromkeys(key for job in jobs for key in job)
+    swept = [key for key in keys if any(job.get(key) != jobs[0].get(key) for job in jobs)]
+    composed, identities = compose_jobs(jobs), []
+    for _, config in composed:
+        data = check_simulation(config.model_copy(update={"out": None}))
+        counted = config.model_copy(update={"clients": client_count(config, data)})
+        identities.append(identity(counted, data.fingerprint))
+    configs = [config for _, config in composed]
+    root = Path(configs[0].out or default_folder("multirun", identities, configs))
+    RunFolder(root).refuse_if_taken()
+
+    earlier = defaultdict(list)
+    for path in sorted(root.glob("*/config.yaml")):
+        stored = RunFolder(path.parent).read()
+        if (found := identity(stored.config, stored.roster.fingerprint)) not in identities:
+            raise BadInputError(
+                f"{path.parent} already holds a run with other settings or data; choose another out"
+            )
+        earlier[found].append(path.parent)
+    planned = []
+    for number, ((applied, config), key) in enumerate(zip(composed, identities, strict=True)):
+        words = [f"{name}={applied[name]}" for name in swept if name in applied]
+        folder = root / re.sub(r"[^\w=.+-]", "_", "-".join([str(number), *words]))[:NAME_LENGTH]
+        while RunFolder(folder).holds_run() and not earlier[key]:  # another job's, from before
+            folder = folder.with_name(f"{folder.name}+")
+        wandb = config.wandb.model_copy(update={"group": config.wandb.group or root.name})
+        changes = {"out": str(earlier[key].pop(0) if earlier[key] else folder), "wandb": wandb}
+        title = f"[{number + 1}/{len(composed)}] {' '.join(words)}"
+        planned.append(Job(config.model_copy(update=changes), title))
+    return root, planned
+
+
+def default_folder(label: str, described: object, configs: Sequence[Config]) -> Path:
+    """Name a folder after the work and the code, so that only the very same command finds it."""
+    text = json.dumps([described, code_digest(), own_digest(configs)])
+    return Path("runs", f"{label}-{hashlib.sha256(text.encode()).hexdigest()[:8]}").resolve()

@@ -1,7 +1,6 @@
 """`undrift predict`: label new examples with a finished model, as CSV."""
 
 import csv
-import re
 from pathlib import Path
 from typing import TextIO
 
@@ -17,8 +16,7 @@ from task.predictor import Predictor
 from task.scoring import NumberPrediction
 from task.sources import read_new
 from task.trainer import Trainer
-
-_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@\t\r]")
+from undrift.cells import as_text
 
 
 def predict(
@@ -71,8 +69,3 @@ def _own_predictor(path: Path, client: int) -> Predictor | None:
     if summary.get("status") != "completed":
         raise BadInputError(f"{path} holds no finished run; resume it first")
     return StateStore(path / "clients" / str(client)).predictor(max(1, summary["rounds"]))
-
-
-def as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula. A plain number is left alone."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -14,6 +14,7 @@ from conf.schema import Config
 from server_app.loop import resume_command
 from server_app.run_folder import RunFolder, Status, new_folder
 from undrift.flower_tools import last_lines, write_app
+from undrift.own_code import copy_own_files
 from undrift.processes import supervised
 
 log = logging.getLogger("undrift")
@@ -53,6 +54,7 @@ def submit(
     relay, flower_log = scratch / "relay", scratch / "flower.log"
     relay.write_bytes(b"")
     write_app(scratch / "app", {"config": config.model_dump_json(), "relay": str(relay)})
+    copy_own_files(config, scratch / "app")
     with supervised(["flwr", "run", "app", "--stream", *options], flower_log, env) as stream:
         if not _follow(relay, [*needed, stream]):
             raise RunFailedError(f"Flower ended the run:\n{last_lines(flower_log)}")

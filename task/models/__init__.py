@@ -1,11 +1,12 @@
 """The models. Each takes a batch's inputs and returns one row of outputs per example."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from conf import schema
 from conf.errors import BadInputError
 from task.models import vision
+from task.models.dense import FlatLinear, Mlp
 from task.models.text import BagClassifier, GruClassifier
 from task.models.transformer import TransformerClassifier
 from task.seeds import stream
@@ -14,13 +15,6 @@ from task.targets import call_target, find_target
 
 MAX_WEIGHTS = 250_000_000
 SMALLEST_IMAGE = 16
-
-
-class FlatLinear(nn.Linear):
-    """A linear layer that also takes images."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.flatten(1).to(self.weight.dtype))
 
 
 def build_model(
@@ -42,7 +36,7 @@ def _construct(config: schema.Config, signature: Signature, architecture: str | 
             return FlatLinear(width, outputs, bias=not isinstance(config.task, schema.Regression))
         case schema.Mlp(hidden=hidden):
             _check_count(width * hidden)
-            return nn.Sequential(FlatLinear(width, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+            return Mlp(width, hidden, outputs)
         case schema.Bag(embedding=size, embedding_scale=scale):
             _check_count(width * size)
             return BagClassifier(width, size, scale, outputs)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+_sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
+
 
 def pack(offsets: Tensor) -> tuple[Tensor, Tensor]:
     """Return each token's place in time-major order, and how many texts reach each step."""
@@ -22,16 +24,15 @@ def pack(offsets: Tensor) -> tuple[Tensor, Tensor]:
     return step_starts[step] + rank[text], batch_sizes
 
 
-def packed_gru(gru: nn.GRU, inputs: Tensor, batch_sizes: Tensor) -> Tensor:
+def packed_gru(gru: nn.GRU, embedding: nn.Module, tokens: Tensor, batch_sizes: Tensor) -> Tensor:
     """Return the state after each token."""
-    states: Tensor
-    if inputs.is_cuda or torch.is_autocast_enabled("cpu"):
-        states = gru(PackedSequence(inputs, batch_sizes))[0].data
-    else:
-        weight_ih, weight_hh, bias_ih, bias_hh = gru.parameters()
-        projected = nn.functional.linear(inputs, weight_ih, bias_ih)
-        states = _Recurrence.apply(projected, weight_hh, bias_hh, batch_sizes)  # type: ignore[no-untyped-call]
-    return states
+    if tokens.is_cuda or torch.is_autocast_enabled("cpu"):
+        return gru(PackedSequence(embedding(tokens), batch_sizes))[0].data
+    weight_ih, weight_hh, bias_ih, bias_hh = gru.parameters()
+    # About half of a batch's tokens are repeats, which need no projection of their own.
+    distinct, which = tokens.unique(return_inverse=True)
+    projected = nn.functional.linear(embedding(distinct), weight_ih, bias_ih)
+    return _Recurrence.apply(projected, which, weight_hh, bias_hh, batch_sizes)  # type: ignore[no-untyped-call]
 
 
 class _Recurrence(torch.autograd.Function):
@@ -39,12 +40,18 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, projected: Tensor, weight: Tensor, bias: Tensor, batch_sizes: Tensor
+        ctx: Any,
+        projected: Tensor,
+        which: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        batch_sizes: Tensor,
     ) -> Tensor:
         width, sizes = weight.shape[1], batch_sizes.tolist()
-        gates = bias.repeat(len(projected), 1)
-        gates[:, : 2 * width] += projected[:, : 2 * width]
-        candidates = projected[:, 2 * width :].clone()
+        table = bias.repeat(len(projected), 1)
+        table[:, : 2 * width] += projected[:, : 2 * width]
+        gates = table.index_select(0, which)
+        candidates = projected[:, 2 * width :].contiguous().index_select(0, which)
         states = torch.empty_like(candidates)
         columns = (gates, gates[:, : 2 * width], *gates.chunk(3, dim=1), candidates, states)
         transposed = weight.t().contiguous()
@@ -53,17 +60,18 @@ class _Recurrence(torch.autograd.Function):
         for size, all_gates, both, reset, keep, recurrent, candidate, new_state in zip(
             sizes, *(column.split(sizes) for column in columns), strict=True
         ):
-            state = state[:size]
+            state = state if size == state.shape[0] else state[:size]
             all_gates.addmm_(state, transposed)
             both.sigmoid_()
             candidate.addcmul_(reset, recurrent).tanh_()
             state = torch.lerp(candidate, state, keep, out=new_state)
-        ctx.save_for_backward(weight, gates, candidates, states, batch_sizes)
+        ctx.save_for_backward(weight, gates, candidates, states, batch_sizes, which)
+        ctx.distinct = len(projected)
         return states
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        weight, gates, candidates, states, batch_sizes = ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:
+        weight, gates, candidates, states, batch_sizes, which = ctx.saved_tensors
         sizes = batch_sizes.tolist()
         first = sizes[0]
         reset, keep, recurrent = gates.chunk(3, dim=1)
@@ -75,10 +83,10 @@ class _Recurrence(torch.autograd.Function):
         # Each gate's gradient is the state's gradient times a factor known before the loop.
         d_gates = torch.empty_like(gates)
         d_reset, d_keep, d_recurrent = d_gates.chunk(3, dim=1)
-        d_candidates = (1 - keep) * (1 - candidates * candidates)
+        d_candidates = torch.ops.aten.tanh_backward(1 - keep, candidates)
         torch.mul(d_candidates, reset, out=d_recurrent)
-        torch.mul(d_recurrent * recurrent, 1 - reset, out=d_reset)
-        torch.mul((previous - candidates) * keep, 1 - keep, out=d_keep)
+        _sigmoid_backward(d_candidates * recurrent, reset, grad_input=d_reset)
+        _sigmoid_backward(previous - candidates, keep, grad_input=d_keep)
 
         d_states = grad_outputs[0].clone()
         columns = (d_gates, d_gates.unflatten(1, (3, -1)), d_states.unsqueeze(1), d_states, keep)
@@ -91,4 +99,5 @@ class _Recurrence(torch.autograd.Function):
 
         d_weight, d_bias = d_gates.t() @ previous, d_gates.sum(0)
         torch.mul(d_candidates, d_states, out=d_recurrent)  # now the projection's gradient
-        return d_gates, d_weight, d_bias, None
+        d_projected = gates.new_zeros(ctx.distinct, gates.shape[1]).index_add_(0, which, d_gates)
+        return d_projected, None, d_weight, d_bias, None

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from task.devices import upload
 from task.models.packed_gru import pack, packed_gru
 
 INITIAL_SD = 0.1
@@ -51,13 +52,12 @@ class GruClassifier(nn.Module):
 
     def forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
         places, batch_sizes = pack(offsets)
-        packed = torch.empty_like(tokens)
-        packed[places] = tokens
-        states = packed_gru(self.gru, self.embedding(packed), batch_sizes)
+        packed = tokens[upload(places.argsort(), tokens.device)]
+        states = packed_gru(self.gru, self.embedding, packed, batch_sizes)
         return self.head.forward(_mean_per_text(states, places, offsets))
 
 
 def _mean_per_text(rows: Tensor, places: Tensor, offsets: Tensor) -> Tensor:
     """Average each text's rows, where token i's row is `rows[places[i]]`."""
-    device = rows.device
-    return functional.embedding_bag(places.to(device), rows.float(), offsets[:-1].to(device))
+    places, starts = upload(places, rows.device), upload(offsets[:-1], rows.device)
+    return functional.embedding_bag(places, rows.float(), starts)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 MOBILENET = (
@@ -16,6 +17,17 @@ MOBILENET = (
     (1024, 1),
 )
 GROUPS = 2
+
+
+class _ChannelsLast(nn.Sequential):
+    """Lays images out pixel by pixel, in which convolution and pooling are faster."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
 
 
 def _norm(kind: str, channels: int) -> nn.Module:
@@ -52,8 +64,8 @@ def _two_convolutions(
         layers += [
             nn.Conv2d(width, count, 5, padding=padding),
             _norm(norm, count),
-            nn.ReLU(),
             nn.MaxPool2d(2),
+            nn.ReLU(),  # the same after pooling as before, on a quarter of the values
         ]
         width, size = count, (size - 4 + 2 * padding) // 2
     layers.append(nn.Flatten())
@@ -61,7 +73,7 @@ def _two_convolutions(
     for count in dense:
         layers += [nn.Linear(width, count), nn.ReLU()]
         width = count
-    return nn.Sequential(*layers, nn.Linear(width, outputs))
+    return _ChannelsLast(*layers, nn.Linear(width, outputs))
 
 
 def lenet(shape: list[int], outputs: int, norm: str) -> nn.Module:
@@ -91,7 +103,7 @@ def resnet(shape: list[int], outputs: int, norm: str, depth: int) -> nn.Module:
     blocks = [
         _Residual(before, after, norm) for before, after in zip([16, *widths], widths, strict=False)
     ]
-    return nn.Sequential(_conv(shape[0], 16, 3, norm), nn.ReLU(), *blocks, *_head(64, outputs))
+    return _ChannelsLast(_conv(shape[0], 16, 3, norm), nn.ReLU(), *blocks, *_head(64, outputs))
 
 
 def mobilenet(shape: list[int], outputs: int, norm: str) -> nn.Module:
@@ -101,4 +113,4 @@ def mobilenet(shape: list[int], outputs: int, norm: str) -> nn.Module:
         layers += [_conv(width, width, 3, norm, stride, groups=width), nn.ReLU()]
         layers += [_conv(width, count, 1, norm), nn.ReLU()]
         width = count
-    return nn.Sequential(*layers, *_head(width, outputs))
+    return _ChannelsLast(*layers, *_head(width, outputs))

@@ -1,0 +1,102 @@
+"""A node as a member of one run: its data, its model, its state and its strategy's client."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, cast
+
+from flwr.app import ConfigRecord, RecordDict
+
+from client_app.node import Node
+from conf.errors import BadInputError
+from conf.schema import Config, Settings
+from strategies.client import Client, Workbench
+from strategies.lookup import find_strategy
+from strategies.protocol import Join, text_of
+from strategies.state_store import StateStore
+from strategies.strategy import Strategy
+from task.data import load_data
+from task.export import Exported, export_model
+from task.predictor import Predictor
+from task.shares import Shares
+from task.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    join: Join
+    strategy: type[Strategy]
+    settings: Settings
+    shares: Shares
+    trainer: Trainer
+
+
+@dataclass(frozen=True)
+class Member:
+    node: Node
+    part: int
+    _run: _Prepared
+
+    @classmethod
+    def of(cls, node: Node, content: RecordDict) -> Self:
+        """Raises whatever would stop this node in a round. `content` holds a `Join`."""
+        part = cast(int, cast(ConfigRecord, content["Join"])["part"])
+        return cls(
+            node, part, _prepare(text_of(Join, content), replace(node, client=0, state=None))
+        )
+
+    @property
+    def config(self) -> Config:
+        return self._run.join.config
+
+    @property
+    def store(self) -> StateStore:
+        node = self.node
+        root = (node.state, self._run.join.run_id) if node.state else (str(self.config.out),)
+        return StateStore(Path(*root, "clients", str(node.client)))
+
+    def client(self) -> Client:
+        run, data, is_own = self._run, self._run.shares.data, bool(self.node.data)
+        examples, held_out = (data.train, data.held_out) if is_own else run.shares.of(self.part)
+        bench = Workbench(
+            self.node.client,
+            self.config,
+            run.strategy.sends,
+            run.trainer,
+            examples,
+            self.store,
+            held_out,
+            is_silent=is_own and self.config.privacy.is_on,
+        )
+        return run.strategy.client(bench, run.settings)
+
+    def keep_model(self, last_round: int, shared: Predictor) -> None:
+        """Leave the site the global model, and its own predictor if it has one."""
+        run, own = self._run, self.store.predictor(max(1, last_round))
+        run.trainer.layout.write(shared.models[0])
+        exported = Exported(
+            run.trainer.model,
+            self.config,
+            run.join.signature,
+            run.shares.data.tokenizer,
+            own or (shared if len(shared.models) > 1 else None),
+            run.strategy.has_global_model,
+        )
+        export_model(Path(str(self.node.state), run.join.run_id, "model"), exported)
+
+
+# A simulation's worker serves many clients in turn, and they all share this.
+@functools.lru_cache(maxsize=1)
+def _prepare(text: str, node: Node) -> _Prepared:
+    join = Join.model_validate_json(text)
+    config = node.with_own_paths(join.config)
+    strategy, settings = find_strategy(config)
+    try:
+        data = load_data(config, join.signature)
+    except KeyError:  # a label or column that the run does not know
+        data = None
+    if data is None or data.fingerprint != join.fingerprint:
+        raise BadInputError("its data differ from those that the run began with")
+    device = node.device or config.device
+    trainer = Trainer.for_run(config, join.signature, device, join.class_counts)
+    return _Prepared(join, strategy, settings, Shares(config, data), trainer)

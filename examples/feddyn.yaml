@@ -1,0 +1,3 @@
+# @package strategy
+_target_: feddyn.FedDyn
+alpha: 0.1

@@ -1,0 +1,104 @@
+"""Weights & Biases: one wandb run for each of ours, written by the server alone."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from conf.schema import Config
+from server_app.observers import Observer
+from server_app.rounds import Record
+from server_app.run_folder import RunFolder, StoredRun
+from task.export import PREDICTOR, TOKENIZER
+
+log = logging.getLogger("undrift")
+
+PATIENCE_SECONDS = 15
+UPLOAD_SECONDS = 300
+MODEL_FILES = ("model.json", "model.safetensors", PREDICTOR, TOKENIZER)
+
+
+@contextlib.contextmanager
+def tracked(run: StoredRun, folder: RunFolder) -> Iterator[list[Observer]]:
+    """Yield the observers that write to wandb. Nothing that wandb does can fail the run."""
+    tracker = None
+    for mode in {"online": ("online", "offline"), "offline": ("offline",)}.get(
+        run.config.wandb.mode, ()
+    ):
+        with _forgiven(f"could not start {mode}"):
+            tracker = tracker or _start(run, folder, mode)
+    if tracker is None:
+        yield []
+        return
+
+    def observe(config: Config, record: Record) -> None:
+        tracker.log(_numbers(record), step=record["round"], commit=True)
+
+    try:
+        yield [observe]
+    finally:
+        summary = folder.summary() or {}
+        is_complete = summary.get("status") == "completed"
+        with _forgiven("could not take the results"):
+            tracker.summary.update(_numbers(summary) | {"status": summary.get("status")})
+            if is_complete:
+                _attach_results(tracker, run, folder, summary)
+        with _forgiven("could not finish"):
+            tracker.finish(exit_code=0 if is_complete else 1)
+
+
+def _start(run: StoredRun, folder: RunFolder, mode: Any) -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb  # slow to import
+
+    # wandb.init would wait at a terminal's prompt for a key.
+    if mode == "online" and not wandb.login(timeout=1):
+        raise PermissionError("no API key; run `wandb login`")
+    config = run.config
+    return wandb.init(
+        mode=mode,
+        project=config.wandb.project,
+        entity=config.wandb.entity,
+        group=config.wandb.group,
+        name=folder.path.name,
+        id=os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else run.run_id,
+        resume="allow",
+        dir=folder.path,
+        config=config.model_dump(exclude={"out", "resume", "wandb"}),
+        settings=wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=PATIENCE_SECONDS,
+            finish_timeout=UPLOAD_SECONDS,
+        ),
+    )
+
+
+def _attach_results(tracker: Any, run: StoredRun, folder: RunFolder, summary: Record) -> None:
+    import wandb
+
+    own, last = summary["personal_by_client"], (folder.metrics() or [{}])[-1]
+    noted = [key for key in ("reliability", "weight", "clusters") if key in last]
+    rows = [
+        [client, count, own.get(str(client)), *(last[key].get(str(client)) for key in noted)]
+        for client, count in run.roster.rows().items()
+    ]
+    columns: list[str | int] = ["client", "examples", "personal_score", *noted]
+    tracker.log({"per_client": wandb.Table(columns=columns, data=rows)})
+    artifact = wandb.Artifact(f"model-{run.run_id}", type="model")
+    for path in filter(os.path.exists, (folder.path / name for name in MODEL_FILES)):
+        artifact.add_file(str(path))
+    tracker.log_artifact(artifact)
+
+
+def _numbers(record: Record) -> Record:
+    return {key: value for key, value in record.items() if isinstance(value, int | float)}
+
+
+@contextlib.contextmanager
+def _forgiven(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("wandb %s: %s", what, (str(error) or repr(error)).splitlines()[0])

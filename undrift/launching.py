@@ -1,0 +1,98 @@
+"""Hand numbered jobs to one of Hydra's launchers: joblib, or submitit on Slurm or here."""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar, cast
+
+import hydra
+from hydra._internal.hydra import Hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from conf.errors import BadInputError
+from conf.overrides import as_arguments
+
+LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm")
+LOCAL_TIMEOUT_MINUTES = 7 * 24 * 60
+
+Outcome = TypeVar("Outcome")
+
+
+def split_launcher(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return our own arguments, and those for Hydra's launcher."""
+    theirs = [
+        a for a in arguments if a.lstrip("+").startswith(("hydra/launcher=", "hydra.launcher."))
+    ]
+    return [argument for argument in arguments if argument not in theirs], theirs
+
+
+class Launcher:
+    def __init__(self, arguments: Sequence[str], cores_per_job: int, logs: Path) -> None:
+        """Raises `BadInputError` for arguments that the launcher does not take."""
+        chosen = dict(argument.partition("=")[::2] for argument in arguments)
+        self.name = chosen.get("hydra/launcher", "basic")
+        if self.name not in LAUNCHERS:
+            raise BadInputError(
+                f"unknown hydra/launcher '{self.name}' (there are {', '.join(LAUNCHERS)})"
+            )
+        defaults = {
+            "joblib": [
+                f"n_jobs={max(1, len(os.sched_getaffinity(0)) // cores_per_job)}",
+                "batch_size=1",
+            ],
+            "submitit_local": [f"timeout_min={LOCAL_TIMEOUT_MINUTES}"],
+            "submitit_slurm": [f"cpus_per_task={cores_per_job}"],
+        }
+        self._overrides = [
+            "hydra/job_logging=none",
+            "hydra/hydra_logging=none",
+            "hydra.output_subdir=null",
+            "hydra.job.name=undrift",
+            "hydra.sweep.subdir=jobs",
+            *as_arguments({"hydra.sweep.dir": str(logs)}),
+            *(f"hydra.launcher.{setting}" for setting in defaults.get(self.name, ())),
+            *arguments,
+        ]
+        # submitit's local executor starts all that it is given at once.
+        self._at_once = max(1, len(os.sched_getaffinity(0)) // cores_per_job)
+        if arguments:
+            self._check()
+
+    def launch(self, job: Callable[[int], Outcome], numbers: Sequence[int]) -> list[Outcome]:
+        if self.name == "basic":
+            return [job(number) for number in numbers]
+        size, outcomes = self._at_once if self.name == "submitit_local" else len(numbers), []
+        for start in range(0, len(numbers), size or 1):
+            batch = f"+job={','.join(map(str, numbers[start : start + size]))}"
+            with hydra.initialize(version_base="1.3"):
+                [returns] = _hydra().multirun(
+                    None, functools.partial(_call, job), [*self._overrides, batch], False
+                )
+            outcomes += [returned.return_value for returned in returns]
+        return outcomes
+
+    def _check(self) -> None:
+        try:
+            with hydra.initialize(version_base="1.3"):
+                _hydra().compose_config(None, self._overrides, RunMode.MULTIRUN)
+        except HydraException as error:
+            raise BadInputError(
+                f"hydra/launcher={self.name}: {str(error).splitlines()[0]}"
+            ) from None
+        if self.name == "submitit_slurm" and not shutil.which("sbatch"):
+            raise BadInputError(
+                "hydra/launcher=submitit_slurm needs Slurm's sbatch, which is not here"
+            )
+
+
+def _hydra() -> Hydra:
+    return cast(Hydra, GlobalHydra.instance().hydra)
+
+
+def _call(job: Callable[[int], Outcome], config: DictConfig) -> Outcome:
+    return job(config.job)

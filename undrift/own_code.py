@@ -1,0 +1,35 @@
+"""The modules in a user's working folder that a run's settings name."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from conf.groups import GROUPS
+from conf.schema import Config
+
+OUR_PACKAGES = ("client_app", "conf", "server_app", "strategies", "task", "undrift")
+
+
+def own_files(config: Config) -> list[Path]:
+    """Return the named modules and packages, and the modules beside them, which they may import."""
+    blocks = config.model_dump()
+    targets = (str(blocks[group].get("_target_", "task")) for group in GROUPS)
+    names = {target.replace(":", ".").partition(".")[0] for target in targets} - {*OUR_PACKAGES}
+    named = [
+        path for name in names for path in (*Path().glob(f"{name}.py"), *Path(name).rglob("*.py"))
+    ]
+    beside = (path for path in Path().glob("*.py") if path.stem not in OUR_PACKAGES)
+    return sorted({*named, *beside}) if named else []
+
+
+def own_digest(configs: Iterable[Config]) -> str:
+    paths = sorted({path for config in configs for path in own_files(config)})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def copy_own_files(config: Config, app: Path) -> None:
+    """Put them in a Flower app, which carries them to every node."""
+    for path in own_files(config):
+        (app / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, app / path)

@@ -1,0 +1,146 @@
+"""Find the runs below a folder, and sort them into problems and methods."""
+
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from conf.errors import BadInputError
+from conf.overrides import as_arguments
+from conf.validation import flatten
+from server_app.resuming import is_incidental
+from server_app.roster import Roster
+from server_app.run_folder import RunFolder
+
+log = logging.getLogger("undrift")
+
+SWEEP_FILE, TRIALS = "sweep.json", "trials"
+_PROBLEM = (
+    "task",
+    "partition",
+    "clients",
+    "attack",
+    "personal.new_clients",
+    "faults.dropout",
+    "faults.stragglers",
+    "faults.straggler_work",
+)
+_NO_SETTING = ("seed", "experiment", "eval_every", "personal.every")
+
+Flat = dict[str, Any]
+
+
+def is_problem_key(key: str) -> bool:
+    """Whether a setting changes what is to be learnt, so that scores across it do not compare."""
+    return any(f"{key.lstrip('+')}.".startswith(f"{prefix}.") for prefix in _PROBLEM)
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path
+    settings: Flat
+    roster: Roster
+    summary: Flat
+
+    @property
+    def seed(self) -> int:
+        return self.settings["seed"]
+
+    @property
+    def is_complete(self) -> bool:
+        return self.summary.get("status") == "completed"
+
+    def part(self, of_problem: bool) -> Flat:
+        part = {
+            key: value
+            for key, value in self.settings.items()
+            if is_problem_key(key) == of_problem
+            and not is_incidental(key)
+            and key not in _NO_SETTING
+        }
+        data = self.roster.source[:8] or self.settings["task.path"]
+        return part | ({"data": data} if of_problem and part["task.name"] != "regression" else {})
+
+
+Methods = dict[str, list[Found]]
+"""Runs that differ only in seed, by a label of what sets them apart from the others."""
+
+
+def gather(roots: Iterable[Path]) -> tuple[dict[str, Methods], list[str]]:
+    """Return the methods of each problem, and a line for each folder that is left out."""
+    runs, left_out = [], []
+    for path in sorted({path for root in roots for path in _run_folders(root)}, key=_in_order):
+        folder = RunFolder(path)
+        try:
+            stored = folder.read()
+            runs.append(
+                Found(
+                    path, flatten(stored.config.model_dump()), stored.roster, folder.summary() or {}
+                )
+            )
+        except BadInputError as error:
+            left_out.append(str(error))
+    problems = {}
+    for problem, members in _labelled(
+        runs, True, ("task.name", "partition.name", "partition.alpha", "clients")
+    ).items():
+        problems[problem] = methods = _labelled(members, False, ())
+        for label, twins in methods.items():
+            by_seed: dict[int, Found] = {}
+            for run in sorted(twins, key=lambda run: (run.seed, not run.is_complete)):
+                if (first := by_seed.setdefault(run.seed, run)) is not run:
+                    left_out.append(f"{run.path} repeats the settings and seed of {first.path}")
+            methods[label] = list(by_seed.values())
+    return problems, left_out
+
+
+def _run_folders(root: Path) -> Iterator[Path]:
+    if not root.is_dir():
+        raise BadInputError(f"{root} is not a folder")
+    for here, below, files in os.walk(root.resolve()):
+        if "config.yaml" in files and "partition.json" in files:
+            below.clear()
+            yield Path(here)
+        # Trials were picked by their scores, so they are no fair sample.
+        below[:] = [n for n in below if n[0] != "." and not (n == TRIALS and SWEEP_FILE in files)]
+
+
+def _in_order(path: Path) -> tuple[Path, int, str]:
+    number = path.name.partition("-")[0]
+    return path.parent, int(number) if number.isdecimal() else 0, path.name
+
+
+def _labelled(runs: Sequence[Found], of_problem: bool, always: Sequence[str]) -> Methods:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[json.dumps(run.part(of_problem), sort_keys=True)].append(run)
+    parts = [members[0].part(of_problem) for members in groups.values()]
+    labelled: Methods = {}
+    for part, members in zip(parts, groups.values(), strict=True):
+        shown = {
+            key.removesuffix(".name"): value
+            for key, value in part.items()
+            if key != "strategy.name" and (key in always or _differs(key, part, parts))
+        }
+        if "local.epochs" in shown and "local.steps" in shown:
+            shown = {
+                key: value
+                for key, value in shown.items()
+                if value is not None or "local." not in key
+            }
+        label = " ".join([part.get("strategy.name", ""), *as_arguments(shown)]).strip()
+        while label in labelled:  # they differ in a key that only one of them has
+            label += "'"
+        labelled[label] = members
+    return labelled
+
+
+def _differs(key: str, part: Flat, parts: Sequence[Flat]) -> bool:
+    """A group's setting is compared only among the runs that made the same choice for it."""
+    choice = key if key.endswith(".name") else f"{key.partition('.')[0]}.name"
+    peers = [other for other in parts if key == choice or other.get(choice) == part.get(choice)]
+    return any(other.get(key, part[key]) != part[key] for other in peers)

@@ -1,0 +1,1 @@
+"""`undrift sweep`: Bayesian search on validation data, with equal trials for each strategy."""

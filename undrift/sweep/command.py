@@ -1,0 +1,78 @@
+"""A sweep from start to end: search, the best settings on fresh seeds, and the report."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from conf.compose import compose_jobs
+from conf.errors import BadInputError, RunFailedError
+from conf.overrides import MAX_JOBS, Overrides
+from server_app.resuming import identity
+from server_app.run_folder import RunFolder
+from undrift.launching import Launcher, split_launcher
+from undrift.multirun import run_all
+from undrift.report.gathering import TRIALS
+from undrift.sweep.export import export_sweeps
+from undrift.sweep.search import Search
+from undrift.sweep.space import read_studies, with_preset
+
+DEFAULT_TRIALS = 20
+
+
+def sweep(
+    arguments: Sequence[str], trials: int | None, seeds: int, export: Path | None
+) -> tuple[Path | None, int]:
+    """Return the folder to report on, if there is one, and the exit status."""
+    arguments, preset_trials = with_preset(arguments)
+    arguments, launcher = split_launcher(arguments)
+    trials = (preset_trials or DEFAULT_TRIALS) if trials is None else trials
+    if not (1 <= trials <= MAX_JOBS and 0 <= seeds <= MAX_JOBS):
+        raise BadInputError(f"--trials must be 1 to {MAX_JOBS:,}, and --seeds 0 to {MAX_JOBS:,}")
+    studies = read_studies(arguments)
+    if export:
+        print(
+            *(f"wandb sweep {shlex.quote(str(p))}" for p in export_sweeps(studies, trials, export)),
+            sep="\n",
+        )
+        return None, 0
+    search = Search(studies)
+    Launcher(launcher, 1, search.root)  # a mistake in it must show before the search, not after
+    best, status = search.run(trials), 0
+    if not best:
+        raise RunFailedError("no trial completed")
+    if seeds:
+        fresh = [studies[0].config.seed + 1 + number for number in range(seeds)]
+        jobs = [
+            overrides | {"seed": seed, "out": str(search.root / "best")}
+            for overrides in best
+            for seed in fresh
+        ]
+        _set_aside(search.root, best, seeds)
+        status = run_all(jobs, launcher)[1]
+    print("\nThe best settings:", *(entry["command"] for entry in search.best), sep="\n  ")
+    found = {(entry["strategy"], entry["problem"]) for entry in search.best}
+    for study in studies:
+        if (study.strategy, study.problem) not in found:
+            print(f"No trial of {study.name} completed")
+            status = 1
+    return search.root, status
+
+
+def _set_aside(root: Path, best: Sequence[Overrides], seeds: int) -> None:
+    """More trials may find other winners. The earlier ones' runs then join the trials."""
+    for path in sorted((root / "best").glob("*/config.yaml")):
+        stored = RunFolder(path.parent).read()
+        jobs = [
+            overrides
+            | {
+                "seed": stored.config.seed,
+                "clients": overrides.get("clients", stored.config.clients),
+            }
+            for overrides in best
+        ]
+        wanted = {identity(config, "") for _, config in compose_jobs(jobs)}
+        if (
+            identity(stored.config, "") not in wanted
+            or stored.config.seed > best[0].get("seed", 0) + seeds
+        ):
+            path.parent.rename(root / TRIALS / f"former-best-{stored.run_id}")

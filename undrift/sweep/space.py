@@ -1,0 +1,118 @@
+"""Read a sweep's arguments: what is fixed, what is tuned, and what is compared."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.types import IntervalSweep
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+from conf.compose import applicable, compose_jobs
+from conf.errors import BadInputError
+from conf.groups import CONF, shipped
+from conf.overrides import Overrides, as_arguments, parse, read_override
+from conf.schema import Config
+from conf.validation import suggestion
+from undrift.report.gathering import is_problem_key
+
+Space = dict[str, BaseDistribution]
+
+
+@dataclass(frozen=True)
+class Study:
+    """One strategy on one problem."""
+
+    strategy: str
+    problem: str
+    fixed: Overrides
+    space: Space
+    config: Config
+
+    @property
+    def name(self) -> str:
+        return f"{self.strategy} {self.problem}".strip()
+
+
+def with_preset(arguments: Sequence[str]) -> tuple[list[str], int | None]:
+    """Replace `study=NAME` with that preset's arguments, and return its number of trials."""
+    names = [a.removeprefix("study=") for a in arguments if a.startswith("study=")]
+    if not names:
+        return list(arguments), None
+    if (name := names[-1]) not in shipped("study"):
+        raise BadInputError(
+            f"unknown study '{name}' (there are {', '.join(shipped('study'))})"
+            + suggestion(name, shipped("study"))
+        )
+    preset = yaml.safe_load((CONF / "study" / f"{name}.yaml").read_bytes())
+    return [
+        *preset["arguments"],
+        *(a for a in arguments if not a.startswith("study=")),
+    ], preset.get("trials")
+
+
+def read_studies(arguments: Sequence[str]) -> list[Study]:
+    """Raise `BadInputError` if any value that a trial could draw is refused."""
+    listed: dict[str, list[Any]] = {}
+    space: Space = {}
+    for argument in {argument.partition("=")[0]: argument for argument in arguments}.values():
+        key = argument.partition("=")[0]
+        if "interval(" in argument and (override := read_override(argument)).is_interval_sweep():
+            if is_problem_key(key) or key == "seed":
+                raise BadInputError(
+                    f"{key} changes the problem, so it is not tuned; list its values"
+                )
+            space[key] = _interval(key, override.value())
+            continue
+        jobs = parse([argument], multirun=True)
+        [key] = jobs[0]
+        values = [job[key] for job in jobs]
+        if len(values) == 1 or key == "strategy" or is_problem_key(key):
+            listed[key] = values
+        elif key in ("seed", "out", "resume", "experiment") or any(
+            isinstance(v, list) for v in values
+        ):
+            raise BadInputError(f"a sweep cannot search over {key}; give it one value")
+        else:
+            space[key] = CategoricalDistribution(values)
+    if not space:
+        raise BadInputError(
+            "there is nothing to tune; give a setting several values, or a range such as "
+            "'local.lr=tag(log,interval(0.01,1))'"
+        )
+    cases = [
+        dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values())
+    ]
+    first = {key: _extremes(each)[0] for key, each in space.items()}
+    probes = [first | {key: value} for key, each in space.items() for value in _extremes(each)]
+    compose_jobs([case | probe for case in cases for probe in probes])
+
+    studies = {}
+    for case in cases:
+        used = {key for probe in probes for key in applicable(case | probe)}
+        fixed = {key: value for key, value in case.items() if key in used}
+        problem = {key: fixed[key] for key in fixed if len(listed[key]) > 1 and key != "strategy"}
+        config = compose_jobs([applicable(case | first)])[0][1]
+        own = {key: each for key, each in space.items() if key in used}
+        study = Study(config.strategy["name"], " ".join(as_arguments(problem)), fixed, own, config)
+        studies[study.name] = study
+    return list(studies.values())
+
+
+def _interval(key: str, sweep: Any) -> BaseDistribution:
+    assert isinstance(sweep, IntervalSweep)
+    kind: Any = IntDistribution if isinstance(sweep.start, int) else FloatDistribution
+    try:
+        return kind(sweep.start, sweep.end, log="log" in sweep.tags)
+    except ValueError as error:
+        raise BadInputError(f"{key}: {error}") from None
+
+
+def _extremes(each: Any) -> Sequence[Any]:
+    return each.choices if isinstance(each, CategoricalDistribution) else (each.low, each.high)
