@@ -1,6 +1,6 @@
 """GRU training speed on one core: Undrift's loop against a plain PyTorch loop.
 
-    python benchmarks/gru_speed.py [--path AG_NEWS_FOLDER] [--device cuda]
+    python benchmarks/gru_speed.py [--path AG_NEWS_FOLDER] [--device cuda] [--bf16]
 
 Without --path it uses random texts whose lengths are like AG News's.
 """
@@ -9,6 +9,7 @@ import argparse
 import itertools
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 
 import numpy as np
@@ -23,6 +24,7 @@ from task.signature import Signature
 from task.trainer import Trainer, Turn
 
 BATCH, MAX_TOKENS, VOCABULARY = 16, 128, 30_522
+FLOP_A_TOKEN = 6 * 3 * 256 * (128 + 256)
 
 
 class PlainClassifier(nn.Module):
@@ -67,10 +69,16 @@ def random_texts(count: int) -> Examples:
     return Examples(tokens, random.integers(4, size=count), np.cumsum([0, *lengths]))
 
 
+def matmul_rate() -> float:
+    square = torch.randn(1024, 1024)
+    return 2 * 1024**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=20))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--path")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--bf16", action="store_true", help="also time precision=bf16")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
@@ -95,6 +103,10 @@ def main() -> None:
         "Undrift, FedProx": ours(Correction(pull=0.01)),
         "Undrift, SCAFFOLD": ours(Correction(offset=start.trainable * 1e-3)),
     }
+    if options.bf16:
+        halved = config.model_copy(update={"precision": "bf16"})
+        narrow = Trainer.for_run(halved, signature, options.device)
+        loops["Undrift, bf16"] = lambda: narrow.train(start, examples, Turn(0, 1, 0), Correction())
     rates: dict[str, list[float]] = {name: [] for name in loops}
     # The loops take turns, so a change in the machine's load falls on all. The first is a warm-up.
     for repeat, (name, loop) in itertools.product(range(options.repeats + 1), loops.items()):
@@ -110,6 +122,14 @@ def main() -> None:
             f"{name:<24} {statistics.median(measured):6.0f} examples/s  "
             f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         )
+    if options.device == "cpu":
+        work = (
+            statistics.median(rates["Undrift, SCAFFOLD"])
+            * FLOP_A_TOKEN
+            * len(examples.inputs)
+            / count
+        )
+        print(f"{work / 1e9:.0f} GFLOPS, where matmul reaches {matmul_rate() / 1e9:.0f}")
 
 
 if __name__ == "__main__":

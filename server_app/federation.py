@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from flwr.app import ArrayRecord, Error, MessageType, RecordDict
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes
@@ -175,5 +175,6 @@ class Federation(SimpleClientManager):
             home = "the run folder" if who.is_site else "a site; resume with `flwr run` there"
             raise BadInputError(f"client {who.client}: this run keeps its state at {home}")
         if own := roster.site_fingerprints:
-            return Join(**dict(self._join) | {"fingerprint": own[place]}).to_record_for(place)
+            fields: dict[str, Any] = {**dict(self._join), "fingerprint": own[place]}
+            return Join(**fields).to_record_for(place)
         return self._join.to_record_for(place)

@@ -57,6 +57,11 @@ class Buggy(undrift.FedAvg):
     client = BuggyClient
 
 
+class Crashing(undrift.FedAvg):
+    def aggregate(self, replies):
+        return replies[99]
+
+
 class HeldClient(ScaffoldClient):
     """After saving its state, waits for as long as the file hold-CLIENT-ROUND exists."""
 

@@ -1,6 +1,7 @@
 """Run with `make test-gpu`. They skip without a GPU."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ import torch
 from helpers import run_on
 from test_trainer import SCORING, TURN, text_setup, texts
 
+from conf.compose import compose
+from conf.groups import choices
+from task.data import load_data
 from task.sgd import Correction
 from task.trainer import Trainer
 
@@ -50,3 +54,31 @@ def test_image_models_repeat_bit_for_bit(pictures, model):
         for _ in range(2)
     ]
     assert runs[0]["weights_sha256"] == runs[1]["weights_sha256"]
+
+
+@pytest.mark.parametrize("strategy", choices("strategy"))
+def test_every_strategy_scores_as_on_the_cpu(strategy):
+    settings = f"strategy={strategy} model=mlp clients=6 rounds=2 local.steps=5 personal.epochs=1"
+    gpu, cpu = (run_on(f"{settings} device={device}") for device in ("cuda", "cpu"))
+    assert gpu["personal_accuracy"] == pytest.approx(cpu["personal_accuracy"], abs=0.02)
+
+
+@pytest.mark.parametrize("model", ["mlp", "lenet", "gru"])
+def test_more_steps_bring_no_more_waits_for_the_gpu(model, pictures, news, tokenizer):
+    task = f"task=image task.path={pictures} task.augment=crop_flip"
+    if model == "gru":
+        task = f"task=ag_news task.path={news} task.tokenizer={tokenizer}"
+    config = compose([*task.split(), f"model={model}", "local.clip=1", "local.momentum=0.5"])
+    data = load_data(config)
+    trainer = Trainer.for_run(config, data.signature, "cuda")
+
+    def waits(steps):
+        local = config.local.model_copy(update={"steps": steps})
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            trainer.train(trainer.initial, data.train, TURN, Correction(pull=0.1), local)
+            torch.cuda.set_sync_debug_mode("default")
+        return [f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)]
+
+    waits(1)
+    assert waits(6) == waits(2) != []

@@ -66,9 +66,9 @@ def test_bad_input(cli, arguments, message):
     assert message in printed
 
 
-def test_supernodes_give_the_local_engines_weights_and_a_stranger_is_refused():
+def test_supernodes_give_the_local_engines_weights_for_fedprism_and_a_stranger_is_refused():
     deployment = Deployment.create(Path("my federation"), "127.0.0.1", free_port(), sites=2)
-    settings = "strategy=scaffold clients=2 rounds=2"
+    settings = "strategy=fedprism strategy.clusters=2 clients=2 rounds=2"
     with brought_up(deployment) as (rehearsal, processes):
         shutil.copytree(deployment.site(0), deployment.site(9), ignore=lambda *_: [".flwr"])
         credentials.write_node_key(deployment.site(9) / "node.key")
@@ -77,6 +77,17 @@ def test_supernodes_give_the_local_engines_weights_and_a_stranger_is_refused():
         assert "No SuperNode found with the given" in (rehearsal.scratch / "flower.log").read_text()
         submit(compose([*settings.split(), "out=r"]), rehearsal.scratch, rehearsal.env, processes)
 
-    assert summary_of("r")["weights_sha256"] == run_on(settings)["weights_sha256"]
+    assert summary_of("r")["weights_sha256"] == run_on(f"{settings} out=here")["weights_sha256"]
+    assert summary_of("r")["personal_by_client"] == summary_of("here")["personal_by_client"]
+    assert len(list(deployment.site(1).glob("state/*/model/predictor.safetensors"))) == 1
     (copy,) = deployment.site(1).glob("state/*/model/model.safetensors")
     assert copy.read_bytes() == Path("r/model.safetensors").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_users_own_strategy_runs_on_supernodes_under_secure_aggregation(cli):
+    cli("new", "strategy", "deployed")
+    cli("deploy", "init", "fed", "--port", free_port())
+    settings = "strategy=deployed privacy.secure_aggregation=true clients=3 rounds=2"
+    assert cli("deploy", "local", "fed", *settings.split(), "out=r")[0] == 0
+    assert summary_of("r")["weights_sha256"] == run_on(settings)["weights_sha256"]

@@ -29,10 +29,10 @@ def flwr_run():
         connection = {"address": f"127.0.0.1:{port}", "insecure": True}
         flower_tools.write_connection(scratch / "flwr", connection)
 
-        def run(overrides, *options):
+        def run(overrides, *options, app=REPOSITORY):
             command = ["flwr", "run", ".", "--stream", "-c", f'overrides="{overrides}"', *options]
             done = subprocess.run(
-                command, cwd=REPOSITORY, env=env, capture_output=True, text=True, timeout=240
+                command, cwd=app, env=env, capture_output=True, text=True, timeout=240
             )
             return done.stdout + done.stderr
 
@@ -80,6 +80,7 @@ def left_behind(before):
     ]
 
 
+@pytest.mark.slow
 def test_a_wrong_node_count_prints_the_config_that_fits(flwr_run):
     printed = flwr_run(f"clients=5 out={Path('r').resolve()}")
     assert "has 2 nodes; add --federation-config 'num-supernodes=5" in printed
@@ -95,8 +96,20 @@ def test_resume_and_a_misspelt_key_under_flwr_run(flwr_run):
     assert summary_of("r")["weights_sha256"] == whole["weights_sha256"]
 
 
-def test_a_failed_run_on_flower_has_status_1(cli):
-    status, printed = cli("run", "engine=flower", "clients=2", "local.lr=1e12", "out=r")
+@pytest.mark.slow
+def test_a_users_folder_is_a_flower_app(flwr_run, cli):
+    cli("new", "strategy", "app_idea")
+    cli("new", "aggregator", "app_rule")
+    settings = "strategy=app_idea aggregator=app_rule clients=2 rounds=2"
+    assert "completed after" in flwr_run(f"{settings} out={Path('r').resolve()}", app=Path.cwd())
+    assert summary_of("r")["weights_sha256"] == run_on(settings)["weights_sha256"]
+
+
+def test_a_users_strategy_reaches_flower_and_a_failed_run_there_has_status_1(cli):
+    cli("new", "strategy", "carried")
+    status, printed = cli(
+        "run", "engine=flower", "strategy=carried", "clients=2", "local.lr=1e12", "out=r"
+    )
     assert (status, summary_of("r")["status"]) == (1, "failed")
     assert "error: training diverged in round 1" in printed
 

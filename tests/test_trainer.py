@@ -13,9 +13,10 @@ from torch import nn
 
 from conf.compose import compose
 from task import schedule
+from task.data import load_data
 from task.examples import Examples
 from task.metrics import drift, weighted_sum
-from task.models import build_model
+from task.models import build_model, vision
 from task.models.packed_gru import pack, packed_gru
 from task.scoring import Classification
 from task.sgd import Correction
@@ -116,6 +117,39 @@ def test_packed_gru_has_the_states_and_gradients_of_nn_gru(lengths):
         torch.autograd.grad(ours, sources, direction),
         torch.autograd.grad(plain, sources, direction),
     )
+
+
+@pytest.mark.parametrize(
+    "settings", ["", "model=mlp", "model=mlp local.class_weights=balanced", "task=regression"]
+)
+def test_written_gradients_are_autograds(settings):
+    config = compose([*settings.split(), "local.accumulate=2", "local.steps=4"])
+    data = load_data(config)
+    fast = Trainer.for_run(config, data.signature, "cpu", range(1, 11))
+    plain = Trainer(nn.Sequential(copy.deepcopy(fast.model)), fast.local, fast.scoring)
+    ours, theirs = (t.train(fast.initial, data.train, TURN, Correction()) for t in (fast, plain))
+    np.testing.assert_allclose(ours.update, theirs.update, atol=1e-6)
+    assert ours.loss == pytest.approx(theirs.loss)
+
+
+def test_texts_scored_in_order_of_length_come_back_in_their_own():
+    local, model = text_setup("gru", "")
+    trainer, examples = Trainer(model, local, SCORING), texts()
+    singly = [
+        trainer.predict(trainer.initial, examples.take(np.array([n])))[0]
+        for n in range(len(examples))
+    ]
+    np.testing.assert_allclose(trainer.predict(trainer.initial, examples), singly, atol=1e-5)
+
+
+def test_lenet_pooled_first_and_channels_last_is_the_plain_one():
+    ours, images = vision.lenet([3, 20, 20], 4, "none"), torch.randn(5, 3, 20, 20)
+    layers = list(copy.deepcopy(ours).to(memory_format=torch.contiguous_format))
+    plain = nn.Sequential(*(layers[n] for n in (0, 3, 2, 4, 7, 6)), *layers[8:])
+    gradients = [
+        torch.autograd.grad(m(images).square().sum(), [*m.parameters()]) for m in (ours, plain)
+    ]
+    torch.testing.assert_close(*gradients)
 
 
 def train_regression(settings):

@@ -88,7 +88,7 @@ def _add_experiments(commands: "argparse._SubParsersAction[argparse.ArgumentPars
     sweep = commands.add_parser(
         "sweep",
         help="tune on validation data, then run the best on fresh seeds",
-        epilog="example: undrift sweep strategy=fedavg,scaffold 'local.lr=tag(log,interval(0.01,1))'",
+        epilog="example: undrift sweep strategy=fedavg,scaffold 'local.lr=interval(0.01,1)'",
     )
     sweep.add_argument("overrides", nargs="*", metavar="KEY=VALUES")
     sweep.add_argument("--trials", type=int, help="for each strategy (default: 20)")

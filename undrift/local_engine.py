@@ -1,5 +1,6 @@
 """The local engine: a Flower Grid whose nodes are calls in this process, or in a pool."""
 
+import functools
 import itertools
 import math
 import multiprocessing
@@ -99,15 +100,22 @@ def _deliver_in_pool(
         workers,
         timeout=IDLE_WORKER_SECONDS,
         initializer=_start_worker,
-        initargs=(os.getpid(), list(sys.path)),
+        initargs=(os.getpid(),),
     )
     try:
-        return list(pool.map(_deliver, messages, contexts))
+        return list(pool.map(functools.partial(_deliver_from, sys.path), messages, contexts))
     except loky.BrokenProcessPool:
         raise RunFailedError("a worker process died, perhaps for lack of memory") from None
     except BaseException:
         pool.shutdown(kill_workers=True)
         raise
+
+
+def _deliver_from(
+    import_path: list[str], message: Message, context: Context
+) -> tuple[Message, Context]:
+    sys.path[:] = import_path  # a user's folder may have joined it since the worker started
+    return _deliver(message, context)
 
 
 def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
@@ -119,8 +127,7 @@ def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
         return Message(failure, reply_to=message), context
 
 
-def _start_worker(parent: int, import_path: list[str]) -> None:
-    sys.path[:] = import_path  # as an argument, so that a change to it gets new workers
+def _start_worker(parent: int) -> None:
     _assume_identity()
     if (gpus := torch.cuda.device_count()) > 1:  # workers are named LokyProcess-1, -2 and so on
         torch.cuda.set_device(

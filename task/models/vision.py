@@ -27,7 +27,7 @@ class _ChannelsLast(nn.Sequential):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        return super().forward(input.to(memory_format=torch.channels_last))  # type: ignore[no-untyped-call]
 
 
 def _norm(kind: str, channels: int) -> nn.Module:

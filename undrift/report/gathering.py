@@ -31,6 +31,16 @@ _PROBLEM = (
 )
 _NO_SETTING = ("seed", "experiment", "eval_every", "personal.every")
 
+_UNSAID = {
+    "aggregator.name": "mean",
+    "server_opt.name": "sgd",
+    "codec.name": "none",
+    "attack.name": "none",
+    "privacy.noise": None,
+    "privacy.secure_aggregation": False,
+    "personal.finetune": False,
+}
+
 Flat = dict[str, Any]
 
 
@@ -124,7 +134,9 @@ def _labelled(runs: Sequence[Found], of_problem: bool, always: Sequence[str]) ->
         shown = {
             key.removesuffix(".name"): value
             for key, value in part.items()
-            if key != "strategy.name" and (key in always or _differs(key, part, parts))
+            if key != "strategy.name"
+            and (key in always or _differs(key, part, parts))
+            and not (key in _UNSAID and value == _UNSAID[key])
         }
         if "local.epochs" in shown and "local.steps" in shown:
             shown = {

@@ -67,7 +67,7 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
         (key for key in keys if key.endswith(CURVES)),
         key=lambda k: (k != problem.metric, not k.startswith("test"), k),
     )
-    plots = {
+    plots: dict[str, Mapping[Any, Figure]] = {
         "Learning": {
             (title(key), f"by {axis}"): _curves(histories, key, axis)
             for key in scores
@@ -89,7 +89,7 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
     return choosers(plots)
 
 
-def choosers(plots: Mapping[str, Mapping[tuple[str, ...], Figure]]) -> list[Chooser]:
+def choosers(plots: Mapping[str, Mapping[Any, Figure]]) -> list[Chooser]:
     return [
         {"title": name, "choices": list(map(list, figures)), "figures": list(figures.values())}
         for name, figures in plots.items()
@@ -113,6 +113,8 @@ def _curves(histories: Sequence[History], key: str, axis: str) -> Figure:
     traces: list[dict[str, Any]] = []
     for number, history in enumerate(histories):
         curve, shared = history.curve(key), {"legendgroup": number, "name": as_label(history.label)}
+        if not curve["mean"]:
+            continue
         x, mean, sd = (np.array(curve[name]) for name in (axis, "mean", "sd"))
         if sd.any() and key != "distance":
             band = {"x": _short([*x, *x[::-1]]), "y": _short([*(mean + sd), *(mean - sd)[::-1]])}
@@ -158,14 +160,13 @@ def _to_target(
         "x": rounds,
         "y": [as_label(history.label) for history in histories],
         "text": notes,
+        "textposition": ["inside" if count else "outside" for count in rounds],
         "marker": {"color": [colour(number) for number in range(len(histories))]},
     }
     name = f"{title(metric)} {goal:.3g}"
     yield (
         (name,),
-        figure(
-            [bars], f"rounds to {name}", "", yaxis={"autorange": "reversed", "type": "category"}
-        ),
+        figure([bars], "rounds", "", yaxis={"autorange": "reversed", "type": "category"}),
     )
 
 

@@ -67,5 +67,5 @@ def holm(p_values: Sequence[float]) -> list[float]:
 def _p_value(differences: Sequence[float]) -> float:
     if np.ptp(differences) > 1e-9 * np.abs(differences).max():
         return float(stats.ttest_1samp(differences, 0).pvalue)
-    # Accuracies are coarse, so equal differences happen by chance. A t-test would call them certain.
+    # Accuracies are coarse, so equal differences happen by chance. A t-test would be certain.
     return 2 * 0.5 ** len(differences) if differences[0] else 1.0

@@ -48,20 +48,27 @@ def answer(problem: Problem) -> str:
         return f"No run has a {title(metric)} to compare.{trouble}"
     best, *rest = scored
     score = f"{title(metric)} {_amount(metric, best.scores[metric].mean)}"
+    return _verdict(problem, best, rest, score) + trouble
+
+
+def _verdict(problem: Problem, best: Method, rest: Sequence[Method], score: str) -> str:
+    metric, seeds = problem.metric, _seeds(len(best.seeds))
     if not rest:
-        return f"{best.label} has {score} over {_seeds(len(best.seeds))}, and nothing to be compared with.{trouble}"
+        return f"{best.label} has {score} over {seeds}, and nothing to be compared with."
     tests = {test.second: test for test in problem.tests if test.first == best.label}
     if not tests:
-        return f"{best.label} scored best, with {score}, but no other method shares two seeds with it, and one seed cannot tell them apart.{trouble}"
+        return (
+            f"{best.label} scored best, with {score}, but no other method shares two seeds with "
+            "it, and one seed cannot tell them apart."
+        )
     beaten = [method for method in rest if _beats(metric, tests.get(method.label))]
-    tied = [method for method in rest if method not in beaten]
-    if not tied:
-        return f"{best.label} is best, with {score}. It leads {_lead(metric, best, beaten[0], tests)}.{trouble}"
     lead = f" It leads {_lead(metric, best, beaten[0], tests)}." if beaten else ""
-    return (
-        f"These {_seeds(len(best.seeds))} cannot tell {best.label} ({score}) apart from "
-        f"{_listed([f'{m.label} ({_amount(metric, m.scores[metric].mean)})' for m in tied])}.{lead}{trouble}"
-    )
+    if len(beaten) == len(rest):
+        return f"{best.label} is best, with {score}.{lead}"
+    tied = [
+        f"{m.label} ({_amount(metric, m.scores[metric].mean)})" for m in rest if m not in beaten
+    ]
+    return f"These {seeds} cannot tell {best.label} ({score}) apart from {_listed(tied)}.{lead}"
 
 
 def _beats(metric: str, test: PairedTest | None) -> bool:
@@ -78,10 +85,11 @@ def _lead(metric: str, best: Method, other: Method, tests: dict[str, PairedTest]
         f"{100 * v:.1f}" if _is_share(metric) else f"{v:.3g}" for v in (sign * gap.mean, low, high)
     )
     traffic = [method.costs["bytes_up"] + method.costs["bytes_down"] for method in (best, other)]
+    seconds = [method.costs["seconds"] for method in (best, other)]
     return (
         f"{other.label} by {mean}{' points' * _is_share(metric)} (95% interval {low_text} to "
         f"{high_text}, p = {test.p_corrected:.2g}, {_seeds(gap.count)}), for "
-        f"{_ratio(*traffic)} the bytes and {_ratio(best.costs['seconds'], other.costs['seconds'])} the time"
+        f"{_ratio(*traffic)} the bytes and {_ratio(*seconds)} the time"
     )
 
 

@@ -91,7 +91,9 @@ def read_studies(arguments: Sequence[str]) -> list[Study]:
     ]
     first = {key: _extremes(each)[0] for key, each in space.items()}
     probes = [first | {key: value} for key, each in space.items() for value in _extremes(each)]
-    compose_jobs([case | probe for case in cases for probe in probes])
+    compose_jobs(
+        [*(case | first for case in cases), *(c | p for c in _one_each(cases) for p in probes)]
+    )
 
     studies = {}
     for case in cases:
@@ -103,6 +105,11 @@ def read_studies(arguments: Sequence[str]) -> list[Study]:
         study = Study(config.strategy["name"], " ".join(as_arguments(problem)), fixed, own, config)
         studies[study.name] = study
     return list(studies.values())
+
+
+def _one_each(cases: Sequence[Overrides]) -> list[Overrides]:
+    """A setting's range depends on the strategy, and not on the problem."""
+    return list({case.get("strategy"): case for case in cases}.values())
 
 
 def _interval(key: str, sweep: Any) -> BaseDistribution:
