@@ -68,8 +68,7 @@ class FedAmp(Strategy):
             store.save(self.round, {"model": model})
             self.state["stored"][key] = self.round
         mean = weighted_sum(models, [reply.cohort_share for reply in replies])
-        step: np.ndarray = mean[: self.size("update")] - self.weights.trainable
-        return step
+        return mean[: self.size("update")] - self.weights.trainable
 
     def _mix(self, client: int) -> np.ndarray:
         if str(client) not in self.state["stored"]:

@@ -63,8 +63,7 @@ class FedBe(FedAvg):
             replace(self._examples, labels=targets),
         )
         trainer.train(average, examples, turn, Correction(step=iterates), local)
-        distilled: np.ndarray = iterates.means()[0] - self.weights.trainable
-        return distilled
+        return iterates.means()[0] - self.weights.trainable
 
     def _teachers(self, replies: Sequence[Reply], average: Weights) -> Iterator[Weights]:
         yield average

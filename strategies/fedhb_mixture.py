@@ -40,8 +40,7 @@ def squared_distances(model: np.ndarray, prototypes: np.ndarray, size: int) -> n
 
 
 def _start(prototypes: np.ndarray, cluster: int) -> np.ndarray:
-    start: np.ndarray = prototypes.mean(0) if cluster == FROM_THE_MEAN else prototypes[cluster]
-    return start
+    return prototypes.mean(0) if cluster == FROM_THE_MEAN else prototypes[cluster]
 
 
 class FedHbMixtureClient(ChoosingClient):

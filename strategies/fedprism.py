@@ -126,8 +126,7 @@ class FedPrism(Clustered):
         if "centres" in self.state:
             self.notes["clusters"] = {client: int(pi.argmax()) for client, pi in now.items()}
         mean = weighted_sum(models, [reply.cohort_share for reply in replies])
-        step: np.ndarray = mean[:size] - self.weights.trainable
-        return step
+        return mean[:size] - self.weights.trainable
 
     def _recluster(self) -> None:
         seen = [self.state[k] for c in self.plan.active if (k := f"prototype {c}") in self.state]
@@ -147,5 +146,4 @@ def _blend(alpha: float, shared: np.ndarray, cluster_part: np.ndarray) -> np.nda
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
-    units: np.ndarray = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
-    return units
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)

@@ -37,8 +37,7 @@ class ScaffoldClient(Client):
         if self.settings.option == 2:
             return trained.update / -trained.reach - server
         gradient = self.bench.trainer.gradient(start, self.bench.examples, self.turn)
-        change: np.ndarray = gradient - self.state.get("variate", 0)
-        return change
+        return gradient - self.state.get("variate", 0)
 
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
         own, server = self.state.get("variate", 0), instructions["variate"]

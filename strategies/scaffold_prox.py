@@ -30,8 +30,7 @@ class ScaffoldProxClient(ScaffoldClient):
 
     def variate_change(self, start: Weights, trained: Trained, server: np.ndarray) -> np.ndarray:
         mean = (self._total / trained.steps).float().cpu().numpy()
-        change: np.ndarray = mean - self.state.get("variate", 0)
-        return change
+        return mean - self.state.get("variate", 0)
 
 
 class ScaffoldProx(Scaffold):

@@ -83,10 +83,7 @@ def _owners(partition: schema.Partition, train: Examples, clients: int, seed: in
             return _classes(kinds, clients, partition.per_client, random)
         case schema.Shards():
             shards = clients * partition.per_client
-            owners: np.ndarray = (
-                random.permutation(shards)[_slices(kinds, shards, random)] % clients
-            )
-            return owners
+            return random.permutation(shards)[_slices(kinds, shards, random)] % clients
         case schema.Length():
             return _slices(kinds, clients, random)
         case schema.Natural():

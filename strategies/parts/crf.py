@@ -78,8 +78,7 @@ class Crf(Weighing):
                 exact = dot(vectors[i], vectors[j]) / max(norms[i] * norms[j], TINY)
                 cosines[i, j] = cosines[j, i] = exact
         degrees = edges.sum(1).clip(1)
-        graph: np.ndarray = edges * cosines.clip(0) / np.maximum.outer(degrees, degrees)
-        return graph
+        return edges * cosines.clip(0) / np.maximum.outer(degrees, degrees)
 
     def _infer(self, logits: np.ndarray, graph: np.ndarray) -> np.ndarray:
         """Return the expected level, from a binomial prior over the levels."""
@@ -91,14 +90,12 @@ class Crf(Weighing):
         for _ in range(self.settings.iterations):
             disagreement = np.einsum("ij,jk", graph, 1 - belief)
             belief = softmax(log_prior - self.settings.coupling * disagreement)
-        reliability: np.ndarray = (belief * labels).sum(1)
-        return reliability
+        return (belief * labels).sum(1)
 
 
 def _cosines(products: np.ndarray) -> np.ndarray:
     norms = np.sqrt(products.diagonal())
-    cosines: np.ndarray = products / np.maximum(np.outer(norms, norms), TINY)
-    return cosines
+    return products / np.maximum(np.outer(norms, norms), TINY)
 
 
 def _sketches(vectors: Vectors) -> list[np.ndarray]:

@@ -30,8 +30,7 @@ class TransformerClassifier(nn.Module):
         lengths = offsets.diff()
         mask = (torch.arange(int(lengths.max())) < lengths.unsqueeze(1)).to(tokens.device)
         padded = tokens.new_full(mask.shape, self.pad_id).masked_scatter(mask, tokens)
-        logits: Tensor = self.network(input_ids=padded, attention_mask=mask.long()).logits
-        return logits
+        return self.network(input_ids=padded, attention_mask=mask.long()).logits
 
 
 def _load(name: str, outputs: int, architecture: str | None) -> Any:

@@ -27,8 +27,7 @@ def _pixelate(images: np.ndarray, strength: float, _: Generator) -> np.ndarray:
 
 
 def _towards(images: np.ndarray, target: np.ndarray, share: float) -> np.ndarray:
-    blended: np.ndarray = images + share * (target - images)
-    return blended
+    return images + share * (target - images)
 
 
 KINDS: dict[str, Corruption] = {
