@@ -73,6 +73,8 @@ class Member:
     def keep_model(self, last_round: int, shared: Predictor) -> None:
         """Leave the site the global model, and its own predictor if it has one."""
         run, own = self._run, self.store.predictor(max(1, last_round))
+        if own is None and run.strategy.client.is_personal and len(self.client().bench.examples):
+            raise BadInputError("it missed the last evaluation, which makes its own predictor")
         run.trainer.layout.write(shared.models[0])
         exported = Exported(
             run.trainer.model,

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from conf.errors import BadInputError
 from conf.groups import CONF, GROUPS, PARTS, choices, own_choices, shipped
 from conf.overrides import PATH_KEYS, Overrides, parse
-from conf.schema import Config, Table, is_hub_id
+from conf.schema import Config, is_hub_id
 from conf.validation import flatten, suggestion, validate
 
 CHOICES = (*GROUPS, "experiment")
@@ -38,14 +38,6 @@ def compose_jobs(jobs: Sequence[Overrides]) -> list[tuple[Overrides, Config]]:
     for job, base in zip(jobs, bases, strict=True):
         applied = _applicable(job, base)
         config = _apply(base, applied)
-        if (
-            isinstance(config.task, Table)
-            and job.get("partition.column")
-            and not config.site_column
-        ):
-            # A job with another partition must not gain the site as a feature.
-            ignored = [*config.task.ignore, job["partition.column"]]
-            config = _apply(base, applied | {"task.ignore": ignored})
         composed[config.model_dump_json()] = (applied, config)
     return list(composed.values())
 
@@ -57,7 +49,13 @@ def applicable(job: Overrides) -> Overrides:
 
 def _applicable(job: Overrides, base: dict[str, Any]) -> Overrides:
     known = {*CHOICES, *flatten(base)}
-    return {key: value for key, value in job.items() if key in known or key[0] == "+"}
+    applied = {key: value for key, value in job.items() if key in known or key[0] == "+"}
+    if job.get("partition.column") and "partition.column" not in known and "task.ignore" in known:
+        # A job with another partition must not gain the site as a feature.
+        ignored = job.get("task.ignore", base["task"]["ignore"])
+        ignored = ignored if isinstance(ignored, list) else [ignored]
+        applied["task.ignore"] = [*ignored, job["partition.column"]]
+    return applied
 
 
 def amend(stored: Config, overrides: Overrides) -> Config:
@@ -105,7 +103,7 @@ def _part(group: str, choice: str) -> dict[str, Any]:
         raise BadInputError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(block, dict):
         raise BadInputError(f"{path} must hold keys and values")
-    return {"name": choice, **cast(dict[str, Any], block)}
+    return cast(dict[str, Any], block) | {"name": choice}
 
 
 @functools.cache

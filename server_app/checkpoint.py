@@ -11,9 +11,9 @@ from conf.errors import BadInputError
 from conf.schema import EarlyStopping
 from strategies.strategy import Strategy
 from task.files import Arrays, State, load_state, save_state
+from task.scoring import SCORES
 from task.weights import Weights
 
-SCORES = ("val_", "test_", "unseen_", "distance", "evaluated", "personal_", "new_", "weights_")
 CLOSING = ("personal_by_client", "weights_sha256")
 """Scores of a last evaluation that only the summary holds."""
 TOTALS = ("bytes_up", "bytes_down", "examples", "seconds")

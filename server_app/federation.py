@@ -116,7 +116,9 @@ class Federation(SimpleClientManager):
         for cid, error in errors.items():
             absences[int(cid)] = why = reason(error).removeprefix(f"client {cid}: ")
             if error.code == Refusal.STATE_LOST:
-                raise StateLostError(f"client {cid}: {why}")
+                lost = StateLostError(f"client {cid}: {why}")
+                lost.client = int(cid)
+                raise lost
             # Going on without a simulated client would silently change the result.
             if int(cid) not in self._sites and error.code not in discovery.ABSENCES:
                 raise RunFailedError(f"client {cid} failed: {why}")

@@ -1,6 +1,7 @@
 """The round loop that every engine runs. Flower's own loops cannot resume."""
 
 import contextlib
+import functools
 import logging
 import math
 import shlex
@@ -19,7 +20,6 @@ from server_app.run_folder import RunFolder, Status, new_folder
 from server_app.setup import Setup, set_up_new, set_up_resumed
 from server_app.tracking import tracked
 from strategies.lookup import find_strategy
-from strategies.state_store import StateLostError
 from task.export import Exported, export_model
 
 log = logging.getLogger("undrift")
@@ -91,21 +91,22 @@ def _train(
     stopper: Stopper | None,
 ) -> dict[str, Any]:
     config, strategy, clients = setup.run.config, setup.strategy, setup.run.roster.clients
+    save = functools.partial(save_checkpoint, folder.checkpoint, progress, strategy)
     while not (reason := _reason_to_stop(setup, progress)) and progress.round < config.rounds:
-        record = _next_round(setup, folder, progress)
+        record = play_round(config, strategy, setup.federation, progress.round + 1, save)
         progress.advance(record)
         if _is_regular(setup, progress.round) and progress.is_scored(clients):
             progress.watch(config.early_stopping)
         record = {key: value for key, value in record.items() if key not in CLOSING}
         folder.log_round(record)
-        save_checkpoint(folder.checkpoint, progress, strategy)  # this commits the round
+        save()  # this commits the round
         notify(observers, config, record)
         if stopper and (reason := stopper(record)):
             break
 
     if not progress.is_closed(clients):
         progress.keep_scores(evaluate(strategy, setup.federation, progress.round, is_closing=True))
-        save_checkpoint(folder.checkpoint, progress, strategy)
+        save()
     setup.trainer.layout.write(strategy.weights)
     signature, shared = setup.run.roster.signature, strategy.predictor()
     is_plain = len(shared.models) == 1 and shared.models[0] is strategy.weights
@@ -132,23 +133,6 @@ def _is_regular(setup: Setup, server_round: int) -> bool:
     config = setup.run.config
     is_rare = "personal" in config.early_stopping.metric and setup.strategy.has_own_models
     return server_round % math.lcm(config.eval_every, config.personal.every if is_rare else 1) == 0
-
-
-def _next_round(setup: Setup, folder: RunFolder, progress: Progress) -> Record:
-    config, strategy, server_round = setup.run.config, setup.strategy, progress.round + 1
-    try:
-        return play_round(config, strategy, setup.federation, server_round)
-    except StateLostError as error:
-        if config.faults.lost_state == "stop":
-            raise RunFailedError(
-                f"round {server_round}: {error}. Restore it and resume, or resume with "
-                "faults.lost_state=reset to keep the model and restart the algorithm's memory"
-            ) from None
-        log.warning("Round %d: %s. Restarting the algorithm's memory", server_round, error)
-    strategy.forget()
-    # Clients are about to delete the versions that the last checkpoint names.
-    save_checkpoint(folder.checkpoint, progress, strategy)
-    return play_round(config, strategy, setup.federation, server_round) | {"state_reset": True}
 
 
 def _announce(setup: Setup, progress: Progress) -> None:

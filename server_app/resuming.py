@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from conf.compose import amend, compose_jobs
 from conf.errors import BadInputError
@@ -9,6 +10,7 @@ from conf.overrides import Overrides
 from conf.schema import Config
 from conf.validation import flatten
 from server_app.run_folder import RunFolder
+from strategies.fedprox import SCHEDULE_KEYS
 
 # These cannot alter a round that completes. The data's fingerprint guards the paths.
 FREE_KEYS = (
@@ -57,8 +59,16 @@ def is_incidental(key: str) -> bool:
     )
 
 
-def identity(config: Config, fingerprint: str) -> str:
-    settings = flatten(config.model_dump())
-    return json.dumps(
-        [fingerprint, {k: v for k, v in settings.items() if not is_incidental(k)}], sort_keys=True
-    )
+def comparable(config: Config, own_code: str) -> dict[str, Any]:
+    """Return the settings by dotted key, without those that the run does not use."""
+    settings = flatten(config.model_dump()) | ({"strategy.code": own_code} if own_code else {})
+    if settings.get("strategy.schedule") == "constant":  # which older runs of FedProx do not say
+        return {
+            k: v for k, v in settings.items() if k.removeprefix("strategy.") not in SCHEDULE_KEYS
+        }
+    return settings
+
+
+def identity(config: Config, own_code: str = "", fingerprint: str = "") -> str:
+    settings = {k: v for k, v in comparable(config, own_code).items() if not is_incidental(k)}
+    return json.dumps([fingerprint, settings], sort_keys=True)

@@ -1,10 +1,11 @@
 """One round: instruct the cohort, aggregate what is sound, and evaluate."""
 
+import functools
 import logging
 import math
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from flwr.server.client_proxy import ClientProxy
 from conf.errors import RunFailedError
 from conf.schema import Config
 from server_app.federation import Federation
+from server_app.recovery import surviving_lost_state
 from server_app.secure_exchange import SecureExchange
 from server_app.trouble import draw_trouble
 from strategies.replies import NotFiniteError
@@ -28,10 +30,17 @@ Record = dict[str, Any]
 
 
 def play_round(
-    config: Config, strategy: Strategy, federation: Federation, server_round: int
+    config: Config,
+    strategy: Strategy,
+    federation: Federation,
+    server_round: int,
+    save: Callable[[], None],
 ) -> Record:
+    """`save` writes the last round's checkpoint again, which a reset of the state needs."""
     started = time.perf_counter()
-    record = _train(config, strategy, federation, server_round)
+    train = functools.partial(_train, config, strategy, federation, server_round)
+    # Saved first, since clients will delete the versions that the old checkpoint names.
+    record = surviving_lost_state(strategy, server_round, train, save)
     if server_round % config.eval_every == 0 or server_round == config.rounds:
         record |= evaluate(strategy, federation, server_round, server_round == config.rounds)
     if not all(math.isfinite(value) for value in record.values() if isinstance(value, float)):
@@ -43,6 +52,11 @@ def evaluate(
     strategy: Strategy, federation: Federation, server_round: int, is_closing: bool
 ) -> Record:
     strategy.is_closing = is_closing
+    attempt = functools.partial(_evaluate, strategy, federation, server_round)
+    return surviving_lost_state(strategy, server_round, attempt)
+
+
+def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> Record:
     parameters = strategy.initialize_parameters(federation)
     _, central = strategy.evaluate(server_round, parameters) or (0, {})
     asked, results, traffic = strategy.evaluators(server_round), [], 0

@@ -50,6 +50,8 @@ class StoredRun:
     roster: Roster
     run_id: str
     tokenizer: str | None
+    own_code: str = ""
+    """A digest of the user's modules when the run began."""
     privacy_key: bytes = field(default=b"", repr=False)
 
 
@@ -100,6 +102,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "run_id": run.run_id,
             "data_fingerprint": run.roster.fingerprint,
+            "own_code": run.own_code,
             "versions": _versions(),
         }
         settings = run.config.model_dump() | {"resume": None}
@@ -126,14 +129,14 @@ class RunFolder:
         try:
             stored = yaml.safe_load((self.path / "config.yaml").read_bytes())
             check_format(self.path, stored.pop("format_version"))
-            run_id = str(stored.pop("run_id"))
+            run_id, own_code = str(stored.pop("run_id")), str(stored.pop("own_code", ""))
             del stored["data_fingerprint"], stored["versions"]
             roster = Roster.model_validate_json((self.path / "partition.json").read_bytes())
             is_text = bool(roster.signature.encoding)
             tokenizer = (self.path / TOKENIZER).read_text("utf-8") if is_text else None
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise unreadable(self.path, error) from None
-        return StoredRun(validate(Config, stored), roster, run_id, tokenizer)
+        return StoredRun(validate(Config, stored), roster, run_id, tokenizer, own_code)
 
     def log_round(self, record: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:

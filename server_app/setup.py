@@ -20,6 +20,7 @@ from strategies.plan import Plan
 from strategies.strategy import Strategy
 from task.data import Data, load_data
 from task.devices import pick_device
+from task.targets import own_digest
 from task.trainer import Trainer
 
 log = logging.getLogger("undrift")
@@ -61,7 +62,8 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
         sites = [node.client for node in nodes.values() if node.is_site]
         roster = split_roster(config, data, (node.client for node in nodes.values()), sites)
         tokenizer = data.tokenizer
-    setup = _assemble(grid, StoredRun(config, roster, secrets.token_hex(8), tokenizer), data)
+    run = StoredRun(config, roster, secrets.token_hex(8), tokenizer, own_digest(config))
+    setup = _assemble(grid, run, data)
     setup.federation.admit(nodes)
     return setup
 

@@ -64,6 +64,7 @@ def _start(run: StoredRun, folder: RunFolder, mode: Any) -> Any:
         name=folder.path.name,
         id=os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else run.run_id,
         resume="allow",
+        reinit="create_new",
         dir=folder.path,
         config=config.model_dump(exclude={"out", "resume", "wandb"}),
         settings=wandb.Settings(
@@ -85,7 +86,8 @@ def _attach_results(tracker: Any, run: StoredRun, folder: RunFolder, summary: Re
         for client, count in run.roster.rows().items()
     ]
     columns: list[str | int] = ["client", "examples", "personal_score", *noted]
-    tracker.log({"per_client": wandb.Table(columns=columns, data=rows)})
+    # Logging it would use up the step of a round that a resume may add.
+    tracker.summary["per_client"] = wandb.Table(columns=columns, data=rows)
     artifact = wandb.Artifact(f"model-{run.run_id}", type="model")
     for path in filter(os.path.exists, (folder.path / name for name in MODEL_FILES)):
         artifact.add_file(str(path))

@@ -9,6 +9,7 @@ import numpy as np
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
+from conf.errors import BadInputError
 from conf.schema import Config
 from strategies.marks import Marks
 from strategies.parts.attacks import flip_labels
@@ -86,17 +87,15 @@ class Client(NumPyClient):
 
     def personalise(self, instructions: Instructions) -> Predictor:
         """Return this client's predictor. Changes to `self.state` are not kept."""
-        start = self._start(instructions)
+        start = self.own_start(instructions)
         is_adapting = instructions["is_new"] or self.bench.config.personal.finetune
         return Predictor([self.adapt(start) if is_adapting else start])
 
     def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
         """Train for `personal.epochs`."""
         trainer, personal = self.bench.trainer, self.bench.config.personal
-        changes: dict[str, Any] = {"epochs": personal.epochs, "steps": None}
-        if personal.lr:
-            changes |= {"lr": personal.lr, "schedule": "constant"}
-        local = trainer.local.model_copy(update=changes)
+        changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant"}
+        local = trainer.local.model_copy(update=changes | {"lr": personal.lr or trainer.local.lr})
         correction = correction or Correction()
         return trainer.train(start, self.bench.examples, self.turn, correction, local).weights
 
@@ -123,7 +122,7 @@ class Client(NumPyClient):
             self.bench = replace(bench, examples=flip_labels(bench.examples, classes))
 
         with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
-            start = self._start(instructions)
+            start = self.own_start(instructions)
             trained = self.train(start, self.correction(instructions))
             report = trained.weights.sections() if self.shares_buffers else {}
             report.pop("trainable", None)
@@ -140,7 +139,8 @@ class Client(NumPyClient):
         if not bench.config.privacy.secure_aggregation:
             return [pack(sent)], len(bench.examples), {"saved": bool(self.state)}
         weight, limit = int(config["masking_weight"]), float(config["masking_range"])
-        vector = Masking(bench.config, bench.roles, start).flatten(sent, weight, limit)
+        masking = Masking(bench.config, bench.roles, start, float(config["masking_examples"]))
+        vector = masking.flatten(sent, weight, limit)
         # Flower rounds the vector at random, from NumPy's global generator.
         np.random.seed(self.turn.stream("rounding").integers(2**32))
         return [vector], weight, {"saved": bool(self.state)}
@@ -160,6 +160,8 @@ class Client(NumPyClient):
         if config["own"] and len(bench.examples):
             with np.errstate(over="ignore", invalid="ignore"):
                 own = self.personalise(instructions)
+            if not own.is_finite():
+                raise BadInputError("its adaptation diverged; lower personal.lr")
             digest = own.sha256()
             if shared is None or digest != shared.sha256():
                 outputs = {split: own.outputs(bench.trainer, held_out[split]) for split in held_out}
@@ -175,11 +177,12 @@ class Client(NumPyClient):
 
     def _global_predictor(self, instructions: Instructions) -> Predictor:
         if not self.is_personal:
-            return Predictor([self._start(instructions)])
+            return Predictor([self.own_start(instructions)])
         return Predictor.from_sections(
             {k.removeprefix(GLOBAL): v for k, v in self.received.items() if k.startswith(GLOBAL)}
         )
 
-    def _start(self, instructions: Instructions) -> Weights:
+    def own_start(self, instructions: Instructions) -> Weights:
+        """Return `starting_weights`, with the client's own buffers if it keeps any."""
         weights = self.starting_weights(instructions)
         return weights._replace(buffers=self.state.get(_OWN_BUFFERS, weights.buffers))

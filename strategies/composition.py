@@ -1,5 +1,6 @@
 """Which parts go together. docs/parts.md has the table, and a test keeps it true."""
 
+import logging
 import math
 from collections.abc import Iterator
 
@@ -10,6 +11,8 @@ from strategies.client import Client
 from strategies.plan import Plan
 from strategies.replies import Role
 from strategies.strategy import Strategy
+
+log = logging.getLogger("undrift")
 
 FEWEST_MASKED = 3
 
@@ -46,18 +49,20 @@ def refuse_unfit(plan: Plan, has_sites: bool, has_own_data: bool) -> None:
         )
     if "attack" in parts and has_sites:
         raise BadInputError(f"{parts['attack']} is for simulation, and these are real sites")
-    if has_own_data and config.privacy.is_on:
-        needs = {
-            "task.standardize": getattr(config.task, "standardize", False)
-            and (isinstance(config.task, schema.Table) or not config.has_classes),
-            "local.class_weights": config.local.class_weights != "none",
-            "early_stopping.patience": config.early_stopping.patience,
-        }
-        for key in filter(needs.get, needs):
+    is_scaled = isinstance(config.task, schema.Table) or not config.has_classes
+    figures = {
+        "task.standardize": is_scaled and getattr(config.task, "standardize", False),
+        "local.class_weights": config.local.class_weights != "none",
+        "early_stopping.patience": config.early_stopping.patience,
+    }
+    for key in filter(figures.get, figures):
+        if has_own_data and config.privacy.is_on:
             raise BadInputError(
                 f"{key} needs figures from the sites' data, which privacy does not cover and so "
                 "withholds; turn it off"
             )
+        if plan.privacy:
+            log.warning("%s puts exact figures of the data in the model, outside epsilon", key)
 
 
 def _parts(config: Config) -> dict[str, str]:
@@ -82,6 +87,10 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
     reasons, has_variates = {}, Role.VARIATE in strategy.sends.values()
     if has_variates and strategy.client.settle is Client.settle:
         reasons["codec"] = "its client does not `settle` its variate by what the server decodes"
+    if has_variates and config.is_robust and isinstance(config.codec, schema.Sparsify):
+        reasons["codec"] = "a robust rule needs whole variates; use codec=quantize"
+    if not strategy.sends and isinstance(config.attack, schema.UpdateAttack):
+        reasons["attack"] = "nothing is sent that could be forged"
     if strategy.cohort is not Strategy.cohort:
         reasons["privacy.noise"] = "it draws its own cohorts, which the accountant cannot follow"
     if strategy.sends != {"update": Role.UPDATE}:

@@ -82,7 +82,7 @@ class Evaluating(flwr.server.strategy.Strategy):
     def evaluation(self, server_round: int, client: int, parameters: Parameters) -> EvaluateIns:
         config: dict[str, Scalar] = {
             "round": max(1, server_round),
-            "state": self.versions.get(client, 0),
+            "state": self.versions.get(client, 0) if self._needs_state else 0,
             "is_new": client not in self.plan.rows,
             "tally": self._wants_tallies,
             "own": self._wants_own(server_round, client),
@@ -134,6 +134,10 @@ class Evaluating(flwr.server.strategy.Strategy):
             if not self.has_global_model and any(digests):
                 scores["weights_sha256"] = hashlib.sha256(b"".join(digests)).hexdigest()
         return scores
+
+    @property
+    def _needs_state(self) -> bool:
+        return self.client.is_personal or self.plan.config.local.own_buffers
 
     @property
     def _wants_tallies(self) -> bool:

@@ -73,7 +73,7 @@ class FedHbMixtureClient(ChoosingClient):
         return super().report(start, trained, instructions) | sections
 
     def personalise(self, instructions: Instructions) -> Predictor:
-        start = self.starting_weights(instructions)
+        start = self.own_start(instructions)
         return Predictor([self.adapt(start, self.correction(instructions))])
 
 

@@ -50,7 +50,7 @@ class FedHbNiwClient(FedAvgClient):
         step.descend(gradient.addcmul_(self._pull, step.weights - self._mean).mul_(self._damping))
 
     def personalise(self, instructions: Instructions) -> Predictor:
-        start = self.starting_weights(instructions)
+        start = self.own_start(instructions)
         return Predictor([self.adapt(start, self.correction(instructions))])
 
 

@@ -31,22 +31,24 @@ class FedNovaClient(Client):
         local = self.bench.trainer.local
         rule = Rule(learning_rate(local, self.turn.round), local.momentum, self.settings.mu)
         moved = -float(rule.idle_powers(trained.steps)[-1, 0, 2])
-        return {"update": trained.update * (rule.rate / moved), "reach": np.array(trained.reach)}
+        return {
+            "update": trained.update * (rule.rate / moved),
+            "steps": np.array(trained.reach / rule.rate),
+        }
 
 
 class FedNova(Strategy):
     client = FedNovaClient
     needs_sgd = is_linear = True
-    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "reach": Role.STATISTIC}
+    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "steps": Role.STATISTIC}
 
     class Settings(schema.Settings):
         mu: schema.NonNegative
 
     def check(self, sections: Mapping[str, np.ndarray]) -> None:
-        if sections["reach"] <= 0:
+        if sections["steps"] <= 0:
             raise MalformedError("claims to have taken no steps")
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
-        reach = sum(reply.cohort_share * float(reply["reach"]) for reply in replies)
-        tau = reach / learning_rate(self.plan.config.local, self.round)
+        tau = sum(reply.cohort_share * float(reply["steps"]) for reply in replies)
         return tau * weighted_mean(replies, "update")

@@ -9,8 +9,8 @@ A prediction mixes specialist and backbone by the specialist's confidence. The p
 centred prototypes and that confidence are our reading of the paper.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -60,7 +60,7 @@ class FedPrismClient(KeepingClient):
         }
 
     def personalise(self, instructions: Instructions) -> Predictor:
-        backbone, specialist = self.starting_weights(instructions), self.kept()
+        backbone, specialist = self.own_start(instructions), self.kept()
         if instructions["is_new"] and self.settings.routing:
             specialist = self.adapt(self.bench.trainer.initial)
         if specialist is None:
@@ -71,7 +71,7 @@ class FedPrismClient(KeepingClient):
 class FedPrism(Clustered):
     client = FedPrismClient
     weighs_equally = True
-    sends = {"update": Role.UPDATE, "alpha": Role.STATISTIC}  # noqa: RUF012
+    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "alpha": Role.STATISTIC}
 
     class Settings(schema.Settings):
         clusters: Clusters

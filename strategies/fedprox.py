@@ -18,6 +18,7 @@ from strategies.replies import Reply
 from task.sgd import Correction
 
 FALLS_TO_RELAX = 5
+SCHEDULE_KEYS = ("schedule", "mu_start", "mu_step", "ramp_rounds")
 
 
 class FedProxClient(FedAvgClient):

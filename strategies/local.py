@@ -29,7 +29,7 @@ class KeepingClient(FedAvgClient):
     def personalise(self, instructions: Instructions) -> Predictor:
         if kept := self.kept():
             return Predictor([kept])
-        start = self.starting_weights(instructions)
+        start = self.own_start(instructions)
         return Predictor([self.adapt(start, self.correction(instructions))])
 
 

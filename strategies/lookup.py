@@ -7,6 +7,7 @@ from conf.errors import BadInputError
 from conf.schema import Config, Settings
 from conf.validation import validate
 from strategies.composition import refuse_unsound
+from strategies.fedprox import SCHEDULE_KEYS
 from strategies.parts.aggregator import Aggregator
 from strategies.strategy import Strategy
 from task.targets import find_target
@@ -37,4 +38,7 @@ def _find(base: type[Part], block: Mapping[str, Any], prefix: str) -> tuple[type
     found = find_target(target := str(block.get("_target_")))
     if not (isinstance(found, type) and issubclass(found, base)):
         raise BadInputError(f"{target} is not a subclass of undrift.{base.__name__}")
+    if settings.get("schedule") == "constant":  # FedProx's YAML, for a class with only its `mu`
+        unused = {*SCHEDULE_KEYS} - found.Settings.model_fields.keys()
+        settings = {key: value for key, value in settings.items() if key not in unused}
     return found, validate(found.Settings, settings, prefix)

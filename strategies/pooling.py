@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from conf.errors import RunFailedError
-from strategies.parts.aggregator import Aggregator
+from strategies.parts.aggregator import Aggregator, median
 from strategies.replies import EVERYONE, Reply, Role
+from task.scoring import SCORES
 
 
 def pool(
@@ -32,7 +33,11 @@ def pool(
         if name == "update":
             clients = [str(reply.client) for reply in replies]
             for key, figures in rule.notes.items():
+                # A name that a score has would be taken for that score.
+                key = f"rule_{key}" if key.startswith(SCORES) else key
                 notes[key] = dict(zip(clients, np.round(figures, 6).tolist(), strict=True))
-            if "buffers" in replies[0].sections:
-                sections["buffers"] = rule.combine_buffers([r["buffers"] for r in replies], shares)
+        if "buffers" in replies[0].sections and "buffers" not in sections:
+            sections["buffers"] = rule.combine_buffers([r["buffers"] for r in replies], shares)
+    if "buffers" in replies[0].sections and "buffers" not in sections:  # nothing to judge by
+        sections["buffers"] = median([reply["buffers"] for reply in replies])
     return Reply(EVERYONE, sections, 1.0, sum(r.population_share for r in replies)), notes

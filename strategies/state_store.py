@@ -14,6 +14,8 @@ from task.predictor import Predictor
 class StateLostError(RunFailedError):
     """The version that the server accepted is no longer on the client's disk."""
 
+    client = -1
+
 
 @dataclass(frozen=True)
 class StateStore:

@@ -1,5 +1,6 @@
 """The server half of every algorithm. Flower's types and the checking of replies end here."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -21,6 +22,7 @@ from strategies.uplink import Uplink
 from strategies.wire import MalformedError, from_parameters, pack_config, to_parameters
 from task.files import Arrays, State
 from task.metrics import drift, weighted_sum
+from task.schedule import step_count
 from task.seeds import stream
 from task.weights import Weights
 
@@ -55,7 +57,8 @@ class Strategy(Evaluating):
     """The keys below `strategy.`, with their types and ranges."""
 
     def __init_subclass__(cls) -> None:
-        if "aggregate" in vars(cls) and "is_linear" not in vars(cls):
+        nearest = next(vars(c) for c in cls.__mro__ if {"aggregate", "is_linear"} & vars(c).keys())
+        if "is_linear" not in nearest:
             cls.is_linear = False  # a parent's promise says nothing of new code
 
     def __init__(self, plan: Plan, settings: Any) -> None:
@@ -118,6 +121,7 @@ class Strategy(Evaluating):
         shared = {"round": server_round, **pack_config(self.instructions(server_round))}
         if config.privacy.secure_aggregation:
             shared["masking_range"] = masking_range(config, self.weights)
+            shared["masking_examples"] = self._most_examples
         for client in self.cohort(server_round):
             if str(client) not in present:
                 continue
@@ -169,6 +173,12 @@ class Strategy(Evaluating):
             sections |= {n: v for n, v in self.weights.sections().items() if n != "trainable"}
         return sections | {"loss": scalar, "examples": np.zeros((), np.int64)}
 
+    @functools.cached_property
+    def _most_examples(self) -> float:
+        local, rows = self.plan.config.local, self.plan.rows
+        batches = max(step_count(local, rows[c]) / self.weight_of(c) for c in self.plan.active)
+        return batches * local.batch_size * local.accumulate
+
     def _accept(self, results: Results) -> list[Reply]:
         config, self.rejected = self.plan.config, {}
         by_client = dict(sorted({int(proxy.cid): res for proxy, res in results}.items()))
@@ -209,7 +219,7 @@ class Strategy(Evaluating):
         if not results:
             return {}
         config, mean = self.plan.config, next(iter(results.values())).parameters
-        report = Masking(config, self.sends, self.weights).restore(
+        report = Masking(config, self.sends, self.weights, self._most_examples).restore(
             parameters_to_ndarrays(mean)[0],
             self.expected(),
             [self.weight_of(client) for client in results],

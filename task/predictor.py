@@ -57,5 +57,8 @@ class Predictor:
             float(sections["temperature"]) if "temperature" in sections else None,
         )
 
+    def is_finite(self) -> bool:
+        return all(np.isfinite(array).all() for array in self.sections().values())
+
     def sha256(self) -> bytes:
         return hashlib.sha256(b"".join(a.tobytes() for a in self.sections().values())).digest()

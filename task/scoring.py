@@ -15,6 +15,8 @@ from task.devices import upload
 from task.files import Arrays
 from task.signature import Signature
 
+SCORES = ("val_", "test_", "unseen_", "distance", "evaluated", "personal_", "new_", "weights_")
+"""How the keys begin that an evaluation adds to a round's record."""
 LOG_ODDS_LIMIT = 16.0
 RANK_CELLS = 2**18
 

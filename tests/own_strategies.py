@@ -57,6 +57,11 @@ class Buggy(undrift.FedAvg):
     client = BuggyClient
 
 
+class OnlyMu(undrift.FedAvg):
+    class Settings(undrift.Settings):
+        mu: float
+
+
 class Crashing(undrift.FedAvg):
     def aggregate(self, replies):
         return replies[99]

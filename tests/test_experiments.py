@@ -106,7 +106,7 @@ def test_an_interrupted_sweep_ends_as_an_unbroken_one_and_can_grow(cli, monkeypa
 
 
 def test_a_diverging_trial_is_recorded_and_the_search_goes_on(cli):
-    assert cli("sweep", *SMALL, "local.lr=1e12,0.1", "--trials=5", "--seeds=0", "out=s")[0] == 0
+    assert cli("sweep", *SMALL, "local.lr=1e12,0.1", "--trials=2", "--seeds=0", "out=s")[0] == 0
     assert {trial["outcome"] for trial in trials_in("s")} == {"completed", "failed"}
 
 
@@ -172,3 +172,23 @@ def test_memory_levels_off_and_runs_leave_no_workers_behind():
         run_on("rounds=1 workers=2")
         workers.append({child.pid for child in process.children()})
     assert workers[-1] <= workers[0]
+
+
+def test_a_sweep_covers_a_grid_and_outlives_a_combination_that_is_refused(cli):
+    grid = ["local.optimizer=sgd,adamw", "local.momentum=0,0.99999"]
+    assert cli("sweep", *SMALL, *grid, "--trials=4", "--seeds=0", "out=s")[0] == 0
+    outcomes = {tuple(trial["settings"].values()): trial["outcome"] for trial in trials_in("s")}
+    assert (len(outcomes), outcomes["adamw", 0.99999]) == (4, "failed")
+
+
+def test_a_sweep_never_makes_the_site_a_feature():
+    given = "task=table task.path=t.csv task.label=y partition=natural,iid partition.column=site local.lr=1,2"
+    assert read_studies(given.split())[1].overrides({"local.lr": 1})["task.ignore"] == ["site"]
+
+
+def test_a_job_that_is_refused_before_round_one_is_in_the_report(cli):
+    status, printed = cli("run", "-m", *SMALL, "strategy=fedavg,ifca", "out=m")
+    assert (status, "ifca failed: strategy.clusters=5" in printed.partition("Left out")[2]) == (
+        2,
+        True,
+    )

@@ -29,10 +29,12 @@ def test_an_edited_strategy_is_run_again(cli):
     for edit in ("", "", "# changed\n"):
         Path("edited.py").write_text(Path("edited.py").read_text() + edit)
         cli("run", "-m", "strategy=edited", "rounds=0")
-    assert len(list(Path("runs").iterdir())) == 2
+    assert (
+        len(list(Path("runs").iterdir())) == len(undrift.compare("runs").problems[0].methods) == 2
+    )
 
 
-@pytest.mark.parametrize("name", ["My-Idea", "class", "fedavg", "numpy", "task", "../up", "kept"])
+@pytest.mark.parametrize("name", ["My-Idea", "none", "fedavg", "numpy", "task", "../up", "kept"])
 def test_a_name_that_will_not_do_is_refused_and_nothing_is_written(cli, name):
     Path("kept.yaml").write_text("mine")
     assert cli("new", "strategy", name)[0] == 2
@@ -74,3 +76,9 @@ def test_list_and_new_import_nothing_slow():
         "sys.exit(bool({'torch', 'numpy', 'hydra', 'flwr'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_a_class_with_only_fedproxs_mu_takes_fedproxs_block():
+    assert undrift.run(
+        "strategy=fedprox", "strategy._target_=own_strategies.OnlyMu", rounds=0
+    ).summary

@@ -212,6 +212,7 @@ def test_what_the_table_allows_runs(row):
         ("privacy.noise=1 strategy=fedprox strategy.schedule=adaptive", "follows the loss"),
         ("privacy.noise=1 privacy.max_epsilon=0.1", "one round costs"),
         ("privacy.clip=2", "need privacy.noise"),
+        ("strategy=scaffold aggregator=median codec=topk", "whole variates"),
         ("strategy=fedsub", "set local.steps"),
         ("task=regression attack=label_flip", "needs classes"),
         ("strategy._target_=own_strategies.Forgetful aggregator=crf", "is_linear"),

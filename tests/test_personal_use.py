@@ -1,6 +1,7 @@
 """Scoring clients' own predictors, new clients, `personalize` and `predict --client`."""
 
 import csv
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from helpers import metrics_of, run_on, summary_of, write_digits
 
 from conf.compose import compose
+from conf.errors import RunFailedError
 from task.data import load_data
 from task.shares import Shares
 from undrift.local_engine import LocalGrid
@@ -188,3 +190,33 @@ def test_memory_holds_a_cohorts_state_and_not_everyones(strategy):
 
     model = 4 * 150_000
     assert peak(40) - peak(10) < 10 * model  # thirty more clients' models would be three times that
+
+
+def test_a_lost_state_restarts_that_client_alone_and_no_round_is_played_twice():
+    settings = "strategy=fedper model=mlp clients=6 fraction=0.5"
+    whole = run_on(f"{settings} rounds=5 out=whole")
+    run_on(f"{settings} rounds=4 out=r")
+    *earlier, last = (set(line["clients"]) for line in metrics_of("whole"))
+    idle = min(set().union(*earlier) - last)
+    shutil.rmtree(f"r/clients/{idle}")
+    with pytest.raises(RunFailedError, match="lost_state=reset"):
+        run_on("resume=r rounds=5")
+    scores = run_on("resume=r faults.lost_state=reset")["personal_by_client"]
+    assert metrics_of("r")[-1]["state_reset"]
+    assert scores | {str(idle): 0} == whole["personal_by_client"] | {str(idle): 0}
+
+
+def test_a_missing_or_diverged_predictor_is_an_error(cli):
+    run_on("personal.finetune=true rounds=0 clients=2 out=r")
+    shutil.rmtree("r/clients/1")
+    assert "is missing" in cli("predict", "r", write_digits("new.csv"), "--client", 1)[1]
+    with pytest.raises(RunFailedError, match=r"lower personal\.lr"):
+        run_on("model=mlp personal.finetune=true personal.lr=1e30 rounds=0 clients=2")
+
+
+def test_fine_tuning_does_not_inherit_the_schedules_last_rate():
+    settings = "clients=2 rounds=2 local.schedule=cosine personal.finetune=true"
+    assert (
+        run_on(settings)["personal_by_client"]
+        == run_on(f"{settings} personal.lr=0.1")["personal_by_client"]
+    )

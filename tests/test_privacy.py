@@ -107,6 +107,7 @@ def test_an_empty_cohort_still_gets_its_noise():
     [
         "strategy=scaffold model._target_=own_code.Awkward clients=5 fraction=0.8 faults.dropout=0.25",
         "strategy=fednova clients=3",
+        "strategy=fedsub clients=3 partition=iid local.steps=50 local.batch_size=500",
     ],
 )
 def test_a_masked_run_equals_the_plain_one(settings):

@@ -67,6 +67,7 @@ def test_equal_differences_are_no_certainty():
         ),
         ([0.9], [0.1], "one seed cannot tell them apart"),
         ([0.5, 0.51], [None, 0.99], "b did not complete on 1 of 2 seeds"),
+        ([0.1, 0.2, 0.1, 0.1], [None, 0.9, 0.91, 0.9], "and loses to b (90.3%)"),
         ([None], [None], "No run has a test accuracy"),
     ],
 )

@@ -63,11 +63,11 @@ def test_each_job_has_one_run_with_config_curves_a_table_and_the_model(cli):
     )
     assert len(list(Path().rglob("*.wandb"))) == 2
     [records] = logs_of("m/1-seed=1")
-    run, (*rounds, table) = start_of(records), history(records)
+    run, rounds = start_of(records), history(records)
     assert (run.run_group, {i.key: i.value_json for i in run.config.update}["seed"]) == ("m", "1")
     assert [row["round"] for row in rounds] == [1, 2]
     assert rounds[-1]["test_accuracy"] == summary_of("m/1-seed=1")["test_accuracy"]
-    assert "per_client" in table
+    assert any("per_client" in str(record.summary) for record in records)
     [model] = [record.artifact for record in records if record.artifact.type == "model"]
     assert {entry.path for entry in model.manifest.contents} == {"model.json", "model.safetensors"}
 
@@ -89,7 +89,7 @@ def test_no_key_or_no_network_costs_no_run(cli, monkeypatch, key):
         monkeypatch.setenv("WANDB_API_KEY", key)
     status, printed = cli("run", *SMALL.split(), "wandb.mode=online", "out=r")
     assert (status, "wandb could not start online" in printed) == (0, True)
-    assert [len(history(records)) for records in logs_of("r")] == [3]
+    assert [len(history(records)) for records in logs_of("r")] == [2]
 
 
 def test_each_trial_of_a_sweep_has_one_run(cli):

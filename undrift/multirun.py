@@ -1,5 +1,6 @@
 """`undrift run -m`: every job that is not yet done, on any launcher."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -21,9 +22,11 @@ from server_app.resuming import identity
 from server_app.run_folder import RunFolder
 from server_app.setup import check_simulation
 from strategies.protocol import code_digest
+from task.files import write_atomically
+from task.targets import own_digest
 from undrift.engines import client_count, run_or_resume
 from undrift.launching import Launcher
-from undrift.own_code import own_digest
+from undrift.report.gathering import REFUSAL
 
 NAME_LENGTH = 100
 
@@ -51,7 +54,10 @@ def run_all(jobs: Sequence[Overrides], launcher: Sequence[str] = ()) -> tuple[Pa
         try:
             outcomes = launching.launch(work, waiting)
         except Exception as error:  # a job's process died, and took the launcher's batch with it
-            print(f"The launcher stopped: {str(error).strip().splitlines()[0]}", file=sys.stderr)
+            print(
+                f"The launcher stopped: {(str(error).strip() or repr(error)).splitlines()[0]}",
+                file=sys.stderr,
+            )
             unstarted = [n for n in waiting if not Path(str(planned[n].config.out)).exists()]
             status, waiting = 1, unstarted if len(unstarted) < len(waiting) else []
             continue
@@ -71,6 +77,9 @@ def _run_job(jobs: Sequence[Job], import_path: list[str], number: int) -> tuple[
     except Exception as error:  # most likely a fault in a strategy's own code
         traceback.print_exc()
         status, outcome = 1, f"failed: {error!r}"
+    if not (folder := RunFolder(str(jobs[number].config.out))).holds_run():
+        with contextlib.suppress(OSError):
+            write_atomically(folder.path / REFUSAL, outcome)
     print(line := f"{jobs[number].title}: {outcome}", flush=True)
     return status, line
 
@@ -84,17 +93,18 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
     for _, config in composed:
         data = check_simulation(config.model_copy(update={"out": None}))
         counted = config.model_copy(update={"clients": client_count(config, data)})
-        identities.append(identity(counted, data.fingerprint))
-    configs = [config for _, config in composed]
-    root = Path(configs[0].out or default_folder("multirun", identities, configs))
+        identities.append(identity(counted, own_digest(config), data.fingerprint))
+    root = Path(composed[0][1].out or default_folder("multirun", identities))
     RunFolder(root).refuse_if_taken()
 
     earlier = defaultdict(list)
     for path in sorted(root.glob("*/config.yaml")):
         stored = RunFolder(path.parent).read()
-        if (found := identity(stored.config, stored.roster.fingerprint)) not in identities:
+        found = identity(stored.config, stored.own_code, stored.roster.fingerprint)
+        if found not in identities:
             raise BadInputError(
-                f"{path.parent} already holds a run with other settings or data; choose another out"
+                f"{path.parent} already holds a run whose settings, data or code this command "
+                "does not have; choose another out"
             )
         earlier[found].append(path.parent)
     planned = []
@@ -110,7 +120,7 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
     return root, planned
 
 
-def default_folder(label: str, described: object, configs: Sequence[Config]) -> Path:
+def default_folder(label: str, described: object) -> Path:
     """Name a folder after the work and the code, so that only the very same command finds it."""
-    text = json.dumps([described, code_digest(), own_digest(configs)])
+    text = json.dumps([described, code_digest()])
     return Path("runs", f"{label}-{hashlib.sha256(text.encode()).hexdigest()[:8]}").resolve()

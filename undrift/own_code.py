@@ -1,14 +1,11 @@
 """The modules in a user's working folder that a run's settings name."""
 
-import hashlib
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from conf.groups import GROUPS
 from conf.schema import Config
-
-OUR_PACKAGES = ("client_app", "conf", "server_app", "strategies", "task", "undrift")
+from task.targets import OUR_PACKAGES
 
 
 def own_files(config: Config) -> list[Path]:
@@ -21,11 +18,6 @@ def own_files(config: Config) -> list[Path]:
     ]
     beside = (path for path in Path().glob("*.py") if path.stem not in OUR_PACKAGES)
     return sorted({*named, *beside}) if named else []
-
-
-def own_digest(configs: Iterable[Config]) -> str:
-    paths = sorted({path for config in configs for path in own_files(config)})
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def copy_own_files(config: Config, app: Path) -> None:

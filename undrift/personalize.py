@@ -4,7 +4,6 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from flwr.common import parameters_to_ndarrays
 from flwr.server import SimpleClientManager
 
@@ -54,7 +53,7 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, int
         predictor = user.personalise(
             user.open(parameters_to_ndarrays(message.parameters), message.config)
         )
-    if not all(np.isfinite(array).all() for array in predictor.sections().values()):
+    if not predictor.is_finite():
         raise RunFailedError("the adaptation diverged; lower personal.lr")
 
     trainer.layout.write(predictor.models[-1])

@@ -16,7 +16,7 @@ def start(group: str, name: str) -> list[Path]:
     """Return the files written."""
     if (
         not re.fullmatch(r"[a-z][a-z0-9_]{0,49}", name)
-        or keyword.iskeyword(name)
+        or any(map(keyword.iskeyword, (name, name.title())))
         or name.startswith("test_")
     ):
         raise BadInputError(f"'{name}' cannot name a module; use lower case, such as my_{group}")
@@ -24,7 +24,7 @@ def start(group: str, name: str) -> list[Path]:
     files[Path(f"test_{name}.py")] = f"test_{group}.py"
     for path in filter(Path.exists, files):
         raise BadInputError(f"{path} already exists")
-    if name in (*shipped(group), "null", "true", "false") or importlib.util.find_spec(name):
+    if name in (*shipped(group), "null") or importlib.util.find_spec(name):
         raise BadInputError(f"'{name}' is taken, by a {group} or a Python module; choose another")
     if not Path("pyproject.toml").exists():
         files[Path("pyproject.toml")] = "pyproject.toml"

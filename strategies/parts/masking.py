@@ -11,7 +11,7 @@ from strategies.replies import Role
 from task.files import Arrays
 from task.weights import Weights
 
-# Losses, counts and statistics are divided by this, to lie in the range of the weights.
+# Losses, counters and statistics are divided by this, to lie in the range of the weights.
 NUMBER_SCALE = 256.0
 
 
@@ -28,6 +28,8 @@ class Masking:
     roles: Mapping[str, Role]
     start: Weights
     """The model that the round starts from. Counters travel as their change from it."""
+    examples: float
+    """The most examples that a client trains on, for each unit of its weight."""
 
     def flatten(self, sections: Arrays, weight: int, limit: float) -> np.ndarray:
         """The last value is a flag, because SecAgg+ would clip one out of range in silence."""
@@ -59,6 +61,8 @@ class Masking:
         return report
 
     def _factor(self, name: str) -> float:
+        if name == "examples":
+            return 1 / self.examples
         role = self.roles.get(name)
         if role is Role.VARIATE:  # a gradient, which the rate turns into the size of an update
             return self.config.local.lr

@@ -48,6 +48,7 @@ class Method:
 class Problem:
     label: str
     metric: str
+    is_lower_better: bool
     methods: list[Method]
     """Best first."""
     tests: list[PairedTest]
@@ -78,23 +79,19 @@ def compare(*folders: str | os.PathLike[str], metric: str | None = None) -> Comp
     """Compare the runs in or below `folders`, by `metric` or by the score that suits them."""
     roots = [Path(folder) for folder in folders]
     problems, left_out = gather(roots)
-    sweeps = [_read_sweep(path) for root in roots for path in sorted(root.rglob(SWEEP_FILE))]
+    sweeps = []
+    for path in (path for root in roots for path in sorted(root.rglob(SWEEP_FILE))):
+        try:
+            stored = json.loads(path.read_bytes())
+            sweeps.append({key: stored[key] for key in ("metric", "trials", "importance", "best")})
+        except (OSError, ValueError, KeyError, TypeError):
+            left_out.append(f"{path} is not a readable sweep")
     if not problems and not sweeps:
         raise BadInputError(
             left_out[0] if left_out else f"there is no run in {' or '.join(map(str, roots))}"
         )
     compared = [_problem(label, methods, metric) for label, methods in problems.items()]
     return Comparison(compared, left_out, sweeps)
-
-
-def _read_sweep(path: Path) -> dict[str, Any]:
-    try:
-        return {
-            key: json.loads(path.read_bytes())[key]
-            for key in ("metric", "trials", "importance", "best")
-        }
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInputError(f"{path} is not a readable sweep ({error!r})") from None
 
 
 def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
@@ -112,7 +109,8 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
         if runs[0].settings["strategy.name"] == "local"
     }
     methods = [_method(name, runs, chosen, _baseline(runs, alone)) for name, runs in groups.items()]
-    sign = 1 if is_error(chosen) else -1
+    is_lower_better = is_error(chosen) or ("worst" in chosen and "personal_rmse" in known)
+    sign = 1 if is_lower_better else -1
     # A method that failed on some seeds is flattered by the mean of the rest.
     methods.sort(
         key=lambda m: (
@@ -122,7 +120,7 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
         )
     )
     by_seed = {method.label: _values(method.runs, chosen) for method in methods}
-    return Problem(label, chosen, methods, paired_tests(by_seed))
+    return Problem(label, chosen, is_lower_better, methods, paired_tests(by_seed))
 
 
 def _has_failed(method: Method) -> bool:

@@ -5,20 +5,21 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
-from conf.validation import flatten
-from server_app.resuming import is_incidental
+from server_app.resuming import comparable, is_incidental
 from server_app.roster import Roster
 from server_app.run_folder import RunFolder
 
 log = logging.getLogger("undrift")
 
 SWEEP_FILE, TRIALS = "sweep.json", "trials"
+REFUSAL = "refusal.txt"
+"""Why a job of a multirun has no run."""
 _PROBLEM = (
     "task",
     "partition",
@@ -55,6 +56,8 @@ class Found:
     settings: Flat
     roster: Roster
     summary: Flat
+    data: str = ""
+    """A name for its data, which all runs on the same contents share."""
 
     @property
     def seed(self) -> int:
@@ -72,8 +75,8 @@ class Found:
             and not is_incidental(key)
             and key not in _NO_SETTING
         }
-        data = self.roster.source[:8] or self.settings["task.path"]
-        return part | ({"data": data} if of_problem and part["task.name"] != "regression" else {})
+        is_made_up = self.settings["task.name"] == "regression"
+        return part | ({"data": self.data} if of_problem and not is_made_up else {})
 
 
 Methods = dict[str, list[Found]]
@@ -86,14 +89,14 @@ def gather(roots: Iterable[Path]) -> tuple[dict[str, Methods], list[str]]:
     for path in sorted({path for root in roots for path in _run_folders(root)}, key=_in_order):
         folder = RunFolder(path)
         try:
+            if not folder.holds_run():
+                raise BadInputError(f"{path} {(path / REFUSAL).read_text('utf-8', 'replace')}")
             stored = folder.read()
-            runs.append(
-                Found(
-                    path, flatten(stored.config.model_dump()), stored.roster, folder.summary() or {}
-                )
-            )
+            settings = comparable(stored.config, stored.own_code)
+            runs.append(Found(path, settings, stored.roster, folder.summary() or {}))
         except BadInputError as error:
             left_out.append(str(error))
+    runs = _with_data_named(runs)
     problems = {}
     for problem, members in _labelled(
         runs, True, ("task.name", "partition.name", "partition.alpha", "clients")
@@ -108,11 +111,30 @@ def gather(roots: Iterable[Path]) -> tuple[dict[str, Methods], list[str]]:
     return problems, left_out
 
 
+def _with_data_named(runs: Sequence[Found]) -> list[Found]:
+    """Older runs have no digest of their source, so they borrow one where that is safe."""
+    known = {run.roster.fingerprint: run.roster.source for run in runs if run.roster.source}
+    built_in = (run for run in runs if run.roster.source and run.settings["task.path"] is None)
+    known |= {run.settings["task.name"]: run.roster.source for run in built_in}
+    names: dict[str, str] = {}
+    named = []
+    for run in runs:
+        task, path = run.settings["task.name"], run.settings["task.path"]
+        source = (
+            run.roster.source or known.get(run.roster.fingerprint) or path or known.get(task, task)
+        )
+        if source not in names:
+            name = Path(path or task).name
+            names[source] = f"{name}-{len(names) + 1}" if name in names.values() else name
+        named.append(replace(run, data=names[source]))
+    return named
+
+
 def _run_folders(root: Path) -> Iterator[Path]:
     if not root.is_dir():
         raise BadInputError(f"{root} is not a folder")
     for here, below, files in os.walk(root.resolve()):
-        if "config.yaml" in files and "partition.json" in files:
+        if ("config.yaml" in files and "partition.json" in files) or REFUSAL in files:
             below.clear()
             yield Path(here)
         # Trials were picked by their scores, so they are no fair sample.

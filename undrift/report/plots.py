@@ -12,7 +12,7 @@ import numpy as np
 from server_app.run_folder import RunFolder
 from task.partitions import TARGET_BINS
 from undrift.report.comparison import Method, Problem
-from undrift.report.wording import is_error, title
+from undrift.report.wording import title
 
 Figure = dict[str, Any]
 Chooser = dict[str, Any]
@@ -45,14 +45,14 @@ class History:
                 seconds += record["seconds"]
                 record |= {"rounds": record["round"], "bytes": sent, "time": seconds}
 
-    def curve(self, key: str) -> dict[str, list[float]]:
+    def curve(self, key: str, most: int | None = MOST_POINTS) -> dict[str, list[float]]:
         """Return the mean, its deviation, and each of `AXES`, in the rounds that every run has."""
         by_round = defaultdict(list)
         for record in itertools.chain(*self.records):
-            if record.get(key) is not None:
+            if isinstance(record.get(key), float):
                 by_round[record["round"]].append(record)
         whole = [group for _, group in sorted(by_round.items()) if len(group) == len(self.records)]
-        whole = whole[:: -max(1, len(whole) // MOST_POINTS)][::-1]
+        whole = whole[:: -max(1, len(whole) // most)][::-1] if most else whole
         curve = {
             n: [statistics.fmean(r[k] for r in group) for group in whole]
             for n, k in (("mean", key), *((a, a) for a in AXES))
@@ -62,7 +62,8 @@ class History:
 
 def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
     histories = [History(method) for method in problem.methods]
-    keys = {key for h in histories for records in h.records for record in records for key in record}
+    records = (record for history in histories for run in history.records for record in run)
+    keys = {key for record in records for key in record if isinstance(record[key], float)}
     scores = sorted(
         (key for key in keys if key.endswith(CURVES)),
         key=lambda k: (k != problem.metric, not k.startswith("test"), k),
@@ -134,10 +135,15 @@ def _short(values: Any) -> list[float]:
 def _to_target(
     problem: Problem, histories: Sequence[History], target: float | None
 ) -> Iterator[tuple[tuple[str], Figure]]:
-    metric, sign = problem.metric, -1 if is_error(problem.metric) else 1
+    metric, sign = problem.metric, -1 if problem.is_lower_better else 1
     if metric not in problem.methods[0].scores:
         return
     goal = problem.methods[0].scores[metric].mean * (1 - sign * NEAR) if target is None else target
+    # Clients' own models are scored more rarely, which must not make them look slower.
+    scored = [
+        set(curve) for history in histories if (curve := history.curve(metric, None)["rounds"])
+    ]
+    common = set.intersection(*scored) if scored else set()
     rounds, notes = [], []
     for history in histories:
         firsts = [
@@ -145,7 +151,7 @@ def _to_target(
                 (
                     r["round"]
                     for r in records
-                    if r.get(metric) is not None and sign * r[metric] >= sign * goal
+                    if r["round"] in common and metric in r and sign * r[metric] >= sign * goal
                 ),
                 None,
             )

@@ -61,24 +61,25 @@ def _verdict(problem: Problem, best: Method, rest: Sequence[Method], score: str)
             f"{best.label} scored best, with {score}, but no other method shares two seeds with "
             "it, and one seed cannot tell them apart."
         )
-    beaten = [method for method in rest if _beats(metric, tests.get(method.label))]
-    lead = f" It leads {_lead(metric, best, beaten[0], tests)}." if beaten else ""
-    if len(beaten) == len(rest):
+    sign = -1 if problem.is_lower_better else 1
+    leads = {k: sign * t.difference.mean for k, t in tests.items() if t.p_corrected < LEVEL}
+    beaten = [method for method in rest if leads.get(method.label, 0) > 0]
+    ahead = [method for method in rest if leads.get(method.label, 0) < 0]
+    tied = [method for method in rest if method.label not in leads]
+
+    def scored(methods: Sequence[Method]) -> str:
+        return _listed([f"{m.label} ({_amount(metric, m.scores[metric].mean)})" for m in methods])
+
+    if ahead:
+        return f"{best.label} has {score}, and loses to {scored(ahead)} on the seeds in common."
+    lead = f" It leads {_lead(problem, best, beaten[0], tests)}." if beaten else ""
+    if not tied:
         return f"{best.label} is best, with {score}.{lead}"
-    tied = [
-        f"{m.label} ({_amount(metric, m.scores[metric].mean)})" for m in rest if m not in beaten
-    ]
-    return f"These {seeds} cannot tell {best.label} ({score}) apart from {_listed(tied)}.{lead}"
+    return f"These {seeds} cannot tell {best.label} ({score}) apart from {scored(tied)}.{lead}"
 
 
-def _beats(metric: str, test: PairedTest | None) -> bool:
-    return bool(
-        test and test.p_corrected < LEVEL and (test.difference.mean < 0) == is_error(metric)
-    )
-
-
-def _lead(metric: str, best: Method, other: Method, tests: dict[str, PairedTest]) -> str:
-    test, sign = tests[other.label], -1 if is_error(metric) else 1
+def _lead(problem: Problem, best: Method, other: Method, tests: dict[str, PairedTest]) -> str:
+    metric, test, sign = problem.metric, tests[other.label], -1 if problem.is_lower_better else 1
     gap = test.difference
     low, high = sorted(sign * (bound or 0) for bound in (gap.low, gap.high))
     mean, low_text, high_text = (
@@ -89,7 +90,7 @@ def _lead(metric: str, best: Method, other: Method, tests: dict[str, PairedTest]
     return (
         f"{other.label} by {mean}{' points' * _is_share(metric)} (95% interval {low_text} to "
         f"{high_text}, p = {test.p_corrected:.2g}, {_seeds(gap.count)}), for "
-        f"{_ratio(*traffic)} the bytes and {_ratio(*seconds)} the time"
+        f"{_ratio(*traffic)} bytes and {_ratio(*seconds)} time"
     )
 
 
@@ -103,7 +104,9 @@ def _amount(metric: str, value: float) -> str:
 
 def _ratio(first: float, second: float) -> str:
     ratio = first / second if second else 1
-    return f"{ratio:,.0f} times" if ratio >= 10 else f"{ratio:.2g} times"
+    if 0.95 < ratio < 1.05:
+        return "about the same"
+    return f"{ratio:,.0f} times the" if ratio >= 10 else f"{ratio:.2g} times the"
 
 
 def _seeds(count: int) -> str:
@@ -146,7 +149,10 @@ def _number(key: str, value: float | None) -> str:
 
 
 def _interval(key: str, score: Estimate) -> str:
-    return f"{_number(key, score.low)} to {_number(key, score.high)}"
+    low, high = score.low or 0, score.high or 0
+    if _is_share(key):
+        low, high = max(low, 0), min(high, 1)
+    return f"{_number(key, low)} to {_number(key, high)}"
 
 
 def _cell(method: Method, key: str) -> str:

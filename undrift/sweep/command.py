@@ -40,6 +40,7 @@ def sweep(
     best, status = search.run(trials), 0
     if not best:
         raise RunFailedError("no trial completed")
+    _set_aside(search.root, best, seeds)
     if seeds:
         fresh = [studies[0].config.seed + 1 + number for number in range(seeds)]
         jobs = [
@@ -47,7 +48,6 @@ def sweep(
             for overrides in best
             for seed in fresh
         ]
-        _set_aside(search.root, best, seeds)
         status = run_all(jobs, launcher)[1]
     print("\nThe best settings:", *(entry["command"] for entry in search.best), sep="\n  ")
     found = {(entry["strategy"], entry["problem"]) for entry in search.best}
@@ -70,9 +70,9 @@ def _set_aside(root: Path, best: Sequence[Overrides], seeds: int) -> None:
             }
             for overrides in best
         ]
-        wanted = {identity(config, "") for _, config in compose_jobs(jobs)}
+        wanted = {identity(config) for _, config in compose_jobs(jobs)}
         if (
-            identity(stored.config, "") not in wanted
+            identity(stored.config) not in wanted
             or stored.config.seed > best[0].get("seed", 0) + seeds
         ):
             path.parent.rename(root / TRIALS / f"former-best-{stored.run_id}")

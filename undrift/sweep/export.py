@@ -22,7 +22,7 @@ def export_sweeps(studies: Sequence[Study], trials: int, folder: Path) -> list[P
         if not study.space:
             print(f"{study.name} has nothing to tune")
             continue
-        fixed = {"wandb.mode": "online"} | {k: v for k, v in study.fixed.items() if k != "out"}
+        fixed = {"wandb.mode": "online"} | study.fixed
         sweeps[folder / (re.sub(r"[^\w=.-]", "-", study.name) + ".yaml")] = {
             "name": study.name,
             "project": study.config.wandb.project,

@@ -39,6 +39,14 @@ class Study:
     def name(self) -> str:
         return f"{self.strategy} {self.problem}".strip()
 
+    def drawn(self, params: Overrides) -> Overrides:
+        """Round draws from an interval: four digits are as good, and can be typed."""
+        is_real = {key for key, each in self.space.items() if isinstance(each, FloatDistribution)}
+        return {key: float(f"{v:.4g}") if key in is_real else v for key, v in params.items()}
+
+    def overrides(self, params: Overrides) -> Overrides:
+        return applicable(self.fixed | self.drawn(params))
+
 
 def with_preset(arguments: Sequence[str]) -> tuple[list[str], int | None]:
     """Replace `study=NAME` with that preset's arguments, and return its number of trials."""
@@ -91,15 +99,19 @@ def read_studies(arguments: Sequence[str]) -> list[Study]:
     ]
     first = {key: _extremes(each)[0] for key, each in space.items()}
     probes = [first | {key: value} for key, each in space.items() for value in _extremes(each)]
-    compose_jobs(
-        [*(case | first for case in cases), *(c | p for c in _one_each(cases) for p in probes)]
-    )
+    tried = [case | probe for case in _one_each(cases) for probe in probes]
+    try:
+        compose_jobs([*(case | first for case in cases), *tried])
+    except BadInputError as error:
+        if "valid integer" in str(error):
+            error.add_note("for whole numbers, write int(interval(a,b))")
+        raise
 
     studies = {}
     for case in cases:
-        used = {key for probe in probes for key in applicable(case | probe)}
-        fixed = {key: value for key, value in case.items() if key in used}
-        problem = {key: fixed[key] for key in fixed if len(listed[key]) > 1 and key != "strategy"}
+        used = {key: value for probe in probes for key, value in applicable(case | probe).items()}
+        fixed = {key: value for key, value in used.items() if key not in space and key != "out"}
+        problem = {k: v for k, v in fixed.items() if len(listed.get(k, ())) > 1 and k != "strategy"}
         config = compose_jobs([applicable(case | first)])[0][1]
         own = {key: each for key, each in space.items() if key in used}
         study = Study(config.strategy["name"], " ".join(as_arguments(problem)), fixed, own, config)
