@@ -120,9 +120,8 @@ def _with_data_named(runs: Sequence[Found]) -> list[Found]:
     named = []
     for run in runs:
         task, path = run.settings["task.name"], run.settings["task.path"]
-        source = (
-            run.roster.source or known.get(run.roster.fingerprint) or path or known.get(task, task)
-        )
+        borrowed = known.get(run.roster.fingerprint) or path or known.get(task, task)
+        source = str(run.roster.source or borrowed)
         if source not in names:
             name = Path(path or task).name
             names[source] = f"{name}-{len(names) + 1}" if name in names.values() else name
