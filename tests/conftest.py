@@ -13,6 +13,7 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_ERROR_REPORTING": "false",
+    "SUBMITIT_LOG_LEVEL": "NOCONFIG",  # or importing it closes the streams that pytest captures
 }
 
 settings.register_profile(

@@ -25,7 +25,7 @@ def test_every_registered_strategy_conforms_with_batchnorm_frozen_and_tied_weigh
 @pytest.mark.parametrize(
     ("strategy", "settings"),
     [
-        ("scaffold", "aggregator=crf server_opt=yogi codec=topk attack=gaussian"),
+        ("scaffold", "aggregator=crf server_opt=yogi codec=quantize attack=gaussian"),
         ("ssf", "aggregator=median attack=lie attack.fraction=0.4 strategy.projector=orthogonal"),
         ("fedprox", "aggregator=krum server_opt=momentum strategy.schedule=adaptive"),
         ("fedprox", "aggregator=multi_krum codec=randk strategy.schedule=rising"),

@@ -188,7 +188,7 @@ def test_memory_holds_a_cohorts_state_and_not_everyones(strategy):
         tracemalloc.stop()
         return used
 
-    model = 4 * 150_000
+    model, _ = 4 * 150_000, peak(5)  # the first run also imports
     assert peak(40) - peak(10) < 10 * model  # thirty more clients' models would be three times that
 
 

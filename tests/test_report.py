@@ -187,5 +187,5 @@ def test_the_page_draws_offline_at_any_width_and_labels_stay_text(cli):
         page.locator("select").nth(1).select_option("by bytes")
         assert page.locator(".xtitle").first.text_content() == "MB sent, both ways"
         for place in ("td", ".legendtext", ".ytick"):
-            assert HOSTILE in page.locator(place).all_text_contents()
+            assert HOSTILE in " ".join(page.locator(place).all_text_contents())
         assert (surprises, page.locator("img, b").count()) == ([], 0)
