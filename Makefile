@@ -8,7 +8,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt -e .
-	$(BIN)/python -c 'import sklearn.datasets, undrift.multirun'  # compiles only what is used
+	$(BIN)/python -c 'import sklearn.datasets, undrift.multirun, undrift.report.writing'  # compiles only what is used
 	touch $@
 
 run: setup
@@ -26,4 +26,4 @@ test-slow: setup
 
 test-gpu: setup
 	$(BIN)/pytest tests/test_cuda.py
-	$(BIN)/python benchmarks/gru_speed.py --device cuda
+	$(BIN)/python benchmarks/gru_speed.py --device cuda --bf16

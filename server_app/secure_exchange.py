@@ -37,7 +37,7 @@ class SecureExchange:
         self.bytes_up = self.bytes_down = 0
 
     def run(self, server_round: int, instructions: Sequence[tuple[ClientProxy, FitIns]]) -> None:
-        self._instructions, count = instructions, len(instructions)
+        count = len(instructions)
         self._clients = {proxy.node_id: proxy.cid for proxy, _ in instructions}
         if count < 3:
             return

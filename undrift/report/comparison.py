@@ -11,7 +11,8 @@ from typing import Any
 from conf.errors import BadInputError
 from undrift.report.gathering import SWEEP_FILE, Found, Methods, gather
 from undrift.report.statistics import Estimate, PairedTest, estimate, paired_tests
-from undrift.report.wording import answer, is_error, table_text
+from undrift.report.tables import table_text
+from undrift.report.wording import answer, is_error
 
 SCORES = (
     "distance",

@@ -159,7 +159,7 @@ def _labelled(runs: Sequence[Found], of_problem: bool, always: Sequence[str]) ->
             and (key in always or _differs(key, part, parts))
             and not (key in _UNSAID and value == _UNSAID[key])
         }
-        if "local.epochs" in shown and "local.steps" in shown:
+        if "local.epochs" in shown and "local.steps" in shown:  # one replaces the other
             shown = {
                 key: value
                 for key, value in shown.items()

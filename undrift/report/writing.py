@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from conf.errors import BadInputError
 from task.files import write_atomically, write_json
-from undrift.report import wording
+from undrift.report import tables, wording
 from undrift.report.comparison import Comparison, Problem
 from undrift.report.plots import History, problem_plots
 from undrift.report.sweep_plots import sweep_plots
@@ -20,14 +20,15 @@ FORMAT_VERSION = 1
 def write_report(comparison: Comparison, folder: Path, target: float | None = None) -> Path:
     problems = comparison.problems
     exports = {
-        "comparison.csv": wording.table_csv(problems),
-        "comparison.tex": wording.table_latex(problems),
+        "comparison.csv": tables.table_csv(problems),
+        "comparison.tex": tables.table_latex(problems),
     }
     templates = jinja2.Environment(loader=jinja2.PackageLoader("undrift"), autoescape=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     page = templates.get_template("report.html").render(
         name=folder.resolve().name,
         comparison=comparison,
+        tables=tables,
         wording=wording,
         plots=[problem_plots(problem, target) for problem in problems],
         sweep_plots=[sweep_plots(sweep) for sweep in comparison.sweeps],
