@@ -105,6 +105,7 @@ def test_a_users_folder_is_a_flower_app(flwr_run, cli):
     assert summary_of("r")["weights_sha256"] == run_on(settings)["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_users_strategy_reaches_flower_and_a_failed_run_there_has_status_1(cli):
     cli("new", "strategy", "carried")
     status, printed = cli(

@@ -58,6 +58,7 @@ def test_the_seed_alone_fixes_split_weights_and_cohorts():
     assert cohorts[0] == cohorts[1]
 
 
+@pytest.mark.slow
 def test_scaffold_leads_fedavg_on_skewed_digits():
     def accuracy(strategy):
         runs = [run_on(f"experiment=digits strategy={strategy} seed={seed}") for seed in (0, 1)]
