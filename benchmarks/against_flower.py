@@ -28,7 +28,7 @@ from undrift.submission import scratch_folder
 
 CORES = len(os.sched_getaffinity(0))
 SMALL = (
-    "task=mnist model=mlp partition=iid clients=1000 fraction=0.05 local.batch_size=10 rounds=50"
+    "task=mnist model=mlp partition=iid clients=1000 fraction=0.05 local.batch_size=10 rounds=20"
 )
 SHORT = "task=digits model=mlp clients=10 rounds=10"
 JOBS = 12
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("work", nargs="*", default=["small", "lenet", "multirun"])
     options = parser.parse_args()
     small = f"{SMALL} task.validation=0 task.path={options.mnist}"
-    lenet = f"experiment=niid_bench rounds=2 local.epochs=5 task.path={options.fashion_mnist}"
+    lenet = f"experiment=niid_bench rounds=3 local.epochs=2 task.path={options.fashion_mnist}"
     workers, seeds = f"workers={CORES}", f"seed=range({JOBS})"
 
     def twelve_simulations() -> Timed:

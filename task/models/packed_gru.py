@@ -26,12 +26,12 @@ def pack(offsets: Tensor) -> tuple[Tensor, Tensor]:
 
 def packed_gru(gru: nn.GRU, embedding: nn.Module, tokens: Tensor, batch_sizes: Tensor) -> Tensor:
     """Return the state after each token."""
-    if tokens.is_cuda or torch.is_autocast_enabled("cpu"):
+    if tokens.is_cuda:
         return gru(PackedSequence(embedding(tokens), batch_sizes))[0].data
     weight_ih, weight_hh, bias_ih, bias_hh = gru.parameters()
     # About half of a batch's tokens are repeats, which need no projection of their own.
     distinct, which = tokens.unique(return_inverse=True)
-    projected = nn.functional.linear(embedding(distinct), weight_ih, bias_ih)
+    projected = nn.functional.linear(embedding(distinct), weight_ih, bias_ih).to(weight_hh.dtype)
     return _Recurrence.apply(projected, which, weight_hh, bias_hh, batch_sizes)  # type: ignore[no-untyped-call]
 
 
@@ -67,6 +67,9 @@ class _Recurrence(torch.autograd.Function):
             state = torch.lerp(candidate, state, keep, out=new_state)
         ctx.save_for_backward(weight, gates, candidates, states, batch_sizes, which)
         ctx.distinct = len(projected)
+        # Under autocast the large products are narrow, and the step-by-step ones stay float32.
+        is_narrow = torch.is_autocast_enabled("cpu")
+        ctx.dtype = torch.get_autocast_dtype("cpu") if is_narrow else weight.dtype
         return states
 
     @staticmethod
@@ -97,7 +100,7 @@ class _Recurrence(torch.autograd.Function):
                 earlier = d_state[step - 1][: sizes[step]]
                 earlier.addcmul_(d_state[step], kept[step]).addmm_(flat[step], weight)
 
-        d_weight, d_bias = d_gates.t() @ previous, d_gates.sum(0)
+        d_weight, d_bias = d_gates.to(ctx.dtype).t() @ previous.to(ctx.dtype), d_gates.sum(0)
         torch.mul(d_candidates, d_states, out=d_recurrent)  # now the projection's gradient
         d_projected = gates.new_zeros(ctx.distinct, gates.shape[1]).index_add_(0, which, d_gates)
         return d_projected, None, d_weight, d_bias, None
