@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without bytecode, every process would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup run test test-slow test-gpu
 

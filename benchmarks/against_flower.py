@@ -73,7 +73,7 @@ def time_flower(settings: str) -> Timed:
         values |= {"data": str(scratch / "data"), "model": config.model.name}
         nodes = f"num-supernodes={config.clients} client-resources-num-cpus=1"
         nodes += f" init-args-num-cpus={CORES}"
-        command = ["flwr", "run", str(Path(__file__).parent / "flower_baseline"), "--stream"]
+        command = ["flwr", "run", str(Path(__file__).parent / "flower-baseline"), "--stream"]
         command += [
             "--federation-config",
             nodes,

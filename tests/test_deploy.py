@@ -66,9 +66,12 @@ def test_bad_input(cli, arguments, message):
     assert message in printed
 
 
-def test_supernodes_give_the_local_engines_weights_for_fedprism_and_a_stranger_is_refused():
+@pytest.mark.parametrize(
+    "strategy", ["scaffold", pytest.param("fedprism strategy.clusters=2", marks=pytest.mark.slow)]
+)
+def test_supernodes_give_the_local_engines_weights_and_a_stranger_is_refused(strategy):
     deployment = Deployment.create(Path("my federation"), "127.0.0.1", free_port(), sites=2)
-    settings = "strategy=fedprism strategy.clusters=2 clients=2 rounds=2"
+    settings = f"strategy={strategy} clients=2 rounds=2"
     with brought_up(deployment) as (rehearsal, processes):
         shutil.copytree(deployment.site(0), deployment.site(9), ignore=lambda *_: [".flwr"])
         credentials.write_node_key(deployment.site(9) / "node.key")
@@ -79,7 +82,8 @@ def test_supernodes_give_the_local_engines_weights_for_fedprism_and_a_stranger_i
 
     assert summary_of("r")["weights_sha256"] == run_on(f"{settings} out=here")["weights_sha256"]
     assert summary_of("r")["personal_by_client"] == summary_of("here")["personal_by_client"]
-    assert len(list(deployment.site(1).glob("state/*/model/predictor.safetensors"))) == 1
+    own = list(deployment.site(1).glob("state/*/model/predictor.safetensors"))
+    assert len(own) == (strategy != "scaffold")
     (copy,) = deployment.site(1).glob("state/*/model/model.safetensors")
     assert copy.read_bytes() == Path("r/model.safetensors").read_bytes()
 

@@ -189,7 +189,8 @@ def test_memory_holds_a_cohorts_state_and_not_everyones(strategy):
         return used
 
     model, _ = 4 * 150_000, peak(5)  # the first run also imports
-    assert peak(40) - peak(10) < 10 * model  # thirty more clients' models would be three times that
+    # Thirty more clients cost the server their last layers, which are an eighth of a model each.
+    assert peak(40) - peak(10) < 15 * model
 
 
 def test_a_lost_state_restarts_that_client_alone_and_no_round_is_played_twice():

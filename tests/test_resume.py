@@ -88,6 +88,7 @@ def test_torn_writes_are_cleared_away():
     assert not list(Path("r").rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_sigkill_and_ctrl_c_of_a_real_process(cli):
     run_on(f"{SCAFFOLD} rounds=150 out=whole")
     process = start("run", *SCAFFOLD.split(), "rounds=150", "workers=2", "out=r")

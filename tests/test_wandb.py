@@ -105,6 +105,7 @@ def test_each_trial_of_a_sweep_has_one_run(cli):
     assert [len(logs_of(trial)) for trial in Path("s/trials").iterdir()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_an_exported_sweeps_agent_command_runs(cli, monkeypatch):
     space = ["strategy=fedavg,fedprox", "strategy.mu=0.1,1", "local.lr=tag(log,interval(0.01,1))"]
     assert cli("sweep", *SMALL.split(), *space, "wandb.mode=offline", "--export-wandb", "w")[0] == 0

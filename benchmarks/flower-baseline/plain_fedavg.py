@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 load = functools.cache(load_file)
 
 
