@@ -2,8 +2,9 @@
 
 import functools
 import logging
+from typing import cast
 
-from flwr.app import Context, Error, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.client import Client
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
@@ -15,7 +16,7 @@ from conf.errors import BadInputError
 from strategies.protocol import Close, Hello, Join, Refusal, code_digest, text_of
 from strategies.state_store import StateLostError
 from strategies.wire import unpack
-from task.predictor import Predictor
+from task.export import Outcome
 
 _read_hello = functools.lru_cache(maxsize=1)(Hello.model_validate_json)
 
@@ -46,24 +47,23 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
     The run's settings are all that `context.state` holds. A restart empties it, which makes the
     server check the node's code and data again.
     """
-    content, node = message.content, Node.of(context)
+    content, is_query = message.content, message.metadata.message_type == MessageType.QUERY
     if Hello.is_in(content):
         theirs = content.config_records["Hello"]["code"]
         if theirs != code_digest():
             raise BadInputError(
                 f"its code version ({code_digest()}) differs from the server's ({theirs!s})"
             )
-        answer = node.introduce(_read_hello(text_of(Hello, content)).config)
+        answer = Node.of(context).introduce(_read_hello(text_of(Hello, content)).config)
         return Message(answer.to_record(), reply_to=message)
     if Join.is_in(content):
-        Member.of(node, content)
-        context.state["Join"] = content["Join"]
+        _join(context, content)
     elif not Join.is_in(context.state):
         return Message(Error(int(Refusal.NOT_JOINED), "it has restarted"), reply_to=message)
-    elif message.metadata.message_type == MessageType.QUERY:
-        _close(Member.of(node, context.state), content)
-    else:
+    if not is_query:
         return call_next(message, context)
+    if Close.is_in(content):
+        _close(Member.of(Node.of(context), context.state), content)
     return Message(RecordDict(), reply_to=message)
 
 
@@ -74,12 +74,21 @@ def masking_mod(message: Message, context: Context, call_next: ClientAppCallable
     return call_next(message, context)
 
 
+def _join(context: Context, content: RecordDict) -> None:
+    """In a simulation, the invitation may come with the node's first instruction."""
+    invitation = cast(ConfigRecord, content["Join"])
+    if not Node.of(context).state:
+        context.node_config["partition-id"] = cast(int, invitation["client"])
+    Member.of(Node.of(context), content)
+    context.state["Join"] = invitation
+
+
 def _close(member: Member, content: RecordDict) -> None:
     close = Close.from_record(content)
     member.store.prune(close.accepted, before=close.round + 1)
     if member.node.state:
         packed = content.array_records["weights"].to_numpy_ndarrays()[0]
-        member.keep_model(close.round, Predictor.from_sections(unpack(packed)))
+        member.keep_model(close.round, Outcome.from_sections(unpack(packed)))
 
 
 app = ClientApp(client_fn=client_fn, mods=[plain_errors_mod, membership_mod, masking_mod])

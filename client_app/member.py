@@ -16,8 +16,7 @@ from strategies.protocol import Join, text_of
 from strategies.state_store import StateStore
 from strategies.strategy import Strategy
 from task.data import load_data
-from task.export import Exported, export_model
-from task.predictor import Predictor
+from task.export import Outcome, export_model
 from task.shares import Shares
 from task.trainer import Trainer
 
@@ -52,8 +51,8 @@ class Member:
     @property
     def store(self) -> StateStore:
         node = self.node
-        root = (node.state, self._run.join.run_id) if node.state else (str(self.config.out),)
-        return StateStore(Path(*root, "clients", str(node.client)))
+        root = Path(node.state, self._run.join.run_id) if node.state else str(self.config.out)
+        return StateStore.of(root, node.client)
 
     def client(self) -> Client:
         run, data, is_own = self._run, self._run.shares.data, bool(self.node.data)
@@ -70,21 +69,19 @@ class Member:
         )
         return run.strategy.client(bench, run.settings)
 
-    def keep_model(self, last_round: int, shared: Predictor) -> None:
+    def keep_model(self, last_round: int, outcome: Outcome) -> None:
         """Leave the site the global model, and its own predictor if it has one."""
         run, own = self._run, self.store.predictor(max(1, last_round))
         if own is None and run.strategy.client.is_personal and len(self.client().bench.examples):
             raise BadInputError("it missed the last evaluation, which makes its own predictor")
-        run.trainer.layout.write(shared.models[0])
-        exported = Exported(
-            run.trainer.model,
+        export_model(
+            Path(str(self.node.state), run.join.run_id, "model"),
+            replace(outcome, predictor=own or outcome.predictor),
+            run.trainer,
             self.config,
             run.join.signature,
             run.shares.data.tokenizer,
-            own or (shared if len(shared.models) > 1 else None),
-            run.strategy.has_global_model,
         )
-        export_model(Path(str(self.node.state), run.join.run_id, "model"), exported)
 
 
 # A simulation's worker serves many clients in turn, and they all share this.

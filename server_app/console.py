@@ -1,9 +1,10 @@
 """What a run prints."""
 
+import contextlib
 import json
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,16 @@ class Relay(logging.Handler):
 def show_log(level: int = logging.INFO) -> None:
     log.handlers, log.propagate = [_CurrentStderr()], False
     log.setLevel(level)
+
+
+@contextlib.contextmanager
+def muted(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def headline(scores: Mapping[str, Any], splits: Sequence[str]) -> list[str]:

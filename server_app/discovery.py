@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from flwr.app import Error, MessageType
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
+from flwr.superlink.grid import InMemoryGrid
 from pydantic import ValidationError
 
 from conf.errors import BadInputError, RunFailedError
@@ -25,10 +26,31 @@ ABSENCES = (
     ErrorCode.NODE_UNAVAILABLE,
 )
 
+Greetings = tuple[dict[int, Introduction], dict[int, Error]]
+"""By node id."""
 
-def greet(
-    grid: Grid, config: Config, nodes: Iterable[int]
-) -> tuple[dict[int, Introduction], dict[int, Error]]:
+
+def is_simulation(grid: Grid) -> bool:
+    """Whether the nodes share one pool of workers, so that a few can answer for all."""
+    return isinstance(grid, InMemoryGrid) or getattr(grid, "is_simulation", False)
+
+
+def greet(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
+    if not is_simulation(grid):
+        return _ask_each(grid, config, nodes)
+    # Flower's simulation checks every waiting message for every node, so asking all is quadratic.
+    # One for each worker lets them load PyTorch at the same time.
+    answers, errors = _ask_each(grid, config, sorted(nodes)[: config.workers])
+    if not answers:
+        return {}, errors
+    # All have registered by the time that one answers. Each is told its id when it joins.
+    any_one, everyone = next(iter(answers.values())), sorted(grid.get_node_ids())
+    return {
+        node: any_one.model_copy(update={"client": n}) for n, node in enumerate(everyone)
+    }, errors
+
+
+def _ask_each(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
     hello = Hello(config=config).to_record()
     answers, errors = exchange(
         grid, dict.fromkeys(nodes, hello), MessageType.QUERY, patience(config)

@@ -18,9 +18,9 @@ from server_app import discovery
 from server_app.exchange import exchange, reason
 from server_app.roster import Roster
 from strategies.protocol import Close, Introduction, Join, Refusal
-from strategies.state_store import StateLostError
+from strategies.state_store import StateLostError, StateStore
 from strategies.wire import pack
-from task.predictor import Predictor
+from task.export import Outcome
 
 log = logging.getLogger("undrift")
 
@@ -46,6 +46,9 @@ class Federation(SimpleClientManager):
         )
         self._strangers: set[int] = set()
         self._all_answer = True
+        self._is_simulation = discovery.is_simulation(grid)
+        self._unjoined: set[str] = set()
+        """Simulated clients whose next message must carry their invitation."""
 
     @property
     def is_simulated(self) -> bool:
@@ -53,16 +56,22 @@ class Federation(SimpleClientManager):
 
     def admit(self, introductions: Mapping[int, Introduction]) -> None:
         """Let these nodes join, or raise what is wrong with one."""
-        joins = {node: self._invitation(who) for node, who in introductions.items()}
+        for who in introductions.values():
+            self._refuse_other_home(who)
+        asked = list(introductions)[: self._config.workers if self._is_simulation else None]
+        joins = {node: self._invitation(introductions[node].client) for node in asked}
         patience = discovery.patience(self._config)
         answers, errors = exchange(self._grid, joins, MessageType.QUERY, patience)
         for node, error in errors.items():
             if error.code not in discovery.ABSENCES:
                 raise BadInputError(discovery.describe(node, error))
-        for node in answers:
-            proxy = GridClientProxy(node, self._grid, self._grid.run.run_id)
+        run_id = self._grid.run.run_id
+        for node in introductions if self._is_simulation else answers:
+            proxy = GridClientProxy(node, self._grid, run_id)
             proxy.cid = str(introductions[node].client)
             self.clients[proxy.cid] = proxy
+            if node not in answers:
+                self._unjoined.add(proxy.cid)
 
     def await_clients(
         self, wanted: Collection[int], enough: int, seconds: float, *, strict: bool = False
@@ -87,10 +96,14 @@ class Federation(SimpleClientManager):
         contents = {p.cid: compat.evaluateins_to_recorddict(ins, True) for p, ins in instructions}
         return self.ask(contents, MessageType.EVALUATE, compat.recorddict_to_evaluateres)
 
-    def close(self, last_round: int, versions: Mapping[int, int], shared: Predictor) -> Absences:
+    def close(self, last_round: int, versions: Mapping[int, int], outcome: Outcome) -> Absences:
         """Commit the last round everywhere, and leave each site the model."""
+        if self._is_simulation:
+            for client, version in versions.items():
+                StateStore.of(str(self._config.out), client).prune(version, before=last_round + 1)
+            return {}
         self._refresh(strict=False)
-        final = ArrayRecord([pack(shared.sections())])
+        final = ArrayRecord([pack(outcome.sections())])
         contents = {}
         for client in self._sites | versions.keys():
             content = Close(round=last_round, accepted=versions.get(client, 0)).to_record()
@@ -134,6 +147,9 @@ class Federation(SimpleClientManager):
         self, contents: Mapping[str, RecordDict], kind: str
     ) -> tuple[dict[str, tuple[ClientProxy, RecordDict]], dict[str, Error]]:
         proxies = {self.clients[c].node_id: self.clients[c] for c in contents if c in self.clients}
+        for cid in self._unjoined.intersection(contents):
+            contents[cid]["Join"] = self._invitation(int(cid))["Join"]
+            self._unjoined.remove(cid)
         by_node = {node: contents[proxy.cid] for node, proxy in proxies.items()}
         answers, errors = exchange(self._grid, by_node, kind, self._config.faults.timeout)
         return (
@@ -171,12 +187,14 @@ class Federation(SimpleClientManager):
         self._strangers.add(node)
         log.warning("Ignoring a node: %s", why)
 
-    def _invitation(self, who: Introduction) -> RecordDict:
-        roster, place = self._roster, self._places[who.client]
+    def _refuse_other_home(self, who: Introduction) -> None:
         if who.is_site != (who.client in self._sites):
             home = "the run folder" if who.is_site else "a site; resume with `flwr run` there"
             raise BadInputError(f"client {who.client}: this run keeps its state at {home}")
-        if own := roster.site_fingerprints:
-            fields: dict[str, Any] = {**dict(self._join), "fingerprint": own[place]}
-            return Join(**fields).to_record_for(place)
-        return self._join.to_record_for(place)
+
+    def _invitation(self, client: int) -> RecordDict:
+        join, place = self._join, self._places[client]
+        if own := self._roster.site_fingerprints:
+            fields: dict[str, Any] = {**dict(join), "fingerprint": own[place]}
+            join = Join(**fields)
+        return join.to_record_for(client, place)

@@ -6,7 +6,6 @@ import logging
 import math
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -20,7 +19,7 @@ from server_app.run_folder import RunFolder, Status, new_folder
 from server_app.setup import Setup, set_up_new, set_up_resumed
 from server_app.tracking import tracked
 from strategies.lookup import find_strategy
-from task.export import Exported, export_model
+from task.export import Outcome, export_model
 
 log = logging.getLogger("undrift")
 
@@ -107,13 +106,10 @@ def _train(
     if not progress.is_closed(clients):
         progress.keep_scores(evaluate(strategy, setup.federation, progress.round, is_closing=True))
         save()
-    setup.trainer.layout.write(strategy.weights)
-    signature, shared = setup.run.roster.signature, strategy.predictor()
-    is_plain = len(shared.models) == 1 and shared.models[0] is strategy.weights
-    exported = Exported(setup.trainer.model, config, signature, setup.run.tokenizer)
-    exported = replace(exported, predictor=None if is_plain else shared)
-    export_model(folder.path, replace(exported, has_model=strategy.has_global_model))
-    absences = setup.federation.close(progress.round, strategy.versions, shared)
+    outcome = Outcome.of(strategy.weights, strategy.predictor(), strategy.has_global_model)
+    signature, tokenizer = setup.run.roster.signature, setup.run.tokenizer
+    export_model(folder.path, outcome, setup.trainer, config, signature, tokenizer)
+    absences = setup.federation.close(progress.round, strategy.versions, outcome)
     for client, why in sorted(absences.items()):
         log.warning("Client %d missed the final model (%s); resume to send it again", client, why)
     return folder.finish("completed", reason)

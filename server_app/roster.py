@@ -39,6 +39,10 @@ class Roster(Settings):
     def rows(self) -> dict[int, int]:
         return dict(zip(self.clients, map(sum, self.label_counts), strict=True))
 
+    def class_names(self) -> list[str]:
+        """Of the columns of `label_counts`."""
+        return self.signature.classes or [f"tenth {n + 1}" for n in range(TARGET_BINS)]
+
     def class_counts(self) -> list[int]:
         return [sum(column) for column in zip(*self.label_counts, strict=True)]
 

@@ -1,8 +1,6 @@
 """A round's fit messages through Flower's SecAgg+ workflow, which returns only their mean."""
 
-import contextlib
-import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -17,7 +15,9 @@ from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECOR
 from flwr.server.workflow.constant import Key as WorkflowKey
 
 from conf.errors import RunFailedError
+from server_app.console import muted
 from server_app.federation import Absences, Federation
+from strategies.composition import FEWEST_MASKED
 from strategies.wire import record_bytes
 
 MODULUS_BITS = 32
@@ -32,6 +32,7 @@ class SecureExchange:
         """`values` is the length of a masked vector, and the replies of `lost` never arrive."""
         self._federation, self._lost = federation, lost
         self._blanks = [ndarray_to_bytes(np.zeros(size, np.int64)) for size in (1, values)]
+        self._headers = [blank[: -bytes_to_ndarray(blank).nbytes] for blank in self._blanks]
         self.results: list[tuple[ClientProxy, FitRes]] = []
         self.absences: Absences = {}
         self.bytes_up = self.bytes_down = 0
@@ -39,7 +40,7 @@ class SecureExchange:
     def run(self, server_round: int, instructions: Sequence[tuple[ClientProxy, FitIns]]) -> None:
         count = len(instructions)
         self._clients = {proxy.node_id: proxy.cid for proxy, _ in instructions}
-        if count < 3:
+        if count < FEWEST_MASKED:
             return
         shares = min(count, MOST_SHARES)
         workflow = SecAggPlusWorkflow(
@@ -58,7 +59,7 @@ class SecureExchange:
             Context(0, 0, {}, state, {}), None, cast(Any, strategy), self._federation
         )
         try:
-            with _quiet_flower():
+            with muted("flwr"):
                 workflow(cast(Any, self), context)
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise RunFailedError(f"secure aggregation met an unreadable reply: {error!r}") from None
@@ -93,10 +94,9 @@ class SecureExchange:
         masked = _stage(answer).get(Key.MASKED_PARAMETERS) if RECORD_KEY_CONFIGS in answer else None
         if not isinstance(masked, list) or len(masked) != len(self._blanks):
             return False
-        headers = [blank[: -bytes_to_ndarray(blank).nbytes] for blank in self._blanks]
         return all(
             isinstance(given, bytes) and len(given) == len(blank) and given.startswith(header)
-            for given, blank, header in zip(masked, self._blanks, headers, strict=True)
+            for given, blank, header in zip(masked, self._blanks, self._headers, strict=True)
         )
 
     def _keep(self, _: int, results: Any, failures: Any) -> tuple[None, dict[str, Any]]:
@@ -106,13 +106,3 @@ class SecureExchange:
 
 def _stage(content: RecordDict) -> ConfigRecord:
     return content.config_records[RECORD_KEY_CONFIGS]
-
-
-@contextlib.contextmanager
-def _quiet_flower() -> Iterator[None]:
-    log = logging.getLogger("flwr")
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = was_disabled

@@ -60,6 +60,8 @@ class Client(NumPyClient):
 
     is_personal: ClassVar[bool] = False
     """Whether it has a predictor of its own, from `personalise`."""
+    adapts_with_correction: ClassVar[bool] = False
+    """Whether `personalise` trains as a round does, and not on the plain loss."""
     shares_buffers: ClassVar[bool] = True
 
     state: State
@@ -88,8 +90,13 @@ class Client(NumPyClient):
     def personalise(self, instructions: Instructions) -> Predictor:
         """Return this client's predictor. Changes to `self.state` are not kept."""
         start = self.own_start(instructions)
-        is_adapting = instructions["is_new"] or self.bench.config.personal.finetune
-        return Predictor([self.adapt(start) if is_adapting else start])
+        if not self.needs_adapting(instructions):
+            return Predictor([start])
+        correction = self.correction(instructions) if self.adapts_with_correction else None
+        return Predictor([self.adapt(start, correction)])
+
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        return bool(instructions["is_new"] or self.bench.config.personal.finetune)
 
     def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
         """Train for `personal.epochs`."""

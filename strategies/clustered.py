@@ -16,7 +16,6 @@ from strategies.strategy import Strategy
 from strategies.wire import MalformedError
 from task.files import Arrays
 from task.metrics import weighted_sum
-from task.predictor import Predictor
 from task.trainer import Trained
 from task.weights import Weights
 
@@ -56,8 +55,8 @@ class ChoosingClient(FedAvgClient):
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
         return {"update": trained.update, "cluster": np.array(float(self.cluster))}
 
-    def personalise(self, instructions: Instructions) -> Predictor:
-        return super().personalise({**instructions, "is_new": False})
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        return False
 
 
 class Clustered(Strategy):

@@ -1,17 +1,12 @@
 """FedBABU (Oh et al., 2022): the random head stays frozen, and clients fine-tune at the end."""
 
-from collections.abc import Sequence
-
-import numpy as np
-
 from conf import schema
 from conf.errors import BadInputError
+from strategies.body import BodyAveraging
 from strategies.client import Instructions
-from strategies.fedavg import FedAvg, FedAvgClient
+from strategies.fedavg import FedAvgClient
 from strategies.plan import Plan
-from strategies.replies import Reply
 from task.files import Arrays
-from task.predictor import Predictor
 from task.sgd import Correction
 from task.stepping import Step
 from task.trainer import Trained
@@ -32,13 +27,13 @@ class FedBabuClient(FedAvgClient):
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
         return {"update": trained.update[: self.bench.trainer.layout.body]}
 
-    def personalise(self, instructions: Instructions) -> Predictor:
-        return super().personalise({**instructions, "is_new": True})
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        return True
 
 
-class FedBabu(FedAvg):
+class FedBabu(BodyAveraging):
     client = FedBabuClient
-    needs_sgd = is_linear = True
+    needs_sgd = True
 
     def __init__(self, plan: Plan, settings: schema.Settings) -> None:
         super().__init__(plan, settings)
@@ -47,10 +42,3 @@ class FedBabu(FedAvg):
                 "strategy=fedbabu freezes the last layer, and this model trains no other; "
                 "use one with more, such as model=mlp"
             )
-
-    def size(self, section: str) -> int:
-        return self.plan.trainer.layout.body
-
-    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
-        head = len(self.weights.trainable) - self.size("update")
-        return np.pad(super().aggregate(replies), (0, head))

@@ -44,6 +44,8 @@ def _start(prototypes: np.ndarray, cluster: int) -> np.ndarray:
 
 
 class FedHbMixtureClient(ChoosingClient):
+    adapts_with_correction = True
+
     def starting_weights(self, instructions: Instructions) -> Weights:
         self.cluster = self.choose() if self.settings.start == "best" else FROM_THE_MEAN
         return self.whole(_start(self.received["models"], self.cluster))
@@ -72,9 +74,8 @@ class FedHbMixtureClient(ChoosingClient):
         sections = {"gate_update": gated.update, "gate_buffers": gated.weights.buffers}
         return super().report(start, trained, instructions) | sections
 
-    def personalise(self, instructions: Instructions) -> Predictor:
-        start = self.own_start(instructions)
-        return Predictor([self.adapt(start, self.correction(instructions))])
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        return True
 
 
 class FedHbMixture(Clustered):

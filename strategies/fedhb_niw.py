@@ -31,7 +31,7 @@ SPIKE_WIDTH = 1e-4
 
 
 class FedHbNiwClient(FedAvgClient):
-    is_personal = True
+    is_personal = adapts_with_correction = True
 
     def correction(self, instructions: Instructions) -> Correction:
         pull = instructions["precision"] / len(self.bench.examples)
@@ -49,9 +49,8 @@ class FedHbNiwClient(FedAvgClient):
         gradient = step.gradient(step.weights * mask).mul_(mask)
         step.descend(gradient.addcmul_(self._pull, step.weights - self._mean).mul_(self._damping))
 
-    def personalise(self, instructions: Instructions) -> Predictor:
-        start = self.own_start(instructions)
-        return Predictor([self.adapt(start, self.correction(instructions))])
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        return True
 
 
 class FedHbNiw(FedAvg):

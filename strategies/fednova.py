@@ -14,7 +14,7 @@ import numpy as np
 from conf import schema
 from strategies.client import Client, Instructions
 from strategies.replies import Reply, Role
-from strategies.strategy import Strategy, weighted_mean
+from strategies.strategy import Strategy, mean_statistic, weighted_mean
 from strategies.wire import MalformedError
 from task.files import Arrays
 from task.schedule import learning_rate
@@ -50,5 +50,4 @@ class FedNova(Strategy):
             raise MalformedError("claims to have taken no steps")
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
-        tau = sum(reply.cohort_share * float(reply["steps"]) for reply in replies)
-        return tau * weighted_mean(replies, "update")
+        return mean_statistic(replies, "steps") * weighted_mean(replies, "update")

@@ -1,14 +1,11 @@
 """FedPer (Arivazhagan et al., 2019): FedAvg on the body. The last layer stays with the client."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
+from strategies.body import BodyAveraging
 from strategies.client import Instructions
-from strategies.fedavg import FedAvg, FedAvgClient
-from strategies.replies import Reply
+from strategies.fedavg import FedAvgClient
 from task.files import Arrays
-from task.predictor import Predictor
 from task.trainer import Trained
 from task.weights import Weights
 
@@ -26,23 +23,15 @@ class FedPerClient(FedAvgClient):
         self.state["head"] = trained.weights.trainable[body:]
         return {"update": trained.update[:body]}
 
-    def personalise(self, instructions: Instructions) -> Predictor:
-        return super().personalise({**instructions, "is_new": "head" not in self.state})
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        return "head" not in self.state
 
 
-class FedPer(FedAvg):
+class FedPer(BodyAveraging):
     client = FedPerClient
     has_global_model = False
-    is_linear = True
-
-    def size(self, section: str) -> int:
-        return self.plan.trainer.layout.body
 
     def download(self, server_round: int, client: int) -> Arrays:
         sections = self.weights.sections()
         sections["body"] = sections.pop("trainable")[: self.size("update")]
         return sections
-
-    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
-        head = len(self.weights.trainable) - self.size("update")
-        return np.pad(super().aggregate(replies), (0, head))

@@ -15,6 +15,7 @@ from conf.errors import BadInputError
 from strategies.client import Instructions
 from strategies.fedavg import FedAvg, FedAvgClient
 from strategies.replies import Reply
+from strategies.strategy import mean_statistic
 from task.sgd import Correction
 
 FALLS_TO_RELAX = 5
@@ -49,7 +50,7 @@ class FedProx(FedAvg):
         if _schedule(self.settings) != "constant":
             self.notes["mu"] = self._mu(self.round)
         if _schedule(self.settings) == "adaptive":
-            loss = sum(reply.cohort_share * float(reply["loss"]) for reply in replies)
+            loss = mean_statistic(replies, "loss")
             last = self.state.get("loss", loss)
             falls = self.state.get("falls", 0) + 1 if loss < last else 0
             change = (loss > last) - (falls == FALLS_TO_RELAX)

@@ -18,7 +18,7 @@ from task.weights import Weights
 class KeepingClient(FedAvgClient):
     """Predicts with the model that it last trained. One that never has, adapts first."""
 
-    is_personal = True
+    is_personal = adapts_with_correction = True
 
     def keep(self, weights: Weights) -> None:
         self.state |= weights.sections("own.")
@@ -27,10 +27,10 @@ class KeepingClient(FedAvgClient):
         return Weights.from_sections(self.state, "own.") if "own.trainable" in self.state else None
 
     def personalise(self, instructions: Instructions) -> Predictor:
-        if kept := self.kept():
-            return Predictor([kept])
-        start = self.own_start(instructions)
-        return Predictor([self.adapt(start, self.correction(instructions))])
+        return Predictor([kept]) if (kept := self.kept()) else super().personalise(instructions)
+
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        return True
 
 
 class LocalClient(KeepingClient):

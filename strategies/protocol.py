@@ -85,9 +85,9 @@ class Join(Note):
     fingerprint: str
     """Of the data that the node must load."""
 
-    def to_record_for(self, part: int) -> RecordDict:
-        """`part` says which part of shared data is the node's."""
-        record = ConfigRecord({"json": self._json, "part": part})
+    def to_record_for(self, client: int, part: int) -> RecordDict:
+        """A simulated node takes `client` as its id. `part` is its part of shared data."""
+        record = ConfigRecord({"json": self._json, "client": client, "part": part})
         return RecordDict({"Join": record})
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from safetensors import SafetensorError
 
@@ -22,6 +23,11 @@ class StateStore:
     """The server names the version to load, so one that it never accepted never counts."""
 
     folder: Path
+
+    @classmethod
+    def of(cls, root: str | Path, client: int) -> Self:
+        """`root` is the run folder, or a site's folder for the run."""
+        return cls(Path(root, "clients", str(client)))
 
     def load(self, version: int) -> State:
         """Return the state written in round `version`; 0 is the empty state."""

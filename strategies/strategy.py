@@ -242,7 +242,7 @@ class Strategy(Evaluating):
         if self.plan.privacy:
             return {"train_loss": None, "epsilon": self.plan.privacy.epsilon(self.round)}
         figures: dict[str, Any] = {
-            "train_loss": sum(reply.cohort_share * float(reply["loss"]) for reply in replies),
+            "train_loss": mean_statistic(replies, "loss"),
             "examples": round(sum(float(reply["examples"]) for reply in replies)),
         }
         if self._attackers:
@@ -255,3 +255,7 @@ class Strategy(Evaluating):
 def weighted_mean(replies: Sequence[Reply], section: str) -> np.ndarray:
     """Return a section's mean by cohort share."""
     return weighted_sum((r[section] for r in replies), (r.cohort_share for r in replies))
+
+
+def mean_statistic(replies: Sequence[Reply], section: str) -> float:
+    return sum(reply.cohort_share * float(reply[section]) for reply in replies)

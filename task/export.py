@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -11,14 +12,42 @@ from torch import nn
 from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import validate
-from task.files import load_state, save_state, write_atomically, write_json
+from task.files import Arrays, load_state, save_state, write_atomically, write_json
 from task.models import build_model
 from task.predictor import Predictor
 from task.signature import Signature
+from task.trainer import Trainer
+from task.weights import Weights
 
 FORMAT_VERSION = 1
 TOKENIZER = "tokenizer.json"
 PREDICTOR = "predictor.safetensors"
+_MODEL = "model."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What training leaves, for the run folder, a site or a new user."""
+
+    weights: Weights | None
+    """Of model.safetensors. None where the strategy has no global model."""
+    predictor: Predictor | None
+    """What predicts, if that is not those weights alone."""
+
+    @classmethod
+    def of(cls, weights: Weights, predictor: Predictor, has_model: bool = True) -> Self:
+        is_plain = len(predictor.models) == 1 and predictor.models[0] is weights
+        return cls(weights if has_model else None, None if is_plain else predictor)
+
+    def sections(self) -> Arrays:
+        sections = self.predictor.sections() if self.predictor else {}
+        return sections | (self.weights.sections(_MODEL) if self.weights else {})
+
+    @classmethod
+    def from_sections(cls, sections: Arrays) -> Self:
+        predictor, has_model = Predictor.from_sections(sections), f"{_MODEL}trainable" in sections
+        weights = Weights.from_sections(sections, _MODEL) if has_model else None
+        return cls(weights, predictor if predictor.models else None)
 
 
 @dataclass(frozen=True)
@@ -27,30 +56,38 @@ class Exported:
     config: Config
     signature: Signature
     tokenizer: str | None
-    predictor: Predictor | None = None
+    predictor: Predictor | None
     """What predicts, if that is not `model` as it stands."""
-    has_model: bool = True
+    has_model: bool
     """False where the strategy has no global model, so that `model` is only the initial one."""
 
 
-def export_model(folder: Path, exported: Exported) -> None:
-    if exported.tokenizer:
-        write_atomically(folder / TOKENIZER, exported.tokenizer)
+def export_model(
+    folder: Path,
+    outcome: Outcome,
+    trainer: Trainer,
+    config: Config,
+    signature: Signature,
+    tokenizer: str | None,
+) -> None:
+    if tokenizer:
+        write_atomically(folder / TOKENIZER, tokenizer)
     description = {
         "format_version": FORMAT_VERSION,
-        "config": exported.config.model_dump() | {"out": None, "resume": None},
-        "signature": exported.signature.model_dump(),
-        "architecture": getattr(exported.model, "architecture", None),
-        "has_model": exported.has_model,
+        "config": config.model_dump() | {"out": None, "resume": None},
+        "signature": signature.model_dump(),
+        "architecture": getattr(trainer.model, "architecture", None),
+        "has_model": outcome.weights is not None,
     }
-    if exported.predictor:
-        save_state(folder / PREDICTOR, exported.predictor.sections())
+    if outcome.predictor:
+        save_state(folder / PREDICTOR, outcome.predictor.sections())
     else:
         (folder / PREDICTOR).unlink(missing_ok=True)
     write_json(folder / "model.json", description)
-    if exported.has_model:
+    if outcome.weights:
+        trainer.layout.write(outcome.weights)
         # Copies, because safetensors refuses tied weights that share memory.
-        tensors = {n: t.cpu().contiguous().clone() for n, t in exported.model.state_dict().items()}
+        tensors = {n: t.cpu().contiguous().clone() for n, t in trainer.model.state_dict().items()}
         write_atomically(folder / "model.safetensors", safetensors.torch.save(tensors))
 
 

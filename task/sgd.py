@@ -39,6 +39,8 @@ class Rule:
     rate: float
     momentum: float
     shrink: float
+    in_place: bool = False
+    """Whether gradients may be overwritten. Autograd's may not: they can share memory."""
 
     def apply(
         self,
@@ -47,13 +49,14 @@ class Rule:
         velocities: list[Tensor],
         constants: list[Tensor],
     ) -> None:
-        direction = list(gradients)
-        if self.shrink:
-            direction = list(torch._foreach_add(direction, weights, alpha=self.shrink))
-            if constants:
-                torch._foreach_add_(direction, constants)
-        elif constants:
-            direction = list(torch._foreach_add(direction, constants))
+        direction, in_place = list(gradients), self.in_place
+        for terms, factor in ((weights, self.shrink), (constants, 1.0)):
+            if not (terms and factor):
+                continue
+            if in_place:
+                torch._foreach_add_(direction, terms, alpha=factor)
+            else:
+                direction, in_place = list(torch._foreach_add(direction, terms, alpha=factor)), True
         if velocities:
             torch._foreach_mul_(velocities, self.momentum)
             torch._foreach_add_(velocities, direction)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from task.weights import Layout
+from task.weights import Layout, split_like
 
 Gradients = Callable[[], tuple[Tensor, list[Tensor]]]
 
@@ -31,8 +31,7 @@ class Step:
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Return a view for each of the model's trainable tensors."""
-        parts = vector.split_with_sizes([weight.numel() for weight in self._parameters])
-        return [part.view_as(weight) for part, weight in zip(parts, self._parameters, strict=True)]
+        return split_like(vector, self._parameters)
 
     def gradient(self, at: Tensor | None = None) -> Tensor:
         """Return this batch's gradient, clipped and decayed, at `at` or at the weights."""

@@ -15,9 +15,9 @@ from task import schedule
 from task.adamw import AdamW
 from task.devices import keep_freed_memory, pick_device
 from task.examples import Examples
-from task.feeding import Feeder, evaluation_order
+from task.feeding import Feeder
 from task.models import build_model
-from task.models.dense import has_written_gradients, written_gradients
+from task.passes import Passes
 from task.pixels import Pixels
 from task.scoring import Classification, Scoring, scoring_for
 from task.seeds import stream
@@ -26,9 +26,6 @@ from task.signature import Signature
 from task.sources.regression import RIDGE
 from task.stepping import Gradients, Step
 from task.weights import Layout, Weights
-
-FP16_LOSS_SCALE = 2.0**14
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -77,19 +74,13 @@ class Trainer:
         self.model, self.scoring, self.local = model.to(self._device), scoring, local
         self.layout = Layout(self.model)
         self.initial = self.layout.read()
-        self._parameters = list(self.layout.trainable.values())
         self._classifiers: dict[int, Trainer] = {}
-        self._batch_norms = [
-            m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)
-        ]
-        self._precision, self._feeder = precision, Feeder(self._device, pixels)
-        self._detached = [parameter.data for parameter in self._parameters]
-        self._is_written = precision == "fp32" and has_written_gradients(model)
         if self._device.type == "cuda":  # finding a batch's rows would stall a GPU in every step
             for module in model.modules():
                 if isinstance(module, nn.Embedding):
                     module.sparse = False
-        self._augmentation: np.random.Generator | None = None
+        self._precision, self._pixels = precision, pixels
+        self._passes = Passes(self.model, scoring, Feeder(self._device, pixels), precision)
 
     @classmethod
     def for_run(
@@ -128,7 +119,7 @@ class Trainer:
                 scoring,
                 str(self._device),
                 self._precision,
-                self._feeder.pixels,
+                self._pixels,
             )
         return self._classifiers[count]
 
@@ -143,15 +134,17 @@ class Trainer:
         """`local` replaces the run's length, rate and batches, for work outside a round."""
         local = local or self.local
         rate = schedule.learning_rate(local, turn.round)
-        rule = Rule(rate, local.momentum, local.weight_decay + correction.pull)
+        shrink = local.weight_decay + correction.pull
+        rule = Rule(rate, local.momentum, shrink, in_place=self._passes.is_written)
         steps = schedule.step_count(local, len(examples), turn.work)
         batches = schedule.step_rows(local, len(examples), turn.stream("batches"))
         total_loss, seen = torch.zeros((), dtype=torch.float64, device=self._device), 0
 
-        self._begin(start, turn.stream("dropout"))
+        self.layout.write(start)
+        self._passes.begin_training(turn.stream("dropout"))
         with self._stepper(start, correction, rule, local, steps) as take_step:
             for rows in itertools.islice(batches, steps):
-                loss = take_step(functools.partial(self._step_gradients, examples, rows, local))
+                loss = take_step(functools.partial(self._passes.gradients, examples, rows, local))
                 total_loss.add_(loss, alpha=len(rows))
                 seen += len(rows)
 
@@ -192,91 +185,24 @@ class Trainer:
         total = np.zeros(len(weights.trainable))
         parts = self.layout.split(total)
         order = turn.stream("gradient batches").permutation(len(examples))
-        self._begin(weights, turn.stream("gradient dropout"))
+        self.layout.write(weights)
+        self._passes.begin_training(turn.stream("gradient dropout"))
         for rows in schedule.chunks(order, local.batch_size * local.accumulate):
-            _, gradients = self._step_gradients(examples, rows, local)
+            _, gradients = self._passes.gradients(examples, rows, local)
             for part, gradient in zip(parts, gradients, strict=True):
                 part.add_(gradient.double(), alpha=len(rows) / len(examples))
         mean: np.ndarray = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
         mean += np.float32(local.weight_decay) * weights.trainable
         return mean
 
-    @torch.no_grad()
     def predict(self, weights: Weights, examples: Examples) -> np.ndarray:
         """Return the model's outputs, a row for each example."""
         self.layout.write(weights)
-        self.model.eval()
-        self._augmentation = None
-        order, size = evaluation_order(examples)
-        outputs = [self._forward(examples, rows) for rows in schedule.chunks(order, size)]
-        return torch.cat(outputs).cpu().numpy()[np.argsort(order)]
+        return self._passes.outputs(examples)
 
     def mean_loss(self, weights: Weights, examples: Examples) -> float:
         outputs = torch.from_numpy(self.predict(weights, examples))
         return float(self.scoring.loss(outputs, torch.from_numpy(np.array(examples.labels))))
-
-    def _begin(self, weights: Weights, random: np.random.Generator) -> None:
-        self.layout.write(weights)
-        self.model.train()
-        seed, self._augmentation = int(random.integers(2**63)), random
-        torch.default_generator.manual_seed(seed)
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed_all(seed)
-
-    def _forward(self, examples: Examples, rows: np.ndarray) -> Tensor:
-        inputs = self._feeder.inputs(examples, rows, self._augmentation)
-        with self._autocast():
-            outputs: Tensor = self.model(*inputs).float()
-        return outputs
-
-    def _batch_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
-        labels = self._feeder.upload(examples.labels[rows])
-        if self._is_written:
-            [inputs] = self._feeder.inputs(examples, rows, self._augmentation)
-            return written_gradients(
-                self._detached, inputs, lambda out: self.scoring.judge(out, labels)
-            )
-        # A short last batch of one example has no statistics of its own to normalise by.
-        with _frozen(self._batch_norms) if len(rows) == 1 else nullcontext():
-            loss = self.scoring.loss(self._forward(examples, rows), labels)
-        return loss.detach(), self._backward(loss)
-
-    def _autocast(self) -> AbstractContextManager[object]:
-        if self._precision == "fp32":
-            return nullcontext()
-        return torch.autocast(self._device.type, _AUTOCAST[self._precision])
-
-    def _step_gradients(
-        self, examples: Examples, rows: np.ndarray, local: Local
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Return the mean loss over `rows` and its clipped gradient, a batch at a time."""
-        losses: list[Tensor] = []
-        total: list[Tensor] = []
-        for batch in schedule.chunks(rows, local.batch_size):
-            loss, gradients = self._batch_gradients(examples, batch)
-            if (share := len(batch) / len(rows)) < 1:
-                loss, gradients = loss * share, [gradient * share for gradient in gradients]
-            total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
-            losses.append(loss)
-        total = [gradient.coalesce() if gradient.is_sparse else gradient for gradient in total]
-        if local.clip is not None:
-            factor = (local.clip / _norm(total)).clamp(max=1.0)
-            total = [(g * factor).coalesce() if g.is_sparse else g * factor for g in total]
-        return sum(losses[1:], losses[0]), total
-
-    def _backward(self, loss: Tensor) -> list[Tensor]:
-        if self._precision != "fp16":
-            return list(torch.autograd.grad(loss, self._parameters, materialize_grads=True))
-        # An overflow is retried at a lower scale, not skipped, so the step count stays true.
-        scale = FP16_LOSS_SCALE
-        while True:
-            scaled = torch.autograd.grad(
-                loss * scale, self._parameters, retain_graph=True, materialize_grads=True
-            )
-            gradients = [gradient * (1 / scale) for gradient in scaled]
-            if scale <= 1 or _norm(gradients).isfinite():
-                return gradients
-            scale /= 4
 
 
 def _build_variant(
@@ -286,21 +212,6 @@ def _build_variant(
         names = [str(number) for number in range(classes)]
         signature = signature.model_copy(update={"classes": names, "targets": []})
     return build_model(config, signature, draw=draw)
-
-
-@contextmanager
-def _frozen(modules: Sequence[nn.Module]) -> Iterator[None]:
-    training = [module for module in modules if module.training]
-    for module in training:
-        module.eval()
-    yield
-    for module in training:
-        module.train()
-
-
-def _norm(gradients: Sequence[Tensor]) -> Tensor:
-    values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    return nn.utils.get_total_norm(values)
 
 
 def _constant(correction: Correction, start: Weights) -> np.ndarray | None:

@@ -95,6 +95,9 @@ def _join(tensors: Sequence[Tensor], dtype: torch.dtype) -> np.ndarray:
 
 def _cut(vector: np.ndarray, like: Sequence[Tensor]) -> list[Tensor]:
     # torch cannot share read-only memory, which is what a message's bytes are.
-    flat = torch.from_numpy(np.require(vector, requirements="W"))
+    return split_like(torch.from_numpy(np.require(vector, requirements="W")), like)
+
+
+def split_like(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = flat.split_with_sizes([tensor.numel() for tensor in like])
     return [part.view_as(tensor) for part, tensor in zip(parts, like, strict=True)]

@@ -159,6 +159,17 @@ def write_digits(path, keep=lambda row, digit: True):
     return Path(path).resolve()
 
 
+def odd_and_even_sites():
+    return [
+        {
+            "partition-id": n,
+            "state": f"s{n}",
+            "data": str(write_digits(f"{n}.csv", lambda _, digit, n=n: digit % 2 == n)),
+        }
+        for n in range(2)
+    ]
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

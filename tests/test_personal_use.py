@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import metrics_of, run_on, summary_of, write_digits
+from helpers import metrics_of, odd_and_even_sites, run_on, summary_of, write_digits
 
 from conf.compose import compose
 from conf.errors import RunFailedError
@@ -131,14 +131,7 @@ def test_personalize_tokenises_as_the_run_did(cli, news, tokenizer):
 
 
 def test_sites_keep_their_predictors_and_predict_with_them(cli):
-    sites = [
-        {
-            "partition-id": n,
-            "state": f"s{n}",
-            "data": str(write_digits(f"{n}.csv", lambda _, d, n=n: d % 2 == n)),
-        }
-        for n in range(2)
-    ]
+    sites = odd_and_even_sites()
     summary = run_on(
         "strategy=fedprism strategy.clusters=2 model=mlp rounds=2 out=r", LocalGrid(sites)
     )
@@ -149,6 +142,23 @@ def test_sites_keep_their_predictors_and_predict_with_them(cli):
         [folder] = Path(f"s{n}").glob("*/model")
         assert accuracy(cli, test, folder) == summary["personal_by_client"][str(n)]
     assert "stays at its site" in cli("predict", "r", "new.csv", "--client", 0)[1]
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "fedhb_mixture strategy.clusters=2",
+        "fedhb_niw strategy.draws=1",
+        "fedhb_niw strategy.draws=2",
+    ],
+)
+def test_a_site_is_left_the_runs_own_global_model(strategy):
+    run_on(
+        f"strategy={strategy} seed=1 rounds=2 personal.epochs=1 out=r",
+        LocalGrid(odd_and_even_sites()),
+    )
+    copies = [path.read_bytes() for path in Path().glob("s?/*/model/model.safetensors")]
+    assert copies == [Path("r/model.safetensors").read_bytes()] * 2
 
 
 @pytest.mark.parametrize(

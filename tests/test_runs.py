@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from flwr.app import MessageType
 from helpers import metrics_of, run_on, summary_of
 from safetensors.torch import load_file
 
 from conf.compose import compose
 from task.data import load_data
+from undrift.local_engine import LocalGrid, simulated_nodes
 
 
 def test_the_run_folder_describes_the_run(cli):
@@ -96,6 +98,28 @@ def test_empty_clients_are_skipped_and_reported(cli):
     filled = [client for client, row in enumerate(counts) if sum(row)]
     assert (status, len(counts), metrics_of("r")[0]["clients"]) == (0, 40, filled)
     assert f"Skipping {40 - len(filled)} of 40 clients" in printed
+
+
+def test_a_simulation_asks_one_node_for_all_and_gives_the_weights_of_asking_each():
+    class Counting(LocalGrid):
+        queries = 0
+
+        def send_and_receive(self, messages, *, timeout=None):
+            self.queries += sum(m.metadata.message_type == MessageType.QUERY for m in messages)
+            return super().send_and_receive(messages)
+
+    # Flower's node ids are random, so their order is not that of the partition ids.
+    few, each = (Counting(simulated_nodes(12)[::-1]) for _ in range(2))
+    few.is_simulation, each.is_simulation = True, False
+    settings = "strategy=scaffold clients=12 fraction=0.5 rounds=3"
+    first, second = run_on(f"{settings} out=few", few), run_on(f"{settings} out=each", each)
+    assert (few.queries, each.queries > 24) == (2, True)
+    assert first | {"seconds": 0} == second | {"seconds": 0}
+    stored = [
+        {path.relative_to(out): path.read_bytes() for path in Path(out).glob("clients/*/*")}
+        for out in ("few", "each")
+    ]
+    assert stored[0] == stored[1] != {}
 
 
 def test_a_failing_observer_costs_no_training():

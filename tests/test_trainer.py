@@ -122,12 +122,14 @@ def test_packed_gru_has_the_states_and_gradients_of_nn_gru(lengths):
 @pytest.mark.parametrize(
     "settings", ["", "model=mlp", "model=mlp local.class_weights=balanced", "task=regression"]
 )
-def test_written_gradients_are_autograds(settings):
+@pytest.mark.parametrize(("pull", "offset"), [(0, 0), (0, 0.1), (0.5, 0.1)])
+def test_written_gradients_are_autograds(settings, pull, offset):
     config = compose([*settings.split(), "local.accumulate=2", "local.steps=4"])
     data = load_data(config)
     fast = Trainer.for_run(config, data.signature, "cpu", range(1, 11))
     plain = Trainer(nn.Sequential(copy.deepcopy(fast.model)), fast.local, fast.scoring)
-    ours, theirs = (t.train(fast.initial, data.train, TURN, Correction()) for t in (fast, plain))
+    correction = Correction(pull, offset=offset * fast.initial.trainable if offset else None)
+    ours, theirs = (t.train(fast.initial, data.train, TURN, correction) for t in (fast, plain))
     np.testing.assert_allclose(ours.update, theirs.update, atol=1e-6)
     assert ours.loss == pytest.approx(theirs.loss)
 

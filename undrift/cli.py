@@ -1,6 +1,9 @@
 """The `undrift` command. Each subcommand imports its own code, so `--help` answers at once."""
 
 import argparse
+import functools
+import gc
+import importlib
 import os
 import shlex
 import signal
@@ -219,6 +222,15 @@ def _multirun(jobs: "Sequence[Overrides]", launcher: Sequence[str]) -> int:
     return status
 
 
+@functools.cache
+def _load_engines() -> None:
+    """Hide what the imports make from the collector, which would spend seconds on walking it."""
+    gc.disable()
+    importlib.import_module("undrift.engines")
+    gc.freeze()
+    gc.enable()
+
+
 def _run(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
     from undrift.launching import split_launcher
@@ -227,6 +239,7 @@ def _run(arguments: argparse.Namespace) -> int:
     jobs = parse(settings, multirun=arguments.multirun)
     if "folder" in arguments:
         jobs[0]["resume"] = arguments.folder
+    _load_engines()
     if arguments.multirun:
         return _multirun(jobs, launcher)
     if launcher:

@@ -1,6 +1,5 @@
 """Checks that every strategy must pass, a user's own included."""
 
-import logging
 import random
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +13,7 @@ from conf.compose import compose_jobs
 from conf.errors import BadInputError
 from conf.groups import import_from_here
 from conf.overrides import Overrides
+from server_app.console import muted
 from server_app.loop import run_federation
 from server_app.resuming import config_for
 from server_app.run_folder import RunFolder
@@ -172,14 +172,10 @@ def check_conformance(
         overrides = _with_class(overrides, strategy)
     if "fraction" not in (settings or {}) and _needs_larger_cohorts(overrides):
         overrides["fraction"] = 1.0
-    log = logging.getLogger("undrift")
-    was_disabled, log.disabled = log.disabled, True  # it would warn of the mishaps that we cause
-    try:
-        with tempfile.TemporaryDirectory() as root:
-            trials = _Trials(overrides, Path(root))
-            broken = [str(check.__doc__) for check in _CHECKS if not check(trials)]
-    finally:
-        log.disabled = was_disabled
+    # The log would warn of the mishaps that we cause.
+    with muted("undrift"), tempfile.TemporaryDirectory() as root:
+        trials = _Trials(overrides, Path(root))
+        broken = [str(check.__doc__) for check in _CHECKS if not check(trials)]
     if broken:
         raise AssertionError("the strategy does not conform:\n- " + "\n- ".join(broken))
 

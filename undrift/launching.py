@@ -40,11 +40,9 @@ class Launcher:
             raise BadInputError(
                 f"unknown hydra/launcher '{self.name}' (there are {', '.join(LAUNCHERS)})"
             )
+        self._at_once = max(1, len(os.sched_getaffinity(0)) // cores_per_job)
         defaults = {
-            "joblib": [
-                f"n_jobs={max(1, len(os.sched_getaffinity(0)) // cores_per_job)}",
-                "batch_size=1",
-            ],
+            "joblib": [f"n_jobs={self._at_once}", "batch_size=1"],
             "submitit_local": [f"timeout_min={LOCAL_TIMEOUT_MINUTES}"],
             "submitit_slurm": [f"cpus_per_task={cores_per_job}"],
         }
@@ -58,14 +56,13 @@ class Launcher:
             *(f"hydra.launcher.{setting}" for setting in defaults.get(self.name, ())),
             *arguments,
         ]
-        # submitit's local executor starts all that it is given at once.
-        self._at_once = max(1, len(os.sched_getaffinity(0)) // cores_per_job)
         if arguments:
             self._check()
 
     def launch(self, job: Callable[[int], Outcome], numbers: Sequence[int]) -> list[Outcome]:
         if self.name == "basic":
             return [job(number) for number in numbers]
+        # submitit's local executor starts all that it is given at once.
         size, outcomes = self._at_once if self.name == "submitit_local" else len(numbers), []
         for start in range(0, len(numbers), size or 1):
             batch = f"+job={','.join(map(str, numbers[start : start + size]))}"

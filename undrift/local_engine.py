@@ -1,6 +1,7 @@
 """The local engine: a Flower Grid whose nodes are calls in this process, or in a pool."""
 
 import functools
+import gc
 import itertools
 import math
 import multiprocessing
@@ -28,6 +29,7 @@ from conf.errors import RunFailedError
 RUN_ID = 1
 FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
 IDLE_WORKER_SECONDS = 600
+CHUNKS_A_WORKER = 4
 
 
 class LocalGrid(Grid):
@@ -36,6 +38,7 @@ class LocalGrid(Grid):
     def __init__(self, node_configs: Sequence[Mapping[str, Any]], workers: int = 1) -> None:
         _assume_identity()
         self._workers = min(workers, len(node_configs))
+        self.is_simulation = node_configs == simulated_nodes(len(node_configs))
         self._run = Run.create_empty(RUN_ID)
         self._message_ids = itertools.count()
         self._pending: dict[str, Message] = {}
@@ -102,8 +105,11 @@ def _deliver_in_pool(
         initializer=_start_worker,
         initargs=(os.getpid(),),
     )
+    deliver = functools.partial(_deliver_from, sys.path)
+    # A chunk's messages share one pickled copy of the model.
+    chunk = max(1, len(messages) // (CHUNKS_A_WORKER * workers))
     try:
-        return list(pool.map(functools.partial(_deliver_from, sys.path), messages, contexts))
+        return list(pool.map(deliver, messages, contexts, chunksize=chunk))
     except loky.BrokenProcessPool:
         raise RunFailedError("a worker process died, perhaps for lack of memory") from None
     except BaseException:
@@ -129,6 +135,7 @@ def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
 
 def _start_worker(parent: int) -> None:
     _assume_identity()
+    gc.freeze()
     if (gpus := torch.cuda.device_count()) > 1:  # workers are named LokyProcess-1, -2 and so on
         torch.cuda.set_device(
             int(re.split("[-:]", multiprocessing.current_process().name)[-1]) % gpus

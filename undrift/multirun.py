@@ -113,11 +113,16 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
         folder = root / re.sub(r"[^\w=.+-]", "_", "-".join([str(number), *words]))[:NAME_LENGTH]
         while RunFolder(folder).holds_run() and not earlier[key]:  # another job's, from before
             folder = folder.with_name(f"{folder.name}+")
-        wandb = config.wandb.model_copy(update={"group": config.wandb.group or root.name})
-        changes = {"out": str(earlier[key].pop(0) if earlier[key] else folder), "wandb": wandb}
+        folder = earlier[key].pop(0) if earlier[key] else folder
         title = f"[{number + 1}/{len(composed)}] {' '.join(words)}"
-        planned.append(Job(config.model_copy(update=changes), title))
+        planned.append(Job(placed(config, folder, root), title))
     return root, planned
+
+
+def placed(config: Config, folder: Path, root: Path) -> Config:
+    """Return the config of one job, whose wandb run is grouped with the others below `root`."""
+    wandb = config.wandb.model_copy(update={"group": config.wandb.group or root.name})
+    return config.model_copy(update={"out": str(folder), "wandb": wandb})
 
 
 def default_folder(label: str, described: object) -> Path:

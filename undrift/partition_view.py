@@ -11,7 +11,7 @@ from conf.schema import Config
 from server_app.roster import split_roster
 from server_app.run_folder import RunFolder, new_folder
 from task.data import load_data
-from task.partitions import TARGET_BINS, skew
+from task.partitions import skew
 from undrift.engines import client_count
 
 LISTED_CLIENTS, LISTED_CLASSES, NAMED_CLASSES = 30, 12, 40
@@ -23,7 +23,7 @@ def show_partition(config: Config) -> None:
     data = load_data(config)
     roster = split_roster(config, data, range(client_count(config, data)), sites=[])
     counts = np.array(roster.label_counts)
-    classes = roster.signature.classes or [f"tenth {n + 1}" for n in range(TARGET_BINS)]
+    classes = roster.class_names()
     try:
         folder.write_roster(roster)
         _plot(counts, classes, folder.path / "partition.png")

@@ -18,7 +18,7 @@ from strategies.lookup import find_strategy
 from strategies.state_store import StateStore
 from task.data import conform
 from task.examples import Examples
-from task.export import Exported, export_model
+from task.export import Outcome, export_model
 from task.sources import read_labelled
 from task.trainer import Trainer
 
@@ -56,10 +56,9 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, int
     if not predictor.is_finite():
         raise RunFailedError("the adaptation diverged; lower personal.lr")
 
-    trainer.layout.write(predictor.models[-1])
-    mixed = predictor if len(predictor.models) > 1 else None
+    outcome = Outcome.of(predictor.models[-1], predictor)
     try:
-        export_model(out, Exported(trainer.model, config, signature, run.tokenizer, mixed))
+        export_model(out, outcome, trainer, config, signature, run.tokenizer)
     except OSError as error:
         raise BadInputError(f"cannot write to {out}: {error.strerror}") from None
     return out, len(examples)

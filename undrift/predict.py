@@ -68,7 +68,7 @@ def _own_predictor(path: Path, client: int) -> Predictor | None:
         raise BadInputError(f"client {client} had no data, so it has no predictor of its own")
     if summary.get("status") != "completed":
         raise BadInputError(f"{path} holds no finished run; resume it first")
-    store = StateStore(path / "clients" / str(client))
+    store = StateStore.of(path, client)
     predictor = store.predictor(max(1, summary["rounds"]))
     if predictor is None and summary.get("has_own_models"):
         raise BadInputError(f"client {client}'s predictor is missing from {store.folder}")

@@ -1,7 +1,6 @@
 """Find the runs below a folder, and sort them into problems and methods."""
 
 import json
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +13,6 @@ from conf.overrides import as_arguments
 from server_app.resuming import comparable, is_incidental
 from server_app.roster import Roster
 from server_app.run_folder import RunFolder
-
-log = logging.getLogger("undrift")
 
 SWEEP_FILE, TRIALS = "sweep.json", "trials"
 REFUSAL = "refusal.txt"

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from server_app.roster import Roster
 from server_app.run_folder import RunFolder
-from task.partitions import TARGET_BINS
 from undrift.report.comparison import Method, Problem
 from undrift.report.wording import title
 
@@ -196,9 +196,9 @@ def _per_client(problem: Problem) -> Iterator[tuple[tuple[str], Figure]]:
         )
 
 
-def _label_map(roster: Any) -> Figure:
+def _label_map(roster: Roster) -> Figure:
     counts = np.array(roster.label_counts)[:MOST_CLIENTS, :MOST_CLIENTS].T
-    names = roster.signature.classes or [f"tenth {n + 1}" for n in range(TARGET_BINS)]
+    names = roster.class_names()
     heatmap = {
         "type": "heatmap",
         "z": counts.tolist(),

@@ -25,7 +25,7 @@ from task.files import write_json
 from task.seeds import stream
 from task.targets import own_digest
 from undrift.engines import run_or_resume
-from undrift.multirun import default_folder
+from undrift.multirun import default_folder, placed
 from undrift.report.gathering import SWEEP_FILE, TRIALS
 from undrift.report.wording import is_error, title
 from undrift.sweep.findings import DONE, importance, list_best, list_trials
@@ -145,8 +145,7 @@ class Search:
         config = compose_jobs([study.overrides(params)])[0][1]
         # Named by its settings, so that settings drawn twice are run once.
         name = hashlib.sha256(identity(config).encode()).hexdigest()[:10]
-        wandb = config.wandb.model_copy(update={"group": config.wandb.group or self.root.name})
-        return config.model_copy(update={"out": str(self.root / TRIALS / name), "wandb": wandb})
+        return placed(config, self.root / TRIALS / name, self.root)
 
     def _write(self, shares: dict[str, dict[str, float]]) -> None:
         searched = list(zip(self.studies, self._stored, strict=True))

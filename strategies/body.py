@@ -1,0 +1,19 @@
+"""What FedPer and FedBABU share: FedAvg on every layer but the last."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from strategies.fedavg import FedAvg
+from strategies.replies import Reply
+
+
+class BodyAveraging(FedAvg):
+    is_linear = True
+
+    def size(self, section: str) -> int:
+        return self.plan.trainer.layout.body
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        head = len(self.weights.trainable) - self.size("update")
+        return np.pad(super().aggregate(replies), (0, head))
