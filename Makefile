@@ -29,3 +29,4 @@ test-slow: setup
 test-gpu: setup
 	$(BIN)/pytest tests/test_cuda.py
 	$(BIN)/python benchmarks/gru_speed.py --device cuda --bf16
+	$(BIN)/python benchmarks/batched_cohort.py --device cuda

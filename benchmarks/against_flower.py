@@ -2,17 +2,18 @@
 
     python benchmarks/against_flower.py --mnist FOLDER --fashion-mnist FOLDER [WORK...]
 
-The sides take turns. Flower gets one CPU for each client, which is its best setting here.
+The sides take turns. Ratios are to the faster of Flower's two resource settings.
 """
 
 import argparse
+import functools
 import os
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +27,12 @@ from undrift.flower_engine import private_environment
 from undrift.processes import supervised
 from undrift.submission import scratch_folder
 
+BASELINE = Path(__file__).parent / "flower-baseline"
 CORES = len(os.sched_getaffinity(0))
 SMALL = (
     "task=mnist model=mlp partition=iid clients=1000 fraction=0.05 local.batch_size=10 rounds=20"
 )
+LENET = "experiment=niid_bench rounds=3 local.epochs=2"
 SHORT = "task=digits model=mlp clients=10 rounds=10"
 JOBS = 12
 
@@ -37,25 +40,48 @@ Timed = tuple[float, float]
 """Seconds, and the accuracy reached."""
 
 
-def last_accuracy(printed: str) -> float:
-    return float(re.findall(r"test accuracy (\d\.\d+)", printed)[-1])
+def timed(command: list[str], env: Mapping[str, str] | None = None) -> Timed:
+    began = time.perf_counter()
+    printed = subprocess.check_output(command, env=env, text=True, stderr=subprocess.STDOUT)
+    return time.perf_counter() - began, float(re.findall(r"test accuracy (\d\.\d+)", printed)[-1])
 
 
-def time_undrift(settings: str, *extra: str) -> Timed:
+def time_undrift(settings: str) -> Timed:
     with scratch_folder() as scratch:
-        command = [sys.executable, "-m", "undrift", "run", *settings.split(), *extra]
-        began = time.perf_counter()
-        printed = subprocess.check_output(
-            [*command, f"out={scratch}/r"], text=True, stderr=subprocess.STDOUT
+        return timed(
+            [sys.executable, "-m", "undrift", "run", *settings.split(), f"out={scratch}/r"]
         )
-        return time.perf_counter() - began, last_accuracy(printed)
 
 
-def time_flower(settings: str) -> Timed:
-    """Time `flwr run`. The SuperLink is already up, as it is after a user's first run."""
+def time_flwr_run(scratch: Path, app: Path, values: Mapping[str, object], nodes: str) -> Timed:
+    """The SuperLink is already up, as it is after a user's first run."""
+    env, port = private_environment(scratch), flower_tools.free_port()
+    run_config = " ".join(f"{key}={value!r}" for key, value in values.items())
+    command = ["flwr", "run", str(app), "--stream", "--federation-config", nodes, "-c", run_config]
+    connection: dict[str, str | bool] = {"address": f"127.0.0.1:{port}", "insecure": True}
+    flower_tools.write_connection(scratch / "flwr", connection)
+    link = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
+    with supervised(link, scratch / "log", env) as superlink:
+        flower_tools.await_superlink(port, superlink, scratch / "log")
+        return timed(command, env)
+
+
+def federation(settings: str, cpus: int) -> str:
+    clients = compose(settings.split()).clients
+    return f"num-supernodes={clients} client-resources-num-cpus={cpus} init-args-num-cpus={CORES}"
+
+
+def time_undrift_app(settings: str) -> Timed:
+    with scratch_folder() as name:
+        scratch, values = Path(name), {"overrides": f"{settings} out={name}/r"}
+        flower_tools.write_app(scratch / "app", {"overrides": ""})
+        return time_flwr_run(scratch, scratch / "app", values, federation(settings, cpus=1))
+
+
+def time_baseline(settings: str, cpus: int = 1) -> Timed:
     config = compose(settings.split())
     data = load_data(config)
-    train, test, port = data.train.take(), data.test.take(), flower_tools.free_port()
+    train, test = data.train.take(), data.test.take()
     arrays = {f"rows {n}": np.array(rows) for n, rows in enumerate(Shares(config, data).train)}
     arrays |= {
         "inputs": train.inputs,
@@ -63,32 +89,38 @@ def time_flower(settings: str) -> Timed:
         "test inputs": test.inputs,
         "test labels": test.labels,
     }
-    with scratch_folder() as name:
-        scratch, env = Path(name), private_environment(Path(name))
-        save_file(arrays, scratch / "data")
-        values = config.model_dump(include={"rounds", "fraction", "clients"})
-        values |= config.local.model_dump(
-            include={"epochs", "batch_size", "lr", "momentum", "weight_decay"}
-        )
-        values |= {"data": str(scratch / "data"), "model": config.model.name}
-        nodes = f"num-supernodes={config.clients} client-resources-num-cpus=1"
-        nodes += f" init-args-num-cpus={CORES}"
-        command = ["flwr", "run", str(Path(__file__).parent / "flower-baseline"), "--stream"]
-        command += [
-            "--federation-config",
-            nodes,
-            "-c",
-            " ".join(f"{k}={v!r}" for k, v in values.items()),
-        ]
-        flower_tools.write_connection(
-            scratch / "flwr", {"address": f"127.0.0.1:{port}", "insecure": True}
-        )
-        link = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
-        with supervised(link, scratch / "log", env) as superlink:
-            flower_tools.await_superlink(port, superlink, scratch / "log")
-            began = time.perf_counter()
-            printed = subprocess.check_output(command, env=env, text=True, stderr=subprocess.STDOUT)
-            return time.perf_counter() - began, last_accuracy(printed)
+    values = config.model_dump(include={"rounds", "fraction", "clients"})
+    values |= config.local.model_dump(
+        include={"epochs", "batch_size", "lr", "momentum", "weight_decay"}
+    )
+    with scratch_folder() as scratch:
+        save_file(arrays, path := Path(scratch, "data"))
+        values |= {"data": str(path), "model": config.model.name}
+        return time_flwr_run(Path(scratch), BASELINE, values, federation(settings, cpus))
+
+
+def sides_of(work: str, settings: str) -> dict[str, Callable[[], Timed]]:
+    """The names of the baseline's sides begin with Flower."""
+    if work == "multirun":
+        return {
+            "Flower": functools.partial(twelve_simulations, settings),
+            "Undrift": functools.partial(time_undrift, f"{settings} -m seed=range({JOBS})"),
+        }
+    parallel = f"{settings} workers={CORES}"
+    return {
+        "Flower, a CPU a client": functools.partial(time_baseline, settings),
+        "Flower, all for each": functools.partial(time_baseline, settings, CORES),
+        "Undrift": functools.partial(time_undrift, settings),
+        "Undrift, workers": functools.partial(time_undrift, parallel),
+        "Undrift, engine=flower": functools.partial(time_undrift, f"{parallel} engine=flower"),
+        "Undrift, flwr run": functools.partial(time_undrift_app, parallel),
+    }
+
+
+def twelve_simulations(settings: str) -> Timed:
+    """Twelve times one, since they are alike. The last job's seed is the one that is scored."""
+    seconds, accuracy = min(time_baseline(f"{settings} seed={JOBS - 1}", n) for n in (1, CORES))
+    return JOBS * seconds, accuracy
 
 
 def main() -> None:
@@ -98,41 +130,21 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("work", nargs="*", default=["small", "lenet", "multirun"])
     options = parser.parse_args()
-    small = f"{SMALL} task.validation=0 task.path={options.mnist}"
-    lenet = f"experiment=niid_bench rounds=3 local.epochs=2 task.path={options.fashion_mnist}"
-    workers, seeds = f"workers={CORES}", f"seed=range({JOBS})"
-
-    def twelve_simulations() -> Timed:
-        """Twelve times one, since they are alike and each takes every core."""
-        seconds, accuracy = time_flower(f"{SHORT} seed={JOBS - 1}")
-        return JOBS * seconds, accuracy
-
-    sides: dict[str, dict[str, Callable[[], Timed]]] = {
-        "small": {
-            "Flower": lambda: time_flower(small),
-            "Undrift": lambda: time_undrift(small),
-            "Undrift, workers": lambda: time_undrift(small, workers),
-            "Undrift, engine=flower": lambda: time_undrift(small, workers, "engine=flower"),
-        },
-        "lenet": {
-            "Flower": lambda: time_flower(lenet),
-            "Undrift, workers": lambda: time_undrift(lenet, workers),
-            "Undrift, engine=flower": lambda: time_undrift(lenet, workers, "engine=flower"),
-        },
-        "multirun": {
-            "Flower": twelve_simulations,
-            "Undrift": lambda: time_undrift(SHORT, "-m", seeds),
-        },
+    settings = {
+        "small": f"{SMALL} task.validation=0 task.path={options.mnist}",
+        "lenet": f"{LENET} task.path={options.fashion_mnist}",
+        "multirun": SHORT,
     }
     for work in options.work:
-        turns = [
-            {name: side() for name, side in sides[work].items()} for _ in range(options.repeats)
-        ]
-        for name in sides[work]:
-            seconds, accuracy = map(
-                statistics.median, zip(*(turn[name] for turn in turns), strict=True)
-            )
-            ratios = [turn["Flower"][0] / turn[name][0] for turn in turns]
+        sides = sides_of(work, settings[work])
+        turns = [{name: side() for name, side in sides.items()} for _ in range(options.repeats)]
+        medians = {
+            name: [*map(statistics.median, zip(*(turn[name] for turn in turns), strict=True))]
+            for name in sides
+        }
+        best = min((name for name in sides if name.startswith("Flower")), key=medians.__getitem__)
+        for name, (seconds, accuracy) in medians.items():
+            ratios = [turn[best][0] / turn[name][0] for turn in turns]
             spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
             print(
                 f"{work:<9}{name:<24}{seconds:7.1f} s  {spread}  accuracy {accuracy:.3f}",

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from conf.compose import compose
 from task.data import load_data
 from task.examples import Examples
+from task.models.packed_gru import pack
 from task.sgd import Correction
 from task.signature import Signature
 from task.trainer import Trainer, Turn
@@ -62,6 +63,29 @@ def plain_loop(examples: Examples, device: str, *, per_batch: bool) -> Callable[
     return train
 
 
+def products_alone(examples: Examples) -> Callable[[], object]:
+    """The matrix products of Undrift's loop and nothing else, which bounds what fusing can gain."""
+    batches = [examples.take(rows) for rows in np.arange(len(examples)).reshape(-1, BATCH)]
+    shapes = [(pack(torch.tensor(b.offsets))[1].tolist(), len(set(b.inputs))) for b in batches]
+    widths = (128, 256, 3 * 256)
+    embedded, states, gates = (torch.rand(BATCH * MAX_TOKENS, width) for width in widths)
+    inward, forward, backward = torch.rand(768, 128), torch.rand(256, 768), torch.rand(768, 256)
+    by_size = [(states[:size], gates[:size]) for size in range(BATCH + 1)]
+
+    def multiply() -> None:
+        for sizes, distinct in shapes:
+            torch.mm(embedded[:distinct], inward.T)
+            for size in sizes:
+                torch.mm(by_size[size][0], forward)
+            for size in sizes[1:]:
+                torch.mm(by_size[size][1], backward)
+            torch.mm(gates[: sum(sizes)].T, states[: sum(sizes)])
+            torch.mm(gates[:distinct], inward)
+            torch.mm(gates[:distinct].T, embedded[:distinct])
+
+    return multiply
+
+
 def random_texts(count: int) -> Examples:
     random = np.random.default_rng(0)
     lengths = random.lognormal(np.log(50), 0.33, count).astype(int).clip(3, MAX_TOKENS)
@@ -103,6 +127,8 @@ def main() -> None:
         "Undrift, FedProx": ours(Correction(pull=0.01)),
         "Undrift, SCAFFOLD": ours(Correction(offset=start.trainable * 1e-3)),
     }
+    if options.device == "cpu":
+        loops["its products alone"] = products_alone(examples)
     if options.bf16:
         halved = config.model_copy(update={"precision": "bf16"})
         narrow = Trainer.for_run(halved, signature, options.device)
