@@ -22,8 +22,11 @@ from server_app.trouble import draw_trouble
 from strategies.replies import NotFiniteError
 from strategies.strategy import Strategy
 from strategies.wire import payload_bytes
+from task.weights import Weights
 
 log = logging.getLogger("undrift")
+
+MAX_GROWTH = 1e4
 
 Record = dict[str, Any]
 """A line of metrics.jsonl."""
@@ -153,10 +156,20 @@ def _stop_if_diverged(config: Config, strategy: Strategy, server_round: int) -> 
         if loss > config.max_loss:
             over = f"the loss {loss:.3g} is over max_loss={config.max_loss:g}"
             raise _diverged(server_round, over)
+        # A network whose units have all died has a small loss, however large its weights are.
+        largest, limit = _largest(strategy.weights), max(MAX_GROWTH, config.max_loss)
+        if largest > limit and largest > limit * _largest(strategy.plan.initial):
+            raise _diverged(server_round, f"a weight has grown to {largest:.3g}")
+
+
+def _largest(weights: Weights) -> float:
+    return float(np.abs(weights.trainable).max())
 
 
 def _diverged(server_round: int, sign: str) -> RunFailedError:
-    return RunFailedError(f"training diverged in round {server_round}: {sign}; lower local.lr")
+    return RunFailedError(
+        f"training diverged in round {server_round}: {sign}; lower local.lr, or set local.clip"
+    )
 
 
 def _bytes(pairs: Iterable[tuple[ClientProxy, FitIns | FitRes | EvaluateIns | EvaluateRes]]) -> int:

@@ -82,3 +82,10 @@ class HeldClient(ScaffoldClient):
 
 class Held(Scaffold):
     client = HeldClient
+
+
+class KillsItsUnits(undrift.FedAvg):
+    def aggregate(self, replies):
+        step = super().aggregate(replies)
+        step[: self.plan.trainer.layout.body] = -1e9
+        return step

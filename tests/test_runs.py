@@ -12,6 +12,7 @@ from helpers import metrics_of, run_on, summary_of
 from safetensors.torch import load_file
 
 from conf.compose import compose
+from conf.errors import RunFailedError
 from task.data import load_data
 from undrift.local_engine import LocalGrid, simulated_nodes
 
@@ -90,6 +91,13 @@ def test_a_diverging_run_stops_and_names_the_round(cli, settings):
     summary = summary_of("r")
     assert (status, summary["status"]) == (1, "failed")
     assert f"diverged in round {summary['rounds'] + 1}" in printed
+
+
+def test_weights_that_explode_under_a_small_loss_stop_the_run():
+    settings = "strategy._target_=own_strategies.KillsItsUnits model=mlp rounds=2"
+    with pytest.raises(RunFailedError, match=r"diverged in round 1: a weight has grown to 1e\+09"):
+        run_on(settings)
+    assert run_on(f"{settings} max_loss=null")["test_loss"] < 3
 
 
 def test_empty_clients_are_skipped_and_reported(cli):
