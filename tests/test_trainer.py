@@ -119,6 +119,15 @@ def test_packed_gru_has_the_states_and_gradients_of_nn_gru(lengths):
     )
 
 
+def test_the_gru_can_be_fine_tuned_by_a_users_own_loop():
+    model, batch = text_setup("gru")[1], texts(4)
+    for _ in range(2):
+        model(torch.tensor(batch.inputs).long(), torch.tensor(batch.offsets)).sum().backward()
+    nn.utils.clip_grad_norm_(model.gru.parameters(), 0.01)
+    norm = nn.utils.get_total_norm([weight.grad for weight in model.gru.parameters()])
+    assert norm == pytest.approx(0.01, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     "settings", ["", "model=mlp", "model=mlp local.class_weights=balanced", "task=regression"]
 )

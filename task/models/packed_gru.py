@@ -39,6 +39,7 @@ class _Recurrence(torch.autograd.Function):
     """r, z = sigmoid(p + Wh + b);  n = tanh(p + r * (Wh + b));  h' = n + z * (h - n)."""
 
     @staticmethod
+    @torch.inference_mode()  # its thousand views are cheaper when autograd need not know of them
     def forward(
         ctx: Any,
         projected: Tensor,
@@ -65,22 +66,24 @@ class _Recurrence(torch.autograd.Function):
             both.sigmoid_()
             candidate.addcmul_(reset, recurrent).tanh_()
             state = torch.lerp(candidate, state, keep, out=new_state)
-        ctx.save_for_backward(weight, gates, candidates, states, batch_sizes, which)
+        ctx.kept = weight, gates, candidates, states, batch_sizes, which
         ctx.distinct = len(projected)
         # Under autocast the large products are narrow, and the step-by-step ones stay float32.
         is_narrow = torch.is_autocast_enabled("cpu")
         ctx.dtype = torch.get_autocast_dtype("cpu") if is_narrow else weight.dtype
-        return states
+        return _ordinary(states)[0]
 
     @staticmethod
+    @torch.inference_mode()
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:
-        weight, gates, candidates, states, batch_sizes, which = ctx.saved_tensors
+        weight, gates, candidates, states, batch_sizes, which = ctx.kept
         sizes = batch_sizes.tolist()
         first = sizes[0]
         reset, keep, recurrent = gates.chunk(3, dim=1)
         # A text's previous token lies one step's batch earlier.
         gaps = batch_sizes[:-1].repeat_interleave(batch_sizes[1:])
-        previous = torch.zeros_like(states)
+        previous = torch.empty_like(states)
+        previous[:first] = 0
         torch.index_select(states, 0, torch.arange(first, len(states)) - gaps, out=previous[first:])
 
         # Each gate's gradient is the state's gradient times a factor known before the loop.
@@ -103,4 +106,11 @@ class _Recurrence(torch.autograd.Function):
         d_weight, d_bias = d_gates.to(ctx.dtype).t() @ previous.to(ctx.dtype), d_gates.sum(0)
         torch.mul(d_candidates, d_states, out=d_recurrent)  # now the projection's gradient
         d_projected = gates.new_zeros(ctx.distinct, gates.shape[1]).index_add_(0, which, d_gates)
+        d_weight, d_bias = _ordinary(d_weight, d_bias)  # these may become a parameter's .grad
         return d_projected, None, d_weight, d_bias, None
+
+
+def _ordinary(*tensors: Tensor) -> list[Tensor]:
+    """Return copies that may be changed outside inference mode."""
+    with torch.inference_mode(False):
+        return [tensor.clone() for tensor in tensors]
