@@ -189,3 +189,10 @@ def test_the_page_draws_offline_at_any_width_and_labels_stay_text(cli):
         for place in ("td", ".legendtext", ".ytick"):
             assert HOSTILE in " ".join(page.locator(place).all_text_contents())
         assert (surprises, page.locator("img, b").count()) == ([], 0)
+
+
+def test_a_run_written_into_a_multiruns_folder_hides_none_of_its_jobs():
+    for seed, out in enumerate(["m/0", "m/1", "m"]):
+        undrift.run(rounds=0, seed=seed, out=out)
+    [problem] = undrift.compare("m").problems
+    assert problem.methods[0].seeds == [0, 1, 2]

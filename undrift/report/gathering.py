@@ -17,6 +17,7 @@ from server_app.run_folder import RunFolder
 SWEEP_FILE, TRIALS = "sweep.json", "trials"
 REFUSAL = "refusal.txt"
 """Why a job of a multirun has no run."""
+_PARTS_OF_A_RUN = ("clients", "server", "wandb", "personal")
 _PROBLEM = (
     "task",
     "partition",
@@ -131,7 +132,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
         raise BadInputError(f"{root} is not a folder")
     for here, below, files in os.walk(root.resolve()):
         if ("config.yaml" in files and "partition.json" in files) or REFUSAL in files:
-            below.clear()
+            below[:] = [name for name in below if name not in _PARTS_OF_A_RUN]
             yield Path(here)
         # Trials were picked by their scores, so they are no fair sample.
         below[:] = [n for n in below if n[0] != "." and not (n == TRIALS and SWEEP_FILE in files)]
