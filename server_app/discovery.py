@@ -1,6 +1,7 @@
 """Find the nodes of a federation and learn who they are."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable
 
@@ -35,12 +36,16 @@ def is_simulation(grid: Grid) -> bool:
     return isinstance(grid, InMemoryGrid) or getattr(grid, "is_simulation", False)
 
 
+def sample_size(config: Config) -> int:
+    """Enough simulated nodes that every worker loads PyTorch and the data before round 1."""
+    return max(config.workers, os.cpu_count() or 1)
+
+
 def greet(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
     if not is_simulation(grid):
         return _ask_each(grid, config, nodes)
     # Flower's simulation checks every waiting message for every node, so asking all is quadratic.
-    # One for each worker lets them load PyTorch at the same time.
-    answers, errors = _ask_each(grid, config, sorted(nodes)[: config.workers])
+    answers, errors = _ask_each(grid, config, sorted(nodes)[: sample_size(config)])
     if not answers:
         return {}, errors
     # All have registered by the time that one answers. Each is told its id when it joins.

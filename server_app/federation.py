@@ -58,7 +58,8 @@ class Federation(SimpleClientManager):
         """Let these nodes join, or raise what is wrong with one."""
         for who in introductions.values():
             self._refuse_other_home(who)
-        asked = list(introductions)[: self._config.workers if self._is_simulation else None]
+        most = discovery.sample_size(self._config) if self._is_simulation else None
+        asked = list(introductions)[:most]
         joins = {node: self._invitation(introductions[node].client) for node in asked}
         patience = discovery.patience(self._config)
         answers, errors = exchange(self._grid, joins, MessageType.QUERY, patience)

@@ -159,7 +159,7 @@ def _stop_if_diverged(config: Config, strategy: Strategy, server_round: int) -> 
         # A network whose units have all died has a small loss, however large its weights are.
         largest, limit = _largest(strategy.weights), max(MAX_GROWTH, config.max_loss)
         if largest > limit and largest > limit * _largest(strategy.plan.initial):
-            raise _diverged(server_round, f"a weight has grown to {largest:.3g}")
+            raise _diverged(server_round, f"a weight has grown to {largest:.3g}, past max_loss")
 
 
 def _largest(weights: Weights) -> float:

@@ -108,7 +108,9 @@ def test_empty_clients_are_skipped_and_reported(cli):
     assert f"Skipping {40 - len(filled)} of 40 clients" in printed
 
 
-def test_a_simulation_asks_one_node_for_all_and_gives_the_weights_of_asking_each():
+def test_a_simulation_asks_one_node_for_all_and_gives_the_weights_of_asking_each(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+
     class Counting(LocalGrid):
         queries = 0
 
