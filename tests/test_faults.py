@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from flwr.app import MessageType, RecordDict
 from flwr.compat.common import recorddict_compat as compat
+from flwr.proto.node_pb2 import NodeInfo
+from flwr.superlink.grid import HttpGrid
 from helpers import metrics_of, run_on, summary_of
 from hypothesis import given
 from hypothesis import strategies as st
@@ -116,6 +118,38 @@ def test_a_restarted_node_rejoins_and_misses_nothing(new_id):
 
     summary = run_on(SCAFFOLD, grid, after_round(2, restart))
     assert summary["weights_sha256"] == run_on(SCAFFOLD)["weights_sha256"]
+
+
+class KillingLink(LocalGrid, HttpGrid):
+    """A SuperLink whose first node dies with round 2's message, and is back before any poll."""
+
+    rounds = 0
+
+    def get_nodes(self):
+        died = {FIRST_NODE_ID: "later"} if self.rounds > 1 else {}
+        return [NodeInfo(node_id=n, last_activated_at=died.get(n, "first")) for n in self.contexts]
+
+    def push_messages(self, messages):
+        ids = super().push_messages(messages)
+        self.rounds += messages[0].metadata.message_type == MessageType.TRAIN
+        nodes = [message.metadata.dst_node_id for message in messages]
+        self.lost = ids[nodes.index(FIRST_NODE_ID)] if self.rounds == 2 else None
+        return ids
+
+    def pull_messages(self, message_ids):
+        return super().pull_messages([each for each in message_ids if each != self.lost])
+
+
+def test_a_round_does_not_wait_for_a_node_that_restarted_with_its_message(monkeypatch):
+    monkeypatch.setattr("server_app.exchange.PULL_SECONDS", 0)
+    run_on(f"{SCAFFOLD} faults.timeout=30 out=r", KillingLink(sites()))
+    assert [line.get("dropped") for line in metrics_of("r")] == [
+        None,
+        {"0": "it restarted"},
+        None,
+        None,
+    ]
+    assert_variates_agree("r", lambda client: next(Path(f"site-{client}").glob("*/clients/*")))
 
 
 def test_the_run_goes_on_without_a_node_and_fails_without_any():
