@@ -13,6 +13,7 @@ from task.examples import Examples
 from task.feeding import Feeder, evaluation_order
 from task.models.dense import has_written_gradients, written_gradients
 from task.scoring import Scoring
+from task.weights import Layout
 
 FP16_LOSS_SCALE = 2.0**14
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,15 +23,16 @@ class Passes:
     """Computes at whatever weights the model holds."""
 
     def __init__(
-        self, model: nn.Module, scoring: Scoring, feeder: Feeder, precision: Precision
+        self,
+        model: nn.Module,
+        layout: Layout,
+        scoring: Scoring,
+        feeder: Feeder,
+        precision: Precision,
     ) -> None:
-        self._model, self._scoring, self._feeder, self._precision = (
-            model,
-            scoring,
-            feeder,
-            precision,
-        )
-        self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
+        self._model, self._scoring = model, scoring
+        self._feeder, self._precision = feeder, precision
+        self._parameters = list(layout.trainable.values())
         self._detached = [parameter.data for parameter in self._parameters]
         self._batch_norms = [
             m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)

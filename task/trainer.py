@@ -80,7 +80,8 @@ class Trainer:
                 if isinstance(module, nn.Embedding):
                     module.sparse = False
         self._precision, self._pixels = precision, pixels
-        self._passes = Passes(self.model, scoring, Feeder(self._device, pixels), precision)
+        feeder = Feeder(self._device, pixels)
+        self._passes = Passes(self.model, self.layout, scoring, feeder, precision)
 
     @classmethod
     def for_run(

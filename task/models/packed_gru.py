@@ -71,7 +71,7 @@ class _Recurrence(torch.autograd.Function):
         # Under autocast the large products are narrow, and the step-by-step ones stay float32.
         is_narrow = torch.is_autocast_enabled("cpu")
         ctx.dtype = torch.get_autocast_dtype("cpu") if is_narrow else weight.dtype
-        return _ordinary(states)[0]
+        return _ordinary(states)
 
     @staticmethod
     @torch.inference_mode()
@@ -106,11 +106,11 @@ class _Recurrence(torch.autograd.Function):
         d_weight, d_bias = d_gates.to(ctx.dtype).t() @ previous.to(ctx.dtype), d_gates.sum(0)
         torch.mul(d_candidates, d_states, out=d_recurrent)  # now the projection's gradient
         d_projected = gates.new_zeros(ctx.distinct, gates.shape[1]).index_add_(0, which, d_gates)
-        d_weight, d_bias = _ordinary(d_weight, d_bias)  # these may become a parameter's .grad
-        return d_projected, None, d_weight, d_bias, None
+        # The last two may become a parameter's .grad.
+        return d_projected, None, _ordinary(d_weight), _ordinary(d_bias), None
 
 
-def _ordinary(*tensors: Tensor) -> list[Tensor]:
-    """Return copies that may be changed outside inference mode."""
+def _ordinary(tensor: Tensor) -> Tensor:
+    """Return a copy that may be changed outside inference mode."""
     with torch.inference_mode(False):
-        return [tensor.clone() for tensor in tensors]
+        return tensor.clone()
