@@ -21,7 +21,9 @@ HOSTILE = "<img src=x onerror=alert(1)></script><b>&_%$"
 def fake(name, scores, **changes):
     """Copy a stored run once for each seed, with the given accuracy; None is a diverged run."""
     for seed, score in enumerate(scores):
-        folder = Path(shutil.copytree(REPOSITORY / "tests/stored/format-1", f"d/{name}-{seed}"))
+        folder = Path(
+            shutil.copytree(REPOSITORY / "tests/stored/format-1/scaffold", f"d/{name}-{seed}")
+        )
         config = yaml.safe_load((folder / "config.yaml").read_text()) | {"seed": seed} | changes
         config["strategy"]["name"] = name.partition("@")[0]
         (folder / "config.yaml").write_text(yaml.safe_dump(config))

@@ -200,7 +200,7 @@ def test_a_round_writes_only_its_cohorts_state_and_old_versions_go():
 
 
 def test_a_stored_run_of_format_1_resumes(cli):
-    shutil.copytree(REPOSITORY / "tests/stored/format-1", "r")
+    shutil.copytree(REPOSITORY / "tests/stored/format-1/scaffold", "r")
     expected = run_on("strategy=scaffold clients=2 rounds=3")
     assert cli("resume", "r", "rounds=3")[0] == 0
     # Not the hash: the stored rounds may come from another kind of processor.
@@ -208,12 +208,14 @@ def test_a_stored_run_of_format_1_resumes(cli):
 
 
 def test_a_newer_format_is_refused(cli):
-    with contextlib.chdir(shutil.copytree(REPOSITORY / "tests/stored/format-1", "r")):
+    with contextlib.chdir(shutil.copytree(REPOSITORY / "tests/stored/format-1/scaffold", "r")):
         text = Path("config.yaml").read_text()
         Path("config.yaml").write_text(text.replace("format_version: 1", "format_version: 2"))
     assert "has format 2" in cli("resume", "r")[1]
 
 
 def test_a_stored_model_of_format_1_predicts(cli):
-    status, printed = cli("predict", REPOSITORY / "tests/stored/format-1", write_digits("d.csv"))
+    status, printed = cli(
+        "predict", REPOSITORY / "tests/stored/format-1/scaffold", write_digits("d.csv")
+    )
     assert (status, [line[0] for line in printed.splitlines()[1:3]]) == (0, ["0", "1"])
