@@ -18,7 +18,7 @@ import numpy as np
 
 import undrift
 from conf.compose import compose
-from strategies.lookup import find_aggregator
+from strategies.base.lookup import find_aggregator
 from task.data import load_data
 from task.sgd import Correction
 from task.trainer import Trainer, Turn

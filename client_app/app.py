@@ -13,9 +13,9 @@ from flwr.clientapp.typing import ClientAppCallable
 from client_app.member import Member
 from client_app.node import Node
 from conf.errors import BadInputError
-from strategies.protocol import Close, Hello, Join, Refusal, code_digest, text_of
-from strategies.state_store import StateLostError
-from strategies.wire import unpack
+from strategies.transport.protocol import Close, Hello, Join, Refusal, code_digest, text_of
+from strategies.transport.state_store import StateLostError
+from strategies.transport.wire import unpack
 from task.export import Outcome
 
 _read_hello = functools.lru_cache(maxsize=1)(Hello.model_validate_json)

@@ -10,11 +10,11 @@ from flwr.app import ConfigRecord, RecordDict
 from client_app.node import Node
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
-from strategies.client import Client, Workbench
-from strategies.lookup import find_strategy
-from strategies.protocol import Join, text_of
-from strategies.state_store import StateStore
-from strategies.strategy import Strategy
+from strategies.base.client import Client, Workbench
+from strategies.base.lookup import find_strategy
+from strategies.base.strategy import Strategy
+from strategies.transport.protocol import Join, text_of
+from strategies.transport.state_store import StateStore
 from task.data import load_data
 from task.export import Outcome, export_model
 from task.shares import Shares

@@ -9,7 +9,7 @@ from flwr.app import Context
 
 from conf.errors import BadInputError
 from conf.schema import Config
-from strategies.protocol import DataSummary, Introduction
+from strategies.transport.protocol import DataSummary, Introduction
 from task.data import Data, load_data
 from task.devices import pick_device
 from task.examples import Examples

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from conf.errors import BadInputError
 from conf.schema import EarlyStopping
-from strategies.strategy import Strategy
+from strategies.base.strategy import Strategy
 from task.files import Arrays, State, load_state, save_state
 from task.scoring import SCORES
 from task.weights import Weights

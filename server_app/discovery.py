@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from server_app.exchange import exchange, reason
-from strategies.protocol import Hello, Introduction, Refusal
+from strategies.transport.protocol import Hello, Introduction, Refusal
 
 log = logging.getLogger("undrift")
 

@@ -17,9 +17,9 @@ from conf.schema import Config
 from server_app import discovery
 from server_app.exchange import exchange, reason
 from server_app.roster import Roster
-from strategies.protocol import Close, Introduction, Join, Refusal
-from strategies.state_store import StateLostError, StateStore
-from strategies.wire import pack
+from strategies.transport.protocol import Close, Introduction, Join, Refusal
+from strategies.transport.state_store import StateLostError, StateStore
+from strategies.transport.wire import pack
 from task.export import Outcome
 
 log = logging.getLogger("undrift")

@@ -18,7 +18,7 @@ from server_app.rounds import Record, evaluate, play_round
 from server_app.run_folder import RunFolder, Status, new_folder
 from server_app.setup import Setup, set_up_new, set_up_resumed
 from server_app.tracking import tracked
-from strategies.lookup import find_strategy
+from strategies.base.lookup import find_strategy
 from task.export import Outcome, export_model
 
 log = logging.getLogger("undrift")

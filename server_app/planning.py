@@ -6,8 +6,8 @@ from pathlib import Path
 from conf.errors import BadInputError
 from server_app.run_folder import StoredRun
 from server_app.scoring import ServerScoring
-from strategies.lookup import find_aggregator
-from strategies.plan import Plan
+from strategies.base.lookup import find_aggregator
+from strategies.base.plan import Plan
 from task.data import Data
 from task.examples import Examples
 from task.seeds import stream

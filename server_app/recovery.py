@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from conf.errors import RunFailedError
-from strategies.state_store import StateLostError
-from strategies.strategy import Strategy
+from strategies.base.strategy import Strategy
+from strategies.transport.state_store import StateLostError
 
 log = logging.getLogger("undrift")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
-from strategies.protocol import Introduction
+from strategies.transport.protocol import Introduction
 from task import features
 from task.data import Data
 from task.examples import Examples

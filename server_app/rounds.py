@@ -19,9 +19,9 @@ from server_app.federation import Federation
 from server_app.recovery import surviving_lost_state
 from server_app.secure_exchange import SecureExchange
 from server_app.trouble import draw_trouble
-from strategies.replies import NotFiniteError
-from strategies.strategy import Strategy
-from strategies.wire import payload_bytes
+from strategies.base.replies import NotFiniteError
+from strategies.base.strategy import Strategy
+from strategies.transport.wire import payload_bytes
 from task.weights import Weights
 
 log = logging.getLogger("undrift")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conf.schema import Regression
-from strategies.plan import OwnScores
+from strategies.base.plan import OwnScores
 from task.predictor import Predictor
 from task.scoring import split_scores
 from task.shares import Shares

@@ -17,8 +17,8 @@ from flwr.server.workflow.constant import Key as WorkflowKey
 from conf.errors import RunFailedError
 from server_app.console import muted
 from server_app.federation import Absences, Federation
-from strategies.composition import FEWEST_MASKED
-from strategies.wire import record_bytes
+from strategies.parts.composition import FEWEST_MASKED
+from strategies.transport.wire import record_bytes
 
 MODULUS_BITS = 32
 MOST_SHARES = 11

@@ -14,10 +14,10 @@ from server_app.federation import Federation
 from server_app.planning import make_plan
 from server_app.roster import Roster, agree_roster, split_roster
 from server_app.run_folder import RunFolder, StoredRun
-from strategies.composition import refuse_unfit
-from strategies.lookup import find_aggregator, find_strategy
-from strategies.plan import Plan
-from strategies.strategy import Strategy
+from strategies.base.lookup import find_aggregator, find_strategy
+from strategies.base.plan import Plan
+from strategies.base.strategy import Strategy
+from strategies.parts.composition import refuse_unfit
 from task.data import Data, load_data
 from task.devices import pick_device
 from task.targets import own_digest

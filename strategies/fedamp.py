@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from conf import schema
-from strategies.client import Instructions
-from strategies.clustered import trained_floats
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply
+from strategies.base.strategy import Strategy
+from strategies.families.clustered import trained_floats
 from strategies.local import KeepingClient
-from strategies.replies import Reply
-from strategies.state_store import StateStore
-from strategies.strategy import Strategy
+from strategies.transport.state_store import StateStore
 from task.files import Arrays, State
 from task.metrics import square, weighted_sum
 from task.sgd import Correction

@@ -9,9 +9,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from strategies.client import Client, Instructions
-from strategies.replies import Reply
-from strategies.strategy import Strategy, weighted_mean
+from strategies.base.client import Client, Instructions
+from strategies.base.replies import Reply
+from strategies.base.strategy import Strategy, weighted_mean
 from task.files import Arrays
 from task.sgd import Correction
 from task.trainer import Trained

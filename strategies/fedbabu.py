@@ -2,10 +2,10 @@
 
 from conf import schema
 from conf.errors import BadInputError
-from strategies.body import BodyAveraging
-from strategies.client import Instructions
+from strategies.base.client import Instructions
+from strategies.base.plan import Plan
+from strategies.families.body import BodyAveraging
 from strategies.fedavg import FedAvgClient
-from strategies.plan import Plan
 from task.files import Arrays
 from task.sgd import Correction
 from task.stepping import Step

@@ -13,9 +13,9 @@ from pydantic import Field
 
 from conf import schema
 from conf.errors import BadInputError
+from strategies.base.plan import Plan
+from strategies.base.replies import Reply
 from strategies.fedavg import FedAvg
-from strategies.plan import Plan
-from strategies.replies import Reply
 from task.metrics import softmax, weighted_sum
 from task.schedule import step_count
 from task.seeds import stream

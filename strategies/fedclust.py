@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from strategies.client import Instructions
-from strategies.clustered import Choosing, ChoosingClient
-from strategies.replies import Reply
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply
+from strategies.families.clustered import Choosing, ChoosingClient
 from task.files import Arrays, State
 from task.sgd import Correction
 from task.trainer import Trained

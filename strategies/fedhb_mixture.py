@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 from conf import schema
-from strategies.client import Instructions
-from strategies.clustered import ChoosingClient, Clustered, Clusters, trained_floats
-from strategies.replies import Reply, Role
-from strategies.strategy import weighted_mean
-from strategies.wire import MalformedError
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply, Role
+from strategies.base.strategy import weighted_mean
+from strategies.families.clustered import ChoosingClient, Clustered, Clusters, trained_floats
+from strategies.transport.wire import MalformedError
 from task.files import Arrays, State
 from task.metrics import softmax, square, weighted_sum
 from task.predictor import Predictor

@@ -17,9 +17,9 @@ from flwr.common import Scalar
 from pydantic import Field
 
 from conf import schema
-from strategies.client import Instructions
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply
 from strategies.fedavg import FedAvg, FedAvgClient
-from strategies.replies import Reply
 from task.files import State
 from task.metrics import weighted_sum
 from task.predictor import Predictor

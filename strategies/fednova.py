@@ -12,10 +12,10 @@ from typing import ClassVar
 import numpy as np
 
 from conf import schema
-from strategies.client import Client, Instructions
-from strategies.replies import Reply, Role
-from strategies.strategy import Strategy, mean_statistic, weighted_mean
-from strategies.wire import MalformedError
+from strategies.base.client import Client, Instructions
+from strategies.base.replies import Reply, Role
+from strategies.base.strategy import Strategy, mean_statistic, weighted_mean
+from strategies.transport.wire import MalformedError
 from task.files import Arrays
 from task.schedule import learning_rate
 from task.sgd import Correction, Rule

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from conf import schema
-from strategies.client import Instructions
+from strategies.base.client import Instructions
 from strategies.fedavg import FedAvg, FedAvgClient
 from task.files import Arrays
 from task.schedule import epoch_steps

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from strategies.body import BodyAveraging
-from strategies.client import Instructions
+from strategies.base.client import Instructions
+from strategies.families.body import BodyAveraging
 from strategies.fedavg import FedAvgClient
 from task.files import Arrays
 from task.trainer import Trained

@@ -17,11 +17,11 @@ from pydantic import Field
 
 from conf import schema
 from conf.errors import BadInputError
-from strategies.client import Instructions
-from strategies.clustered import Clustered, Clusters, trained_floats
-from strategies.kmeans import kmeans
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply, Role
+from strategies.families.clustered import Clustered, Clusters, trained_floats
+from strategies.families.kmeans import kmeans
 from strategies.local import KeepingClient
-from strategies.replies import Reply, Role
 from task.files import Arrays, State
 from task.metrics import softmax, weighted_sum
 from task.predictor import Predictor

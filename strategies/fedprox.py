@@ -12,10 +12,10 @@ from pydantic import Field
 
 from conf import schema
 from conf.errors import BadInputError
-from strategies.client import Instructions
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply
+from strategies.base.strategy import mean_statistic
 from strategies.fedavg import FedAvg, FedAvgClient
-from strategies.replies import Reply
-from strategies.strategy import mean_statistic
 from task.sgd import Correction
 
 FALLS_TO_RELAX = 5

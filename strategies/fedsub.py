@@ -13,12 +13,12 @@ from typing import ClassVar
 import numpy as np
 
 from conf.errors import BadInputError
-from strategies.client import Instructions
-from strategies.plan import Plan
-from strategies.projectors import SubspaceSettings
-from strategies.replies import Reply
-from strategies.strategy import weighted_mean
-from strategies.subspace import Subspace, SubspaceClient
+from strategies.base.client import Instructions
+from strategies.base.plan import Plan
+from strategies.base.replies import Reply
+from strategies.base.strategy import weighted_mean
+from strategies.families.projectors import SubspaceSettings
+from strategies.families.subspace import Subspace, SubspaceClient
 from task.files import Arrays
 from task.schedule import step_count
 from task.sgd import Correction

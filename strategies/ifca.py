@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strategies.clustered import Choosing, ChoosingClient
+from strategies.families.clustered import Choosing, ChoosingClient
 from task.files import State
 from task.weights import Layout
 

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from strategies.client import Instructions
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply, Role
+from strategies.base.strategy import Strategy
 from strategies.fedavg import FedAvgClient
-from strategies.replies import Reply, Role
-from strategies.strategy import Strategy
 from task.files import Arrays
 from task.predictor import Predictor
 from task.trainer import Trained

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from conf import schema
-from strategies.client import Instructions
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply
 from strategies.fedavg import FedAvg
 from strategies.local import KeepingClient
-from strategies.replies import Reply
 from task.files import Arrays
 from task.predictor import Predictor
 from task.sgd import Correction

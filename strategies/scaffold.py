@@ -19,9 +19,9 @@ import numpy as np
 from flwr.common import Scalar
 
 from conf import schema
-from strategies.client import Client, Instructions
+from strategies.base.client import Client, Instructions
+from strategies.base.replies import Reply, Role
 from strategies.fedavg import FedAvg
-from strategies.replies import Reply, Role
 from task.files import Arrays, State
 from task.metrics import weighted_sum
 from task.sgd import Correction

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from conf import schema
-from strategies.client import Instructions
+from strategies.base.client import Instructions
 from strategies.scaffold import Scaffold, ScaffoldClient
 from task.sgd import Correction
 from task.stepping import Step

@@ -14,11 +14,11 @@ from typing import ClassVar
 import numpy as np
 from flwr.common import Scalar
 
-from strategies.client import Instructions
-from strategies.replies import Reply, Role
+from strategies.base.client import Instructions
+from strategies.base.replies import Reply, Role
+from strategies.base.strategy import weighted_mean
+from strategies.families.subspace import Subspace, SubspaceClient
 from strategies.scaffold import Scaffold, variate_step
-from strategies.strategy import weighted_mean
-from strategies.subspace import Subspace, SubspaceClient
 from task.files import Arrays, State
 from task.sgd import Correction
 from task.trainer import Trained

@@ -17,10 +17,10 @@ from conf.compose import compose
 from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.resuming import config_for
-from strategies.client import Workbench
-from strategies.lookup import find_aggregator, find_strategy
-from strategies.plan import Plan
-from strategies.state_store import StateStore
+from strategies.base.client import Workbench
+from strategies.base.lookup import find_aggregator, find_strategy
+from strategies.base.plan import Plan
+from strategies.transport.state_store import StateStore
 from task.data import load_data
 from task.examples import Examples
 from task.trainer import Trainer

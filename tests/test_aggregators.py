@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 from conf.compose import compose
 from conf.groups import choices
-from strategies.lookup import find_aggregator
+from strategies.base.lookup import find_aggregator
+from strategies.base.replies import Reply, Role
 from strategies.parts import crf
+from strategies.parts.pooling import pool
 from strategies.parts.server_opt import server_step
-from strategies.pooling import pool
-from strategies.replies import Reply, Role
 
 SPECIFIED = "bias=1 cosine_weight=2 distance_weight=1 norm_weight=0.5 coupling=1"
 SEEDS = st.integers(0, 10**6)

@@ -18,8 +18,8 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies.projectors import Projector, SubspaceSettings
-from strategies.replies import Reply
+from strategies.base.replies import Reply
+from strategies.families.projectors import Projector, SubspaceSettings
 
 EQUAL = [regression(seed, 8, shift=seed / 2) for seed in range(4)]
 KINDS = ["coordinate", "orthogonal"]

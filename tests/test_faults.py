@@ -18,8 +18,8 @@ from conf.compose import compose
 from conf.errors import RunFailedError
 from server_app.checkpoint import load_checkpoint
 from server_app.trouble import draw_trouble
-from strategies.state_store import StateStore
-from strategies.wire import from_parameters, to_parameters
+from strategies.transport.state_store import StateStore
+from strategies.transport.wire import from_parameters, to_parameters
 from undrift.local_engine import FIRST_NODE_ID, LocalGrid, simulated_nodes
 
 SCAFFOLD = "strategy=scaffold clients=3 rounds=4"

@@ -10,7 +10,7 @@ from helpers import data_for, metrics_of, run_on
 from safetensors.torch import load_file
 
 from conf.groups import choices
-from strategies.state_store import StateStore
+from strategies.transport.state_store import StateStore
 
 
 def test_a_users_loader_and_model_train_and_predict(cli):

@@ -14,12 +14,12 @@ from torch import nn
 from conf.compose import compose
 from conf.errors import BadInputError
 from conf.groups import choices
-from strategies.lookup import find_strategy
+from strategies.base.lookup import find_strategy
+from strategies.base.replies import Reply, Role
 from strategies.parts.attacks import forge
 from strategies.parts.codecs import Quantize, RandK, TopK
-from strategies.replies import Reply, Role
-from strategies.uplink import Uplink
-from strategies.wire import MalformedError
+from strategies.parts.uplink import Uplink
+from strategies.transport.wire import MalformedError
 from undrift.local_engine import LocalGrid
 
 SEEDS, SIZES = st.integers(0, 10**6), st.integers(1, 1500)

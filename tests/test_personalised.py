@@ -18,10 +18,10 @@ from helpers import (
 )
 from torch import nn
 
+from strategies.base.replies import Reply
+from strategies.families.kmeans import kmeans
 from strategies.fedamp import attention
 from strategies.fedpa import precondition
-from strategies.kmeans import kmeans
-from strategies.replies import Reply
 from task.examples import Examples
 from task.predictor import Predictor
 from task.scoring import Classification

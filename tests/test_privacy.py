@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Privacy
 from strategies.parts.privacy import Mechanism
-from strategies.wire import from_parameters
+from strategies.transport.wire import from_parameters
 from undrift.local_engine import LocalGrid, simulated_nodes
 
 PRIVATE = "privacy.noise=1 fraction=0.5 clients=4"

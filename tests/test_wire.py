@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from strategies.wire import MalformedError, from_parameters, pack, to_parameters, unpack
+from strategies.transport.wire import MalformedError, from_parameters, pack, to_parameters, unpack
 
 DTYPES = st.sampled_from([np.float32, np.float64, np.int64, np.uint8])
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0))

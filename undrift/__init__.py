@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from conf.errors import BadInputError, RunFailedError
     from conf.schema import Settings
-    from strategies.client import Client
+    from strategies.base.client import Client
+    from strategies.base.replies import Reply, Role
+    from strategies.base.strategy import Strategy
     from strategies.fedavg import FedAvg, FedAvgClient
     from strategies.parts.aggregator import Aggregator
-    from strategies.replies import Reply, Role
-    from strategies.strategy import Strategy
     from task.predictor import Predictor
     from task.sgd import Correction
     from undrift.api import Run, load_run, run
@@ -42,18 +42,18 @@ __all__ = [
 _HOMES = {
     "Aggregator": "strategies.parts.aggregator",
     "BadInputError": "conf.errors",
-    "Client": "strategies.client",
+    "Client": "strategies.base.client",
     "Comparison": "undrift.report.comparison",
     "Correction": "task.sgd",
     "FedAvg": "strategies.fedavg",
     "FedAvgClient": "strategies.fedavg",
     "Predictor": "task.predictor",
-    "Reply": "strategies.replies",
-    "Role": "strategies.replies",
+    "Reply": "strategies.base.replies",
+    "Role": "strategies.base.replies",
     "Run": "undrift.api",
     "RunFailedError": "conf.errors",
     "Settings": "conf.schema",
-    "Strategy": "strategies.strategy",
+    "Strategy": "strategies.base.strategy",
     "check_conformance": "undrift.conformance",
     "compare": "undrift.report.comparison",
     "load_run": "undrift.api",

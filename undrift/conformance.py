@@ -17,9 +17,9 @@ from server_app.console import muted
 from server_app.loop import run_federation
 from server_app.resuming import config_for
 from server_app.run_folder import RunFolder
-from strategies.lookup import find_aggregator
+from strategies.base.lookup import find_aggregator
+from strategies.base.strategy import Strategy
 from strategies.parts.privacy import KEY_BYTES
-from strategies.strategy import Strategy
 from task.files import write_atomically
 from task.targets import find_target
 from undrift.local_engine import LocalGrid, simulated_nodes

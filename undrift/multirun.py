@@ -21,7 +21,7 @@ from server_app.console import describe_summary, show_log
 from server_app.resuming import identity
 from server_app.run_folder import RunFolder
 from server_app.setup import check_simulation
-from strategies.protocol import code_digest
+from strategies.transport.protocol import code_digest
 from task.files import write_atomically
 from task.targets import own_digest
 from undrift.engines import client_count, run_or_resume

@@ -13,9 +13,9 @@ from conf.overrides import Overrides
 from server_app.checkpoint import load_checkpoint
 from server_app.planning import make_plan
 from server_app.run_folder import RunFolder, StoredRun
-from strategies.client import Workbench
-from strategies.lookup import find_strategy
-from strategies.state_store import StateStore
+from strategies.base.client import Workbench
+from strategies.base.lookup import find_strategy
+from strategies.transport.state_store import StateStore
 from task.data import conform
 from task.examples import Examples
 from task.export import Outcome, export_model

@@ -10,7 +10,7 @@ from conf.compose import amend
 from conf.errors import BadInputError
 from conf.overrides import Overrides
 from server_app.run_folder import RunFolder
-from strategies.state_store import StateStore
+from strategies.transport.state_store import StateStore
 from task.export import import_model
 from task.predictor import Predictor
 from task.scoring import NumberPrediction

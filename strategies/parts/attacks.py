@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from conf import schema
-from strategies.replies import Reply
+from strategies.base.replies import Reply
 from task.examples import Examples
 from task.metrics import square
 from task.seeds import stream

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conf import schema
-from strategies.wire import MalformedError
+from strategies.transport.wire import MalformedError
 
 SCALE_BLOCK = 512
 """Values that share one scale when quantised."""

@@ -20,7 +20,7 @@ from server_app.resuming import identity
 from server_app.rounds import Record
 from server_app.run_folder import RunFolder
 from server_app.setup import check_simulation
-from strategies.lookup import find_strategy
+from strategies.base.lookup import find_strategy
 from task.files import write_json
 from task.seeds import stream
 from task.targets import own_digest

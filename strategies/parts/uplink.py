@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from conf.schema import Config
+from strategies.base.replies import DIRECTIONS, Role, check_finite, check_shapes, like
 from strategies.parts.codecs import codec_for
 from strategies.parts.privacy import clip
-from strategies.replies import DIRECTIONS, Role, check_finite, check_shapes, like
-from strategies.wire import MalformedError
+from strategies.transport.wire import MalformedError
 from task.files import Arrays, State
 from task.seeds import stream
 

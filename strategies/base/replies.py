@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from strategies.wire import MalformedError
+from strategies.transport.wire import MalformedError
 from task.files import Arrays
 
 EVERYONE = -1

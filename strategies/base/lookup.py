@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
 from conf.validation import validate
-from strategies.composition import refuse_unsound
+from strategies.base.strategy import Strategy
 from strategies.fedprox import SCHEDULE_KEYS
 from strategies.parts.aggregator import Aggregator
-from strategies.strategy import Strategy
+from strategies.parts.composition import refuse_unsound
 from task.targets import find_target
 
 Part = TypeVar("Part", Strategy, Aggregator)

@@ -11,13 +11,13 @@ from flwr.common import NDArrays, Scalar
 
 from conf.errors import BadInputError
 from conf.schema import Config
-from strategies.marks import Marks
+from strategies.base.marks import Marks
+from strategies.base.replies import Role
 from strategies.parts.attacks import flip_labels
-from strategies.parts.masking import Masking
-from strategies.replies import Role
-from strategies.state_store import StateStore
-from strategies.uplink import Uplink
-from strategies.wire import pack, unpack, unpack_config
+from strategies.parts.uplink import Uplink
+from strategies.transport.masking import Masking
+from strategies.transport.state_store import StateStore
+from strategies.transport.wire import pack, unpack, unpack_config
 from task.examples import Examples
 from task.files import Arrays, State
 from task.predictor import Predictor

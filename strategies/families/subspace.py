@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from strategies.client import Client, Instructions
-from strategies.plan import Plan
-from strategies.projectors import Projector, SubspaceSettings
-from strategies.strategy import Strategy
+from strategies.base.client import Client, Instructions
+from strategies.base.plan import Plan
+from strategies.base.strategy import Strategy
+from strategies.families.projectors import Projector, SubspaceSettings
 from task.files import Arrays
 from task.weights import Weights
 

@@ -11,15 +11,15 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from conf import schema
-from strategies.evaluation import Evaluating
+from strategies.base.evaluation import Evaluating
+from strategies.base.plan import Plan
+from strategies.base.replies import DIRECTIONS, EVERYONE, Reply, Role, like
 from strategies.parts.attacks import draw_attackers, forge
-from strategies.parts.masking import Masking, masking_range
+from strategies.parts.pooling import pool
 from strategies.parts.server_opt import server_step
-from strategies.plan import Plan
-from strategies.pooling import pool
-from strategies.replies import DIRECTIONS, EVERYONE, Reply, Role, like
-from strategies.uplink import Uplink
-from strategies.wire import MalformedError, from_parameters, pack_config, to_parameters
+from strategies.parts.uplink import Uplink
+from strategies.transport.masking import Masking, masking_range
+from strategies.transport.wire import MalformedError, from_parameters, pack_config, to_parameters
 from task.files import Arrays, State
 from task.metrics import drift, weighted_sum
 from task.schedule import step_count

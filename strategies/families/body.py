@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from strategies.base.replies import Reply
 from strategies.fedavg import FedAvg
-from strategies.replies import Reply
 
 
 class BodyAveraging(FedAvg):

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from flwr.common import EvaluateRes
 
-from strategies.replies import check_finite, check_shapes, like
-from strategies.wire import MalformedError, pack, unpack
+from strategies.base.replies import check_finite, check_shapes, like
+from strategies.transport.wire import MalformedError, pack, unpack
 from task.files import Arrays
 from task.scoring import Scoring
 from task.shares import SPLITS

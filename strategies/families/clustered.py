@@ -8,12 +8,12 @@ from pydantic import Field
 
 from conf import schema
 from conf.errors import BadInputError
-from strategies.client import Instructions
+from strategies.base.client import Instructions
+from strategies.base.plan import Plan
+from strategies.base.replies import Reply, Role
+from strategies.base.strategy import Strategy
 from strategies.fedavg import FedAvgClient
-from strategies.plan import Plan
-from strategies.replies import Reply, Role
-from strategies.strategy import Strategy
-from strategies.wire import MalformedError
+from strategies.transport.wire import MalformedError
 from task.files import Arrays
 from task.metrics import weighted_sum
 from task.trainer import Trained

@@ -9,10 +9,10 @@ from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
-from strategies.client import GLOBAL, Client
-from strategies.marks import Marks, read_marks
-from strategies.plan import OwnScores, Plan
-from strategies.wire import MalformedError, pack_config, to_parameters
+from strategies.base.client import GLOBAL, Client
+from strategies.base.marks import Marks, read_marks
+from strategies.base.plan import OwnScores, Plan
+from strategies.transport.wire import MalformedError, pack_config, to_parameters
 from task.files import Arrays
 from task.predictor import Predictor
 from task.scoring import personal_scores, split_scores

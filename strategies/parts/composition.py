@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from conf import schema
 from conf.errors import BadInputError
 from conf.schema import Config
-from strategies.client import Client
-from strategies.plan import Plan
-from strategies.replies import Role
-from strategies.strategy import Strategy
+from strategies.base.client import Client
+from strategies.base.plan import Plan
+from strategies.base.replies import Role
+from strategies.base.strategy import Strategy
 
 log = logging.getLogger("undrift")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from conf.errors import RunFailedError
 from conf.schema import Config
-from strategies.replies import Role
+from strategies.base.replies import Role
 from task.files import Arrays
 from task.weights import Weights
 

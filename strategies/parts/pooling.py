@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from conf.errors import RunFailedError
+from strategies.base.replies import EVERYONE, Reply, Role
 from strategies.parts.aggregator import Aggregator, median
-from strategies.replies import EVERYONE, Reply, Role
 from task.scoring import SCORES
 
 

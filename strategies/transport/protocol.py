@@ -105,7 +105,7 @@ class Close(Note):
 @functools.cache
 def code_digest() -> str:
     """Identify the source that nodes run, which a version number does not between releases."""
-    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    root, digest = Path(__file__).parents[2], hashlib.sha256()
     for package in _NODE_PACKAGES:
         for path in sorted((root / package).rglob("*.py")):
             digest.update(path.read_text(encoding="utf-8").encode())

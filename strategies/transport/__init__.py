@@ -1,0 +1,1 @@
+"""Messages, their packing and masking, and clients' stored state."""
