@@ -20,8 +20,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from conf.compose import compose
-from task.data import load_data
-from task.shares import Shares
+from task.data.loading import load_data
+from task.data.shares import Shares
 from undrift import flower_tools
 from undrift.flower_engine import private_environment
 from undrift.processes import supervised

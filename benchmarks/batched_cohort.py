@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from conf.compose import compose
-from task.examples import Examples
-from task.sgd import Correction
-from task.signature import Signature
-from task.trainer import Trainer, Turn
+from task.data.examples import Examples
+from task.data.signature import Signature
+from task.training.sgd import Correction
+from task.training.trainer import Trainer, Turn
 
 COHORT, ROWS, BATCH, SHAPE = 50, 60, 10, [1, 28, 28]
 

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from conf.compose import compose
-from task.data import load_data
-from task.examples import Examples
+from task.data.examples import Examples
+from task.data.loading import load_data
+from task.data.signature import Signature
 from task.models.packed_gru import pack
-from task.sgd import Correction
-from task.signature import Signature
-from task.trainer import Trainer, Turn
+from task.training.sgd import Correction
+from task.training.trainer import Trainer, Turn
 
 BATCH, MAX_TOKENS, VOCABULARY = 16, 128, 30_522
 FLOP_A_TOKEN = 6 * 3 * 256 * (128 + 256)

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from conf.compose import compose
-from task.data import load_data
-from task.examples import Examples
-from task.partitions import split_alike, split_rows
+from task.data.examples import Examples
+from task.data.loading import load_data
+from task.data.partitions import split_alike, split_rows
 
 COLUMNS = 20
 
@@ -29,7 +29,7 @@ def write_table(path: Path, rows: int) -> None:
 
 def load(path: Path) -> tuple[float, float]:
     """Return the seconds and peak megabytes of a first load, in this process."""
-    import task.sources.table  # noqa: F401  (imports are not what is measured)
+    import task.data.readers.table  # noqa: F401  (imports are not what is measured)
 
     config = compose(["task=table", f"task.path={path}"])
     began = time.perf_counter()

@@ -19,9 +19,9 @@ import numpy as np
 import undrift
 from conf.compose import compose
 from strategies.base.lookup import find_aggregator
-from task.data import load_data
-from task.sgd import Correction
-from task.trainer import Trainer, Turn
+from task.data.loading import load_data
+from task.training.sgd import Correction
+from task.training.trainer import Trainer, Turn
 
 ROUND = "strategy=scaffold model=mlp partition=iid rounds=60 eval_every=60"
 ROUND += " local.steps=5 local.batch_size=5"

@@ -15,10 +15,10 @@ from strategies.base.lookup import find_strategy
 from strategies.base.strategy import Strategy
 from strategies.transport.protocol import Join, text_of
 from strategies.transport.state_store import StateStore
-from task.data import load_data
+from task.data.loading import load_data
+from task.data.shares import Shares
 from task.export import Outcome, export_model
-from task.shares import Shares
-from task.trainer import Trainer
+from task.training.trainer import Trainer
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from flwr.app import Context
 from conf.errors import BadInputError
 from conf.schema import Config
 from strategies.transport.protocol import DataSummary, Introduction
-from task.data import Data, load_data
-from task.devices import pick_device
-from task.examples import Examples
+from task.data.examples import Examples
+from task.data.loading import Data, load_data
+from task.training.devices import pick_device
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from conf.errors import BadInputError
 from conf.schema import EarlyStopping
 from strategies.base.strategy import Strategy
 from task.files import Arrays, State, load_state, save_state
-from task.scoring import SCORES
-from task.weights import Weights
+from task.models.weights import Weights
+from task.objectives.scoring import SCORES
 
 CLOSING = ("personal_by_client", "weights_sha256")
 """Scores of a last evaluation that only the summary holds."""

@@ -8,12 +8,12 @@ from server_app.run_folder import StoredRun
 from server_app.scoring import ServerScoring
 from strategies.base.lookup import find_aggregator
 from strategies.base.plan import Plan
-from task.data import Data
-from task.examples import Examples
+from task.data.examples import Examples
+from task.data.loading import Data
+from task.data.readers import read_new
+from task.data.shares import Shares
 from task.seeds import stream
-from task.shares import Shares
-from task.sources import read_new
-from task.trainer import Trainer
+from task.training.trainer import Trainer
 
 
 def make_plan(run: StoredRun, trainer: Trainer, data: Data | None) -> Plan:

@@ -10,12 +10,12 @@ import numpy as np
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
 from strategies.transport.protocol import Introduction
-from task import features
-from task.data import Data
-from task.examples import Examples
-from task.partitions import TARGET_BINS, classes_of
-from task.shares import Shares
-from task.signature import Signature, find_twins, sort_classes
+from task.data import features
+from task.data.examples import Examples
+from task.data.loading import Data
+from task.data.partitions import TARGET_BINS, classes_of
+from task.data.shares import Shares
+from task.data.signature import Signature, find_twins, sort_classes
 
 Held = TypeVar("Held")
 

@@ -22,7 +22,7 @@ from server_app.trouble import draw_trouble
 from strategies.base.replies import NotFiniteError
 from strategies.base.strategy import Strategy
 from strategies.transport.wire import payload_bytes
-from task.weights import Weights
+from task.models.weights import Weights
 
 log = logging.getLogger("undrift")
 

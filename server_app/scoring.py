@@ -7,11 +7,11 @@ from typing import Any
 
 from conf.schema import Regression
 from strategies.base.plan import OwnScores
+from task.data.readers.regression import distance_to_optimum
+from task.data.shares import Shares
+from task.objectives.scoring import split_scores
 from task.predictor import Predictor
-from task.scoring import split_scores
-from task.shares import Shares
-from task.sources.regression import distance_to_optimum
-from task.trainer import Trainer
+from task.training.trainer import Trainer
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from strategies.base.lookup import find_aggregator, find_strategy
 from strategies.base.plan import Plan
 from strategies.base.strategy import Strategy
 from strategies.parts.composition import refuse_unfit
-from task.data import Data, load_data
-from task.devices import pick_device
+from task.data.loading import Data, load_data
 from task.targets import own_digest
-from task.trainer import Trainer
+from task.training.devices import pick_device
+from task.training.trainer import Trainer
 
 log = logging.getLogger("undrift")
 

@@ -20,10 +20,10 @@ from strategies.families.clustered import trained_floats
 from strategies.local import KeepingClient
 from strategies.transport.state_store import StateStore
 from task.files import Arrays, State
-from task.metrics import square, weighted_sum
-from task.sgd import Correction
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.sgd import Correction
+from task.training.trainer import Trained
+from task.vectors import square, weighted_sum
 
 LEAST_SIGMA = 1e-12
 

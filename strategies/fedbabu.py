@@ -7,10 +7,10 @@ from strategies.base.plan import Plan
 from strategies.families.body import BodyAveraging
 from strategies.fedavg import FedAvgClient
 from task.files import Arrays
-from task.sgd import Correction
-from task.stepping import Step
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.sgd import Correction
+from task.training.stepping import Step
+from task.training.trainer import Trained
 
 
 class FedBabuClient(FedAvgClient):

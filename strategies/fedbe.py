@@ -16,13 +16,13 @@ from conf.errors import BadInputError
 from strategies.base.plan import Plan
 from strategies.base.replies import Reply
 from strategies.fedavg import FedAvg
-from task.metrics import softmax, weighted_sum
-from task.schedule import step_count
+from task.models.weights import Weights
 from task.seeds import stream
-from task.sgd import Correction
-from task.stepping import EpochMeans
-from task.trainer import Turn
-from task.weights import Weights
+from task.training.schedule import step_count
+from task.training.sgd import Correction
+from task.training.stepping import EpochMeans
+from task.training.trainer import Turn
+from task.vectors import softmax, weighted_sum
 
 
 class FedBe(FedAvg):

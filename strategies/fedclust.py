@@ -13,9 +13,9 @@ from strategies.base.client import Instructions
 from strategies.base.replies import Reply
 from strategies.families.clustered import Choosing, ChoosingClient
 from task.files import Arrays, State
-from task.sgd import Correction
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.sgd import Correction
+from task.training.trainer import Trained
 
 
 class FedClustClient(ChoosingClient):

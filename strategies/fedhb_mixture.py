@@ -22,13 +22,13 @@ from strategies.base.strategy import weighted_mean
 from strategies.families.clustered import ChoosingClient, Clustered, Clusters, trained_floats
 from strategies.transport.wire import MalformedError
 from task.files import Arrays, State
-from task.metrics import softmax, square, weighted_sum
+from task.models.weights import Weights
 from task.predictor import Predictor
 from task.seeds import stream
-from task.sgd import Correction
-from task.stepping import Step
-from task.trainer import Trained
-from task.weights import Weights
+from task.training.sgd import Correction
+from task.training.stepping import Step
+from task.training.trainer import Trained
+from task.vectors import softmax, square, weighted_sum
 
 INITIAL_NOISE = 0.01
 LEAST_MASS = 1e-3

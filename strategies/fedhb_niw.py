@@ -21,11 +21,11 @@ from strategies.base.client import Instructions
 from strategies.base.replies import Reply
 from strategies.fedavg import FedAvg, FedAvgClient
 from task.files import State
-from task.metrics import weighted_sum
 from task.predictor import Predictor
 from task.seeds import stream
-from task.sgd import Correction
-from task.stepping import Step
+from task.training.sgd import Correction
+from task.training.stepping import Step
+from task.vectors import weighted_sum
 
 SPIKE_WIDTH = 1e-4
 

@@ -17,10 +17,10 @@ from strategies.base.replies import Reply, Role
 from strategies.base.strategy import Strategy, mean_statistic, weighted_mean
 from strategies.transport.wire import MalformedError
 from task.files import Arrays
-from task.schedule import learning_rate
-from task.sgd import Correction, Rule
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.schedule import learning_rate
+from task.training.sgd import Correction, Rule
+from task.training.trainer import Trained
 
 
 class FedNovaClient(Client):

@@ -14,11 +14,11 @@ from conf import schema
 from strategies.base.client import Instructions
 from strategies.fedavg import FedAvg, FedAvgClient
 from task.files import Arrays
-from task.schedule import epoch_steps
-from task.sgd import Correction
-from task.stepping import EpochMeans
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.schedule import epoch_steps
+from task.training.sgd import Correction
+from task.training.stepping import EpochMeans
+from task.training.trainer import Trained
 
 
 def precondition(samples: np.ndarray, start: np.ndarray, shrinkage: float) -> np.ndarray:

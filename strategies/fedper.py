@@ -6,8 +6,8 @@ from strategies.base.client import Instructions
 from strategies.families.body import BodyAveraging
 from strategies.fedavg import FedAvgClient
 from task.files import Arrays
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.trainer import Trained
 
 
 class FedPerClient(FedAvgClient):

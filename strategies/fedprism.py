@@ -23,11 +23,11 @@ from strategies.families.clustered import Clustered, Clusters, trained_floats
 from strategies.families.kmeans import kmeans
 from strategies.local import KeepingClient
 from task.files import Arrays, State
-from task.metrics import softmax, weighted_sum
+from task.models.weights import Weights
 from task.predictor import Predictor
 from task.seeds import stream
-from task.trainer import Trained
-from task.weights import Weights
+from task.training.trainer import Trained
+from task.vectors import softmax, weighted_sum
 
 ALPHA_STEP = 0.05
 

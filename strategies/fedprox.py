@@ -16,7 +16,7 @@ from strategies.base.client import Instructions
 from strategies.base.replies import Reply
 from strategies.base.strategy import mean_statistic
 from strategies.fedavg import FedAvg, FedAvgClient
-from task.sgd import Correction
+from task.training.sgd import Correction
 
 FALLS_TO_RELAX = 5
 SCHEDULE_KEYS = ("schedule", "mu_start", "mu_step", "ramp_rounds")

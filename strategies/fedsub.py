@@ -20,10 +20,10 @@ from strategies.base.strategy import weighted_mean
 from strategies.families.projectors import SubspaceSettings
 from strategies.families.subspace import Subspace, SubspaceClient
 from task.files import Arrays
-from task.schedule import step_count
-from task.sgd import Correction
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.schedule import step_count
+from task.training.sgd import Correction
+from task.training.trainer import Trained
 
 _UNBALANCED = "the duals sum to zero only around the exact mean"
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from strategies.families.clustered import Choosing, ChoosingClient
 from task.files import State
-from task.weights import Layout
+from task.models.weights import Layout
 
 
 class Ifca(Choosing):

@@ -10,9 +10,9 @@ from strategies.base.replies import Reply, Role
 from strategies.base.strategy import Strategy
 from strategies.fedavg import FedAvgClient
 from task.files import Arrays
+from task.models.weights import Weights
 from task.predictor import Predictor
-from task.trainer import Trained
-from task.weights import Weights
+from task.training.trainer import Trained
 
 
 class KeepingClient(FedAvgClient):

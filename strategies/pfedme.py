@@ -15,11 +15,11 @@ from strategies.base.replies import Reply
 from strategies.fedavg import FedAvg
 from strategies.local import KeepingClient
 from task.files import Arrays
+from task.models.weights import Weights
 from task.predictor import Predictor
-from task.sgd import Correction
-from task.stepping import Step
-from task.trainer import Trained
-from task.weights import Weights
+from task.training.sgd import Correction
+from task.training.stepping import Step
+from task.training.trainer import Trained
 
 
 class PFedMeClient(KeepingClient):

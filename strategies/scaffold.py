@@ -23,10 +23,10 @@ from strategies.base.client import Client, Instructions
 from strategies.base.replies import Reply, Role
 from strategies.fedavg import FedAvg
 from task.files import Arrays, State
-from task.metrics import weighted_sum
-from task.sgd import Correction
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.sgd import Correction
+from task.training.trainer import Trained
+from task.vectors import weighted_sum
 
 
 class ScaffoldClient(Client):

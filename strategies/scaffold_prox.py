@@ -10,10 +10,10 @@ import torch
 from conf import schema
 from strategies.base.client import Instructions
 from strategies.scaffold import Scaffold, ScaffoldClient
-from task.sgd import Correction
-from task.stepping import Step
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.sgd import Correction
+from task.training.stepping import Step
+from task.training.trainer import Trained
 
 
 class ScaffoldProxClient(ScaffoldClient):

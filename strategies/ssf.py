@@ -20,9 +20,9 @@ from strategies.base.strategy import weighted_mean
 from strategies.families.subspace import Subspace, SubspaceClient
 from strategies.scaffold import Scaffold, variate_step
 from task.files import Arrays, State
-from task.sgd import Correction
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.sgd import Correction
+from task.training.trainer import Trained
 
 
 class SsfClient(SubspaceClient):

@@ -12,12 +12,12 @@ from torch import nn
 from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import validate
+from task.data.signature import Signature
 from task.files import Arrays, load_state, save_state, write_atomically, write_json
 from task.models import build_model
+from task.models.weights import Weights
 from task.predictor import Predictor
-from task.signature import Signature
-from task.trainer import Trainer
-from task.weights import Weights
+from task.training.trainer import Trainer
 
 FORMAT_VERSION = 1
 TOKENIZER = "tokenizer.json"

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from task.examples import Examples
+from task.data.examples import Examples
 from task.files import Arrays
-from task.scoring import Classification
-from task.trainer import Trainer
-from task.weights import Weights
+from task.models.weights import Weights
+from task.objectives.scoring import Classification
+from task.training.trainer import Trainer
 
 
 @dataclass(frozen=True)

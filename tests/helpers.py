@@ -21,9 +21,9 @@ from strategies.base.client import Workbench
 from strategies.base.lookup import find_aggregator, find_strategy
 from strategies.base.plan import Plan
 from strategies.transport.state_store import StateStore
-from task.data import load_data
-from task.examples import Examples
-from task.trainer import Trainer
+from task.data.examples import Examples
+from task.data.loading import load_data
+from task.training.trainer import Trainer
 from undrift.local_engine import LocalGrid, simulated_nodes
 
 REPOSITORY = Path(__file__).parents[1]

@@ -11,9 +11,9 @@ from test_trainer import SCORING, TURN, text_setup, texts
 
 from conf.compose import compose
 from conf.groups import choices
-from task.data import load_data
-from task.sgd import Correction
-from task.trainer import Trainer
+from task.data.loading import load_data
+from task.training.sgd import Correction
+from task.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from conf.compose import compose
 from conf.errors import BadInputError
-from task import cache
-from task.data import load_data
-from task.examples import Examples
-from task.signature import sort_classes
-from task.sources import ag_news, locations
-from task.sources import rows as row_reader
+from task.data import cache
+from task.data.examples import Examples
+from task.data.loading import load_data
+from task.data.readers import ag_news, locations
+from task.data.readers import rows as row_reader
+from task.data.signature import sort_classes
 
 
 @given(st.lists(st.lists(st.integers(0, 99), min_size=1), min_size=1), st.data())

@@ -16,10 +16,10 @@ from PIL import Image
 
 from conf.compose import compose
 from conf.errors import BadInputError
+from task.data.readers.corruptions import KINDS
+from task.data.signature import Signature
 from task.models import build_model
-from task.pixels import Pixels
-from task.signature import Signature
-from task.sources.corruptions import KINDS
+from task.training.pixels import Pixels
 
 RANDOM = np.random.default_rng(0)
 GREY, COLOUR = (

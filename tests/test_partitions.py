@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from conf import schema
 from conf.compose import compose
 from conf.errors import BadInputError
-from task.examples import Examples
-from task.partitions import skew, split_alike, split_rows
+from task.data.examples import Examples
+from task.data.partitions import skew, split_alike, split_rows
 
 
 def dirichlet(alpha, balanced=False):

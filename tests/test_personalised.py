@@ -22,10 +22,10 @@ from strategies.base.replies import Reply
 from strategies.families.kmeans import kmeans
 from strategies.fedamp import attention
 from strategies.fedpa import precondition
-from task.examples import Examples
+from task.data.examples import Examples
+from task.objectives.scoring import Classification
 from task.predictor import Predictor
-from task.scoring import Classification
-from task.trainer import Trainer
+from task.training.trainer import Trainer
 
 EQUAL = [regression(seed, 20, shift=seed / 4) for seed in range(4)]
 PRISM = "strategy=fedprism strategy.routing=false"

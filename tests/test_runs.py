@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from conf.compose import compose
 from conf.errors import RunFailedError
-from task.data import load_data
+from task.data.loading import load_data
 from undrift.local_engine import LocalGrid, simulated_nodes
 
 

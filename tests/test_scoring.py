@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from conf.compose import compose
-from task.scoring import Classification, NumberPrediction, scoring_for
-from task.signature import Signature
+from task.data.signature import Signature
+from task.objectives.scoring import Classification, NumberPrediction, scoring_for
 
 
 def pooled(scoring, labels, outputs, cut):

@@ -16,7 +16,7 @@ from helpers import (
 )
 from torch import nn
 
-from task.examples import Examples
+from task.data.examples import Examples
 
 
 @pytest.mark.parametrize(

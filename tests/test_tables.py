@@ -19,10 +19,10 @@ from safetensors.numpy import load_file
 from conf.compose import compose, compose_jobs
 from conf.errors import BadInputError
 from conf.overrides import parse
-from task import features
-from task.cache import load_corpus
-from task.data import TEST_SHARE, _hold_out
-from task.signature import Column
+from task.data import features
+from task.data.cache import load_corpus
+from task.data.loading import TEST_SHARE, _hold_out
+from task.data.signature import Column
 from undrift.local_engine import LocalGrid
 
 HEADER = ["age", "dose", "ward", "site", "label"]

@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from torch import nn
 
 from conf.compose import compose
-from task import schedule
-from task.data import load_data
-from task.examples import Examples
-from task.metrics import drift, weighted_sum
+from task.data.examples import Examples
+from task.data.loading import load_data
+from task.data.signature import Signature
 from task.models import build_model, vision
 from task.models.packed_gru import pack, packed_gru
-from task.scoring import Classification
-from task.sgd import Correction
-from task.signature import Signature
-from task.trainer import Trainer, Turn
+from task.objectives.scoring import Classification
+from task.training import schedule
+from task.training.sgd import Correction
+from task.training.trainer import Trainer, Turn
+from task.vectors import drift, weighted_sum
 
 TURN = Turn(seed=0, round=1, client=0)
 TEXT = Signature(classes=list("abc"), shape=[60])

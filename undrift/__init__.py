@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from strategies.fedavg import FedAvg, FedAvgClient
     from strategies.parts.aggregator import Aggregator
     from task.predictor import Predictor
-    from task.sgd import Correction
+    from task.training.sgd import Correction
     from undrift.api import Run, load_run, run
     from undrift.conformance import check_conformance
     from undrift.report.comparison import Comparison, compare
@@ -44,7 +44,7 @@ _HOMES = {
     "BadInputError": "conf.errors",
     "Client": "strategies.base.client",
     "Comparison": "undrift.report.comparison",
-    "Correction": "task.sgd",
+    "Correction": "task.training.sgd",
     "FedAvg": "strategies.fedavg",
     "FedAvgClient": "strategies.fedavg",
     "Predictor": "task.predictor",

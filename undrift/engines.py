@@ -10,7 +10,7 @@ from server_app.loop import Stopper, run_federation
 from server_app.observers import log_round
 from server_app.run_folder import RunFolder
 from server_app.setup import check_simulation
-from task.data import Data
+from task.data.loading import Data
 from undrift.flower_engine import run_on_flower
 from undrift.local_engine import LocalGrid, simulated_nodes
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from conf.schema import Config
-from task.cache import cache_folder
-from task.devices import pick_device
+from task.data.cache import cache_folder
+from task.training.devices import pick_device
 from undrift import flower_tools
 from undrift.processes import supervised
 from undrift.submission import scratch_folder, submit, summarised

@@ -10,8 +10,8 @@ from conf.errors import BadInputError
 from conf.schema import Config
 from server_app.roster import split_roster
 from server_app.run_folder import RunFolder, new_folder
-from task.data import load_data
-from task.partitions import skew
+from task.data.loading import load_data
+from task.data.partitions import skew
 from undrift.engines import client_count
 
 LISTED_CLIENTS, LISTED_CLASSES, NAMED_CLASSES = 30, 12, 40

@@ -16,11 +16,11 @@ from server_app.run_folder import RunFolder, StoredRun
 from strategies.base.client import Workbench
 from strategies.base.lookup import find_strategy
 from strategies.transport.state_store import StateStore
-from task.data import conform
-from task.examples import Examples
+from task.data.examples import Examples
+from task.data.loading import conform
+from task.data.readers import read_labelled
 from task.export import Outcome, export_model
-from task.sources import read_labelled
-from task.trainer import Trainer
+from task.training.trainer import Trainer
 
 KEYS = ("out", "personal.epochs", "personal.lr", "task.decimal", "device")
 

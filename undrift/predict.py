@@ -11,11 +11,11 @@ from conf.errors import BadInputError
 from conf.overrides import Overrides
 from server_app.run_folder import RunFolder
 from strategies.transport.state_store import StateStore
+from task.data.readers import read_new
 from task.export import import_model
+from task.objectives.scoring import NumberPrediction
 from task.predictor import Predictor
-from task.scoring import NumberPrediction
-from task.sources import read_new
-from task.trainer import Trainer
+from task.training.trainer import Trainer
 from undrift.cells import as_text
 
 

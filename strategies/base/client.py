@@ -18,14 +18,14 @@ from strategies.parts.uplink import Uplink
 from strategies.transport.masking import Masking
 from strategies.transport.state_store import StateStore
 from strategies.transport.wire import pack, unpack, unpack_config
-from task.examples import Examples
+from task.data.examples import Examples
+from task.data.shares import SPLITS
 from task.files import Arrays, State
+from task.models.weights import Weights
+from task.objectives.scoring import Classification
 from task.predictor import Predictor
-from task.scoring import Classification
-from task.sgd import Correction
-from task.shares import SPLITS
-from task.trainer import Trained, Trainer, Turn
-from task.weights import Weights
+from task.training.sgd import Correction
+from task.training.trainer import Trained, Trainer, Turn
 
 GLOBAL = "global."
 """Prefixes the global model's sections, where an evaluation also carries a client's own."""

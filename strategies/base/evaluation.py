@@ -13,11 +13,11 @@ from strategies.base.client import GLOBAL, Client
 from strategies.base.marks import Marks, read_marks
 from strategies.base.plan import OwnScores, Plan
 from strategies.transport.wire import MalformedError, pack_config, to_parameters
+from task.data.shares import SPLITS
 from task.files import Arrays
+from task.models.weights import Weights
+from task.objectives.scoring import personal_scores, split_scores
 from task.predictor import Predictor
-from task.scoring import personal_scores, split_scores
-from task.shares import SPLITS
-from task.weights import Weights
 
 
 class Evaluating(flwr.server.strategy.Strategy):

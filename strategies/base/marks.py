@@ -7,9 +7,9 @@ from flwr.common import EvaluateRes
 
 from strategies.base.replies import check_finite, check_shapes, like
 from strategies.transport.wire import MalformedError, pack, unpack
+from task.data.shares import SPLITS
 from task.files import Arrays
-from task.scoring import Scoring
-from task.shares import SPLITS
+from task.objectives.scoring import Scoring
 
 _DIGEST_BYTES = 32
 

@@ -8,11 +8,11 @@ from typing import Any
 from conf.schema import Config
 from strategies.parts.aggregator import Aggregator
 from strategies.parts.privacy import Mechanism
-from task.examples import Examples
+from task.data.examples import Examples
+from task.models.weights import Weights
+from task.objectives.scoring import Scoring
 from task.predictor import Predictor
-from task.scoring import Scoring
-from task.trainer import Trainer
-from task.weights import Weights
+from task.training.trainer import Trainer
 
 OwnScores = dict[str, dict[int, float]]
 """For `val` and `test`, the headline score of each client on its own rows."""

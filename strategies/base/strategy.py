@@ -21,10 +21,10 @@ from strategies.parts.uplink import Uplink
 from strategies.transport.masking import Masking, masking_range
 from strategies.transport.wire import MalformedError, from_parameters, pack_config, to_parameters
 from task.files import Arrays, State
-from task.metrics import drift, weighted_sum
-from task.schedule import step_count
+from task.models.weights import Weights
 from task.seeds import stream
-from task.weights import Weights
+from task.training.schedule import step_count
+from task.vectors import drift, weighted_sum
 
 Results = list[tuple[ClientProxy, FitRes]]
 

@@ -15,9 +15,9 @@ from strategies.base.strategy import Strategy
 from strategies.fedavg import FedAvgClient
 from strategies.transport.wire import MalformedError
 from task.files import Arrays
-from task.metrics import weighted_sum
-from task.trainer import Trained
-from task.weights import Weights
+from task.models.weights import Weights
+from task.training.trainer import Trained
+from task.vectors import weighted_sum
 
 Clusters = Annotated[int, Field(ge=1, le=1000)]
 

@@ -15,7 +15,7 @@ from conf import schema
 from conf.errors import BadInputError
 from strategies.parts.codecs import kept_count
 from task.seeds import stream
-from task.stepping import Step
+from task.training.stepping import Step
 
 MAX_ORTHOGONAL_COLUMNS = 2048
 

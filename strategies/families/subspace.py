@@ -10,7 +10,7 @@ from strategies.base.plan import Plan
 from strategies.base.strategy import Strategy
 from strategies.families.projectors import Projector, SubspaceSettings
 from task.files import Arrays
-from task.weights import Weights
+from task.models.weights import Weights
 
 
 class SubspaceClient(Client):

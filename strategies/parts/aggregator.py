@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from conf import schema
-from task.metrics import weighted_sum
+from task.vectors import weighted_sum
 
 BLOCK_VALUES = 2**20
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from conf import schema
 from strategies.base.replies import Reply
-from task.examples import Examples
-from task.metrics import square
+from task.data.examples import Examples
 from task.seeds import stream
+from task.vectors import square
 
 
 def draw_attackers(attack: schema.Attack, seed: int, clients: Sequence[int]) -> set[int]:

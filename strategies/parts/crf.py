@@ -12,8 +12,8 @@ from pydantic import Field
 
 from conf import schema
 from strategies.parts.aggregator import Vectors, Weighing, gram, median
-from task.metrics import dot, softmax, square
 from task.seeds import stream
+from task.vectors import dot, softmax, square
 
 TINY = 1e-12
 MAD_TO_SD = 1.4826

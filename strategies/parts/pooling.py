@@ -8,7 +8,7 @@ import numpy as np
 from conf.errors import RunFailedError
 from strategies.base.replies import EVERYONE, Reply, Role
 from strategies.parts.aggregator import Aggregator, median
-from task.scoring import SCORES
+from task.objectives.scoring import SCORES
 
 
 def pool(

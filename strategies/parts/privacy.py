@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from conf import schema
-from task.metrics import square, weighted_sum
+from task.vectors import square, weighted_sum
 
 KEY_BYTES = 32
 

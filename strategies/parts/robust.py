@@ -9,7 +9,7 @@ from pydantic import Field
 
 from conf import schema
 from strategies.parts.aggregator import Aggregator, Vectors, Weighing, gram, median, trimmed_mean
-from task.metrics import square, weighted_sum
+from task.vectors import square, weighted_sum
 
 SMOOTHING = 1e-5
 TOLERANCE = 1e-6

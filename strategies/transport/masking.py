@@ -9,7 +9,7 @@ from conf.errors import RunFailedError
 from conf.schema import Config
 from strategies.base.replies import Role
 from task.files import Arrays
-from task.weights import Weights
+from task.models.weights import Weights
 
 # Losses, counters and statistics are divided by this, to lie in the range of the weights.
 NUMBER_SCALE = 256.0

@@ -10,7 +10,7 @@ from flwr.app import ConfigRecord, RecordDict
 from pydantic import Field
 
 from conf.schema import MAX_CLIENTS, Config, Settings
-from task.signature import Signature
+from task.data.signature import Signature
 
 _NODE_PACKAGES = ("conf", "task", "strategies", "client_app")
 

@@ -5,12 +5,12 @@ from torch import nn
 
 from conf import schema
 from conf.errors import BadInputError
+from task.data.signature import Signature
 from task.models import vision
 from task.models.dense import FlatLinear, Mlp
 from task.models.text import BagClassifier, GruClassifier
 from task.models.transformer import TransformerClassifier
 from task.seeds import stream
-from task.signature import Signature
 from task.targets import call_target, find_target
 
 MAX_WEIGHTS = 250_000_000

@@ -10,7 +10,7 @@ from typing import Any
 from conf.errors import BadInputError
 from conf.schema import Config
 from strategies.base.lookup import find_strategy
-from task.cache import cache_folder
+from task.data.cache import cache_folder
 from undrift import flower_tools
 from undrift.deploy.folder import Deployment
 from undrift.deploy.registry import register_sites

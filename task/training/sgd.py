@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from task.stepping import Step
-from task.weights import Layout
+from task.models.weights import Layout
+from task.training.stepping import Step
 
 
 @dataclass(frozen=True)

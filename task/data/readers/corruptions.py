@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from conf.schema import Corrupted
-from task.examples import Corpus, Examples
+from task.data.examples import Corpus, Examples
 from task.seeds import stream
 
 # Each takes images in [0, 1], a strength in (0, 1], and a random stream.

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from conf.schema import AgNews
-from task.examples import Corpus
-from task.sources.locations import Sources
-from task.sources.rows import Row, headerless_rows
-from task.sources.sheets import read_sheets
-from task.sources.text import TextEncoder
+from task.data.examples import Corpus
+from task.data.readers.locations import Sources
+from task.data.readers.rows import Row, headerless_rows
+from task.data.readers.sheets import read_sheets
+from task.data.readers.text import TextEncoder
 
 CLASSES = ["World", "Sports", "Business", "Sci/Tech"]
 _LABELS = {f"{place + 1}{tail}": place for place in range(len(CLASSES)) for tail in ("", ".0")}

@@ -8,8 +8,8 @@ import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import CustomTask
-from task.examples import Corpus, Examples, unlabelled
-from task.signature import Column, Signature, sort_classes
+from task.data.examples import Corpus, Examples, unlabelled
+from task.data.signature import Column, Signature, sort_classes
 from task.targets import call_target, find_target
 
 

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from conf.errors import BadInputError
-from task.examples import Corpus, Examples
-from task.signature import Column, Signature, find_twins, sort_classes
-from task.sources.numbers import read_numbers
-from task.sources.sheets import Sheet, key
+from task.data.examples import Corpus, Examples
+from task.data.readers.numbers import read_numbers
+from task.data.readers.sheets import Sheet, key
+from task.data.signature import Column, Signature, find_twins, sort_classes
 
 MAX_CLASSES = 10_000
 NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "?")

@@ -5,7 +5,7 @@ from numpy.random import Generator
 
 from conf import schema
 from conf.errors import BadInputError
-from task.examples import Examples
+from task.data.examples import Examples
 from task.seeds import stream
 from task.targets import call_target, find_target
 

@@ -15,8 +15,8 @@ import pyarrow.parquet
 import python_calamine
 
 from conf.errors import BadInputError
-from task.sources.locations import Sources
-from task.sources.rows import HEAD_ROWS, Row, delimited_rows, fault, find_delimiter, text_lines
+from task.data.readers.locations import Sources
+from task.data.readers.rows import HEAD_ROWS, Row, delimited_rows, fault, find_delimiter, text_lines
 
 MAX_COLUMNS = 20_000
 CHUNK_CELLS = 500_000

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from conf import schema
 from conf.errors import BadInputError
-from task import features
-from task.examples import Corpus, Examples, unlabelled
-from task.signature import Column, Signature
-from task.sources.labels import Sheets, labelled, names
-from task.sources.locations import Sources
-from task.sources.numbers import is_numeric, read_numbers
-from task.sources.sheets import Sheet, key, read_new_sheet, read_sheets
+from task.data import features
+from task.data.examples import Corpus, Examples, unlabelled
+from task.data.readers.labels import Sheets, labelled, names
+from task.data.readers.locations import Sources
+from task.data.readers.numbers import is_numeric, read_numbers
+from task.data.readers.sheets import Sheet, key, read_new_sheet, read_sheets
+from task.data.signature import Column, Signature
 
 MAX_CATEGORIES = 1000
 FEW_CATEGORIES = 30

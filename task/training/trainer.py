@@ -11,21 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from conf.schema import Config, Local, Pictures, Precision, Regression
-from task import schedule
-from task.adamw import AdamW
-from task.devices import keep_freed_memory, pick_device
-from task.examples import Examples
-from task.feeding import Feeder
+from task.data.examples import Examples
+from task.data.readers.regression import RIDGE
+from task.data.signature import Signature
 from task.models import build_model
-from task.passes import Passes
-from task.pixels import Pixels
-from task.scoring import Classification, Scoring, scoring_for
+from task.models.weights import Layout, Weights
+from task.objectives.scoring import Classification, Scoring, scoring_for
 from task.seeds import stream
-from task.sgd import Correction, Rule, Sgd
-from task.signature import Signature
-from task.sources.regression import RIDGE
-from task.stepping import Gradients, Step
-from task.weights import Layout, Weights
+from task.training import schedule
+from task.training.adamw import AdamW
+from task.training.devices import keep_freed_memory, pick_device
+from task.training.feeding import Feeder
+from task.training.passes import Passes
+from task.training.pixels import Pixels
+from task.training.sgd import Correction, Rule, Sgd
+from task.training.stepping import Gradients, Step
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from task.sources.sheets import Sheet
+from task.data.readers.sheets import Sheet
 
 EMPTY = pa.array(
     ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "--", "."], pa.large_string()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from conf.errors import BadInputError
-from task.sources.locations import MAX_FILE_BYTES
+from task.data.readers.locations import MAX_FILE_BYTES
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 

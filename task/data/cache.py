@@ -12,11 +12,11 @@ from filelock import FileLock
 
 from conf import schema
 from conf.errors import BadInputError
-from task.examples import Corpus, Examples
+from task.data.examples import Corpus, Examples
+from task.data.readers import read_corpus
+from task.data.readers.locations import find_sources
+from task.data.signature import Signature
 from task.files import write_json
-from task.signature import Signature
-from task.sources import read_corpus
-from task.sources.locations import find_sources
 
 # Raise this when a reader starts to give other arrays for the same files.
 READER_VERSION = 1

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from conf.errors import BadInputError
-from task.signature import Column
+from task.data.signature import Column
 
 MAX_ENCODED_CELLS = 2**30
 

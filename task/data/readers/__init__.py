@@ -5,15 +5,15 @@ from pathlib import Path
 
 from conf import schema
 from conf.errors import BadInputError
-from task.examples import Corpus, Examples
-from task.signature import Signature
-from task.sources.locations import checked, find_sources
+from task.data.examples import Corpus, Examples
+from task.data.readers.locations import checked, find_sources
+from task.data.signature import Signature
 
 # The readers are imported on use: a process that finds the cache filled needs none of them.
 
 
 def read_corpus(config: schema.Config) -> Corpus:
-    from task.sources import ag_news, custom, digits, images, regression, table, text
+    from task.data.readers import ag_news, custom, digits, images, regression, table, text
 
     task, site = config.task, config.site_column
     match task:
@@ -47,7 +47,7 @@ def read_labelled(
     config: schema.Config, path: Path, signature: Signature, tokenizer: str | None
 ) -> tuple[Examples, Signature]:
     """Return a new user's examples as their source gives them, for the model of `signature`."""
-    from task.sources import table
+    from task.data.readers import table
 
     task = config.task
     if isinstance(task, schema.Regression):
@@ -76,7 +76,7 @@ def read_labelled(
 def _read_new(
     task: schema.Task, path: Path, signature: Signature, tokenizer: str | None
 ) -> tuple[Examples, list[str] | None]:
-    from task.sources import ag_news, custom, digits, images, table, text
+    from task.data.readers import ag_news, custom, digits, images, table, text
 
     match task:
         case schema.Regression() | schema.CustomTask():

@@ -12,13 +12,13 @@ from PIL import Image, ImageOps
 
 from conf import schema
 from conf.errors import BadInputError
-from task.examples import Corpus, Examples, unlabelled
-from task.signature import Signature
-from task.sources.corruptions import corrupt_corpus
-from task.sources.idx import is_idx, read_idx, read_idx_pair
-from task.sources.labels import labelled
-from task.sources.locations import Sources, files_below
-from task.sources.sheets import Sheet, read_sheet, read_sheets
+from task.data.examples import Corpus, Examples, unlabelled
+from task.data.readers.corruptions import corrupt_corpus
+from task.data.readers.idx import is_idx, read_idx, read_idx_pair
+from task.data.readers.labels import labelled
+from task.data.readers.locations import Sources, files_below
+from task.data.readers.sheets import Sheet, read_sheet, read_sheets
+from task.data.signature import Signature
 
 MAX_DECODED_BYTES = 8 * 2**30
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from task.weights import Layout, split_like
+from task.models.weights import Layout, split_like
 
 Gradients = Callable[[], tuple[Tensor, list[Tensor]]]
 

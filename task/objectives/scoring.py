@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from conf.schema import Config
-from task import features
-from task.data import is_standardized
-from task.devices import upload
+from task.data import features
+from task.data.loading import is_standardized
+from task.data.signature import Signature
 from task.files import Arrays
-from task.signature import Signature
+from task.training.devices import upload
 
 SCORES = ("val_", "test_", "unseen_", "distance", "evaluated", "personal_", "new_", "weights_")
 """How the keys begin that an evaluation adds to a round's record."""

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from task.signature import Signature
+from task.data.signature import Signature
 
 
 @dataclass(frozen=True)

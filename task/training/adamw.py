@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from task.weights import Layout
+from task.models.weights import Layout
 
 
 class AdamW:

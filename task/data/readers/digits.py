@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from task.examples import Corpus, Examples, unlabelled
-from task.signature import Signature
-from task.sources.locations import Sources
-from task.sources.rows import Row, headerless_rows
+from task.data.examples import Corpus, Examples, unlabelled
+from task.data.readers.locations import Sources
+from task.data.readers.rows import Row, headerless_rows
+from task.data.signature import Signature
 
 PIXELS = 64
 BRIGHTEST = 16

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from task.devices import upload
-from task.examples import Examples
-from task.pixels import Pixels
+from task.data.examples import Examples
+from task.training.devices import upload
+from task.training.pixels import Pixels
 
 RESIDENT_SHARE = 0.25
 """Of a GPU's free memory, the most that a data set may take in order to stay there."""

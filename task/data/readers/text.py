@@ -11,11 +11,11 @@ import tokenizers
 
 from conf import schema
 from conf.errors import BadInputError
-from task.examples import Corpus, Examples, unlabelled
-from task.signature import Signature
-from task.sources.labels import labelled
-from task.sources.locations import Sources
-from task.sources.sheets import Sheet, read_new_sheet, read_sheets
+from task.data.examples import Corpus, Examples, unlabelled
+from task.data.readers.labels import labelled
+from task.data.readers.locations import Sources
+from task.data.readers.sheets import Sheet, read_new_sheet, read_sheets
+from task.data.signature import Signature
 
 # The tokenizer's own records are far larger than the ids, so only this many exist at once.
 CHUNK = 2048

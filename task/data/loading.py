@@ -7,11 +7,11 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
-from task import features
-from task.cache import load_corpus
-from task.examples import Examples
+from task.data import features
+from task.data.cache import load_corpus
+from task.data.examples import Examples
+from task.data.signature import Signature
 from task.seeds import stream
-from task.signature import Signature
 
 TEST_SHARE = 0.2
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from task.devices import upload
+from task.training.devices import upload
 
 
 @dataclass(frozen=True)

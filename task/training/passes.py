@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from conf.schema import Local, Precision
-from task import schedule
-from task.examples import Examples
-from task.feeding import Feeder, evaluation_order
+from task.data.examples import Examples
 from task.models.dense import has_written_gradients, written_gradients
-from task.scoring import Scoring
-from task.weights import Layout
+from task.models.weights import Layout
+from task.objectives.scoring import Scoring
+from task.training import schedule
+from task.training.feeding import Feeder, evaluation_order
 
 FP16_LOSS_SCALE = 2.0**14
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}

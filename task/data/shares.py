@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from conf.schema import Config
-from task.data import Data
-from task.examples import Examples
-from task.partitions import split_alike, split_rows
+from task.data.examples import Examples
+from task.data.loading import Data
+from task.data.partitions import split_alike, split_rows
 
 SPLITS = ("val", "test")
 

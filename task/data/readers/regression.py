@@ -7,9 +7,9 @@ shifted by one vector of its own, and B_i = A_i (X_0 + 0.5 E_i).
 import numpy as np
 
 from conf.schema import Regression
-from task.examples import Corpus, Examples
+from task.data.examples import Corpus, Examples
+from task.data.signature import Column, Signature
 from task.seeds import stream
-from task.signature import Column, Signature
 
 FEATURES, OUTPUTS, ROWS = 40, 3, 60
 RIDGE = 0.1

@@ -1,0 +1,1 @@
+"""From files to each client's examples: readers, encoding, splits, partitions and the cache."""

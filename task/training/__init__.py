@@ -1,0 +1,1 @@
+"""The one local training loop, its optimisers and its fast paths."""
