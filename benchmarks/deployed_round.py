@@ -14,7 +14,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from conf.compose import compose
-from server_app.run_folder import RunFolder
+from server_app.storage.run_folder import RunFolder
 from undrift.deploy.folder import Deployment
 from undrift.deploy.rehearsal import Rehearsal, brought_up
 from undrift.flower_tools import free_port, write_app

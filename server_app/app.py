@@ -11,10 +11,10 @@ from flwr.serverapp import Grid, ServerApp
 from conf.errors import BadInputError, UndriftError
 from conf.overrides import parse
 from conf.schema import Config
-from server_app.console import Relay, describe_summary, show_log
 from server_app.loop import run_federation
-from server_app.observers import log_round
-from server_app.resuming import config_for
+from server_app.observers.console import Relay, describe_summary, show_log
+from server_app.observers.observer import log_round
+from server_app.startup.resuming import config_for
 
 log = logging.getLogger("undrift")
 

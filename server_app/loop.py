@@ -12,12 +12,12 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.schema import Config
-from server_app.checkpoint import CLOSING, Progress, load_checkpoint, save_checkpoint
-from server_app.observers import Observer, notify
+from server_app.observers.observer import Observer, notify
+from server_app.observers.tracking import tracked
 from server_app.rounds import Record, evaluate, play_round
-from server_app.run_folder import RunFolder, Status, new_folder
-from server_app.setup import Setup, set_up_new, set_up_resumed
-from server_app.tracking import tracked
+from server_app.startup.setup import Setup, set_up_new, set_up_resumed
+from server_app.storage.checkpoint import CLOSING, Progress, load_checkpoint, save_checkpoint
+from server_app.storage.run_folder import RunFolder, Status, new_folder
 from strategies.base.lookup import find_strategy
 from task.export import Outcome, export_model
 

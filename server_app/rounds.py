@@ -15,10 +15,10 @@ from flwr.server.client_proxy import ClientProxy
 
 from conf.errors import RunFailedError
 from conf.schema import Config
-from server_app.federation import Federation
+from server_app.nodes.federation import Federation
+from server_app.nodes.secure_exchange import SecureExchange
+from server_app.nodes.trouble import draw_trouble
 from server_app.recovery import surviving_lost_state
-from server_app.secure_exchange import SecureExchange
-from server_app.trouble import draw_trouble
 from strategies.base.replies import NotFiniteError
 from strategies.base.strategy import Strategy
 from strategies.transport.wire import payload_bytes

@@ -16,7 +16,7 @@ from torch import nn
 from conf.compose import compose
 from conf.overrides import parse
 from server_app.loop import run_federation
-from server_app.resuming import config_for
+from server_app.startup.resuming import config_for
 from strategies.base.client import Workbench
 from strategies.base.lookup import find_aggregator, find_strategy
 from strategies.base.plan import Plan

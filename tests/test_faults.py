@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from conf.compose import compose
 from conf.errors import RunFailedError
-from server_app.checkpoint import load_checkpoint
-from server_app.trouble import draw_trouble
+from server_app.nodes.trouble import draw_trouble
+from server_app.storage.checkpoint import load_checkpoint
 from strategies.transport.state_store import StateStore
 from strategies.transport.wire import from_parameters, to_parameters
 from undrift.local_engine import FIRST_NODE_ID, LocalGrid, simulated_nodes
@@ -141,7 +141,7 @@ class KillingLink(LocalGrid, HttpGrid):
 
 
 def test_a_round_does_not_wait_for_a_node_that_restarted_with_its_message(monkeypatch):
-    monkeypatch.setattr("server_app.exchange.PULL_SECONDS", 0)
+    monkeypatch.setattr("server_app.nodes.exchange.PULL_SECONDS", 0)
     run_on(f"{SCAFFOLD} faults.timeout=30 out=r", KillingLink(sites()))
     assert [line.get("dropped") for line in metrics_of("r")] == [
         None,

@@ -15,7 +15,7 @@ from test_faults import assert_variates_agree
 
 from conf.errors import RunFailedError
 from conf.overrides import parse
-from server_app.resuming import config_for
+from server_app.startup.resuming import config_for
 from undrift.deploy.folder import Deployment
 from undrift.deploy.registry import register_sites
 from undrift.deploy.rehearsal import Rehearsal

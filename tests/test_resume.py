@@ -25,7 +25,7 @@ from helpers import (
 )
 
 from conf.errors import RunFailedError
-from server_app.run_folder import RunFolder
+from server_app.storage.run_folder import RunFolder
 
 SCAFFOLD = "strategy=scaffold clients=4 fraction=0.5"
 

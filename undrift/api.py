@@ -11,8 +11,8 @@ from torch import nn
 from conf.errors import BadInputError
 from conf.groups import import_from_here
 from conf.overrides import parse
-from server_app.resuming import config_for
-from server_app.run_folder import RunFolder, new_folder
+from server_app.startup.resuming import config_for
+from server_app.storage.run_folder import RunFolder, new_folder
 from task.export import import_model
 from undrift import engines
 

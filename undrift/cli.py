@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from conf.errors import BadInputError, UndriftError
 from conf.groups import OPEN_GROUPS, import_from_here
-from server_app.console import show_log
+from server_app.observers.console import show_log
 
 if TYPE_CHECKING:
     from conf.overrides import Overrides
@@ -245,8 +245,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if launcher:
         raise BadInputError(f"{launcher[0]} is for a multirun; add -m")
 
-    from server_app.console import describe_summary
-    from server_app.resuming import config_for
+    from server_app.observers.console import describe_summary
+    from server_app.startup.resuming import config_for
     from undrift.engines import run
 
     print(describe_summary(run(config_for(jobs[0]))))

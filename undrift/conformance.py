@@ -13,10 +13,10 @@ from conf.compose import compose_jobs
 from conf.errors import BadInputError
 from conf.groups import import_from_here
 from conf.overrides import Overrides
-from server_app.console import muted
 from server_app.loop import run_federation
-from server_app.resuming import config_for
-from server_app.run_folder import RunFolder
+from server_app.observers.console import muted
+from server_app.startup.resuming import config_for
+from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_aggregator
 from strategies.base.strategy import Strategy
 from strategies.parts.privacy import KEY_BYTES

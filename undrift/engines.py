@@ -7,9 +7,9 @@ import numpy as np
 from conf.errors import BadInputError
 from conf.schema import MAX_CLIENTS, Config, Natural
 from server_app.loop import Stopper, run_federation
-from server_app.observers import log_round
-from server_app.run_folder import RunFolder
-from server_app.setup import check_simulation
+from server_app.observers.observer import log_round
+from server_app.startup.setup import check_simulation
+from server_app.storage.run_folder import RunFolder
 from task.data.loading import Data
 from undrift.flower_engine import run_on_flower
 from undrift.local_engine import LocalGrid, simulated_nodes

@@ -17,10 +17,10 @@ from conf.compose import compose_jobs
 from conf.errors import BadInputError, UndriftError
 from conf.overrides import Overrides
 from conf.schema import Config
-from server_app.console import describe_summary, show_log
-from server_app.resuming import identity
-from server_app.run_folder import RunFolder
-from server_app.setup import check_simulation
+from server_app.observers.console import describe_summary, show_log
+from server_app.startup.resuming import identity
+from server_app.startup.setup import check_simulation
+from server_app.storage.run_folder import RunFolder
 from strategies.transport.protocol import code_digest
 from task.files import write_atomically
 from task.targets import own_digest

@@ -8,8 +8,8 @@ from matplotlib.ticker import MaxNLocator
 
 from conf.errors import BadInputError
 from conf.schema import Config
-from server_app.roster import split_roster
-from server_app.run_folder import RunFolder, new_folder
+from server_app.nodes.roster import split_roster
+from server_app.storage.run_folder import RunFolder, new_folder
 from task.data.loading import load_data
 from task.data.partitions import skew
 from undrift.engines import client_count

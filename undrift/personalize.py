@@ -10,9 +10,9 @@ from flwr.server import SimpleClientManager
 from conf.compose import amend
 from conf.errors import BadInputError, RunFailedError
 from conf.overrides import Overrides
-from server_app.checkpoint import load_checkpoint
-from server_app.planning import make_plan
-from server_app.run_folder import RunFolder, StoredRun
+from server_app.startup.planning import make_plan
+from server_app.storage.checkpoint import load_checkpoint
+from server_app.storage.run_folder import RunFolder, StoredRun
 from strategies.base.client import Workbench
 from strategies.base.lookup import find_strategy
 from strategies.transport.state_store import StateStore

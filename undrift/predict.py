@@ -9,7 +9,7 @@ import torch
 from conf.compose import amend
 from conf.errors import BadInputError
 from conf.overrides import Overrides
-from server_app.run_folder import RunFolder
+from server_app.storage.run_folder import RunFolder
 from strategies.transport.state_store import StateStore
 from task.data.readers import read_new
 from task.export import import_model

@@ -12,7 +12,7 @@ from pathlib import Path
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from server_app.loop import resume_command
-from server_app.run_folder import RunFolder, Status, new_folder
+from server_app.storage.run_folder import RunFolder, Status, new_folder
 from undrift.flower_tools import last_lines, write_app
 from undrift.own_code import copy_own_files
 from undrift.processes import supervised

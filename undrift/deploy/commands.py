@@ -60,8 +60,8 @@ def register(arguments: Namespace) -> None:
 
 def local(arguments: Namespace) -> None:
     from conf.overrides import parse
-    from server_app.console import describe_summary
-    from server_app.resuming import config_for
+    from server_app.observers.console import describe_summary
+    from server_app.startup.resuming import config_for
     from undrift.deploy.rehearsal import brought_up, rehearse
 
     deployment = Deployment.open(arguments.dir)

@@ -10,9 +10,9 @@ from typing import Any
 
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
-from server_app.resuming import comparable, is_incidental
-from server_app.roster import Roster
-from server_app.run_folder import RunFolder
+from server_app.nodes.roster import Roster
+from server_app.startup.resuming import comparable, is_incidental
+from server_app.storage.run_folder import RunFolder
 
 SWEEP_FILE, TRIALS = "sweep.json", "trials"
 REFUSAL = "refusal.txt"

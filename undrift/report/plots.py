@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from server_app.roster import Roster
-from server_app.run_folder import RunFolder
+from server_app.nodes.roster import Roster
+from server_app.storage.run_folder import RunFolder
 from undrift.report.comparison import Method, Problem
 from undrift.report.wording import title
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from conf.compose import compose_jobs
 from conf.errors import BadInputError, RunFailedError
 from conf.overrides import MAX_JOBS, Overrides
-from server_app.resuming import identity
-from server_app.run_folder import RunFolder
+from server_app.startup.resuming import identity
+from server_app.storage.run_folder import RunFolder
 from undrift.launching import Launcher, split_launcher
 from undrift.multirun import run_all
 from undrift.report.gathering import TRIALS

@@ -15,11 +15,11 @@ from conf.compose import compose_jobs
 from conf.errors import BadInputError, UndriftError
 from conf.overrides import Overrides, as_arguments
 from conf.schema import Config
-from server_app.console import show_log
-from server_app.resuming import identity
+from server_app.observers.console import show_log
 from server_app.rounds import Record
-from server_app.run_folder import RunFolder
-from server_app.setup import check_simulation
+from server_app.startup.resuming import identity
+from server_app.startup.setup import check_simulation
+from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_strategy
 from task.files import write_json
 from task.seeds import stream

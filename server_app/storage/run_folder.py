@@ -19,8 +19,8 @@ from filelock import FileLock, Timeout
 from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import validate
-from server_app.checkpoint import Progress, load_checkpoint
-from server_app.roster import Roster
+from server_app.nodes.roster import Roster
+from server_app.storage.checkpoint import Progress, load_checkpoint
 from strategies.parts.privacy import KEY_BYTES
 from task.export import FORMAT_VERSION, TOKENIZER, check_format, unreadable
 from task.files import remove_partial_files, write_atomically, write_json

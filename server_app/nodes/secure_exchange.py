@@ -15,8 +15,8 @@ from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECOR
 from flwr.server.workflow.constant import Key as WorkflowKey
 
 from conf.errors import RunFailedError
-from server_app.console import muted
-from server_app.federation import Absences, Federation
+from server_app.nodes.federation import Absences, Federation
+from server_app.observers.console import muted
 from strategies.parts.composition import FEWEST_MASKED
 from strategies.transport.wire import record_bytes
 

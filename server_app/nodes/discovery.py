@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
-from server_app.exchange import exchange, reason
+from server_app.nodes.exchange import exchange, reason
 from strategies.transport.protocol import Hello, Introduction, Refusal
 
 log = logging.getLogger("undrift")

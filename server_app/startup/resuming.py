@@ -9,7 +9,7 @@ from conf.errors import BadInputError
 from conf.overrides import Overrides
 from conf.schema import Config
 from conf.validation import flatten
-from server_app.run_folder import RunFolder
+from server_app.storage.run_folder import RunFolder
 from strategies.fedprox import SCHEDULE_KEYS
 
 # These cannot alter a round that completes. The data's fingerprint guards the paths.

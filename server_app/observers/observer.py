@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from conf.schema import Config
-from server_app.console import headline
+from server_app.observers.console import headline
 from server_app.rounds import Record
 
 log = logging.getLogger("undrift")

@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 
 from conf.errors import BadInputError
-from server_app.run_folder import StoredRun
 from server_app.scoring import ServerScoring
+from server_app.storage.run_folder import StoredRun
 from strategies.base.lookup import find_aggregator
 from strategies.base.plan import Plan
 from task.data.examples import Examples

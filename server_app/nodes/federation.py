@@ -14,9 +14,9 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
-from server_app import discovery
-from server_app.exchange import exchange, reason
-from server_app.roster import Roster
+from server_app.nodes import discovery
+from server_app.nodes.exchange import exchange, reason
+from server_app.nodes.roster import Roster
 from strategies.transport.protocol import Close, Introduction, Join, Refusal
 from strategies.transport.state_store import StateLostError, StateStore
 from strategies.transport.wire import pack

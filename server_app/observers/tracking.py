@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from conf.schema import Config
-from server_app.observers import Observer
+from server_app.observers.observer import Observer
 from server_app.rounds import Record
-from server_app.run_folder import RunFolder, StoredRun
+from server_app.storage.run_folder import RunFolder, StoredRun
 from task.export import PREDICTOR, TOKENIZER
 
 log = logging.getLogger("undrift")

@@ -9,11 +9,11 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError
 from conf.schema import Config, CustomModel
-from server_app.discovery import discover
-from server_app.federation import Federation
-from server_app.planning import make_plan
-from server_app.roster import Roster, agree_roster, split_roster
-from server_app.run_folder import RunFolder, StoredRun
+from server_app.nodes.discovery import discover
+from server_app.nodes.federation import Federation
+from server_app.nodes.roster import Roster, agree_roster, split_roster
+from server_app.startup.planning import make_plan
+from server_app.storage.run_folder import RunFolder, StoredRun
 from strategies.base.lookup import find_aggregator, find_strategy
 from strategies.base.plan import Plan
 from strategies.base.strategy import Strategy

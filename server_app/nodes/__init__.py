@@ -1,0 +1,1 @@
+"""Finding the clients, and exchanging messages with them."""

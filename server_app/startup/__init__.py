@@ -1,0 +1,1 @@
+"""Everything before round 1."""
