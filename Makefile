@@ -10,7 +10,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt -e .
-	$(BIN)/python -c 'import sklearn.datasets, undrift.multirun, undrift.report.writing'  # compiles only what is used
+	$(BIN)/python -c 'import sklearn.datasets, undrift.experiments.multirun, undrift.report.writing'  # compiles only what is used
 	touch $@
 
 run: setup

@@ -22,10 +22,10 @@ from safetensors.numpy import save_file
 from conf.compose import compose
 from task.data.loading import load_data
 from task.data.shares import Shares
-from undrift import flower_tools
-from undrift.flower_engine import private_environment
-from undrift.processes import supervised
-from undrift.submission import scratch_folder
+from undrift.engines import flower_tools
+from undrift.engines.flower import private_environment
+from undrift.engines.processes import supervised
+from undrift.engines.submission import scratch_folder
 
 BASELINE = Path(__file__).parent / "flower-baseline"
 CORES = len(os.sched_getaffinity(0))

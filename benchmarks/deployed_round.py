@@ -17,8 +17,8 @@ from conf.compose import compose
 from server_app.storage.run_folder import RunFolder
 from undrift.deploy.folder import Deployment
 from undrift.deploy.rehearsal import Rehearsal, brought_up
-from undrift.flower_tools import free_port, write_app
-from undrift.submission import submit
+from undrift.engines.flower_tools import free_port, write_app
+from undrift.engines.submission import submit
 
 SITES, ROUNDS = 2, 8
 

@@ -24,7 +24,7 @@ from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
 from task.data.loading import load_data
 from task.training.trainer import Trainer
-from undrift.local_engine import LocalGrid, simulated_nodes
+from undrift.engines.local import LocalGrid, simulated_nodes
 
 REPOSITORY = Path(__file__).parents[1]
 

@@ -13,8 +13,8 @@ from conf.compose import compose
 from undrift.deploy import credentials
 from undrift.deploy.folder import Deployment
 from undrift.deploy.rehearsal import brought_up
-from undrift.flower_tools import free_port
-from undrift.submission import submit
+from undrift.engines.flower_tools import free_port
+from undrift.engines.submission import submit
 
 
 def test_init_writes_private_keys_and_a_certificate_for_the_host(cli):

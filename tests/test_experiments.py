@@ -16,8 +16,8 @@ from conf.compose import compose
 from conf.groups import shipped
 from conf.overrides import as_arguments, parse
 from server_app import loop
-from undrift.sweep.search import trials_for
-from undrift.sweep.space import read_studies, with_preset
+from undrift.experiments.sweep.search import trials_for
+from undrift.experiments.sweep.space import read_studies, with_preset
 
 SMALL = ["clients=3", "rounds=4"]
 SWEEP = [

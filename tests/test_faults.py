@@ -20,7 +20,7 @@ from server_app.nodes.trouble import draw_trouble
 from server_app.storage.checkpoint import load_checkpoint
 from strategies.transport.state_store import StateStore
 from strategies.transport.wire import from_parameters, to_parameters
-from undrift.local_engine import FIRST_NODE_ID, LocalGrid, simulated_nodes
+from undrift.engines.local import FIRST_NODE_ID, LocalGrid, simulated_nodes
 
 SCAFFOLD = "strategy=scaffold clients=3 rounds=4"
 

@@ -11,10 +11,10 @@ import yaml
 from helpers import REPOSITORY, metrics_of, run_on, summary_of
 
 from conf.compose import compose
-from undrift import flower_tools
-from undrift.flower_engine import federation_config, private_environment
-from undrift.processes import supervised
-from undrift.submission import scratch_folder
+from undrift.engines import flower_tools
+from undrift.engines.flower import federation_config, private_environment
+from undrift.engines.processes import supervised
+from undrift.engines.submission import scratch_folder
 
 SETTINGS = "strategy=scaffold model=mlp fraction=0.5 local.momentum=0.5 partition.alpha=0.2"
 

@@ -20,7 +20,7 @@ from strategies.parts.attacks import forge
 from strategies.parts.codecs import Quantize, RandK, TopK
 from strategies.parts.uplink import Uplink
 from strategies.transport.wire import MalformedError
-from undrift.local_engine import LocalGrid
+from undrift.engines.local import LocalGrid
 
 SEEDS, SIZES = st.integers(0, 10**6), st.integers(1, 1500)
 PARTS = {

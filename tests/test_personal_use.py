@@ -13,7 +13,7 @@ from conf.compose import compose
 from conf.errors import RunFailedError
 from task.data.loading import load_data
 from task.data.shares import Shares
-from undrift.local_engine import LocalGrid
+from undrift.engines.local import LocalGrid
 
 SKEWED = "model=mlp clients=6 partition.alpha=0.1 rounds=3 local.epochs=2"
 

@@ -13,7 +13,7 @@ from conf.errors import BadInputError, RunFailedError
 from conf.schema import Privacy
 from strategies.parts.privacy import Mechanism
 from strategies.transport.wire import from_parameters
-from undrift.local_engine import LocalGrid, simulated_nodes
+from undrift.engines.local import LocalGrid, simulated_nodes
 
 PRIVATE = "privacy.noise=1 fraction=0.5 clients=4"
 

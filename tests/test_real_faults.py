@@ -19,10 +19,10 @@ from server_app.startup.resuming import config_for
 from undrift.deploy.folder import Deployment
 from undrift.deploy.registry import register_sites
 from undrift.deploy.rehearsal import Rehearsal
-from undrift.flower_tools import flower_environment, free_port
-from undrift.local_engine import LocalGrid
-from undrift.processes import supervised
-from undrift.submission import submit
+from undrift.engines.flower_tools import flower_environment, free_port
+from undrift.engines.local import LocalGrid
+from undrift.engines.processes import supervised
+from undrift.engines.submission import submit
 
 pytestmark = pytest.mark.slow
 

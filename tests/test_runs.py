@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from conf.compose import compose
 from conf.errors import RunFailedError
 from task.data.loading import load_data
-from undrift.local_engine import LocalGrid, simulated_nodes
+from undrift.engines.local import LocalGrid, simulated_nodes
 
 
 def test_the_run_folder_describes_the_run(cli):

@@ -23,7 +23,7 @@ from task.data import features
 from task.data.cache import load_corpus
 from task.data.loading import TEST_SHARE, _hold_out
 from task.data.signature import Column
-from undrift.local_engine import LocalGrid
+from undrift.engines.local import LocalGrid
 
 HEADER = ["age", "dose", "ward", "site", "label"]
 

@@ -13,7 +13,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 
 from server_app.observers import tracking
-from undrift.flower_tools import free_port
+from undrift.engines.flower_tools import free_port
 
 SMALL = "clients=3 rounds=2"
 

@@ -14,7 +14,7 @@ from conf.overrides import parse
 from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder, new_folder
 from task.export import import_model
-from undrift import engines
+from undrift.engines import running
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def run(*arguments: str, **settings: Any) -> Run:
     given = {key: str(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
     config = config_for(parse(arguments)[0] | given)
     out = config.out or str(new_folder(config.strategy["name"]))
-    engines.run(config.model_copy(update={"out": out}))
+    running.run(config.model_copy(update={"out": out}))
     return load_run(out)
 
 

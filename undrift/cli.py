@@ -145,7 +145,7 @@ def _deploy(arguments: argparse.Namespace) -> int:
 
 def _partition(arguments: argparse.Namespace) -> int:
     from conf.compose import compose
-    from undrift.partition_view import show_partition
+    from undrift.commands.partition_view import show_partition
 
     show_partition(compose(arguments.overrides))
     return 0
@@ -153,7 +153,7 @@ def _partition(arguments: argparse.Namespace) -> int:
 
 def _predict(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
-    from undrift.predict import predict
+    from undrift.commands.predict import predict
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     overrides = parse(arguments.overrides)[0]
@@ -163,7 +163,7 @@ def _predict(arguments: argparse.Namespace) -> int:
 
 def _personalize(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
-    from undrift.personalize import personalize
+    from undrift.commands.personalize import personalize
 
     out, rows = personalize(arguments.folder, arguments.file, parse(arguments.overrides)[0])
     print(f"Adapted to {rows:,} examples. To use it: undrift predict {shlex.quote(str(out))} FILE")
@@ -171,14 +171,14 @@ def _personalize(arguments: argparse.Namespace) -> int:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    from undrift.listing import list_choices
+    from undrift.commands.listing import list_choices
 
     print(list_choices())
     return 0
 
 
 def _new(arguments: argparse.Namespace) -> int:
-    from undrift.starter import start
+    from undrift.commands.starter import start
 
     written = ", ".join(map(str, start(arguments.group, arguments.name)))
     print(f"Wrote {written}. To try it: undrift run {arguments.group}={arguments.name}")
@@ -202,7 +202,7 @@ def _show_report(
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
-    from undrift.sweep.command import sweep
+    from undrift.experiments.sweep.command import sweep
 
     root, status = sweep(
         arguments.overrides, arguments.trials, arguments.seeds, arguments.export_wandb
@@ -213,7 +213,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
 
 
 def _multirun(jobs: "Sequence[Overrides]", launcher: Sequence[str]) -> int:
-    from undrift.multirun import run_all
+    from undrift.experiments.multirun import run_all
     from undrift.report.writing import write_curves
 
     root, status = run_all(jobs, launcher)
@@ -226,14 +226,14 @@ def _multirun(jobs: "Sequence[Overrides]", launcher: Sequence[str]) -> int:
 def _load_engines() -> None:
     """Hide what the imports make from the collector, which would spend seconds on walking it."""
     gc.disable()
-    importlib.import_module("undrift.engines")
+    importlib.import_module("undrift.engines.running")
     gc.freeze()
     gc.enable()
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
-    from undrift.launching import split_launcher
+    from undrift.experiments.launching import split_launcher
 
     settings, launcher = split_launcher(arguments.overrides)
     jobs = parse(settings, multirun=arguments.multirun)
@@ -247,7 +247,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     from server_app.observers.console import describe_summary
     from server_app.startup.resuming import config_for
-    from undrift.engines import run
+    from undrift.engines.running import run
 
     print(describe_summary(run(config_for(jobs[0]))))
     return 0

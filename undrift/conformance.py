@@ -22,7 +22,7 @@ from strategies.base.strategy import Strategy
 from strategies.parts.privacy import KEY_BYTES
 from task.files import write_atomically
 from task.targets import find_target
-from undrift.local_engine import LocalGrid, simulated_nodes
+from undrift.engines.local import LocalGrid, simulated_nodes
 
 # Sampling and several rounds make clients return to state that they left earlier.
 PROBLEM = {"model": "mlp", "clients": 6, "fraction": 0.5, "rounds": 6, "local.steps": 3}

@@ -8,7 +8,7 @@ from argparse import Namespace
 from conf.errors import BadInputError, RunFailedError
 from undrift.deploy.folder import Deployment
 from undrift.deploy.registry import register_sites
-from undrift.flower_tools import is_listening, last_lines, wait_for_port
+from undrift.engines.flower_tools import is_listening, last_lines, wait_for_port
 
 REHEARSAL = ["rounds=2"]
 

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from conf.errors import BadInputError
 from task.files import write_atomically, write_json
 from undrift.deploy import credentials, scripts
-from undrift.flower_tools import write_app, write_connection
+from undrift.engines.flower_tools import write_app, write_connection
 
 FORMAT_VERSION = 1
 MAX_SITES = 1000

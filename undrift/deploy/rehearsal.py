@@ -11,11 +11,11 @@ from conf.errors import BadInputError
 from conf.schema import Config
 from strategies.base.lookup import find_strategy
 from task.data.cache import cache_folder
-from undrift import flower_tools
 from undrift.deploy.folder import Deployment
 from undrift.deploy.registry import register_sites
-from undrift.processes import supervised
-from undrift.submission import scratch_folder, submit, summarised
+from undrift.engines import flower_tools
+from undrift.engines.processes import supervised
+from undrift.engines.submission import scratch_folder, submit, summarised
 
 Process = subprocess.Popen[bytes]
 

@@ -4,7 +4,7 @@ import shlex
 import sysconfig
 from collections.abc import Sequence
 
-from undrift.flower_tools import QUIET
+from undrift.engines.flower_tools import QUIET
 
 HOME = "/opt/undrift"
 

@@ -11,9 +11,9 @@ from optuna.distributions import CategoricalDistribution, IntDistribution
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
 from task.files import write_atomically
+from undrift.experiments.sweep.search import trials_for, tuning_metric
+from undrift.experiments.sweep.space import Study
 from undrift.report.wording import is_error
-from undrift.sweep.search import trials_for, tuning_metric
-from undrift.sweep.space import Study
 
 
 def export_sweeps(studies: Sequence[Study], trials: int, folder: Path) -> list[Path]:

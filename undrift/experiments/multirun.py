@@ -24,8 +24,8 @@ from server_app.storage.run_folder import RunFolder
 from strategies.transport.protocol import code_digest
 from task.files import write_atomically
 from task.targets import own_digest
-from undrift.engines import client_count, run_or_resume
-from undrift.launching import Launcher
+from undrift.engines.running import client_count, run_or_resume
+from undrift.experiments.launching import Launcher
 from undrift.report.gathering import REFUSAL
 
 NAME_LENGTH = 100

@@ -9,12 +9,12 @@ from conf.errors import BadInputError, RunFailedError
 from conf.overrides import MAX_JOBS, Overrides
 from server_app.startup.resuming import identity
 from server_app.storage.run_folder import RunFolder
-from undrift.launching import Launcher, split_launcher
-from undrift.multirun import run_all
+from undrift.experiments.launching import Launcher, split_launcher
+from undrift.experiments.multirun import run_all
+from undrift.experiments.sweep.export import export_sweeps
+from undrift.experiments.sweep.search import Search
+from undrift.experiments.sweep.space import read_studies, with_preset
 from undrift.report.gathering import TRIALS
-from undrift.sweep.export import export_sweeps
-from undrift.sweep.search import Search
-from undrift.sweep.space import read_studies, with_preset
 
 DEFAULT_TRIALS = 20
 

@@ -13,9 +13,9 @@ from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from server_app.loop import resume_command
 from server_app.storage.run_folder import RunFolder, Status, new_folder
-from undrift.flower_tools import last_lines, write_app
-from undrift.own_code import copy_own_files
-from undrift.processes import supervised
+from undrift.engines.flower_tools import last_lines, write_app
+from undrift.engines.own_code import copy_own_files
+from undrift.engines.processes import supervised
 
 log = logging.getLogger("undrift")
 

@@ -24,12 +24,12 @@ from strategies.base.lookup import find_strategy
 from task.files import write_json
 from task.seeds import stream
 from task.targets import own_digest
-from undrift.engines import run_or_resume
-from undrift.multirun import default_folder, placed
+from undrift.engines.running import run_or_resume
+from undrift.experiments.multirun import default_folder, placed
+from undrift.experiments.sweep.findings import DONE, importance, list_best, list_trials
+from undrift.experiments.sweep.space import Study
 from undrift.report.gathering import SWEEP_FILE, TRIALS
 from undrift.report.wording import is_error, title
-from undrift.sweep.findings import DONE, importance, list_best, list_trials
-from undrift.sweep.space import Study
 
 FORMAT_VERSION = 1
 PRUNED = "stopped early: pruned"

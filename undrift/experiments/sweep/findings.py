@@ -11,7 +11,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from conf.overrides import as_arguments
-from undrift.sweep.space import Study
+from undrift.experiments.sweep.space import Study
 
 DONE = (TrialState.COMPLETE, TrialState.PRUNED)
 

@@ -9,7 +9,7 @@ from string import Template
 from conf.errors import BadInputError
 from conf.groups import shipped
 
-TEMPLATES = Path(__file__).parent / "templates"
+TEMPLATES = Path(__file__).parents[1] / "templates"
 
 
 def start(group: str, name: str) -> list[Path]:

@@ -10,9 +10,9 @@ import torch
 from conf.schema import Config
 from task.data.cache import cache_folder
 from task.training.devices import pick_device
-from undrift import flower_tools
-from undrift.processes import supervised
-from undrift.submission import scratch_folder, submit, summarised
+from undrift.engines import flower_tools
+from undrift.engines.processes import supervised
+from undrift.engines.submission import scratch_folder, submit, summarised
 
 
 def run_on_flower(config: Config, clients: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from server_app.nodes.roster import split_roster
 from server_app.storage.run_folder import RunFolder, new_folder
 from task.data.loading import load_data
 from task.data.partitions import skew
-from undrift.engines import client_count
+from undrift.engines.running import client_count
 
 LISTED_CLIENTS, LISTED_CLASSES, NAMED_CLASSES = 30, 12, 40
 

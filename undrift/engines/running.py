@@ -11,8 +11,8 @@ from server_app.observers.observer import log_round
 from server_app.startup.setup import check_simulation
 from server_app.storage.run_folder import RunFolder
 from task.data.loading import Data
-from undrift.flower_engine import run_on_flower
-from undrift.local_engine import LocalGrid, simulated_nodes
+from undrift.engines.flower import run_on_flower
+from undrift.engines.local import LocalGrid, simulated_nodes
 
 DEFAULT_CLIENTS = 10
 

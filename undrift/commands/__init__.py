@@ -1,0 +1,1 @@
+"""The smaller subcommands of `undrift`."""
