@@ -23,8 +23,7 @@ from conf.compose import compose
 from task.data.loading import load_data
 from task.data.shares import Shares
 from undrift.engines import flower_tools
-from undrift.engines.flower import private_environment
-from undrift.engines.processes import supervised
+from undrift.engines.flower import private_environment, simulation_link
 from undrift.engines.submission import scratch_folder
 
 BASELINE = Path(__file__).parent / "flower-baseline"
@@ -55,14 +54,10 @@ def time_undrift(settings: str) -> Timed:
 
 def time_flwr_run(scratch: Path, app: Path, values: Mapping[str, object], nodes: str) -> Timed:
     """The SuperLink is already up, as it is after a user's first run."""
-    env, port = private_environment(scratch), flower_tools.free_port()
+    env = private_environment(scratch)
     run_config = " ".join(f"{key}={value!r}" for key, value in values.items())
     command = ["flwr", "run", str(app), "--stream", "--federation-config", nodes, "-c", run_config]
-    connection: dict[str, str | bool] = {"address": f"127.0.0.1:{port}", "insecure": True}
-    flower_tools.write_connection(scratch / "flwr", connection)
-    link = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
-    with supervised(link, scratch / "log", env) as superlink:
-        flower_tools.await_superlink(port, superlink, scratch / "log")
+    with simulation_link(scratch, env):
         return timed(command, env)
 
 
@@ -80,9 +75,10 @@ def time_undrift_app(settings: str) -> Timed:
 
 def time_baseline(settings: str, cpus: int = 1) -> Timed:
     config = compose(settings.split())
-    data = load_data(config)
+    data = load_data(config.data)
     train, test = data.train.take(), data.test.take()
-    arrays = {f"rows {n}": np.array(rows) for n, rows in enumerate(Shares(config, data).train)}
+    shares = Shares(data, config.partition, config.clients or 1, config.seed)
+    arrays = {f"rows {n}": np.array(rows) for n, rows in enumerate(shares.train)}
     arrays |= {
         "inputs": train.inputs,
         "labels": train.labels,

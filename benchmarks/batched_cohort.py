@@ -24,7 +24,9 @@ COHORT, ROWS, BATCH, SHAPE = 50, 60, 10, [1, 28, 28]
 
 def compare(model: str, device: str) -> None:
     config = compose(["task=mnist", f"model={model}", f"local.batch_size={BATCH}"])
-    trainer = Trainer.for_run(config, Signature(classes=list("0123456789"), shape=SHAPE), device)
+    trainer = Trainer.for_run(
+        config.training, Signature(classes=list("0123456789"), shape=SHAPE), device
+    )
     random = np.random.default_rng(0)
     images = random.integers(256, size=(COHORT, ROWS, *SHAPE), dtype=np.uint8)
     labels = random.integers(10, size=(COHORT, ROWS))

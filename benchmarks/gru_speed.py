@@ -110,11 +110,11 @@ def main() -> None:
     config = compose(["task=ag_news", f"task.path={options.path or 'null'}"])
     count = options.steps * BATCH
     if options.path:
-        examples = load_data(config).train.take(np.arange(count))
+        examples = load_data(config.data).train.take(np.arange(count))
     else:
         examples = random_texts(count)
     signature = Signature(classes=list("1234"), shape=[VOCABULARY])
-    trainer = Trainer.for_run(config, signature, options.device)
+    trainer = Trainer.for_run(config.training, signature, options.device)
     start = trainer.layout.read()
 
     def ours(correction: Correction) -> Callable[[], object]:
@@ -131,7 +131,7 @@ def main() -> None:
         loops["its products alone"] = products_alone(examples)
     if options.bf16:
         halved = config.model_copy(update={"precision": "bf16"})
-        narrow = Trainer.for_run(halved, signature, options.device)
+        narrow = Trainer.for_run(halved.training, signature, options.device)
         loops["Undrift, bf16"] = lambda: narrow.train(start, examples, Turn(0, 1, 0), Correction())
     rates: dict[str, list[float]] = {name: [] for name in loops}
     # The loops take turns, so a change in the machine's load falls on all. The first is a warm-up.

@@ -33,7 +33,7 @@ def load(path: Path) -> tuple[float, float]:
 
     config = compose(["task=table", f"task.path={path}"])
     began = time.perf_counter()
-    load_data(config)
+    load_data(config.data)
     return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
 
 

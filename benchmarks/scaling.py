@@ -66,8 +66,8 @@ def crf() -> None:
 
 def step_cost(task: list[str], model: str) -> None:
     config = compose([*task, f"model={model}", "local.steps=100", "local.batch_size=32"])
-    data = load_data(config)
-    trainer = Trainer.for_run(config, data.signature, "cpu")
+    data = load_data(config.data)
+    trainer = Trainer.for_run(config.training, data.signature, "cpu")
     train = functools.partial(trainer.train, trainer.initial, data.train, Turn(0, 1, 0))
     corrections = [
         Correction(),

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Mapping
 from typing import cast
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
@@ -9,13 +10,18 @@ from flwr.client import Client
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
+from flwr.common import EvaluateIns, FitRes, ndarrays_to_parameters
+from flwr.compat.common import recorddict_compat as compat
 
 from client_app.member import Member
 from client_app.node import Node
-from conf.errors import BadInputError
+from conf.errors import BadInputError, UndriftError
+from strategies.base import queries
+from strategies.transport import keys
+from strategies.transport.limbs import to_limbs
 from strategies.transport.protocol import Close, Hello, Join, Refusal, code_digest, text_of
 from strategies.transport.state_store import StateLostError
-from strategies.transport.wire import unpack
+from strategies.transport.wire import from_parameters, unpack
 from task.export import Outcome
 
 _read_hello = functools.lru_cache(maxsize=1)(Hello.model_validate_json)
@@ -31,8 +37,11 @@ def plain_errors_mod(message: Message, context: Context, call_next: ClientAppCal
         return call_next(message, context)
     except StateLostError as error:
         code, reason = Refusal.STATE_LOST, str(error)
-    except BadInputError as error:
-        code, reason = Refusal.BAD_INPUT, str(error)
+    except UndriftError as error:
+        code, reason = (
+            Refusal.BAD_INPUT if isinstance(error, BadInputError) else Refusal.FAILED,
+            str(error),
+        )
         if "data" in context.node_config:
             logging.getLogger("flwr").error(error.with_notes())
     except OSError as error:
@@ -74,6 +83,33 @@ def masking_mod(message: Message, context: Context, call_next: ClientAppCallable
     return call_next(message, context)
 
 
+def query_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Answer the query for statistics, and turn the answer to a masked query into limbs."""
+    content, is_masked = message.content, message.metadata.message_type == MessageType.TRAIN
+    orders: Mapping[str, object] = content.config_records.get(
+        "fitins.config" if is_masked else "evaluateins.config", {}
+    )
+    question = orders.get(keys.QUERY)
+    if question is None or (question == queries.SCORES and not is_masked):
+        return call_next(message, context)
+    member = Member.of(Node.of(context), context.state)
+    if member.config.privacy.noise or is_masked != member.config.privacy.secure_aggregation:
+        raise BadInputError(f"the run's privacy settings forbid this answer to '{question!s}'")
+    given = (compat.recorddict_to_fitins if is_masked else compat.recorddict_to_evaluateins)(
+        content, True
+    )
+    if question == queries.STATISTICS:
+        result = queries.as_result(member.statistics(from_parameters(given.parameters)["centres"]))
+    else:
+        result = member.client().to_client().evaluate(EvaluateIns(given.parameters, given.config))
+    if not is_masked:
+        return Message(compat.evaluateres_to_recorddict(result), reply_to=message)
+    values = queries.flattened(queries.sections_of(result))
+    vector = to_limbs(values, float(given.config[keys.MASKING_RANGE]))
+    masked = FitRes(result.status, ndarrays_to_parameters([vector]), 1, {})
+    return Message(compat.fitres_to_recorddict(masked, False), reply_to=message)
+
+
 def _join(context: Context, content: RecordDict) -> None:
     """In a simulation, the invitation may come with the node's first instruction."""
     invitation = cast(ConfigRecord, content["Join"])
@@ -88,7 +124,9 @@ def _close(member: Member, content: RecordDict) -> None:
     member.store.prune(close.accepted, before=close.round + 1)
     if member.node.state:
         packed = content.array_records["weights"].to_numpy_ndarrays()[0]
-        member.keep_model(close.round, Outcome.from_sections(unpack(packed)))
+        member.keep_model(close.round, Outcome.from_sections(unpack(packed.tobytes())))
 
 
-app = ClientApp(client_fn=client_fn, mods=[plain_errors_mod, membership_mod, masking_mod])
+app = ClientApp(
+    client_fn=client_fn, mods=[plain_errors_mod, membership_mod, masking_mod, query_mod]
+)

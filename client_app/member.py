@@ -5,19 +5,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, cast
 
+import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 
 from client_app.node import Node
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
-from strategies.base.client import Client, Workbench
+from strategies.base.bench import Workbench
+from strategies.base.client import Client
 from strategies.base.lookup import find_strategy
 from strategies.base.strategy import Strategy
+from strategies.parts.sharing import groups_of
 from strategies.transport.protocol import Join, text_of
 from strategies.transport.state_store import StateStore
+from task.data import features
 from task.data.loading import load_data
 from task.data.shares import Shares
 from task.export import Outcome, export_model
+from task.files import Arrays
+from task.models.groups import Groups
 from task.training.trainer import Trainer
 
 
@@ -28,6 +34,7 @@ class _Prepared:
     settings: Settings
     shares: Shares
     trainer: Trainer
+    groups: Groups
 
 
 @dataclass(frozen=True)
@@ -57,17 +64,34 @@ class Member:
     def client(self) -> Client:
         run, data, is_own = self._run, self._run.shares.data, bool(self.node.data)
         examples, held_out = (data.train, data.held_out) if is_own else run.shares.of(self.part)
-        bench = Workbench(
+        bench = Workbench.of(
             self.node.client,
             self.config,
             run.strategy.sends,
             run.trainer,
+            run.groups,
             examples,
             self.store,
-            held_out,
-            is_silent=is_own and self.config.privacy.is_on,
         )
+        bench.held_out, bench.is_silent = held_out, is_own and self.config.privacy.is_on
         return run.strategy.client(bench, run.settings)
+
+    def statistics(self, centres: np.ndarray) -> Arrays:
+        """Return its label counts, and the moments of its columns around `centres`."""
+        data, agreed = self._run.shares.data, self._run.join.signature
+        raw, count = data.raw.splits["train"], self._run.trainer.objective.label_counts
+        places = {column.name: place for place, column in enumerate(data.raw.signature.columns)}
+        cells = [raw.take().inputs[:, [places[c.name] for c in agreed.columns]]] if places else []
+        cells.append(raw.labels if agreed.targets else np.zeros((len(raw), 0)))
+        moments = features.moments(np.hstack(cells), centres)
+        for place, column in enumerate(agreed.columns):
+            if column.categories is not None:  # whose codes mean nothing as numbers
+                moments[1:, place] = 0
+        return {
+            "moments": moments,
+            "train": count(data.train.labels),
+            "test": count(data.test.labels),
+        }
 
     def keep_model(self, last_round: int, outcome: Outcome) -> None:
         """Leave the site the global model, and its own predictor if it has one."""
@@ -81,6 +105,7 @@ class Member:
             self.config,
             run.join.signature,
             run.shares.data.tokenizer,
+            () if own else run.groups.kept.names,
         )
 
 
@@ -91,11 +116,13 @@ def _prepare(text: str, node: Node) -> _Prepared:
     config = node.with_own_paths(join.config)
     strategy, settings = find_strategy(config)
     try:
-        data = load_data(config, join.signature)
+        data = load_data(config.data, join.signature)
     except KeyError:  # a label or column that the run does not know
         data = None
     if data is None or data.fingerprint != join.fingerprint:
         raise BadInputError("its data differ from those that the run began with")
     device = node.device or config.device
-    trainer = Trainer.for_run(config, join.signature, device, join.class_counts)
-    return _Prepared(join, strategy, settings, Shares(config, data), trainer)
+    trainer = Trainer.for_run(config.training, join.signature, device, join.class_counts)
+    groups = groups_of(strategy.parameter_groups, config.local.own_buffers, trainer.layout)
+    shares = Shares(data, config.partition, config.clients or 1, config.seed)
+    return _Prepared(join, strategy, settings, shares, trainer, groups)

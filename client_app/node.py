@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 from flwr.app import Context
 
 from conf.errors import BadInputError
 from conf.schema import Config
 from strategies.transport.protocol import DataSummary, Introduction
-from task.data.examples import Examples
 from task.data.loading import Data, load_data
+from task.data.signature import Column
 from task.training.devices import pick_device
 
 
@@ -44,7 +43,7 @@ class Node:
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
         if self.data:
-            summary = _summarise(load_data(self.with_own_paths(config)), config.privacy.is_on)
+            summary = _summarise(load_data(self.with_own_paths(config).data))
         return Introduction(
             client=self.client, nodes=self.nodes, is_site=bool(self.state), data=summary
         )
@@ -63,28 +62,21 @@ class Node:
         return config.model_copy(update=changes)
 
 
-def _summarise(data: Data, is_private: bool) -> DataSummary:
-    """Under privacy, tell the names of labels, columns and categories, and only the row counts."""
-    signature = data.signature
-    if is_private:
-        blank = {"count": 1, "mean": 0.0, "sd": 0.0}
-        columns = {
-            key: [column.model_copy(update=blank) for column in getattr(signature, key)]
-            for key in ("columns", "targets")
-        }
-        signature = signature.model_copy(update=columns)
-    classes = 0 if is_private else len(signature.classes)
+def _summarise(data: Data) -> DataSummary:
+    """Tell the names of labels, columns and categories, and only the row counts."""
+    columns = {
+        key: [
+            Column(name=column.name, categories=column.categories, count=min(1, column.count))
+            for column in getattr(data.signature, key)
+        ]
+        for key in ("columns", "targets")
+    }
     return DataSummary(
-        signature=signature,
-        label_counts=_label_counts(data.train, classes),
-        test_label_counts=_label_counts(data.test, classes),
+        signature=data.signature.model_copy(update=columns),
+        rows=len(data.train),
+        test_rows=len(data.test),
         tokenizer=data.tokenizer,
         validation_rows=len(data.validation),
         fingerprint=data.fingerprint,
         source=data.source,
     )
-
-
-def _label_counts(examples: Examples, classes: int) -> list[int]:
-    counts = np.bincount(examples.labels, minlength=classes) if classes else [len(examples)]
-    return [int(count) for count in counts]

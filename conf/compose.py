@@ -20,6 +20,8 @@ from conf.validation import flatten, suggestion, validate
 CHOICES = (*GROUPS, "experiment")
 _DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx")
 _REPLACES = {"local.steps": "epochs", "local.epochs": "steps"}
+# In no YAML file, since a user's class may have a parameter of the same name, with its own default.
+_UNLISTED = ("model.head",)
 
 
 def compose(arguments: Sequence[str]) -> Config:
@@ -48,7 +50,7 @@ def applicable(job: Overrides) -> Overrides:
 
 
 def _applicable(job: Overrides, base: dict[str, Any]) -> Overrides:
-    known = {*CHOICES, *flatten(base)}
+    known = {*CHOICES, *_UNLISTED, *flatten(base)}
     applied = {key: value for key, value in job.items() if key in known or key[0] == "+"}
     if job.get("partition.column") and "partition.column" not in known and "task.ignore" in known:
         # A job with another partition must not gain the site as a feature.
@@ -114,7 +116,7 @@ def _hydra_compose(chosen: tuple[tuple[str, str], ...]) -> dict[str, Any]:
 
 
 def _refuse_unknown_keys(job: Overrides, bases: Sequence[dict[str, Any]]) -> None:
-    known = sorted({*CHOICES, *(key for base in bases for key in flatten(base))})
+    known = sorted({*CHOICES, *_UNLISTED, *(key for base in bases for key in flatten(base))})
     for key in job:
         if key in known or key[0] == "+":
             continue

@@ -78,3 +78,4 @@ precision: fp32
 
 out: null # null: a new folder under runs/
 resume: null
+compatibility: 2

@@ -1,11 +1,12 @@
 """The round loop that every engine runs. Flower's own loops cannot resume."""
 
 import contextlib
-import functools
+import copy
 import logging
 import math
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -14,11 +15,12 @@ from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.schema import Config
 from server_app.observers.observer import Observer, notify
 from server_app.observers.tracking import tracked
-from server_app.rounds import Record, evaluate, play_round
+from server_app.rounds import Record, evaluate, play_round, query
 from server_app.startup.setup import Setup, set_up_new, set_up_resumed
-from server_app.storage.checkpoint import CLOSING, Progress, load_checkpoint, save_checkpoint
+from server_app.storage.checkpoint import CLOSING, Checkpoint, Progress, load_checkpoint
 from server_app.storage.run_folder import RunFolder, Status, new_folder
 from strategies.base.lookup import find_strategy
+from task.data.loading import loading_once
 from task.export import Outcome, export_model
 
 log = logging.getLogger("undrift")
@@ -40,16 +42,21 @@ def run_federation(
     find_strategy(config)
     folder = RunFolder(config.out or new_folder(config.strategy["name"]))
     config = config.model_copy(update={"out": str(folder.path)})
-    with folder.locked(), contextlib.ExitStack() as tracking:
+    with loading_once(), folder.locked(), contextlib.ExitStack() as tracking:
         if config.resume:
             setup, progress = _resume(grid, config, folder)
         else:
             folder.refuse_if_taken()
             setup, progress = set_up_new(grid, config, nodes), Progress()
         progress.has_global_model = setup.strategy.has_global_model
-        progress.has_own_models = setup.strategy.has_own_models
+        progress.has_own_models = setup.strategy.coordinator.evaluation.has_own_models
+        objective = setup.trainer.objective
+        progress.headline, progress.lower_is_better = (
+            objective.headline,
+            ["loss", *objective.lower_is_better],
+        )
         try:
-            folder.begin(setup.run, progress.round)
+            folder.begin(setup.run, progress)
             _announce(setup, progress)
             observers = [*observers, *tracking.enter_context(tracked(setup.run, folder))]
             return _train(setup, folder, progress, observers, stopper)
@@ -76,6 +83,7 @@ def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Progr
     progress = checkpoint.progress if checkpoint else Progress()
     if config.rounds < progress.round:
         raise BadInputError(f"rounds={config.rounds}, but the run has done {progress.round}")
+    folder.check_log(progress)
     setup = set_up_resumed(grid, config, folder.read())
     if checkpoint:
         checkpoint.restore(setup.strategy)
@@ -90,29 +98,51 @@ def _train(
     stopper: Stopper | None,
 ) -> dict[str, Any]:
     config, strategy, clients = setup.run.config, setup.strategy, setup.run.roster.clients
-    save = functools.partial(save_checkpoint, folder.checkpoint, progress, strategy)
+
+    def save() -> None:
+        Checkpoint.of(progress, strategy).save(folder.checkpoint)
+
+    if strategy.asks("before") and not folder.checkpoint.exists():
+        progress.totals = progress.add_traffic(
+            query(strategy.before_rounds, strategy, setup.federation)
+        )
+        save()
     while not (reason := _reason_to_stop(setup, progress)) and progress.round < config.rounds:
         record = play_round(config, strategy, setup.federation, progress.round + 1, save)
         progress.advance(record)
         if _is_regular(setup, progress.round) and progress.is_scored(clients):
             progress.watch(config.early_stopping)
         record = {key: value for key, value in record.items() if key not in CLOSING}
-        folder.log_round(record)
+        folder.log_round(record, progress)
         save()  # this commits the round
         notify(observers, config, record)
         if stopper and (reason := stopper(record)):
             break
 
-    if not progress.is_closed(clients):
+    if strategy.asks("after"):
+        _finish_by_queries(setup, folder, progress)
+    elif not progress.is_closed(clients):
         progress.keep_scores(evaluate(strategy, setup.federation, progress.round, is_closing=True))
         save()
     outcome = Outcome.of(strategy.weights, strategy.predictor(), strategy.has_global_model)
     signature, tokenizer = setup.run.roster.signature, setup.run.tokenizer
-    export_model(folder.path, outcome, setup.trainer, config, signature, tokenizer)
+    unshared = strategy.coordinator.groups.kept.names
+    export_model(folder.path, outcome, setup.trainer, config, signature, tokenizer, unshared)
     absences = setup.federation.close(progress.round, strategy.versions, outcome)
     for client, why in sorted(absences.items()):
         log.warning("Client %d missed the final model (%s); resume to send it again", client, why)
     return folder.finish("completed", reason)
+
+
+def _finish_by_queries(setup: Setup, folder: RunFolder, progress: Progress) -> None:
+    """The checkpoint gets the final scores, and keeps the weights that rounds go on from."""
+    strategy, federation = setup.strategy, setup.federation
+    before = replace(copy.deepcopy(Checkpoint.of(progress, strategy)), progress=progress)
+    progress.closing_traffic = query(strategy.after_rounds, strategy, federation)
+    progress.keep_scores(evaluate(strategy, federation, progress.round, is_closing=True))
+    if strategy.has_global_model:
+        progress.scores["weights_sha256"] = strategy.weights.sha256()
+    before.save(folder.checkpoint)
 
 
 def _reason_to_stop(setup: Setup, progress: Progress) -> str | None:
@@ -127,7 +157,10 @@ def _reason_to_stop(setup: Setup, progress: Progress) -> str | None:
 def _is_regular(setup: Setup, server_round: int) -> bool:
     """The extra evaluation of a last round must not count, in case rounds are added later."""
     config = setup.run.config
-    is_rare = "personal" in config.early_stopping.metric and setup.strategy.has_own_models
+    is_rare = (
+        "personal" in config.early_stopping.metric
+        and setup.strategy.coordinator.evaluation.has_own_models
+    )
     return server_round % math.lcm(config.eval_every, config.personal.every if is_rare else 1) == 0
 
 

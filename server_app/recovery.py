@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conf.errors import RunFailedError
+from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
 from strategies.transport.state_store import StateLostError
 
@@ -28,14 +29,19 @@ def surviving_lost_state(
                     f"round {server_round}: {error}. Restore it and resume, or resume with "
                     "faults.lost_state=reset to keep the model and restart the algorithm's memory"
                 ) from None
-            # Clients' own models are in no sum that the others must agree with.
-            if strategy.client.is_personal and error.client in strategy.versions:
+            if _states_stand_alone(strategy) and error.client in strategy.versions:
                 log.warning("Round %d: %s. That client starts again", server_round, error)
                 del strategy.versions[error.client]
             elif marks and not strategy.versions:
                 raise
             else:
                 log.warning("Round %d: %s. Restarting the algorithm's memory", server_round, error)
-                strategy.forget()
+                strategy.coordinator.forget()
         marks = {"state_reset": True}
         before_retry()
+
+
+def _states_stand_alone(strategy: Strategy) -> bool:
+    """Whether clients hold only models of their own, and no term of a sum that the server keeps."""
+    has_own_models = strategy.client.is_personal or bool(strategy.coordinator.groups.kept.size())
+    return has_own_models and Role.VARIATE not in strategy.sends.values()

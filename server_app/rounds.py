@@ -5,23 +5,27 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes
-from flwr.server.client_manager import ClientManager, SimpleClientManager
+from flwr.common import FitIns, FitRes
+from flwr.server.client_manager import SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from conf.errors import RunFailedError
 from conf.schema import Config
+from server_app.nodes.asking import Asking, ask_for, in_batches
 from server_app.nodes.federation import Federation
 from server_app.nodes.secure_exchange import SecureExchange
 from server_app.nodes.trouble import draw_trouble
 from server_app.recovery import surviving_lost_state
+from strategies.base.queries import Ask
 from strategies.base.replies import NotFiniteError
 from strategies.base.strategy import Strategy
+from strategies.transport import keys
 from strategies.transport.wire import payload_bytes
+from task.files import Arrays
 from task.models.weights import Weights
 
 log = logging.getLogger("undrift")
@@ -44,56 +48,72 @@ def play_round(
     train = functools.partial(_train, config, strategy, federation, server_round)
     # Saved first, since clients will delete the versions that the old checkpoint names.
     record = surviving_lost_state(strategy, server_round, train, save)
-    if server_round % config.eval_every == 0 or server_round == config.rounds:
-        record |= evaluate(strategy, federation, server_round, server_round == config.rounds)
+    if strategy.asks("between"):
+        traffic = query(strategy.between_rounds, strategy, federation)
+        record |= {key: record[key] + count for key, count in traffic.items()}
+        record |= strategy.coordinator.notes()
+    is_last = server_round == config.rounds
+    if server_round % config.eval_every == 0 or is_last:
+        record |= evaluate(
+            strategy, federation, server_round, is_last and not strategy.asks("after")
+        )
     if not all(math.isfinite(value) for value in record.values() if isinstance(value, float)):
         raise _diverged(server_round, "the model's loss is not finite")
     return record | {"seconds": round(time.perf_counter() - started, 4)}
 
 
+def query(
+    hook: Callable[[Ask], None], strategy: Strategy, federation: Federation
+) -> dict[str, int]:
+    """Let one of the strategy's hooks query the clients, and return the traffic."""
+    asking = Asking(federation, strategy.plan.config.privacy.secure_aggregation)
+
+    def ask(question: str, shapes: Mapping[str, Any], /, **arguments: Any) -> Arrays:
+        def attempt() -> dict[str, Any]:
+            return {"sums": ask_for(strategy, federation, asking, question, shapes, arguments)}
+
+        return surviving_lost_state(strategy, strategy.round, attempt)["sums"]
+
+    hook(ask)
+    trainable, buffers, counters = strategy.weights
+    floats = (np.asarray(vector, np.float32) for vector in (trainable, buffers))
+    strategy.weights = Weights(next(floats), next(floats), counters)
+    if not np.isfinite(strategy.weights.trainable).all():
+        raise _diverged(strategy.round, "the weights are not finite after its queries")
+    return asking.traffic
+
+
 def evaluate(
     strategy: Strategy, federation: Federation, server_round: int, is_closing: bool
 ) -> Record:
-    strategy.is_closing = is_closing
+    strategy.coordinator.evaluation.is_closing = is_closing
     attempt = functools.partial(_evaluate, strategy, federation, server_round)
     return surviving_lost_state(strategy, server_round, attempt)
 
 
 def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> Record:
-    parameters = strategy.initialize_parameters(federation)
+    evaluation, parameters = (
+        strategy.coordinator.evaluation,
+        strategy.initialize_parameters(federation),
+    )
     _, central = strategy.evaluate(server_round, parameters) or (0, {})
-    asked, results, traffic = strategy.evaluators(server_round), [], 0
+    asked, asking, results = evaluation.evaluators(server_round), Asking(federation, False), []
     absences = {client: "not connected" for client in asked if str(client) not in federation.all()}
-    for group in _groups(strategy, federation, asked):
-        instructions = strategy.configure_evaluate(server_round, parameters, group)
-        answers, missing = federation.evaluate(instructions)
-        results += answers
-        absences |= missing
-        traffic += _bytes(instructions) + _bytes(answers)
+    for batch in in_batches(asked, strategy, federation):
+        group, present = SimpleClientManager(), federation.all()
+        group.clients = {name: present[name] for name in map(str, batch) if name in present}
+        results += asking.results(strategy.configure_evaluate(server_round, parameters, group))
     scores: Record = central | strategy.aggregate_evaluate(server_round, results, [])[1]
-    left_out = {**absences, **strategy.rejected}
+    left_out = {**absences, **asking.absences, **evaluation.rejected}
     for client, why in sorted(left_out.items()):
         log.warning("Round %d: the scores leave out client %d: %s", server_round, client, why)
     if left_out or (asked and strategy.plan.score is None):
         scores["evaluated"] = sorted({*strategy.plan.rows, *asked} - left_out.keys())
-    return scores | ({"eval_bytes": traffic} if asked else {})
-
-
-def _groups(
-    strategy: Strategy, federation: Federation, asked: list[int]
-) -> Iterator[ClientManager]:
-    """Ask simulated clients a cohort at a time, since each may be sent a model of its own."""
-    plan = strategy.plan
-    size = max(plan.cohort_size, plan.config.workers) if federation.is_simulated else len(asked)
-    for start in range(0, len(asked), size or 1):
-        group, present = SimpleClientManager(), federation.all()
-        names = map(str, asked[start : start + size])
-        group.clients = {name: present[name] for name in names if name in present}
-        yield group
+    return scores | ({"eval_bytes": sum(asking.traffic.values())} if asked else {})
 
 
 def _train(config: Config, strategy: Strategy, federation: Federation, server_round: int) -> Record:
-    faults, cohort = config.faults, strategy.cohort(server_round)
+    faults, cohort, coordinator = config.faults, strategy.cohort(server_round), strategy.coordinator
     trouble = draw_trouble(faults, config.seed, server_round, cohort)
     needed = min(len(cohort), max(faults.min_replies, strategy.plan.aggregator.fewest))
     federation.await_clients(cohort, needed, min(faults.timeout, faults.connect_timeout))
@@ -104,9 +124,9 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
     instructions.sort(key=lambda order: -strategy.plan.rows[int(order[0].cid)])
     for proxy, instruction in instructions:
         if int(proxy.cid) in trouble.slow:
-            instruction.config["work"] = faults.straggler_work
+            instruction.config[keys.WORK] = faults.straggler_work
     if config.privacy.secure_aggregation:
-        values = 1 + sum(section.size for section in strategy.expected().values())
+        values = coordinator.chain.describe(coordinator.expected())[keys.MASKED].size
         masked = SecureExchange(federation, values, trouble.lost)
         masked.run(server_round, instructions)
         results, absences = masked.results, masked.absences
@@ -117,8 +137,8 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
         traffic = {"bytes_up": _bytes(results), "bytes_down": _bytes(instructions)}
     _, metrics = strategy.aggregate_fit(server_round, results, [])
 
-    accepted = [reply.client for reply in strategy.accepted]
-    reasons = {**absences, **strategy.rejected, **trouble.lost}
+    accepted = [reply.client for reply in coordinator.accepted]
+    reasons = {**absences, **coordinator.rejected, **trouble.lost}
     dropped = {c: str(reasons.get(c, "not connected")) for c in sorted({*cohort} - {*accepted})}
     _stop_if_diverged(config, strategy, server_round)
     if len(accepted) < needed:
@@ -144,15 +164,16 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
 
 def _stop_if_diverged(config: Config, strategy: Strategy, server_round: int) -> None:
     """Judge by the majority, so that one broken client is dropped instead of ending the run."""
-    sound = len(strategy.accepted)
-    broken = sum(isinstance(error, NotFiniteError) for error in strategy.rejected.values())
+    accepted, rejected = strategy.coordinator.accepted, strategy.coordinator.rejected
+    sound = len(accepted)
+    broken = sum(isinstance(error, NotFiniteError) for error in rejected.values())
     if broken > sound:
         raise _diverged(server_round, f"{broken} of {broken + sound} replies are not finite")
     if not np.isfinite(strategy.weights.trainable).all():
         raise _diverged(server_round, "the weights are not finite")
     # Under attack, a wrecked model is the result.
     if sound and config.max_loss and config.attack.name == "none" and not config.privacy.noise:
-        loss = statistics.median_low(float(reply["loss"]) for reply in strategy.accepted)
+        loss = statistics.median_low(float(reply[keys.LOSS]) for reply in accepted)
         if loss > config.max_loss:
             over = f"the loss {loss:.3g} is over max_loss={config.max_loss:g}"
             raise _diverged(server_round, over)
@@ -172,5 +193,5 @@ def _diverged(server_round: int, sign: str) -> RunFailedError:
     )
 
 
-def _bytes(pairs: Iterable[tuple[ClientProxy, FitIns | FitRes | EvaluateIns | EvaluateRes]]) -> int:
+def _bytes(pairs: Iterable[tuple[ClientProxy, FitIns | FitRes]]) -> int:
     return sum(payload_bytes(message) for _, message in pairs)

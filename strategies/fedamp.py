@@ -7,13 +7,15 @@ The e_ij are scaled down to a sum of 1/2 at most. A client's first w_i is the la
 The w_i lie on the server's disk, and are read one at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
 from conf import schema
 from strategies.base.client import Instructions
+from strategies.base.plan import Plan
 from strategies.base.replies import Reply
 from strategies.base.strategy import Strategy
 from strategies.families.clustered import trained_floats
@@ -48,20 +50,32 @@ class FedAmp(Strategy):
     client = FedAmpClient
     has_global_model = False
     weighs_equally = True
+    refuses: ClassVar[Mapping[str, str]] = {
+        "server_opt": "its server takes no step along a mean update"
+    }
 
     class Settings(schema.Settings):
         attention: schema.Positive
         sigma: schema.Positive | None
         strength: schema.NonNegative
 
+    def __init__(self, plan: Plan, settings: Any) -> None:
+        super().__init__(plan, settings)
+        self._sent: dict[int, np.ndarray] = {}
+        """This round's mixes, each of which took a pass over every client's model."""
+
     def initial_state(self) -> State:
         return {"stored": {}}
 
     def download(self, server_round: int, client: int) -> Arrays:
-        return self.weights.with_floats(self._mix(client)).sections()
+        mix = self._mix(client)
+        if server_round == self.round:  # and not an evaluation, which is of the next
+            self._sent[client] = mix
+        return self.weights.with_floats(mix).sections()
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
-        models = [trained_floats(reply, self._mix(reply.client)) for reply in replies]
+        models = [trained_floats(reply, self._sent.pop(reply.client)) for reply in replies]
+        self._sent.clear()
         for reply, model in zip(replies, models, strict=True):
             store, key = self._store(reply.client), str(reply.client)
             store.prune(accepted=self.state["stored"].get(key, 0), before=self.round)

@@ -9,21 +9,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from strategies.base.client import Client, Instructions
-from strategies.base.replies import Reply
-from strategies.base.strategy import Strategy, weighted_mean
-from task.files import Arrays
-from task.models.weights import Weights
-from task.training.sgd import Correction
-from task.training.trainer import Trained
+from strategies.base.client import Client
+from strategies.base.replies import Reply, weighted_mean
+from strategies.base.strategy import Strategy
 
 
 class FedAvgClient(Client):
-    def correction(self, instructions: Instructions) -> Correction:
-        return Correction()
-
-    def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
-        return {"update": trained.update}
+    """Plain local training, which is what the base class does."""
 
 
 class FedAvg(Strategy):

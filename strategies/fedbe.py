@@ -17,12 +17,13 @@ from strategies.base.plan import Plan
 from strategies.base.replies import Reply
 from strategies.fedavg import FedAvg
 from task.models.weights import Weights
+from task.objectives.lookup import require
 from task.seeds import stream
 from task.training.schedule import step_count
 from task.training.sgd import Correction
 from task.training.stepping import EpochMeans
 from task.training.trainer import Turn
-from task.vectors import softmax, weighted_sum
+from task.vectors import weighted_sum
 
 
 class FedBe(FedAvg):
@@ -32,6 +33,14 @@ class FedBe(FedAvg):
         epochs: Annotated[int, Field(ge=0, le=10**6)]
         batch_size: schema.Count
         lr: schema.Positive
+
+        def without_effect(self) -> dict[str, str]:
+            unused = () if self.epochs else ("draws", "batch_size", "lr")
+            return {f"strategy.{key}": "with strategy.epochs=0" for key in unused}
+
+    @classmethod
+    def refuse(cls, config: schema.Config, settings: Any) -> None:
+        require(config.task, "soft_labels", "strategy=fedbe", "labels to distil from")
 
     def __init__(self, plan: Plan, settings: Any) -> None:
         super().__init__(plan, settings)
@@ -50,8 +59,7 @@ class FedBe(FedAvg):
         if average.buffers.size:
             average = average._replace(buffers=self.merge_buffers(replies).astype(np.float32))
         outputs = (trainer.predict(t, self._examples) for t in self._teachers(replies, average))
-        is_classes = self.plan.config.has_classes
-        targets = np.mean([softmax(out) if is_classes else out for out in outputs], axis=0)
+        targets = np.mean([*map(trainer.objective.soft_labels, outputs)], axis=0)
 
         changes = settings.model_dump(include={"epochs", "batch_size", "lr"})
         local = trainer.local.model_copy(

@@ -13,24 +13,30 @@ from strategies.base.client import Instructions
 from strategies.base.replies import Reply
 from strategies.families.clustered import Choosing, ChoosingClient
 from task.files import Arrays, State
+from task.models.groups import Group
 from task.models.weights import Weights
-from task.training.sgd import Correction
-from task.training.trainer import Trained
+from task.training.trainer import Trained, Trainer
+
+
+def _head(trainer: Trainer) -> Group:
+    return Group.named(trainer.layout, "head")
 
 
 class FedClustClient(ChoosingClient):
     def choose(self) -> int:
         if "centres" not in self.received:
             return 0
-        trainer, turn = self.bench.trainer, replace(self.turn, round=1, work=1.0)
-        update = trainer.train(trainer.initial, self.bench.examples, turn, Correction()).update
-        gaps = self.received["centres"] - update[trainer.layout.body :]
+        turn, self.turn = self.turn, replace(self.turn, round=1, work=1.0)
+        update, self.turn = self.train(self.bench.trainer.initial).update, turn
+        gaps = self.received["centres"] - _head(self.bench.trainer).take(update)
         return int(np.square(gaps).sum(1).argmin())
 
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
-        first = self.bench.trainer.layout.body if "is_warming_up" in self.received else 0
+        update = trained.update
+        if "is_warming_up" in self.received:
+            update = _head(self.bench.trainer).take(update)
         cluster = self.received.get("cluster", np.array(float(self.cluster)))
-        return {"update": trained.update[first:], "cluster": cluster}
+        return {"update": update, "cluster": cluster}
 
 
 class FedClust(Choosing):
@@ -47,7 +53,7 @@ class FedClust(Choosing):
         return self.plan.active if self._is_warming_up else super().cohort(server_round)
 
     def size(self, section: str) -> int:
-        return super().size(section) - self.plan.trainer.layout.body * self._is_warming_up
+        return _head(self.plan.trainer).size() if self._is_warming_up else super().size(section)
 
     def download(self, server_round: int, client: int) -> Arrays:
         sections = super().download(server_round, client)

@@ -17,8 +17,7 @@ import torch
 
 from conf import schema
 from strategies.base.client import Instructions
-from strategies.base.replies import Reply, Role
-from strategies.base.strategy import weighted_mean
+from strategies.base.replies import Reply, Role, weighted_mean
 from strategies.families.clustered import ChoosingClient, Clustered, Clusters, trained_floats
 from strategies.transport.wire import MalformedError
 from task.files import Arrays, State

@@ -8,8 +8,8 @@ n0 = n + d + 2. The paper has w = l = 1, with which a network learns nothing; ou
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -56,6 +56,9 @@ class FedHbNiwClient(FedAvgClient):
 class FedHbNiw(FedAvg):
     client = FedHbNiwClient
     needs_sgd = weighs_equally = True
+    refuses: ClassVar[Mapping[str, str]] = {
+        "server_opt": "its server takes no step along a mean update"
+    }
 
     class Settings(schema.Settings):
         keep: schema.Share

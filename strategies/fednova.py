@@ -13,8 +13,9 @@ import numpy as np
 
 from conf import schema
 from strategies.base.client import Client, Instructions
-from strategies.base.replies import Reply, Role
-from strategies.base.strategy import Strategy, mean_statistic, weighted_mean
+from strategies.base.replies import Reply, Role, mean_statistic, weighted_mean
+from strategies.base.strategy import Strategy
+from strategies.parts.figures import UPDATE_SCALE
 from strategies.transport.wire import MalformedError
 from task.files import Arrays
 from task.models.weights import Weights
@@ -34,13 +35,18 @@ class FedNovaClient(Client):
         return {
             "update": trained.update * (rule.rate / moved),
             "steps": np.array(trained.reach / rule.rate),
+            UPDATE_SCALE: np.array(moved / rule.rate),
         }
 
 
 class FedNova(Strategy):
     client = FedNovaClient
     needs_sgd = is_linear = True
-    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "steps": Role.STATISTIC}
+    sends: ClassVar[Mapping[str, Role]] = {
+        "update": Role.UPDATE,
+        "steps": Role.STATISTIC,
+        UPDATE_SCALE: Role.STATISTIC,
+    }
 
     class Settings(schema.Settings):
         mu: schema.NonNegative

@@ -16,14 +16,16 @@ import numpy as np
 from pydantic import Field
 
 from conf import schema
-from conf.errors import BadInputError
 from strategies.base.client import Instructions
 from strategies.base.replies import Reply, Role
-from strategies.families.clustered import Clustered, Clusters, trained_floats
+from strategies.families.clustered import Clustered, ClusterSettings, trained_floats
 from strategies.families.kmeans import kmeans
 from strategies.local import KeepingClient
+from strategies.parts.figures import UPDATE_SCALE
 from task.files import Arrays, State
+from task.models.groups import Group
 from task.models.weights import Weights
+from task.objectives.lookup import require
 from task.predictor import Predictor
 from task.seeds import stream
 from task.training.trainer import Trained
@@ -57,6 +59,7 @@ class FedPrismClient(KeepingClient):
         return {
             "update": trained.update * (1 - settings.gamma),
             "alpha": np.array(self.alpha * 1.0),
+            UPDATE_SCALE: np.array(1 / (1 - settings.gamma)),
         }
 
     def personalise(self, instructions: Instructions) -> Predictor:
@@ -71,10 +74,13 @@ class FedPrismClient(KeepingClient):
 class FedPrism(Clustered):
     client = FedPrismClient
     weighs_equally = True
-    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "alpha": Role.STATISTIC}
+    sends: ClassVar[Mapping[str, Role]] = {
+        "update": Role.UPDATE,
+        "alpha": Role.STATISTIC,
+        UPDATE_SCALE: Role.STATISTIC,
+    }
 
-    class Settings(schema.Settings):
-        clusters: Clusters
+    class Settings(ClusterSettings):
         top: schema.Count
         tau: schema.Positive
         alpha: Unit
@@ -83,12 +89,14 @@ class FedPrism(Clustered):
         routing: bool
         temperature: schema.Positive
 
+        def without_effect(self) -> dict[str, str]:
+            return {} if self.routing else {"strategy.temperature": "without strategy.routing"}
+
     @classmethod
     def refuse(cls, config: schema.Config, settings: Any) -> None:
-        if settings.routing and not config.has_classes:
-            raise BadInputError(
-                "a number has no confidence to route by; set strategy.routing=false"
-            )
+        if settings.routing:
+            advice = "; set strategy.routing=false"
+            require(config.task, "confidence", "strategy.routing", "a confidence", advice)
 
     def initial_state(self) -> State:
         return {"models": np.tile(self.weights.floats(), (self.settings.clusters, 1))}
@@ -109,7 +117,7 @@ class FedPrism(Clustered):
         return self.weights.with_floats(self._backbone(client, self.settings.alpha)).sections()
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
-        size, head = self.size("update"), slice(self.plan.trainer.layout.body, self.size("update"))
+        size, head = self.size("update"), Group.named(self.plan.trainer.layout, "head")
         sent = np.array([self.assignment(reply.client) for reply in replies])
         models = [trained_floats(r, self._backbone(r.client, float(r["alpha"]))) for r in replies]
         for cluster, masses in zip(self.state["models"], sent.T, strict=True):
@@ -118,7 +126,7 @@ class FedPrism(Clustered):
         for reply, model in zip(replies, models, strict=True):
             # Centred, since raw last layers all point the same way.
             self.state[f"prototype {reply.client}"] = _unit(
-                model[head] - self.weights.trainable[head]
+                head.take(model) - head.take(self.weights.trainable)
             )
         self._recluster()
         now = {str(reply.client): self.assignment(reply.client) for reply in replies}

@@ -13,13 +13,16 @@ from pydantic import Field
 from conf import schema
 from conf.errors import BadInputError
 from strategies.base.client import Instructions
-from strategies.base.replies import Reply
-from strategies.base.strategy import mean_statistic
+from strategies.base.replies import Reply, mean_statistic
 from strategies.fedavg import FedAvg, FedAvgClient
 from task.training.sgd import Correction
 
 FALLS_TO_RELAX = 5
-SCHEDULE_KEYS = ("schedule", "mu_start", "mu_step", "ramp_rounds")
+_UNUSED = {
+    "constant": ("mu_start", "mu_step", "ramp_rounds"),
+    "rising": ("mu_step",),
+    "adaptive": ("mu", "ramp_rounds"),
+}
 
 
 class FedProxClient(FedAvgClient):
@@ -37,6 +40,17 @@ class FedProx(FedAvg):
         mu_start: schema.NonNegative = 0.0
         mu_step: schema.Positive = 0.1
         ramp_rounds: Annotated[int, Field(ge=0)] = 0
+
+        def without_effect(self) -> dict[str, str]:
+            why = f"with strategy.schedule={self.schedule}"
+            return {f"strategy.{key}": why for key in _UNUSED[self.schedule]}
+
+        @classmethod
+        def comparable(cls, block: dict[str, Any]) -> dict[str, Any]:
+            unused = (
+                ("schedule", *_UNUSED["constant"]) if block.get("schedule") == "constant" else ()
+            )
+            return {key: value for key, value in block.items() if key not in unused}
 
     @classmethod
     def refuse(cls, config: schema.Config, settings: Any) -> None:

@@ -15,8 +15,7 @@ import numpy as np
 from conf.errors import BadInputError
 from strategies.base.client import Instructions
 from strategies.base.plan import Plan
-from strategies.base.replies import Reply
-from strategies.base.strategy import weighted_mean
+from strategies.base.replies import Reply, weighted_mean
 from strategies.families.projectors import SubspaceSettings
 from strategies.families.subspace import Subspace, SubspaceClient
 from task.files import Arrays

@@ -12,5 +12,8 @@ class Ifca(Choosing):
 
     def initial_state(self) -> State:
         draws = (self.plan.trainer.build(None, k) for k in range(1, self.settings.clusters))
-        models = [self.weights, *(Layout(model).read() for model in draws)]
+        models = [
+            self.weights,
+            *(Layout(model, self.plan.trainer.layout.anatomy).read() for model in draws),
+        ]
         return {"models": np.stack([model.floats() for model in models])}

@@ -48,7 +48,10 @@ class Local(Strategy):
     client = LocalClient
     has_global_model = False
     sends: ClassVar[Mapping[str, Role]] = {}
-    refuses: ClassVar[Mapping[str, str]] = {"codec": "nothing is sent"}
+    refuses: ClassVar[Mapping[str, str]] = {
+        "codec": "nothing is sent",
+        "server_opt": "its server takes no step along a mean update",
+    }
 
     def download(self, server_round: int, client: int) -> Arrays:
         return {}

@@ -36,7 +36,7 @@ class ScaffoldClient(Client):
     def variate_change(self, start: Weights, trained: Trained, server: np.ndarray) -> np.ndarray:
         if self.settings.option == 2:
             return trained.update / -trained.reach - server
-        gradient = self.bench.trainer.gradient(start, self.bench.examples, self.turn)
+        gradient = self.full_gradient(start)
         return gradient - self.state.get("variate", 0)
 
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:

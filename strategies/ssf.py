@@ -15,8 +15,7 @@ import numpy as np
 from flwr.common import Scalar
 
 from strategies.base.client import Instructions
-from strategies.base.replies import Reply, Role
-from strategies.base.strategy import weighted_mean
+from strategies.base.replies import Reply, Role, weighted_mean
 from strategies.families.subspace import Subspace, SubspaceClient
 from strategies.scaffold import Scaffold, variate_step
 from task.files import Arrays, State

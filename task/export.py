@@ -1,11 +1,15 @@
 """A trained model with all that is needed to use it offline."""
 
+import hashlib
 import json
+import logging
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import nn
 
@@ -13,13 +17,22 @@ from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import validate
 from task.data.signature import Signature
-from task.files import Arrays, load_state, save_state, write_atomically, write_json
+from task.files import (
+    Arrays,
+    DamagedError,
+    checksum,
+    load_state,
+    save_state,
+    write_atomically,
+    write_json,
+)
 from task.models import build_model
 from task.models.weights import Weights
+from task.objectives.lookup import objective_for
 from task.predictor import Predictor
 from task.training.trainer import Trainer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TOKENIZER = "tokenizer.json"
 PREDICTOR = "predictor.safetensors"
 _MODEL = "model."
@@ -36,7 +49,7 @@ class Outcome:
 
     @classmethod
     def of(cls, weights: Weights, predictor: Predictor, has_model: bool = True) -> Self:
-        is_plain = len(predictor.models) == 1 and predictor.models[0] is weights
+        is_plain = predictor.is_only(weights)
         return cls(weights if has_model else None, None if is_plain else predictor)
 
     def sections(self) -> Arrays:
@@ -60,6 +73,16 @@ class Exported:
     """What predicts, if that is not `model` as it stands."""
     has_model: bool
     """False where the strategy has no global model, so that `model` is only the initial one."""
+    unshared: list[str]
+    """Tensors that clients kept, which have their initial values in `model`."""
+
+    def warn_if_incomplete(self) -> None:
+        if self.unshared:
+            logging.getLogger("undrift").warning(
+                "The clients kept %s, so the global model has only initial values there. "
+                "Predict with --client, or adapt it with `undrift personalize`",
+                ", ".join(self.unshared[:3]) + ", ..." * (len(self.unshared) > 3),
+            )
 
 
 def export_model(
@@ -69,6 +92,7 @@ def export_model(
     config: Config,
     signature: Signature,
     tokenizer: str | None,
+    unshared: Collection[str] = (),
 ) -> None:
     if tokenizer:
         write_atomically(folder / TOKENIZER, tokenizer)
@@ -78,17 +102,43 @@ def export_model(
         "signature": signature.model_dump(),
         "architecture": getattr(trainer.model, "architecture", None),
         "has_model": outcome.weights is not None,
+        "unshared": sorted(unshared),
     }
     if outcome.predictor:
         save_state(folder / PREDICTOR, outcome.predictor.sections())
     else:
         (folder / PREDICTOR).unlink(missing_ok=True)
-    write_json(folder / "model.json", description)
     if outcome.weights:
         trainer.layout.write(outcome.weights)
         # Copies, because safetensors refuses tied weights that share memory.
         tensors = {n: t.cpu().contiguous().clone() for n, t in trainer.model.state_dict().items()}
-        write_atomically(folder / "model.safetensors", safetensors.torch.save(tensors))
+        # The checksum is in the file itself, so that no kill can leave the two apart.
+        content = safetensors.torch.save(tensors, {"checksum": _checksum(tensors)})
+        write_atomically(folder / "model.safetensors", content)
+    write_json(folder / "model.json", description)
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    return checksum({n: t.reshape(-1).view(torch.uint8).numpy() for n, t in tensors.items()})
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """Read a state dict, and test its checksum if it has one."""
+    tensors = safetensors.torch.load_file(path)
+    with safetensors.safe_open(path, framework="pt") as file:
+        written = (file.metadata() or {}).get("checksum")
+    if written not in (None, _checksum(tensors)):
+        raise DamagedError(f"{path} is damaged: its checksum does not match")
+    return tensors
+
+
+def read_tokenizer(folder: Path, signature: Signature) -> str | None:
+    if not signature.encoding:
+        return None
+    content = (folder / TOKENIZER).read_bytes()
+    if hashlib.sha256(content).hexdigest() != signature.encoding:
+        raise DamagedError(f"{folder / TOKENIZER} is damaged: it is not the run's tokenizer")
+    return content.decode()
 
 
 def import_model(folder: Path) -> Exported:
@@ -102,21 +152,25 @@ def import_model(folder: Path) -> Exported:
             Signature(**description["signature"]),
         )
         has_model = description.get("has_model", True)
-        model = build_model(config, signature, description["architecture"] if has_model else None)
+        outputs = objective_for(config.task, signature).outputs
+        architecture = description["architecture"] if has_model else None
+        model = build_model(config.training, signature, outputs, architecture)
         if has_model:
-            model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
-        tokenizer = (folder / TOKENIZER).read_text("utf-8") if signature.encoding else None
+            model.load_state_dict(read_tensors(folder / "model.safetensors"))
+        tokenizer = read_tokenizer(folder, signature)
         is_mixed = (folder / PREDICTOR).exists()
         predictor = Predictor.from_sections(load_state(folder / PREDICTOR)) if is_mixed else None
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise unreadable(folder, error) from None
-    return Exported(model, config, signature, tokenizer, predictor, has_model)
+    return Exported(
+        model, config, signature, tokenizer, predictor, has_model, description.get("unshared", [])
+    )
 
 
 def check_format(folder: Path, version: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise BadInputError(
-            f"{folder} has format {version}, but this Undrift reads {FORMAT_VERSION}"
+            f"{folder} has format {version}, but this Undrift reads 1 to {FORMAT_VERSION}"
         )
 
 

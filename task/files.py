@@ -1,6 +1,7 @@
 """Files that are either whole or absent, whenever the process or the machine stops."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +10,19 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+import xxhash
+
+from conf.errors import BadInputError, RunFailedError
 
 Arrays = dict[str, np.ndarray]
 State = dict[str, Any]
 """Named arrays, and values that JSON can hold."""
 
 _PARTIAL = ".partial"
+
+
+class DamagedError(BadInputError):
+    """A stored file is not as it was written."""
 
 
 def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> None:
@@ -47,6 +55,27 @@ def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
+def as_json(value: Any) -> Any:
+    """Return figures of NumPy or PyTorch as plain ones, with None for what is not finite."""
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [*map(as_json, value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def checksum(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
+    """This finds damage, and is no defence against someone who can write the file."""
+    digest = xxhash.xxh3_128(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ravel(array).view(np.uint8).data)
+    return digest.hexdigest()
+
+
 def save_state(path: Path, state: Mapping[str, Any]) -> None:
     """Store arrays as safetensors, with the other values as JSON in its header."""
     # safetensors writes an array's memory as it lies, whatever its strides.
@@ -55,12 +84,32 @@ def save_state(path: Path, state: Mapping[str, Any]) -> None:
         for name, value in state.items()
         if isinstance(value, np.ndarray | np.generic)
     }
-    values = {name: value for name, value in state.items() if name not in arrays}
-    write_atomically(path, safetensors.numpy.save(arrays, {"values": json.dumps(values)}))
+    values = json.dumps({k: v for k, v in state.items() if k not in arrays}, default=_scalar)
+    # One entry, since safetensors writes several in any order.
+    header = {"checked": f"{checksum(arrays, values)} {values}"}
+    write_atomically(path, safetensors.numpy.save(arrays, header))
 
 
 def load_state(path: Path) -> State:
-    with safetensors.safe_open(path, framework="numpy") as file:
-        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        values: State = json.loads(file.metadata()["values"])
-    return arrays | values
+    """Raises `DamagedError` for a file that is not as it was written."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            header = file.metadata()
+        if "values" in header:  # format 1, which has no checksum
+            return arrays | json.loads(header["values"])
+        written, _, values = header["checked"].partition(" ")
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DamagedError(f"{path} is damaged: {error}") from None
+    if written != checksum(arrays, values):
+        raise DamagedError(f"{path} is damaged: its checksum does not match")
+    return arrays | json.loads(values)
+
+
+def _scalar(value: object) -> object:
+    if not isinstance(value, np.generic):
+        raise RunFailedError(
+            f"self.state cannot store a {type(value).__name__} there; it holds NumPy arrays and "
+            "Weights, each under a key of its own, and values that JSON can hold"
+        )
+    return value.item()

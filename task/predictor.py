@@ -10,7 +10,6 @@ import torch
 from task.data.examples import Examples
 from task.files import Arrays
 from task.models.weights import Weights
-from task.objectives.scoring import Classification
 from task.training.trainer import Trainer
 
 
@@ -34,11 +33,9 @@ class Predictor:
             gate = trainer.with_classes(len(each)).predict(self.gate, examples)
             shares = torch.from_numpy(gate).softmax(1).T
         elif self.temperature is not None:
-            confidence = (each[0] / self.temperature).softmax(1).amax(1)
+            confidence = trainer.objective.confidence(each[0], self.temperature)
             shares = torch.stack([confidence, 1 - confidence])
-        if isinstance(trainer.scoring, Classification):
-            return (each.log_softmax(2) + shares.log()[..., None]).logsumexp(0).numpy()
-        return (each * shares[..., None]).sum(0).numpy()
+        return trainer.objective.mix(each, shares).numpy()
 
     def sections(self) -> Arrays:
         named = {str(n): model for n, model in enumerate(self.models)}
@@ -56,6 +53,9 @@ class Predictor:
             Weights.from_sections(sections, "gate.") if "gate.trainable" in sections else None,
             float(sections["temperature"]) if "temperature" in sections else None,
         )
+
+    def is_only(self, weights: Weights) -> bool:
+        return len(self.models) == 1 and self.models[0] is weights
 
     def is_finite(self) -> bool:
         return all(np.isfinite(array).all() for array in self.sections().values())

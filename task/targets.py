@@ -4,12 +4,12 @@ import functools
 import hashlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from conf.errors import BadInputError
-from conf.schema import Config, Custom
+from conf.schema import Custom
 
 OUR_PACKAGES = ("client_app", "conf", "server_app", "strategies", "task", "undrift")
 
@@ -22,21 +22,31 @@ def find_target(target: str) -> Any:
         raise BadInputError(f"cannot import {target}: {error}") from None
 
 
-def call_target(function: Callable[..., Any], block: Custom, offered: Mapping[str, Any]) -> Any:
-    """Pass the block's own settings, and those `offered` that the function has parameters for."""
+def call_target(
+    function: Callable[..., Any],
+    block: Custom,
+    offered: Mapping[str, Any],
+    ours: Collection[str] = (),
+) -> Any:
+    """Pass the block's settings but for `ours`, and those `offered` that it has parameters for."""
+    given = {key: value for key, value in (block.model_extra or {}).items() if key not in ours}
     try:
         wanted = inspect.signature(function).parameters
         arguments = {name: value for name, value in offered.items() if name in wanted}
-        return function(**arguments | (block.model_extra or {}))
+        return function(**arguments | given)
     except Exception as error:  # a user's code may raise anything
         raise BadInputError(f"{block.target_} failed: {error!r}") from None
 
 
-def own_digest(config: Config) -> str:
-    """Identify the source files of a user's own strategy, aggregator and model."""
-    blocks, sources = config.model_dump(include={"strategy", "aggregator", "model"}), []
-    for target in (block["_target_"] for block in blocks.values() if "_target_" in block):
-        module = inspect.getmodule(find_target(str(target)))
+def is_ours(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in OUR_PACKAGES
+
+
+def own_digest(targets: Iterable[str]) -> str:
+    """Identify the source files of those `targets` that are a user's own."""
+    sources = []
+    for target in targets:
+        module = inspect.getmodule(find_target(target))
         path = getattr(module, "__file__", None)
         if module and path and module.__name__.partition(".")[0] not in OUR_PACKAGES:
             sources.append(Path(path).read_bytes())

@@ -3,7 +3,6 @@
 import json
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -17,12 +16,15 @@ from conf.compose import compose
 from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.startup.resuming import config_for
-from strategies.base.client import Workbench
+from strategies.base.bench import Workbench
+from strategies.base.client_runtime import open_message
 from strategies.base.lookup import find_aggregator, find_strategy
 from strategies.base.plan import Plan
+from strategies.base.state import parted
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
 from task.data.loading import load_data
+from task.objectives.base import Objective
 from task.training.trainer import Trainer
 from undrift.engines.local import LocalGrid, simulated_nodes
 
@@ -34,7 +36,7 @@ def half_squared_error(output, target):
 
 
 def with_loss(loss):
-    return SimpleNamespace(loss=loss)
+    return type("Given", (Objective,), {"loss": staticmethod(loss)})()
 
 
 def quadratic(curvature, optimum, rows=1):
@@ -100,7 +102,10 @@ class Toy:
         self.strategy = kind(plan, own)
 
         def make_client(n):
-            bench = Workbench(n, config, kind.sends, self.trainer, clients[n], self.store(n))
+            groups = self.strategy.coordinator.groups
+            bench = Workbench.of(
+                n, config, kind.sends, self.trainer, groups, clients[n], self.store(n)
+            )
             return kind.client(bench, own)
 
         self.make_client = make_client
@@ -123,16 +128,19 @@ class Toy:
         return self.strategy.weights.trainable
 
     def state(self, client):
-        return self.store(client).load(self.strategy.versions.get(client, 0))
+        return parted(self.store(client).load(self.strategy.versions.get(client, 0)))[0]
 
     def variate(self, client):
         return self.state(client).get("variate", np.zeros_like(self.strategy.weights.trainable))
 
     def predictor(self, client):
-        message = self.strategy.evaluation(self.round, client, self.server.parameters)
+        self.strategy.coordinator.evaluation.is_closing = True
+        message = self.strategy.coordinator.evaluation.query(
+            self.round, client, self.server.parameters
+        )
         user = self.make_client(client)
         return user.personalise(
-            user.open(parameters_to_ndarrays(message.parameters), message.config)
+            open_message(user, parameters_to_ndarrays(message.parameters), message.config)
         )
 
 
@@ -183,4 +191,4 @@ def rounds_logged(folder):
 
 
 def data_for(*settings):
-    return load_data(compose([str(setting) for setting in settings]))
+    return load_data(compose([str(setting) for setting in settings]).data)

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import undrift
 from strategies.scaffold import Scaffold, ScaffoldClient
@@ -89,3 +90,77 @@ class KillsItsUnits(undrift.FedAvg):
         step = super().aggregate(replies)
         step[: self.plan.trainer.layout.body] = -1e9
         return step
+
+
+class ClassMeansClient(undrift.Client):
+    def answer(self, question, arguments):
+        one_hot = torch.eye(len(self.label_counts), dtype=torch.float64)
+        batches = self.batches(self.global_weights)
+        sums = sum(one_hot[batch.labels].T @ batch.features.double() for batch in batches)
+        return {"sums": sums * arguments["factor"], "rows": self.label_counts}
+
+
+class ClassMeans(undrift.FedAvg):
+    """Makes a linear model the classifier by nearest class mean."""
+
+    client = ClassMeansClient
+
+    def solve(self, ask):
+        total = ask("means", {"sums": (10, 64), "rows": 10}, factor=1e6)
+        means = total["sums"] / total["rows"][:, None] / 1e6
+        weights = np.concatenate([means.ravel(), -0.5 * (means**2).sum(1)])
+        self.weights = self.weights._replace(trainable=weights)
+
+
+class MeansBefore(ClassMeans):
+    def before_rounds(self, ask):
+        self.solve(ask)
+
+
+class MeansBetween(ClassMeans):
+    def between_rounds(self, ask):
+        self.notes["rows"] = ask("means", {"sums": (10, 64), "rows": 10}, factor=1)["rows"].sum()
+
+
+class MeansAfter(ClassMeans):
+    def after_rounds(self, ask):
+        self.solve(ask)
+
+
+class FedExp(undrift.FedAvg):
+    is_linear = True
+
+    def aggregate(self, replies):
+        mean = super().aggregate(replies)
+        squares = sum(r.cohort_share * np.square(r["update"]).sum() for r in replies)
+        return max(1, squares / (2 * np.square(mean).sum() + 1e-12)) * mean
+
+
+class KeptNorms(undrift.FedAvg):
+    parameter_groups = {"norm": "kept", "7.b*": "frozen"}  # noqa: RUF012
+
+
+class CarelessClient(undrift.Client):
+    """Takes names that the runtime uses too, empties its state, and reports in other types."""
+
+    def starting_weights(self, instructions):
+        assert (instructions["state"], instructions["work"]) == ("mine", 7)
+        return super().starting_weights(instructions)
+
+    def report(self, start, trained, instructions):
+        self.state = {}
+        return {"update": trained.update.astype(float), "loss": 123}
+
+
+class Careless(undrift.FedAvg):
+    client = CarelessClient
+    sends = {"update": undrift.Role.UPDATE, "loss": undrift.Role.STATISTIC}  # noqa: RUF012
+
+    def instructions(self, server_round):
+        return {"state": "mine", "work": np.int64(7)}
+
+    def aggregate(self, replies):
+        self.state["nested"] = {"value": np.float32(1)}
+        self.notes |= {"theirs": np.float32(replies[0]["loss"]), "list": np.arange(2)}
+        self.notes |= {"round": -1, "test_accuracy": 2, "undefined": np.nan}
+        return super().aggregate(replies)

@@ -174,7 +174,7 @@ def test_buffers_follow_the_rule_and_a_poisoned_variate_is_caught_alone(name, ex
     replies = [
         Reply(
             n,
-            {k: np.float32([v[n]]) for k, v in columns.items()} | {"loss": np.array(1.0)},
+            {k: np.float32([v[n]]) for k, v in columns.items()} | {"undrift.loss": np.array(1.0)},
             0.2,
             0.1,
         )

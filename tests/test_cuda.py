@@ -69,8 +69,8 @@ def test_more_steps_bring_no_more_waits_for_the_gpu(model, pictures, news, token
     if model == "gru":
         task = f"task=ag_news task.path={news} task.tokenizer={tokenizer}"
     config = compose([*task.split(), f"model={model}", "local.clip=1", "local.momentum=0.5"])
-    data = load_data(config)
-    trainer = Trainer.for_run(config, data.signature, "cuda")
+    data = load_data(config.data)
+    trainer = Trainer.for_run(config.training, data.signature, "cuda")
 
     def waits(steps):
         local = config.local.model_copy(update={"steps": steps})

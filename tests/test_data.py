@@ -36,7 +36,7 @@ def test_numbers_sort_as_numbers():
 
 
 def test_digits_are_scaled_and_a_fifth_is_held_out():
-    data = load_data(compose(["task.validation=0"]))
+    data = load_data(compose(["task.validation=0"]).data)
     assert (len(data.train), len(data.validation), len(data.test)) == (1438, 0, 359)
     assert (data.train.take().inputs.min(), data.train.take().inputs.max()) == (0, 1)
 

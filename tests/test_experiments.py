@@ -187,7 +187,9 @@ def test_a_sweep_never_makes_the_site_a_feature():
 
 
 def test_a_job_that_is_refused_before_round_one_is_in_the_report(cli):
-    status, printed = cli("run", "-m", *SMALL, "strategy=fedavg,ifca", "out=m")
+    status, printed = cli(
+        "run", "-m", *SMALL, "strategy=fedavg,ifca", "strategy.clusters=5", "out=m"
+    )
     assert (status, "ifca failed: strategy.clusters=5" in printed.partition("Left out")[2]) == (
         2,
         True,

@@ -11,8 +11,7 @@ import yaml
 from helpers import REPOSITORY, metrics_of, run_on, summary_of
 
 from conf.compose import compose
-from undrift.engines import flower_tools
-from undrift.engines.flower import federation_config, private_environment
+from undrift.engines.flower import federation_config, private_environment, simulation_link
 from undrift.engines.processes import supervised
 from undrift.engines.submission import scratch_folder
 
@@ -23,11 +22,9 @@ SETTINGS = "strategy=scaffold model=mlp fraction=0.5 local.momentum=0.5 partitio
 def flwr_run():
     """Run the checkout's app on a SuperLink that, like a user's, installs dependencies."""
     with scratch_folder() as name:
-        scratch, port = Path(name), flower_tools.free_port()
-        env, log = private_environment(scratch) | {"UV_OFFLINE": "1"}, scratch / "log"
+        scratch = Path(name)
+        env = private_environment(scratch) | {"UV_OFFLINE": "1"}
         del env["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
-        connection = {"address": f"127.0.0.1:{port}", "insecure": True}
-        flower_tools.write_connection(scratch / "flwr", connection)
 
         def run(overrides, *options, app=REPOSITORY):
             command = ["flwr", "run", ".", "--stream", "-c", f'overrides="{overrides}"', *options]
@@ -36,9 +33,7 @@ def flwr_run():
             )
             return done.stdout + done.stderr
 
-        command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
-        with supervised(command, log, env) as superlink:
-            flower_tools.await_superlink(port, superlink, log)
+        with simulation_link(scratch, env):
             yield run
 
 

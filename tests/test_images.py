@@ -165,6 +165,6 @@ def test_augmentation_shifts_and_mirrors_each_image_by_the_stream():
 )
 def test_models_have_their_usual_sizes(settings, shape, classes, weights):
     signature = Signature(classes=[*map(str, range(classes))], shape=shape)
-    model = build_model(compose(settings.split()), signature)
+    model = build_model(compose(settings.split()).training, signature, classes)
     assert sum(weight.numel() for weight in model.parameters()) == weights
     assert model(torch.zeros(2, *shape)).shape == (2, classes)

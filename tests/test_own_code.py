@@ -42,7 +42,7 @@ def test_running_statistics_are_averaged_unless_clients_keep_their_own():
 
     run_on(f"{TWO_SITES} rounds=2 local.own_buffers=true out=own")
     for client in range(2):
-        kept = StateStore(Path(f"own/clients/{client}")).load(2)["own buffers"]
+        kept = StateStore(Path(f"own/clients/{client}")).load(2)["undrift.kept.buffers"]
         np.testing.assert_allclose(kept[:2], 0.75 * means[client], rtol=1e-5)
 
 
@@ -57,8 +57,8 @@ def test_every_strategy_trains_a_batchnorm_resnet(pictures, strategy):
         assert load_file("r/clients/0/predictor.safetensors")["0.counters"].dtype == torch.int64
         return
     counters = [t for name, t in load_file("r/model.safetensors").items() if "num_batches" in name]
-    steps = 20 if strategy == "pfedme" else 4
-    assert {(t.dtype, t.shape, t.item()) for t in counters} == {(torch.int64, (), steps)}
+
+    assert {(t.dtype, t.shape, t.item()) for t in counters} == {(torch.int64, (), 4)}
 
 
 def test_a_last_batch_of_one_example_does_not_break_batchnorm():
@@ -87,7 +87,7 @@ def test_a_transformer_sends_only_what_it_trains_and_predicts_offline(
         f"model.train={train} model.lora_rank=2 local.optimizer=adamw local.lr=0.01 "
         "partition=iid clients=2 rounds=3 out=r"
     )
-    assert 4 * floats < metrics_of("r")[0]["bytes_up"] / 2 < 4 * floats + 300
+    assert 4 * floats < metrics_of("r")[0]["bytes_up"] / 2 < 4 * floats + 400
     assert metrics_of("r")[-1]["train_loss"] < metrics_of("r")[0]["train_loss"]
     name = "embeddings.word_embeddings.weight"
     trained = load_file("r/model.safetensors")[f"network.distilbert.{name}"]

@@ -17,8 +17,8 @@ from conf.groups import choices
 from strategies.base.lookup import find_strategy
 from strategies.base.replies import Reply, Role
 from strategies.parts.attacks import forge
-from strategies.parts.codecs import Quantize, RandK, TopK
-from strategies.parts.uplink import Uplink
+from strategies.parts.chain import Round
+from strategies.parts.codecs import Compression, Quantize, RandK, TopK
 from strategies.transport.wire import MalformedError
 from undrift.engines.local import LocalGrid
 
@@ -81,8 +81,11 @@ def test_keeping_every_coordinate_is_no_codec(name):
 
 def test_error_feedback_sends_later_what_was_dropped():
     config, state = compose(["codec=topk", "codec.ratio=0.5"]), {}
-    uplink = Uplink(config, {"update": Role.UPDATE}, 1, 0)
-    sent = [uplink.send({"update": np.float32([3, 2])}, state)[1]["update"] for _ in range(3)]
+    part = Compression(config.codec, {"update": Role.UPDATE}, 0)
+    sent = [
+        part.encode({"update": np.float32([3, 2])}, Round(1, None), 0, state)[1]["update"]
+        for _ in range(3)
+    ]
     assert np.array_equal(sent, [[3, 0], [0, 4], [6, 0]])
 
 
@@ -106,10 +109,12 @@ def test_the_means_working_memory_does_not_grow_with_the_cohort(codec):
         model = nn.Sequential(nn.Linear(3, 20_000), nn.Linear(20_000, 1))
         toy = Toy(f"codec={codec} local.lr=1e-5", [regression(n, 2) for n in range(clients)], model)
         orders = toy.strategy.configure_fit(1, toy.server.parameters, toy.server.client_manager())
-        results = [(proxy, proxy.fit(order, None, 1)) for proxy, order in orders]
         tracemalloc.start()
+        results = [(proxy, proxy.fit(order, None, 1)) for proxy, order in orders]
+        replies = tracemalloc.get_traced_memory()[0]
+        tracemalloc.reset_peak()
         toy.strategy.aggregate_fit(1, results, [])
-        used = tracemalloc.get_traced_memory()[1]
+        used = tracemalloc.get_traced_memory()[1] - replies
         tracemalloc.stop()
         return used
 

@@ -33,7 +33,7 @@ def accuracy(cli, examples, *arguments):
 
 def shares_of(settings):
     config = compose(settings.split())
-    return Shares(config, load_data(config))
+    return Shares(load_data(config.data), config.partition, config.clients, config.seed)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_sites_keep_their_predictors_and_predict_with_them(cli):
     )
     assert not Path("r/clients").exists()
     for n in range(2):
-        test = load_data(compose([f"task.path={n}.csv"])).test
+        test = load_data(compose([f"task.path={n}.csv"]).data).test
         test = test.__class__(test.take().inputs, 2 * test.labels + n)
         [folder] = Path(f"s{n}").glob("*/model")
         assert accuracy(cli, test, folder) == summary["personal_by_client"][str(n)]
@@ -164,7 +164,7 @@ def test_a_site_is_left_the_runs_own_global_model(strategy):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ("strategy=fedprism clients=3", "only 3 clients"),
+        ("strategy=fedprism strategy.clusters=5 clients=3", "only 3 clients"),
         ("strategy=fedbe task.validation=0", "unlabelled examples"),
         ("strategy=fedbe strategy.server_data=missing.csv", "cannot read"),
         ("strategy=fedbabu", "model=mlp"),

@@ -22,8 +22,9 @@ from strategies.base.replies import Reply
 from strategies.families.kmeans import kmeans
 from strategies.fedamp import attention
 from strategies.fedpa import precondition
+from strategies.fedper import FedPer
 from task.data.examples import Examples
-from task.objectives.scoring import Classification
+from task.objectives.classes import Classes
 from task.predictor import Predictor
 from task.training.trainer import Trainer
 
@@ -88,9 +89,7 @@ def test_adaptive_alpha_moves_by_a_twentieth():
 
 
 def test_routing_mixes_probabilities_by_the_specialists_confidence():
-    trainer = Trainer(
-        nn.Linear(1, 3, bias=False), toy("", rounds=0).config.local, Classification("abc")
-    )
+    trainer = Trainer(nn.Linear(1, 3, bias=False), toy("", rounds=0).config.local, Classes("abc"))
     row = Examples(np.ones((1, 1), np.float32), np.zeros(1, int))
 
     def routed(specialist, backbone, temperature=1.0):
@@ -142,7 +141,7 @@ def test_planted_groups_are_recovered(name):
     federation = in_groups(f"strategy={name}")
     federation.run(6)
     assert groups_of(federation) == [0, 1] * 4
-    federation.trainer.scoring = Classification("ab")
+    federation.trainer.objective = Classes("ab")
     federation.clients.append(planted(1, 99))  # and a newcomer finds its own
     for client in (0, 1, 8):
         test = planted(int(client > 0), 50)
@@ -172,9 +171,10 @@ def test_fedamp_sends_the_mix_of_the_clients_models():
     assert_close(federation.strategy.download(3, 0)["trainable"], own + share * (other - own))
 
 
-def test_fedper_with_no_head_is_fedavg_and_with_no_body_is_local():
-    headless = Toy("strategy=fedper local.lr=0.05", EQUAL, two_layers())
-    headless.trainer.layout.body = len(flat(two_layers()))
+def test_fedper_with_no_head_is_fedavg_and_with_no_body_is_local(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(FedPer, "parameter_groups", {})
+        headless = Toy("strategy=fedper local.lr=0.05", EQUAL, two_layers())
     assert np.array_equal(headless.run(3), model_of(toy("")))
     bodiless, alone = Toy("strategy=fedper", Q2), Toy("strategy=local", Q2)
     bodiless.run(3), alone.run(3)
@@ -207,7 +207,7 @@ def test_fedpa_matches_a_dense_solve(count, shrinkage):
 def test_fedpa_warms_up_as_fedavg_and_then_sends_the_mean_iterate():
     assert np.array_equal(model_of(toy("strategy=fedpa")), model_of(toy("")))
     federation = Toy("strategy=fedpa strategy.warmup=0", [quadratic(3, 1, rows=32)])
-    assert federation.run() == pytest.approx((0.3 + 0.51) / 2)
+    assert federation.run() == pytest.approx((0.3 + 0.51) / 2 * 1.01 / (1 + 0.01 * 2 * 0.105**2))
 
 
 def test_fedbe_without_distillation_is_fedavg():
@@ -230,9 +230,13 @@ def test_fedbes_student_moves_towards_the_ensemble():
         nn.functional.cross_entropy,
         server_examples=lambda _: examples,
     )
+    federation.trainer.objective = Classes("ab")
     start = federation.strategy.weights
     student = start._replace(trainable=federation.run())
-    own = [start.with_floats(start.trainable + r["update"]) for r in federation.strategy.accepted]
+    own = [
+        start.with_floats(start.trainable + r["update"])
+        for r in federation.strategy.coordinator.accepted
+    ]
     average = start.with_floats(np.mean([model.trainable for model in own], 0))
 
     def chances(model):
@@ -270,7 +274,7 @@ def test_niw_drops_whole_columns_without_rescaling():
         "strategy=fedhb_niw strategy.keep=0.5", [rows], model, lambda out, _: out.sum()
     )
     federation.run()
-    update = federation.strategy.accepted[0]["update"].reshape(2, 40).round(5)
+    update = federation.strategy.coordinator.accepted[0]["update"].reshape(2, 40).round(5)
     assert {tuple(column) for column in update.T} == {(0, 0), (np.float32(-0.1),) * 2}
 
 
@@ -311,7 +315,7 @@ def test_the_mixtures_pull_is_the_gradient_of_its_log_sum_exp():
     federation.strategy.settings = federation.strategy.settings.model_copy(update={"clusters": 3})
     federation.strategy.state["gate"] = federation.trainer.with_classes(3).initial.floats()
     federation.run()
-    assert_close(federation.strategy.accepted[0]["update"], -0.05 * expected)
+    assert_close(federation.strategy.coordinator.accepted[0]["update"], -0.05 * expected)
 
 
 @pytest.mark.parametrize("scale", [0.3, 1e3])
@@ -348,7 +352,7 @@ def test_the_gate_learns_which_inputs_belong_to_which_prototype():
         settings, clients, build(2, 0), nn.functional.cross_entropy, lambda k, n: build(k or 2, n)
     )
     federation.run(8)
-    federation.trainer.scoring = Classification("ab")
+    federation.trainer.objective = Classes("ab")
     assert len(set(federation.strategy.notes["clusters"].values())) == 2
     for examples in clients:
         outputs = federation.strategy.predictor().outputs(federation.trainer, examples)

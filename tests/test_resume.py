@@ -210,8 +210,8 @@ def test_a_stored_run_of_format_1_resumes(cli):
 def test_a_newer_format_is_refused(cli):
     with contextlib.chdir(shutil.copytree(REPOSITORY / "tests/stored/format-1/scaffold", "r")):
         text = Path("config.yaml").read_text()
-        Path("config.yaml").write_text(text.replace("format_version: 1", "format_version: 2"))
-    assert "has format 2" in cli("resume", "r")[1]
+        Path("config.yaml").write_text(text.replace("format_version: 1", "format_version: 99"))
+    assert "has format 99" in cli("resume", "r")[1]
 
 
 def test_a_stored_model_of_format_1_predicts(cli):

@@ -22,9 +22,9 @@ def test_the_run_folder_describes_the_run(cli):
     summary, metrics = summary_of("r"), metrics_of("r")
     config = yaml.safe_load(Path("r/config.yaml").read_text())
     counts = json.loads(Path("r/partition.json").read_text())["label_counts"]
-    data = load_data(compose([]))
+    data = load_data(compose([]).data)
 
-    assert (config["format_version"], config["clients"]) == (1, 10)
+    assert (config["format_version"], config["clients"]) == (2, 10)
     assert config["data_fingerprint"] == data.fingerprint
     assert config["versions"]["flwr"].startswith("1.42")
     assert (len(counts), sum(map(sum, counts))) == (10, len(data.train))
@@ -32,7 +32,7 @@ def test_the_run_folder_describes_the_run(cli):
     assert (summary["status"], summary["rounds"]) == ("completed", 3)
     assert summary["examples"] == sum(sum(counts[c]) for line in metrics for c in line["clients"])
     assert summary["bytes_up"] == sum(line["bytes_up"] for line in metrics)
-    assert 2 * 650 * 4 < summary["bytes_up"] / 15 < 2 * 650 * 4 + 400
+    assert 2 * 650 * 4 < summary["bytes_up"] / 15 < 2 * 650 * 4 + 500
 
     model = torch.nn.Linear(64, 10)
     model.load_state_dict(load_file("r/model.safetensors"))

@@ -48,7 +48,7 @@ def test_sites_agree_on_labels_and_their_scores_pool_exactly(sites):
     model.load_state_dict(load_file("r/model.safetensors"))
     truth, predicted = [], []
     for site in sites:
-        data = load_data(compose([f"task.path={site['data']}"]))
+        data = load_data(compose([f"task.path={site['data']}"]).data)
         truth += [int(data.signature.classes[label]) for label in data.test.labels]
         predicted += model(torch.tensor(data.test.take().inputs)).argmax(1).tolist()
         (copy,) = Path(site["state"]).glob("*/model/model.safetensors")

@@ -256,10 +256,12 @@ def test_class_weights_raise_the_recall_of_a_rare_class():
     st.lists(st.lists(st.floats(-1e6, 1e6) | st.just(np.nan), max_size=6), min_size=1, max_size=4)
 )
 def test_pooled_summaries_are_those_of_the_pooled_rows(sites):
-    def summary(values):
-        return features.summarise(np.array(values, float).reshape(-1, 1), [Column(name="x")])[0]
-
-    pooled, whole = features.pool([*map(summary, sites)]), summary([v for s in sites for v in s])
+    cells, pooled = [np.array(values, float).reshape(-1, 1) for values in sites], Column(name="x")
+    [whole] = features.summarise(np.concatenate(cells), [pooled])
+    for _ in range(2):
+        [pooled] = features.with_moments(
+            [pooled], sum(features.moments(c, pooled.mean) for c in cells)
+        )
     assert (pooled.count, pooled.mean, pooled.sd) == pytest.approx(
         (whole.count, whole.mean, whole.sd), abs=1e-6
     )
@@ -298,7 +300,7 @@ def test_sites_agree_on_scaling_and_categories_and_a_sites_copy_predicts(cli):
 
 
 def train_rows(path):
-    everything = load_corpus(compose(["task=table", f"task.path={path}"])).splits["train"]
+    everything = load_corpus(compose(["task=table", f"task.path={path}"]).data).splits["train"]
     return _hold_out(_hold_out(everything, TEST_SHARE, 0, "test")[0], 0.1, 0, "validation")[0].rows
 
 

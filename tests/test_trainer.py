@@ -17,7 +17,7 @@ from task.data.loading import load_data
 from task.data.signature import Signature
 from task.models import build_model, vision
 from task.models.packed_gru import pack, packed_gru
-from task.objectives.scoring import Classification
+from task.objectives.classes import Classes
 from task.training import schedule
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
@@ -25,7 +25,7 @@ from task.vectors import drift, weighted_sum
 
 TURN = Turn(seed=0, round=1, client=0)
 TEXT = Signature(classes=list("abc"), shape=[60])
-SCORING = Classification(TEXT.classes)
+SCORING = Classes(TEXT.classes)
 
 
 def texts(count=40):
@@ -43,7 +43,7 @@ def text_setup(model, settings=""):
         f"task=ag_news model={model} model.embedding=5 model.embedding_scale=3 {size} "
         f"local.batch_size=3 local.epochs=2 {settings}".split()
     )
-    return config.local, build_model(config, TEXT)
+    return config.local, build_model(config.training, TEXT, 3)
 
 
 def padded_logits(model, batch):
@@ -134,9 +134,9 @@ def test_the_gru_can_be_fine_tuned_by_a_users_own_loop():
 @pytest.mark.parametrize(("pull", "offset"), [(0, 0), (0, 0.1), (0.5, 0.1)])
 def test_written_gradients_are_autograds(settings, pull, offset):
     config = compose([*settings.split(), "local.accumulate=2", "local.steps=4"])
-    data = load_data(config)
-    fast = Trainer.for_run(config, data.signature, "cpu", range(1, 11))
-    plain = Trainer(nn.Sequential(copy.deepcopy(fast.model)), fast.local, fast.scoring)
+    data = load_data(config.data)
+    fast = Trainer.for_run(config.training, data.signature, "cpu", range(1, 11))
+    plain = Trainer(nn.Sequential(copy.deepcopy(fast.model)), fast.local, fast.objective)
     correction = Correction(pull, offset=offset * fast.initial.trainable if offset else None)
     ours, theirs = (t.train(fast.initial, data.train, TURN, correction) for t in (fast, plain))
     np.testing.assert_allclose(ours.update, theirs.update, atol=1e-6)

@@ -11,7 +11,12 @@ if TYPE_CHECKING:
     from strategies.base.strategy import Strategy
     from strategies.fedavg import FedAvg, FedAvgClient
     from strategies.parts.aggregator import Aggregator
+    from task.models.weights import Weights
+    from task.objectives.base import Objective
+    from task.objectives.classes import Classes
+    from task.objectives.numbers import Numbers
     from task.predictor import Predictor
+    from task.training.batch import Batch
     from task.training.sgd import Correction
     from undrift.api import Run, load_run, run
     from undrift.conformance import check_conformance
@@ -20,11 +25,15 @@ if TYPE_CHECKING:
 __all__ = [
     "Aggregator",
     "BadInputError",
+    "Batch",
+    "Classes",
     "Client",
     "Comparison",
     "Correction",
     "FedAvg",
     "FedAvgClient",
+    "Numbers",
+    "Objective",
     "Predictor",
     "Reply",
     "Role",
@@ -32,6 +41,7 @@ __all__ = [
     "RunFailedError",
     "Settings",
     "Strategy",
+    "Weights",
     "check_conformance",
     "compare",
     "load_run",
@@ -42,11 +52,15 @@ __all__ = [
 _HOMES = {
     "Aggregator": "strategies.parts.aggregator",
     "BadInputError": "conf.errors",
+    "Batch": "task.training.batch",
+    "Classes": "task.objectives.classes",
     "Client": "strategies.base.client",
     "Comparison": "undrift.report.comparison",
     "Correction": "task.training.sgd",
     "FedAvg": "strategies.fedavg",
     "FedAvgClient": "strategies.fedavg",
+    "Numbers": "task.objectives.numbers",
+    "Objective": "task.objectives.base",
     "Predictor": "task.predictor",
     "Reply": "strategies.base.replies",
     "Role": "strategies.base.replies",
@@ -54,6 +68,7 @@ _HOMES = {
     "RunFailedError": "conf.errors",
     "Settings": "conf.schema",
     "Strategy": "strategies.base.strategy",
+    "Weights": "task.models.weights",
     "check_conformance": "undrift.conformance",
     "compare": "undrift.report.comparison",
     "load_run": "undrift.api",

@@ -14,6 +14,7 @@ from conf.overrides import parse
 from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder, new_folder
 from task.export import import_model
+from task.training.process import as_guest
 from undrift.engines import running
 
 
@@ -36,6 +37,7 @@ class Run:
         exported = import_model(self.path)
         if not exported.has_model:
             raise BadInputError(f"strategy={self.config['strategy']['name']} has no global model")
+        exported.warn_if_incomplete()
         return exported.model.eval()
 
 
@@ -45,7 +47,8 @@ def run(*arguments: str, **settings: Any) -> Run:
     given = {key: str(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
     config = config_for(parse(arguments)[0] | given)
     out = config.out or str(new_folder(config.strategy["name"]))
-    running.run(config.model_copy(update={"out": out}))
+    with as_guest():
+        running.run(config.model_copy(update={"out": out}))
     return load_run(out)
 
 

@@ -2,10 +2,12 @@
 
 import random
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from flwr.app import Message, MessageType, RecordDict
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
 
@@ -15,17 +17,38 @@ from conf.groups import import_from_here
 from conf.overrides import Overrides
 from server_app.loop import run_federation
 from server_app.observers.console import muted
+from server_app.startup.planning import make_plan
 from server_app.startup.resuming import config_for
+from server_app.startup.setup import simulated_split
+from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder
-from strategies.base.lookup import find_aggregator
+from strategies.base.linearity import keeps_linear_promise
+from strategies.base.lookup import find_aggregator, find_strategy
+from strategies.base.queries import SCORES
 from strategies.base.strategy import Strategy
+from strategies.fedavg import FedAvg
 from strategies.parts.privacy import KEY_BYTES
+from strategies.transport.keys import QUERY
+from task.data.loading import loading_once
 from task.files import write_atomically
 from task.targets import find_target
+from task.training.process import as_guest
+from task.training.trainer import Trainer
 from undrift.engines.local import LocalGrid, simulated_nodes
 
+ROUNDING = 1e-6
+
 # Sampling and several rounds make clients return to state that they left earlier.
+
 PROBLEM = {"model": "mlp", "clients": 6, "fraction": 0.5, "rounds": 6, "local.steps": 3}
+
+_PAYLOADS = (
+    "fitins.config",
+    "fitres.metrics",
+    "evaluateins.config",
+    "evaluateres.metrics",
+    RECORD_KEY_CONFIGS,
+)
 
 Mishap = Literal["unsent", "lost", "late", "garbled", "crash"]
 
@@ -48,9 +71,11 @@ class _UnreliableGrid(LocalGrid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         messages = list(messages)
-        if messages[0].metadata.message_type != MessageType.TRAIN:
+        records = messages[0].content.config_records
+        orders = {**records.get("fitins.config", {}), **records.get("evaluateins.config", {})}
+        if messages[0].metadata.message_type == MessageType.QUERY or orders.get(QUERY) == SCORES:
             return super().send_and_receive(messages)
-        is_fit = "fitins.config" in messages[0].content  # and not a stage of secure aggregation
+        is_fit = bool(orders) and QUERY not in orders  # nor a stage of secure aggregation
         self._rounds += is_fit
         is_due = is_fit and self._rounds % 2 == 0 and len(messages) > 1
         mishap = self._mishap if is_due else None
@@ -75,9 +100,9 @@ def _garble(content: RecordDict) -> None:
 
 
 def _payload(content: RecordDict) -> int:
-    """Count a fit message's bytes afresh, from what Flower was handed."""
+    """Count a message's bytes afresh, from what Flower was handed."""
     total = sum(len(a.data) for record in content.array_records.values() for a in record.values())
-    for name in ("fitins.config", "fitres.metrics", RECORD_KEY_CONFIGS):
+    for name in _PAYLOADS:
         for key, value in content.config_records.get(name, {}).items():
             values = value if isinstance(value, list) else [value]
             total += len(key) + sum(len(v) if isinstance(v, bytes | str) else 8 for v in values)
@@ -88,13 +113,14 @@ class _Trials:
     """Runs one strategy under different conditions."""
 
     def __init__(self, overrides: Overrides, root: Path) -> None:
-        self._overrides, self._root, self._count = overrides, root, 0
+        self.overrides, self._root, self._count = overrides, root, 0
         self.reference, self.reference_grid = self.run(), self.grid
+        self.reference_folder = self.folder
 
     def run(self, changes: Overrides | None = None, mishap: Mishap | None = None) -> dict[str, Any]:
         self._count += 1
         self.folder = RunFolder(self._root / str(self._count))
-        overrides = self._overrides | (changes or {}) | {"out": str(self.folder.path)}
+        overrides = self.overrides | (changes or {}) | {"out": str(self.folder.path)}
         config = compose_jobs([overrides])[0][1]
         write_atomically(self.folder.privacy_key, bytes(KEY_BYTES))
         self.grid = _UnreliableGrid(config.clients or 1, config.workers, mishap)
@@ -146,12 +172,41 @@ def _counts_bytes(trials: _Trials) -> bool:
     return (summary["bytes_up"], summary["bytes_down"]) == (grid.bytes_up, grid.bytes_down)
 
 
+def _is_as_linear_as_it_says(trials: _Trials) -> bool:
+    """with is_linear, aggregate() must give the same result for the mean of the replies"""
+    run = trials.reference_folder.read()
+    config, (kind, settings) = run.config, find_strategy(run.config)
+    if not kind.is_linear:
+        return True
+    shares, _ = simulated_split(config, run.roster.clients, sites=[])
+    trainer = Trainer.for_run(config.training, run.roster.signature, config.device)
+    strategy = kind(make_plan(run, trainer, shares), settings)
+    return all(keeps_linear_promise(strategy, p) for p in (True, False))
+
+
+def _equals_fedavg(trials: _Trials) -> bool:
+    """Whether the global model and every client's score are those of FedAvg."""
+    config = trials.reference_folder.read().config
+    if find_strategy(config)[0] is FedAvg:
+        return False
+    plain = {k: v for k, v in trials.overrides.items() if not k.lstrip("+").startswith("strategy")}
+    fedavg = _Trials(plain, trials.folder.path / "fedavg")
+    ours, theirs = (load_checkpoint(t.reference_folder.checkpoint) for t in (trials, fedavg))
+    return bool(
+        ours
+        and theirs
+        and np.allclose(ours.weights.trainable, theirs.weights.trainable, rtol=0, atol=ROUNDING)
+        and trials.reference["personal_by_client"] == fedavg.reference["personal_by_client"]
+    )
+
+
 _CHECKS: tuple[Callable[[_Trials], bool], ...] = (
     _is_repeatable,
     _resumes,
     _survives_bad_replies,
     _skips_empty_clients,
     _counts_bytes,
+    _is_as_linear_as_it_says,
 )
 
 
@@ -173,9 +228,14 @@ def check_conformance(
     if "fraction" not in (settings or {}) and _needs_larger_cohorts(overrides):
         overrides["fraction"] = 1.0
     # The log would warn of the mishaps that we cause.
-    with muted("undrift"), tempfile.TemporaryDirectory() as root:
+    with as_guest(), loading_once(), muted("undrift"), tempfile.TemporaryDirectory() as root:
         trials = _Trials(overrides, Path(root))
         broken = [str(check.__doc__) for check in _CHECKS if not check(trials)]
+        if _equals_fedavg(trials):
+            warnings.warn(
+                "the strategy's weights equal FedAvg's, so on this problem it changes nothing",
+                stacklevel=2,
+            )
     if broken:
         raise AssertionError("the strategy does not conform:\n- " + "\n- ".join(broken))
 

@@ -56,8 +56,9 @@ from conf.schema.parts import (
 )
 from conf.schema.personal import Personal
 from conf.schema.privacy import Privacy
-from conf.schema.run import Config
+from conf.schema.run import Config, DataSettings, TrainingSettings
 from conf.schema.task import (
+    TARGETS,
     AgNews,
     Corrupted,
     CustomTask,
@@ -73,6 +74,7 @@ from conf.schema.task import (
     Tokenised,
     UsersData,
     is_hub_id,
+    target_of,
 )
 from conf.schema.wandb import Wandb
 
@@ -82,6 +84,7 @@ __all__ = [
     "MAX_WORKERS",
     "MEAN",
     "PLAIN_STEP",
+    "TARGETS",
     "AgNews",
     "Alpha",
     "Attack",
@@ -97,6 +100,7 @@ __all__ = [
     "CustomModel",
     "CustomPartition",
     "CustomTask",
+    "DataSettings",
     "Device",
     "Digits",
     "Dirichlet",
@@ -141,10 +145,12 @@ __all__ = [
     "Title",
     "Titles",
     "Tokenised",
+    "TrainingSettings",
     "Transformer",
     "UpdateAttack",
     "UsersData",
     "Wandb",
     "Width",
     "is_hub_id",
+    "target_of",
 ]

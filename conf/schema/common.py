@@ -1,6 +1,6 @@
 """Types and ranges that several blocks share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -23,6 +23,15 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True
     )
+
+    def without_effect(self) -> dict[str, str]:
+        """Return the dotted keys that these values leave unused, and under what condition."""
+        return {}
+
+    @classmethod
+    def comparable(cls, block: dict[str, Any]) -> dict[str, Any]:
+        """Return a stored block in the one form that all its spellings share."""
+        return block
 
 
 class Custom(Settings):

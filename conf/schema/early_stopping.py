@@ -1,6 +1,8 @@
 """`early_stopping.*`: ending a run that no longer improves."""
 
-from typing import Literal
+from typing import Annotated
+
+from pydantic import Field
 
 from conf.schema.common import (
     Count,
@@ -10,4 +12,4 @@ from conf.schema.common import (
 
 class EarlyStopping(Settings):
     patience: Count | None
-    metric: Literal["val_loss", "val_accuracy", "val_f1", "val_auroc", "val_personal_accuracy"]
+    metric: Annotated[str, Field(pattern=r"^val_\w+$")]

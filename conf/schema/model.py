@@ -8,20 +8,25 @@ from conf.schema.common import (
     Custom,
     Positive,
     Settings,
+    Title,
     Width,
 )
 
 
-class Linear(Settings):
+class _Model(Settings):
+    head: Title | None = None
+
+
+class Linear(_Model):
     name: Literal["linear"]
 
 
-class Mlp(Settings):
+class Mlp(_Model):
     name: Literal["mlp"]
     hidden: Width
 
 
-class _Embedded(Settings):
+class _Embedded(_Model):
     embedding: Width
     embedding_scale: Positive
 
@@ -35,12 +40,12 @@ class Gru(_Embedded):
     hidden: Width
 
 
-class Convolutional(Settings):
+class Convolutional(_Model):
     name: Literal["lenet", "cnn", "resnet20", "resnet110", "mobilenet"]
     norm: Literal["none", "batch", "group"]
 
 
-class Transformer(Settings):
+class Transformer(_Model):
     name: Literal["transformer"]
     pretrained: str
     train: Literal["all", "head", "lora"]

@@ -1,5 +1,6 @@
 """All of a run's settings."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -27,13 +28,13 @@ from conf.schema.parts import (
     PLAIN_STEP,
     Attack,
     Codec,
-    LabelFlip,
     Off,
     ServerOpt,
 )
 from conf.schema.personal import Personal
 from conf.schema.privacy import Privacy
 from conf.schema.task import (
+    TARGETS,
     AgNews,
     Corrupted,
     CustomTask,
@@ -42,8 +43,32 @@ from conf.schema.task import (
     Regression,
     Task,
     Tokenised,
+    target_of,
 )
 from conf.schema.wandb import Wandb
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """All that decides a run's training, validation and test rows."""
+
+    task: Task
+    site_column: str | None
+    seed: int
+    compatibility: int
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """All that decides a run's model, and how a client trains it."""
+
+    model: Model
+    task: Task
+    local: Local
+    seed: int
+    threads: int
+    precision: Precision
+    compatibility: int
 
 
 class Config(Settings):
@@ -78,10 +103,34 @@ class Config(Settings):
     precision: Precision
     out: str | None
     resume: str | None
+    compatibility: Literal[1, 2] = 1
 
     @property
     def site_column(self) -> str | None:
         return getattr(self.partition, "column", None)
+
+    @property
+    def data(self) -> DataSettings:
+        return DataSettings(self.task, self.site_column, self.seed, self.compatibility)
+
+    @property
+    def training(self) -> TrainingSettings:
+        return TrainingSettings(
+            self.model,
+            self.task,
+            self.local,
+            self.seed,
+            self.threads,
+            self.precision,
+            self.compatibility,
+        )
+
+    @property
+    def code_targets(self) -> list[str]:
+        """The classes that decide what a run computes from its data."""
+        blocks = (self.strategy, self.aggregator, self.model.model_dump())
+        named = [str(block["_target_"]) for block in blocks if "_target_" in block]
+        return named + [target for target in [target_of(self.task)] if target not in TARGETS]
 
     @property
     def is_robust(self) -> bool:
@@ -89,9 +138,8 @@ class Config(Settings):
 
     @property
     def has_classes(self) -> bool:
-        return (
-            not isinstance(self.task, Regression) and getattr(self.task, "target", "") != "number"
-        )
+        """For strategies written against the first release. Ask the run's Objective instead."""
+        return target_of(self.task) == "class"
 
     @model_validator(mode="after")
     def _model_fits_task(self) -> Self:
@@ -117,11 +165,5 @@ class Config(Settings):
             task, Digits | AgNews | Corrupted | Regression | CustomTask
         ):
             raise ValueError(f"task={task.name} has no named columns for partition.column")
-        if not self.has_classes:
-            if isinstance(self.attack, LabelFlip):
-                raise ValueError("attack=label_flip needs classes, but the target is a number")
-            if self.local.class_weights != "none":
-                raise ValueError("local.class_weights needs classes, but the target is a number")
-            if self.early_stopping.metric != "val_loss":
-                raise ValueError("with a number as the target, early_stopping.metric is val_loss")
+
         return self

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from conf.schema.common import (
     MAX_CLIENTS,
@@ -20,7 +20,18 @@ def is_hub_id(path: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path))
 
 
-Target = Literal["class", "number"]
+TARGETS = ("class", "number")
+
+
+def _known_target(target: str) -> str:
+    if target not in TARGETS and not re.fullmatch(r"\w+([.:]\w+)+", target):
+        raise ValueError(
+            f"task.target={target} should be {', '.join(TARGETS)}, or an Objective's MODULE.CLASS"
+        )
+    return target
+
+
+Target = Annotated[str, AfterValidator(_known_target)]
 
 
 class _Task(Settings):
@@ -103,3 +114,7 @@ Task = Annotated[
     Digits | AgNews | ImageBenchmark | Corrupted | Regression | Text | Table | Image | CustomTask,
     Field(discriminator="name"),
 ]
+
+
+def target_of(task: Task) -> str:
+    return getattr(task, "target", "number" if isinstance(task, Regression) else "class")

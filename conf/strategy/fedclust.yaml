@@ -1,3 +1,3 @@
 name: fedclust
 _target_: strategies.fedclust.FedClust
-clusters: 5
+clusters: null

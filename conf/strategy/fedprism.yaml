@@ -1,6 +1,6 @@
 name: fedprism
 _target_: strategies.fedprism.FedPrism
-clusters: 5
+clusters: null
 top: 2 # clusters that a client belongs to
 tau: 1.0 # temperature of the assignment
 alpha: 0.5 # the global model's share of the backbone; 0 is the ablation without it

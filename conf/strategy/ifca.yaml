@@ -1,3 +1,3 @@
 name: ifca
 _target_: strategies.ifca.Ifca
-clusters: 5
+clusters: null

@@ -19,7 +19,7 @@ from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.roster import Roster
 from strategies.transport.protocol import Close, Introduction, Join, Refusal
 from strategies.transport.state_store import StateLostError, StateStore
-from strategies.transport.wire import pack
+from strategies.transport.wire import pack_array
 from task.export import Outcome
 
 log = logging.getLogger("undrift")
@@ -34,16 +34,10 @@ class Federation(SimpleClientManager):
 
     def __init__(self, grid: Grid, config: Config, roster: Roster, run_id: str) -> None:
         super().__init__()
-        self._grid, self._config, self._roster = grid, config, roster
+        self._grid, self._config, self._run_id = grid, config, run_id
         self._places = {client: place for place, client in enumerate(roster.clients)}
         self._sites = set(roster.sites)
-        self._join = Join(
-            run_id=run_id,
-            config=config,
-            signature=roster.signature,
-            class_counts=[] if config.local.class_weights == "none" else roster.class_counts(),
-            fingerprint=roster.fingerprint,
-        )
+        self._roster, self._join = roster, self._join_for(roster)
         self._strangers: set[int] = set()
         self._all_answer = True
         self._is_simulation = discovery.is_simulation(grid)
@@ -73,6 +67,13 @@ class Federation(SimpleClientManager):
             self.clients[proxy.cid] = proxy
             if node not in answers:
                 self._unjoined.add(proxy.cid)
+
+    def revise(self, roster: Roster, introductions: Mapping[int, Introduction]) -> None:
+        """Have these nodes join again, if `roster` gives them other scaling or class weights."""
+        before, self._roster, self._join = self._join, roster, self._join_for(roster)
+        if (before.signature, before.class_counts) != (roster.signature, self._join.class_counts):
+            self.clients.clear()
+            self.admit(introductions)
 
     def await_clients(
         self, wanted: Collection[int], enough: int, seconds: float, *, strict: bool = False
@@ -104,7 +105,7 @@ class Federation(SimpleClientManager):
                 StateStore.of(str(self._config.out), client).prune(version, before=last_round + 1)
             return {}
         self._refresh(strict=False)
-        final = ArrayRecord([pack(outcome.sections())])
+        final = ArrayRecord([pack_array(outcome.sections())])
         contents = {}
         for client in self._sites | versions.keys():
             content = Close(round=last_round, accepted=versions.get(client, 0)).to_record()
@@ -192,6 +193,17 @@ class Federation(SimpleClientManager):
         if who.is_site != (who.client in self._sites):
             home = "the run folder" if who.is_site else "a site; resume with `flwr run` there"
             raise BadInputError(f"client {who.client}: this run keeps its state at {home}")
+
+    def _join_for(self, roster: Roster) -> Join:
+        # Counts by label are not known until the sites have joined once.
+        counts = roster.class_counts() if self._config.local.class_weights != "none" else []
+        return Join(
+            run_id=self._run_id,
+            config=self._config,
+            signature=roster.signature,
+            class_counts=counts if len(counts) > 1 else [],
+            fingerprint=roster.fingerprint,
+        )
 
     def _invitation(self, client: int) -> RecordDict:
         join, place = self._join, self._places[client]

@@ -8,14 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from conf.errors import BadInputError
-from conf.schema import Config, Settings
+from conf.schema import Settings
 from strategies.transport.protocol import Introduction
 from task.data import features
 from task.data.examples import Examples
-from task.data.loading import Data
-from task.data.partitions import TARGET_BINS, classes_of
 from task.data.shares import Shares
 from task.data.signature import Signature, find_twins, sort_classes
+from task.objectives.base import TENTHS
 
 Held = TypeVar("Held")
 
@@ -35,28 +34,32 @@ class Roster(Settings):
     """The clients whose state is on a disk of their own."""
     source: str = ""
     """Unlike the fingerprint, the same for every seed."""
+    strata: list[str] = []  # noqa: RUF012
 
     def rows(self) -> dict[int, int]:
         return dict(zip(self.clients, map(sum, self.label_counts), strict=True))
 
     def class_names(self) -> list[str]:
         """Of the columns of `label_counts`."""
-        return self.signature.classes or [f"tenth {n + 1}" for n in range(TARGET_BINS)]
+        tenths = [f"tenth {n + 1}" for n in range(TENTHS)]  # format 1 does not list those
+        return self.strata or self.signature.classes or tenths
 
     def class_counts(self) -> list[int]:
         return [sum(column) for column in zip(*self.label_counts, strict=True)]
 
 
-def split_roster(config: Config, data: Data, clients: Iterable[int], sites: list[int]) -> Roster:
-    clients, train = list(clients), data.train
-    shares = Shares(config.model_copy(update={"clients": len(clients)}), data)
+def split_roster(
+    shares: Shares, strata: list[str], clients: Iterable[int], sites: list[int]
+) -> Roster:
+    """`strata` are the Objective's names for the kinds of rows."""
+    data, train = shares.data, shares.data.train
 
     def counts(examples: Examples, by_client: list[np.ndarray]) -> list[list[int]]:
-        labels, classes = classes_of(examples, train), len(data.signature.classes) or TARGET_BINS
-        return [np.bincount(labels[rows], minlength=classes).tolist() for rows in by_client]
+        kinds = examples.kinds()
+        return [np.bincount(kinds[rows], minlength=len(strata)).tolist() for rows in by_client]
 
     return Roster(
-        clients=clients,
+        clients=list(clients),
         label_counts=counts(train, shares.train),
         test_label_counts=counts(data.test, shares.held_out["test"]),
         signature=data.signature,
@@ -65,10 +68,11 @@ def split_roster(config: Config, data: Data, clients: Iterable[int], sites: list
         site_fingerprints=[],
         sites=sites,
         source=data.source,
+        strata=strata,
     )
 
 
-def agree_roster(nodes: Sequence[Introduction], is_private: bool) -> Roster:
+def agree_roster(nodes: Sequence[Introduction]) -> Roster:
     """Give sites with their own data one label order, or name the one that does not fit."""
     sites = {node.client: node.data for node in nodes if node.data}
     for node in nodes:
@@ -79,17 +83,11 @@ def agree_roster(nodes: Sequence[Introduction], is_private: bool) -> Roster:
             )
     signature = _agree({client: site.signature for client, site in sites.items()})
 
-    def reordered(own: Signature, counts: list[int]) -> list[int]:
-        if is_private:  # one count, of all rows
-            return counts
-        by_name = dict(zip(own.classes, counts, strict=False))
-        return [by_name.get(name, 0) for name in signature.classes] or counts
-
     fingerprints = [site.fingerprint for site in sites.values()]
     return Roster(
         clients=list(sites),
-        label_counts=[reordered(s.signature, s.label_counts) for s in sites.values()],
-        test_label_counts=[reordered(s.signature, s.test_label_counts) for s in sites.values()],
+        label_counts=[[site.rows] for site in sites.values()],
+        test_label_counts=[[site.test_rows] for site in sites.values()],
         signature=signature,
         validation_rows=sum(site.validation_rows for site in sites.values()),
         fingerprint=hashlib.sha256("".join(fingerprints).encode()).hexdigest(),
@@ -122,7 +120,7 @@ def _agree(sites: Mapping[int, Signature]) -> Signature:
                 f"client {odd[0]}: column '{name}' holds numbers at one of it and client {odd[1]}, "
                 "and text at the other; mend it, or list it in task.categories"
             )
-        columns.append(features.pool([own[name] for own in named.values()]))
+        columns.append(features.merged([own[name] for own in named.values()]))
     classes = first.classes
     if any(site.classes != classes for site in sites.values()):
         classes = sort_classes({name for site in sites.values() for name in site.classes})
@@ -136,7 +134,9 @@ def _agree(sites: Mapping[int, Signature]) -> Signature:
         shape=[sum(column.width for column in columns)] if columns else first.shape,
         encoding=first.encoding,
         columns=columns,
-        targets=[*map(features.pool, zip(*(site.targets for site in sites.values()), strict=True))],
+        targets=[
+            *map(features.merged, zip(*(site.targets for site in sites.values()), strict=True))
+        ],
     )
 
 

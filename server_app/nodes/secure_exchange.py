@@ -18,9 +18,10 @@ from conf.errors import RunFailedError
 from server_app.nodes.federation import Absences, Federation
 from server_app.observers.console import muted
 from strategies.parts.composition import FEWEST_MASKED
+from strategies.transport import keys
+from strategies.transport.limbs import MODULUS_BITS
 from strategies.transport.wire import record_bytes
 
-MODULUS_BITS = 32
 MOST_SHARES = 11
 """Past this many clients, each shares its keys with ten neighbours instead of everyone."""
 
@@ -46,8 +47,8 @@ class SecureExchange:
         workflow = SecAggPlusWorkflow(
             shares,
             shares // 2 + 1,
-            max_weight=float(max(int(ins.config["masking_weight"]) for _, ins in instructions)),
-            clipping_range=float(instructions[0][1].config["masking_range"]),
+            max_weight=float(max(int(ins.config[keys.MASKING_WEIGHT]) for _, ins in instructions)),
+            clipping_range=float(instructions[0][1].config[keys.MASKING_RANGE]),
             quantization_range=2 ** (MODULUS_BITS - count.bit_length()),  # the sum cannot wrap
             modulus_range=2**MODULUS_BITS,
         )

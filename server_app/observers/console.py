@@ -47,10 +47,10 @@ def muted(name: str) -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def headline(scores: Mapping[str, Any], splits: Sequence[str]) -> list[str]:
-    """Word the main score of each split, whichever the task has."""
-    splits = [*splits, "personal", "new_client"]
-    keys = [*(f"{split}_{name}" for split in splits for name in ("accuracy", "rmse")), "epsilon"]
+def headline(scores: Mapping[str, Any], splits: Sequence[str], name: str | None) -> list[str]:
+    """Word the main score of each split, whose `name` format 1 does not give."""
+    splits, names = [*splits, "personal", "new_client"], [name] if name else ["accuracy", "rmse"]
+    keys = [*(f"{split}_{name}" for split in splits for name in names), "epsilon"]
     words = [f"{k.replace('_', ' ')} {scores[k]:.4f}" for k in keys if scores.get(k) is not None]
     return [f"distance {scores['distance']:.3g}"] if "distance" in scores else words
 
@@ -61,7 +61,7 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
         parts[0] += f" ({summary['reason']})"
     if not summary.get("has_global_model", True):
         parts.append("no global model")
-    parts += headline(summary, ["test"])
+    parts += headline(summary, ["test"], summary.get("headline"))
     if summary["test_f1"] is not None:
         parts.append(f"F1 {summary['test_f1']:.4f}")
     megabytes = (summary["bytes_up"] + summary["bytes_down"]) / 1e6

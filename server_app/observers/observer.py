@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from conf.schema import Config
 from server_app.observers.console import headline
 from server_app.rounds import Record
+from task.objectives.lookup import objective_kind
 
 log = logging.getLogger("undrift")
 
@@ -23,5 +24,7 @@ def notify(observers: Iterable[Observer], config: Config, record: Record) -> Non
 
 def log_round(config: Config, record: Record) -> None:
     loss = [] if record["train_loss"] is None else [f"loss {record['train_loss']:.4f}"]
-    words = "  ".join([*loss, *headline(record, ("val", "test"))])
+    words = "  ".join(
+        [*loss, *headline(record, ("val", "test"), objective_kind(config.task).headline)]
+    )
     log.info("round %d/%d  %s  %.2f s", record["round"], config.rounds, words, record["seconds"])

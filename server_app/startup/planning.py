@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 from conf.errors import BadInputError
+from conf.schema import Regression
 from server_app.scoring import ServerScoring
 from server_app.storage.run_folder import StoredRun
 from strategies.base.lookup import find_aggregator
@@ -16,7 +17,7 @@ from task.seeds import stream
 from task.training.trainer import Trainer
 
 
-def make_plan(run: StoredRun, trainer: Trainer, data: Data | None) -> Plan:
+def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
     config, rows = run.config, run.roster.rows()
     holders = [client for client, count in rows.items() if count]
     if (count := config.personal.new_clients) and count >= len(holders):
@@ -30,8 +31,10 @@ def make_plan(run: StoredRun, trainer: Trainer, data: Data | None) -> Plan:
         {client: rows[client] for client in sorted(rows.keys() - newcomers)},
         trainer,
         find_aggregator(config),
-        ServerScoring(trainer, Shares(config, data), run.roster.clients) if data else None,
-        functools.partial(_server_examples, run, data),
+        ServerScoring(trainer, shares, run.roster.clients, isinstance(config.task, Regression))
+        if shares
+        else None,
+        functools.partial(_server_examples, run, shares.data if shares else None),
         newcomers,
         run.privacy_key,
     )

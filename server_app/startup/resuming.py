@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from conf.compose import amend, compose_jobs
+from conf.defaults import shipped_block
 from conf.errors import BadInputError
 from conf.overrides import Overrides
 from conf.schema import Config
 from conf.validation import flatten
 from server_app.storage.run_folder import RunFolder
-from strategies.fedprox import SCHEDULE_KEYS
+from task.targets import find_target
 
 # These cannot alter a round that completes. The data's fingerprint guards the paths.
 FREE_KEYS = (
@@ -31,6 +32,10 @@ FREE_KEYS = (
     "wandb.entity",
     "wandb.group",
 )
+
+
+# Keys that format 1 lacks, with the values that it stands for. At those, a run is the same run.
+_ADDED: dict[str, Any] = {"model.head": None}
 
 
 def config_for(overrides: Overrides) -> Config:
@@ -61,12 +66,14 @@ def is_incidental(key: str) -> bool:
 
 def comparable(config: Config, own_code: str) -> dict[str, Any]:
     """Return the settings by dotted key, without those that the run does not use."""
-    settings = flatten(config.model_dump()) | ({"strategy.code": own_code} if own_code else {})
-    if settings.get("strategy.schedule") == "constant":  # which older runs of FedProx do not say
-        return {
-            k: v for k, v in settings.items() if k.removeprefix("strategy.") not in SCHEDULE_KEYS
-        }
-    return settings
+    blocks = config.model_dump(exclude={"compatibility"})
+    # By the shipped class of that name, since reading a run must import no code that it names.
+    if shipped := shipped_block("strategy", str(config.strategy.get("name"))):
+        blocks["strategy"] = find_target(shipped["_target_"]).Settings.comparable(
+            blocks["strategy"]
+        )
+    settings = {k: v for k, v in flatten(blocks).items() if k not in _ADDED or v != _ADDED[k]}
+    return settings | ({"strategy.code": own_code} if own_code else {})
 
 
 def identity(config: Config, own_code: str = "", fingerprint: str = "") -> str:

@@ -1,8 +1,10 @@
 """The files of one run. docs/run-folder.md describes the format."""
 
 import contextlib
+import functools
 import itertools
 import json
+import logging
 import os
 import secrets
 import shutil
@@ -13,17 +15,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
 from conf.errors import BadInputError
-from conf.schema import Config
+from conf.schema import Config, Privacy
 from conf.validation import validate
 from server_app.nodes.roster import Roster
 from server_app.storage.checkpoint import Progress, load_checkpoint
 from strategies.parts.privacy import KEY_BYTES
-from task.export import FORMAT_VERSION, TOKENIZER, check_format, unreadable
-from task.files import remove_partial_files, write_atomically, write_json
+from task.export import FORMAT_VERSION, TOKENIZER, check_format, read_tokenizer, unreadable
+from task.files import DamagedError, checksum, remove_partial_files, write_atomically, write_json
+
+log = logging.getLogger("undrift")
 
 Status = Literal["completed", "failed", "interrupted"]
 
@@ -89,8 +94,8 @@ class RunFolder:
                 shutil.rmtree(self.path, ignore_errors=True)
             lock.release()
 
-    def begin(self, run: StoredRun, last_round: int) -> None:
-        """Start the run, or take it up again after `last_round`."""
+    def begin(self, run: StoredRun, progress: Progress) -> None:
+        """Start the run, or take it up again at `progress`."""
         remove_partial_files(self.path)
         self._summary.unlink(missing_ok=True)
         self.write_roster(run.roster)
@@ -109,11 +114,11 @@ class RunFolder:
         # Written after the roster: a folder with a config.yaml can always be resumed.
         text = yaml.safe_dump(settings | header, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text)
-        self._keep_metrics(last_round)
+        self._keep_metrics(progress)
 
-    def key_for(self, config: Config) -> bytes:
+    def key_for(self, privacy: Privacy) -> bytes:
         """Return the secret behind private noise and cohorts: the folder's, or a new one."""
-        if config.privacy.noise is None:
+        if privacy.noise is None:
             return b""
         key = self.privacy_key.read_bytes() if self.privacy_key.exists() else os.urandom(KEY_BYTES)
         if len(key) < KEY_BYTES:
@@ -132,17 +137,38 @@ class RunFolder:
             run_id, own_code = str(stored.pop("run_id")), str(stored.pop("own_code", ""))
             del stored["data_fingerprint"], stored["versions"]
             roster = Roster.model_validate_json((self.path / "partition.json").read_bytes())
-            is_text = bool(roster.signature.encoding)
-            tokenizer = (self.path / TOKENIZER).read_text("utf-8") if is_text else None
+            tokenizer = read_tokenizer(self.path, roster.signature)
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise unreadable(self.path, error) from None
         return StoredRun(validate(Config, stored), roster, run_id, tokenizer, own_code)
 
-    def log_round(self, record: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record, allow_nan=False) + "\n")
+    def log_round(self, record: dict[str, Any], progress: Progress) -> None:
+        line = (json.dumps(record, allow_nan=False) + "\n").encode()
+        with self._metrics.open("ab") as file:
+            file.write(line)
             file.flush()
             os.fsync(file.fileno())
+        progress.logged = (progress.logged or 0) + 1
+        progress.log_checksum = _with_line(progress.log_checksum, line)
+
+    def check_log(self, progress: Progress) -> None:
+        """Refuse a log that lacks, or has altered, a round that the checkpoint holds."""
+        if progress.round and not self._metrics.exists():
+            log.warning(
+                "%s is gone, so it will begin at round %d", self._metrics, progress.round + 1
+            )
+            progress.logged, progress.log_checksum = 0, ""
+            return
+        count = progress.round if progress.logged is None else progress.logged
+        lines = self._metrics.read_bytes().splitlines(keepends=True)[:count] if count else []
+        found = functools.reduce(_with_line, lines, "")
+        if progress.logged is None and [*map(_round_of, lines)] == list(range(1, count + 1)):
+            progress.logged, progress.log_checksum = count, found
+        if progress.logged is None or found != progress.log_checksum:
+            raise DamagedError(
+                f"{self._metrics} is damaged: it is not the log of the {progress.round} rounds in "
+                "the checkpoint. Restore it, or move it away to go on without their lines"
+            )
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the whole lines: a run that is going, or was killed, may have begun another."""
@@ -162,28 +188,41 @@ class RunFolder:
         """Summarise the checkpoint, which is whole even if the round in memory is not."""
         checkpoint = load_checkpoint(self.checkpoint)
         progress = checkpoint.progress if checkpoint else Progress()
-        self._keep_metrics(progress.round)
+        self._keep_metrics(progress)
         summary = {
             "status": status,
             "reason": reason,
             "rounds": progress.round,
             "has_global_model": progress.has_global_model,
             "has_own_models": progress.has_own_models,
+            "headline": progress.headline,
+            "lower_is_better": progress.lower_is_better,
             **dict.fromkeys(("test_accuracy", "test_f1", "personal_accuracy", "weights_sha256")),
             **({} if progress.epsilon is None else {"epsilon": progress.epsilon}),
             **progress.scores,
-            **progress.totals,
+            **progress.add_traffic(progress.closing_traffic),
         }
-        if checkpoint and progress.has_global_model:
+        if checkpoint and progress.has_global_model and not summary["weights_sha256"]:
             summary["weights_sha256"] = checkpoint.weights.sha256()
         write_json(self._summary, summary)
         return summary
 
-    def _keep_metrics(self, rounds: int) -> None:
+    def _keep_metrics(self, progress: Progress) -> None:
         """Cut off a line that is ahead of the checkpoint. This needs no free disk space."""
+        rounds = progress.round if progress.logged is None else progress.logged
         with self._metrics.open("a+b") as file:
             file.seek(0)
             file.truncate(sum(map(len, itertools.islice(file, rounds))))
+
+
+def _with_line(earlier: str, line: bytes) -> str:
+    return checksum({"line": np.frombuffer(line, np.uint8)}, earlier)
+
+
+def _round_of(line: bytes) -> int | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return json.loads(line)["round"] if line.endswith(b"\n") else None
+    return None
 
 
 def _versions() -> dict[str, str]:

@@ -1,152 +1,143 @@
 """One evaluation for every strategy: the global model, and each client's own predictor."""
 
+import functools
 import hashlib
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
-import flwr.server.strategy
 import numpy as np
 from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
-from flwr.server.client_manager import ClientManager
-from flwr.server.client_proxy import ClientProxy
 
-from strategies.base.client import GLOBAL, Client
-from strategies.base.marks import Marks, read_marks
-from strategies.base.plan import OwnScores, Plan
-from strategies.transport.wire import MalformedError, pack_config, to_parameters
+from strategies.base import queries, self_scoring
+from strategies.base.client import Client
+from strategies.transport import keys
+from strategies.transport.wire import MalformedError, pack_config
 from task.data.shares import SPLITS
 from task.files import Arrays
-from task.models.weights import Weights
-from task.objectives.scoring import personal_scores, split_scores
-from task.predictor import Predictor
+from task.objectives.scoring import OwnScores, personal_scores, split_scores
+
+if TYPE_CHECKING:
+    from strategies.base.coordinator import Coordinator
+    from strategies.base.strategy import Strategy
 
 
-class Evaluating(flwr.server.strategy.Strategy):
-    """What a strategy offers its clients, and how the result is scored."""
+class Evaluation:
+    """The server scores what it can on its own data, and queries the clients for the rest."""
 
-    client: ClassVar[type[Client]]
-    has_global_model: ClassVar[bool] = True
-
-    plan: Plan
-    weights: Weights
-    versions: dict[int, int]
-    rejected: dict[int, MalformedError]
-    is_closing = False
-    """Set for a run's last evaluation, in which clients also save their predictors."""
-
-    def instructions(self, server_round: int) -> dict[str, Scalar | np.ndarray]:
-        """Return the algorithm's part of the fit config."""
-        return {}
-
-    def download(self, server_round: int, client: int) -> Arrays | None:
-        """Return what `client`, who may be new, gets in place of the global weights."""
-        return None
-
-    def predictor(self) -> Predictor:
-        """Return the global model."""
-        return Predictor([self.weights])
-
-    @property
-    def has_own_models(self) -> bool:
+    def __init__(self, strategy: "Strategy", coordinator: "Coordinator") -> None:
+        self._strategy, self._coordinator, self._plan = strategy, coordinator, strategy.plan
+        plan, client, keeps = self._plan, strategy.client, bool(coordinator.groups.kept)
+        self.has_own_models = client.is_personal or plan.config.personal.finetune or keeps
         """Whether clients predict with anything but the global model."""
-        config = self.plan.config
-        has_own_buffers = config.local.own_buffers and bool(self.weights.buffers.size)
-        return self.client.is_personal or config.personal.finetune or has_own_buffers
-
-    def evaluate(
-        self, server_round: int, parameters: Parameters
-    ) -> tuple[float, dict[str, Scalar]] | None:
-        """Score the global model on the server's data, if there are both."""
+        self.is_closing = False
+        """Set for a run's last evaluation, in which clients also save their predictors."""
+        self.rejected: dict[int, MalformedError] = {}
         self._own: OwnScores = {split: {} for split in SPLITS}
-        if self.plan.score is None or not self.has_global_model:
+        self._is_central = plan.score is not None and not keeps
+        is_withheld = plan.score is None and plan.config.privacy.is_on
+        self._wants_tallies = strategy.has_global_model and not (self._is_central or is_withheld)
+        self._is_instructed = (
+            client.is_personal or client.starting_weights is not Client.starting_weights
+        )
+        """Whether a client needs a round's whole message in order to make its own predictor."""
+
+    def on_server(self) -> dict[str, Any] | None:
+        """Begin an evaluation. Score the global model on the server's data, if there are both."""
+        plan, self._own = self._plan, {split: {} for split in SPLITS}
+        if not (plan.score and self._is_central and self._strategy.has_global_model):
             return None
-        scores, own = self.plan.score(self.predictor())
+        scores, own = plan.score(self._strategy.predictor())
         if not self.has_own_models:
-            self._own = {s: {c: v for c, v in own[s].items() if self.plan.rows.get(c)} for s in own}
-        return scores.get("test_loss", 0.0), dict(scores)
+            self._own = {s: {c: v for c, v in own[s].items() if plan.rows.get(c)} for s in own}
+        return scores
 
     def evaluators(self, server_round: int) -> list[int]:
         """Return the clients to ask."""
-        plan = self.plan
+        plan = self._plan
         if self._wants_tallies:
             return sorted([*plan.rows, *plan.newcomers])
         if not self._is_thorough(server_round):
             return []
         return sorted([*(plan.active if self.has_own_models else ()), *plan.newcomers])
 
-    def configure_evaluate(
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        proxies = client_manager.all().values()
-        return [(p, self.evaluation(server_round, int(p.cid), parameters)) for p in proxies]
-
-    def evaluation(self, server_round: int, client: int, parameters: Parameters) -> EvaluateIns:
+    def query(self, server_round: int, client: int, parameters: Parameters) -> EvaluateIns:
+        strategy, is_new = self._strategy, client not in self._plan.rows
+        is_own = self.has_own_models or is_new
+        wants_own = is_own and self._is_thorough(server_round)
         config: dict[str, Scalar] = {
-            "round": max(1, server_round),
-            "state": self.versions.get(client, 0) if self._needs_state else 0,
-            "is_new": client not in self.plan.rows,
-            "tally": self._wants_tallies,
-            "own": self._wants_own(server_round, client),
-            "keep": self.is_closing and (self.has_own_models or client not in self.plan.rows),
+            **self._coordinator.address(server_round, client),
+            keys.QUERY: queries.SCORES,
+            self_scoring.IS_NEW: is_new,
+            self_scoring.WANTS_TALLIES: self._wants_tallies,
+            self_scoring.WANTS_OWN: wants_own if is_own else "global",
+            self_scoring.KEEPS_PREDICTOR: self.is_closing and is_own,
         }
-        if not self.client.is_personal:
-            return EvaluateIns(parameters, config)
-        sections = self.download(server_round + 1, client)
-        sections = self.weights.sections() if sections is None else dict(sections)
+        sections, is_instructed = None, wants_own and self._is_instructed
+        if is_instructed:
+            sections = strategy.download(server_round + 1, client)
+            config |= pack_config(strategy.instructions(server_round + 1))
+        elif not self._coordinator.groups.kept:
+            config[keys.VERSION] = 0
         if self._wants_tallies:
-            sections |= {GLOBAL + k: v for k, v in self.predictor().sections().items()}
-        config |= pack_config(self.instructions(server_round + 1))
-        return EvaluateIns(to_parameters(sections), config)
+            predictor = strategy.predictor()
+            if sections is not None or not predictor.is_only(strategy.weights):
+                sections = strategy.weights.sections() if sections is None else dict(sections)
+                sections |= {self_scoring.GLOBAL + k: v for k, v in predictor.sections().items()}
+        sent = parameters if sections is None else self._coordinator.packed(sections)
+        return EvaluateIns(sent, config)
 
-    def aggregate_evaluate(
-        self,
-        server_round: int,
-        results: list[tuple[ClientProxy, EvaluateRes]],
-        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
-    ) -> tuple[float | None, dict[str, Scalar]]:
-        """Return the clients' scores, joined with those that `evaluate` found for them."""
-        scoring, self.rejected = self.plan.scoring, {}
-        pooled = {split: scoring.empty() for split in SPLITS}
-        marked: dict[int, Marks] = {}
-        for client, result in sorted({int(proxy.cid): res for proxy, res in results}.items()):
-            try:
-                marked[client] = read_marks(result, scoring, self._wants_tallies)
-            except MalformedError as error:
-                self.rejected[client] = error
-                continue
-            for split, tally in marked[client].tallies.items():
-                pooled[split] = {name: pooled[split][name] + tally[name] for name in tally}
-        scores = split_scores(scoring, pooled) | self._personal(marked)
-        return scores.get("test_loss"), scores
+    @functools.cached_property
+    def shapes(self) -> queries.Shapes:
+        blank = self_scoring.blank_answer(self._plan.objective, self._wants_tallies)
+        return {name: array.shape for name, array in blank.items()}
 
-    def _personal(self, marked: dict[int, Marks]) -> dict[str, Any]:
-        plan = self.plan
+    def scores(self, results: Iterable[tuple[int, EvaluateRes]]) -> dict[str, Any]:
+        """Return the clients' scores, joined with those that `on_server` found for them."""
+        answers = queries.read_answers(results, self.shapes, self._check)
+        self.rejected = answers.rejected
+        pooled = _tallies(answers.total(self.shapes)) if answers.by_client else {}
+        return split_scores(self._plan.objective, pooled) | self._personal(answers.by_client)
+
+    def _check(self, answer: Arrays) -> None:
+        objective = self._plan.objective
+        for tally in _tallies(answer).values():
+            if tally["rows"] < 0 or not objective.is_possible(tally):
+                raise MalformedError("impossible counts")
+        for score, count in (answer[split] for split in SPLITS):
+            if count not in (0, 1) or not objective.is_possible_score(score):
+                raise MalformedError("impossible counts")
+
+    def _personal(self, answers: dict[int, Arrays]) -> dict[str, Any]:
+        plan = self._plan
         new: OwnScores = {split: {} for split in SPLITS}
-        for client, marks in marked.items():
-            for split, score in marks.own.items():
-                (self._own if client in plan.rows else new)[split][client] = score
-        scores = personal_scores(plan.scoring, self._own)
+        for client, answer in answers.items():
+            for split in SPLITS:
+                if answer[split][1]:
+                    (self._own if client in plan.rows else new)[split][client] = answer[split][
+                        0
+                    ].item()
+        scores = personal_scores(plan.objective, self._own)
         for split, prefix in (("val", "val_"), ("test", "")):
             if values := list(new[split].values()):
-                scores[f"{prefix}new_client_{plan.scoring.headline}"] = float(np.mean(values))
+                scores[f"{prefix}new_client_{plan.objective.headline}"] = float(np.mean(values))
         if self.is_closing:
             scores["personal_by_client"] = {str(c): v for c, v in sorted(self._own["test"].items())}
-            digests = [marks.digest for client, marks in marked.items() if client in plan.rows]
-            if not self.has_global_model and any(digests):
-                scores["weights_sha256"] = hashlib.sha256(b"".join(digests)).hexdigest()
+            digests = [
+                a["digest"] for c, a in answers.items() if c in plan.rows and a["digest"].any()
+            ]
+            if not self._strategy.has_global_model and digests:
+                joined = np.concatenate(digests).astype(np.uint8)
+                scores["weights_sha256"] = hashlib.sha256(joined.tobytes()).hexdigest()
         return scores
 
-    @property
-    def _needs_state(self) -> bool:
-        return self.client.is_personal or self.plan.config.local.own_buffers
-
-    @property
-    def _wants_tallies(self) -> bool:
-        plan = self.plan
-        return plan.score is None and self.has_global_model and not plan.config.privacy.is_on
-
-    def _wants_own(self, server_round: int, client: int) -> bool:
-        is_free = not self.has_own_models and client in self.plan.rows
-        return is_free or self._is_thorough(server_round)
-
     def _is_thorough(self, server_round: int) -> bool:
-        return self.is_closing or server_round % self.plan.config.personal.every == 0
+        return self.is_closing or server_round % self._plan.config.personal.every == 0
+
+
+def _tallies(answer: Arrays) -> dict[str, Arrays]:
+    tallies: dict[str, Arrays] = {}
+    for key, sums in answer.items():
+        split, _, name = key.partition(".")
+        if name:
+            tallies.setdefault(split, {})[name] = sums
+    return tallies

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from conf.defaults import shipped_block
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
 from conf.validation import validate
 from strategies.base.strategy import Strategy
-from strategies.fedprox import SCHEDULE_KEYS
 from strategies.parts.aggregator import Aggregator
 from strategies.parts.composition import refuse_unsound
+from task.objectives.lookup import require
 from task.targets import find_target
 
 Part = TypeVar("Part", Strategy, Aggregator)
@@ -24,6 +25,10 @@ def find_strategy(config: Config) -> tuple[type[Strategy], Settings]:
             f"local.optimizer={config.local.optimizer} would rescale; use local.optimizer=sgd"
         )
     refuse_unsound(config, found)
+    if config.local.class_weights != "none":
+        require(config.task, "balance", "local.class_weights", "classes")
+    if config.attack.name == "label_flip":
+        require(config.task, "flipped", "attack=label_flip", "classes")
     found.refuse(config, settings)
     return found, settings
 
@@ -38,7 +43,10 @@ def _find(base: type[Part], block: Mapping[str, Any], prefix: str) -> tuple[type
     found = find_target(target := str(block.get("_target_")))
     if not (isinstance(found, type) and issubclass(found, base)):
         raise BadInputError(f"{target} is not a subclass of undrift.{base.__name__}")
-    if settings.get("schedule") == "constant":  # FedProx's YAML, for a class with only its `mu`
-        unused = {*SCHEDULE_KEYS} - found.Settings.model_fields.keys()
-        settings = {key: value for key, value in settings.items() if key not in unused}
+    # A class named over a shipped choice need not have those of its keys that were left alone.
+    shipped = shipped_block(prefix.rstrip("."), str(block.get("name")))
+    for key, default in shipped.items() if shipped.get("_target_") != target else ():
+        is_untouched = settings.get(key) == default or str(default).startswith("${")
+        if is_untouched and key not in found.Settings.model_fields:
+            settings.pop(key, None)
     return found, validate(found.Settings, settings, prefix)

@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from conf.schema import Config
 from strategies.parts.aggregator import Aggregator
 from strategies.parts.privacy import Mechanism
 from task.data.examples import Examples
 from task.models.weights import Weights
-from task.objectives.scoring import Scoring
+from task.objectives.base import Objective
+from task.objectives.scoring import OwnScores
 from task.predictor import Predictor
+from task.seeds import stream
 from task.training.trainer import Trainer
-
-OwnScores = dict[str, dict[int, float]]
-"""For `val` and `test`, the headline score of each client on its own rows."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,10 @@ class Plan:
         return self.config.fraction
 
     @property
-    def scoring(self) -> Scoring:
-        return self.trainer.scoring
+    def objective(self) -> Objective:
+        return self.trainer.objective
+
+    scoring = objective  # its name in the first release
 
     @property
     def initial(self) -> Weights:
@@ -56,6 +59,16 @@ class Plan:
     @property
     def cohort_size(self) -> int:
         return max(1, round(self.fraction * len(self.active)))
+
+    def cohort(self, server_round: int) -> list[int]:
+        if self.privacy:
+            return self.privacy.cohort(server_round)
+        random = stream(self.seed, "cohort", server_round)
+        return sorted(random.choice(self._active, self.cohort_size, replace=False).tolist())
+
+    @functools.cached_property
+    def _active(self) -> np.ndarray:
+        return np.array(self.active)
 
     @functools.cached_property
     def privacy(self) -> Mechanism | None:

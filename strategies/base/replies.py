@@ -1,13 +1,18 @@
 """What a client sends up, and the checks that a reply must pass before it counts."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
+from strategies.transport import keys
 from strategies.transport.wire import MalformedError
 from task.files import Arrays
+from task.vectors import weighted_sum
+
+Sections = Mapping[str, np.ndarray]
 
 EVERYONE = -1
 """The `client` of a reply that stands for a whole cohort."""
@@ -38,7 +43,7 @@ class Reply:
     """An accepted reply."""
 
     client: int
-    sections: Mapping[str, np.ndarray]
+    sections: Sections
     cohort_share: float
     """The client's share of the examples behind this round's accepted replies."""
     population_share: float
@@ -48,12 +53,55 @@ class Reply:
         return self.sections[name]
 
 
+class Lazy(Sections):
+    """Makes a section each time that it is read, so that a cohort stays compact in memory."""
+
+    def __init__(self, given: Sections, makers: Mapping[str, Callable[[], np.ndarray]]) -> None:
+        self._given, self._makers = given, makers
+        self._names = dict.fromkeys([*given, *makers])
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self._makers[name]() if name in self._makers else self._given[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def with_plain_names(sections: Sections) -> Sections:
+    """Offer the runtime's figures as `loss` and `examples`, unless the algorithm sends those."""
+    names = {key.removeprefix(keys.PREFIX): key for key in (keys.LOSS, keys.EXAMPLES)}
+    return Lazy(
+        sections,
+        {
+            name: functools.partial(sections.__getitem__, key)
+            for name, key in names.items()
+            if key in sections and name not in sections
+        },
+    )
+
+
+def weighted_mean(replies: Sequence[Reply], section: str) -> np.ndarray:
+    """Return a section's mean by cohort share."""
+    return weighted_sum((r[section] for r in replies), (r.cohort_share for r in replies))
+
+
+def mean_statistic(replies: Sequence[Reply], section: str) -> float:
+    return sum(reply.cohort_share * float(reply[section]) for reply in replies)
+
+
 def like(size: int, dtype: type[np.generic] = np.float32) -> np.ndarray:
     """Return a vector that takes no memory, to say what a section must look like."""
     return np.broadcast_to(dtype(0), size)
 
 
-def check_shapes(sections: Arrays, expected: Arrays) -> Arrays:
+def check_shapes(sections: Sections, expected: Arrays) -> None:
     if sections.keys() != expected.keys():
         raise MalformedError(f"has sections {sorted(sections)}, not {sorted(expected)}")
     for name, array in sections.items():
@@ -62,10 +110,9 @@ def check_shapes(sections: Arrays, expected: Arrays) -> Arrays:
             raise MalformedError(
                 f"{name} is {array.dtype}{list(array.shape)}, not {model.dtype}{list(model.shape)}"
             )
-    return sections
 
 
-def check_finite(sections: Mapping[str, np.ndarray]) -> None:
+def check_finite(sections: Sections) -> None:
     for name, array in sections.items():
         if not np.isfinite(array).all():
             raise NotFiniteError(f"{name} is not finite")

@@ -1,5 +1,6 @@
 """What the strategies with several models share. A model is a row of its floats."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -19,7 +20,18 @@ from task.models.weights import Weights
 from task.training.trainer import Trained
 from task.vectors import weighted_sum
 
+log = logging.getLogger("undrift")
+
+USUAL_CLUSTERS = 5
 Clusters = Annotated[int, Field(ge=1, le=1000)]
+
+
+class ClusterSettings(schema.Settings):
+    clusters: Clusters | None
+
+    @classmethod
+    def comparable(cls, block: dict[str, Any]) -> dict[str, Any]:
+        return block | {"clusters": block.get("clusters") or USUAL_CLUSTERS}
 
 
 def trained_floats(reply: Reply, start: np.ndarray) -> np.ndarray:
@@ -62,14 +74,22 @@ class ChoosingClient(FedAvgClient):
 class Clustered(Strategy):
     """Keeps `state["models"]`, with a row for each cluster."""
 
-    class Settings(schema.Settings):
-        clusters: Clusters
+    refuses: ClassVar[Mapping[str, str]] = {
+        "server_opt": "its server takes no step along a mean update"
+    }
+    Settings: ClassVar[type[schema.Settings]] = ClusterSettings
 
     def __init__(self, plan: Plan, settings: Any) -> None:
-        if settings.clusters > len(plan.active):
+        clients = len(plan.active)
+        if settings.clusters is None:
+            count = USUAL_CLUSTERS if clients >= USUAL_CLUSTERS else max(1, clients // 2)
+            settings = settings.model_copy(update={"clusters": count})
+            if count != USUAL_CLUSTERS:
+                log.info("With %d clients, strategy.clusters is %d", clients, count)
+        if settings.clusters > clients:
             raise BadInputError(
                 f"strategy.clusters={settings.clusters}, "
-                f"but only {len(plan.active)} clients have data to train on"
+                f"but only {clients} clients have data to train on"
             )
         super().__init__(plan, settings)
 
@@ -79,6 +99,10 @@ class Clustered(Strategy):
 
 class Choosing(Clustered):
     """FedAvg within each cluster. A cluster that nobody chose is kept."""
+
+    class Settings(ClusterSettings):
+        def without_effect(self) -> dict[str, str]:
+            return dict.fromkeys(("personal.epochs", "personal.lr"), "where clients pick a cluster")
 
     has_global_model = False
     sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "cluster": Role.STATISTIC}

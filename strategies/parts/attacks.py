@@ -1,15 +1,21 @@
 """Simulated attackers. Forgeries replace honest replies as they arrive, so they can collude."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+from flwr.common import Scalar
 
 from conf import schema
-from strategies.base.replies import Reply
+from strategies.base.replies import DIRECTIONS, Reply, Role
+from strategies.parts.chain import Part, Round
+from strategies.transport.keys import PREFIX
 from task.data.examples import Examples
+from task.objectives.base import Objective
 from task.seeds import stream
 from task.vectors import square
+
+_FLIP = f"{PREFIX}flip labels"
 
 
 def draw_attackers(attack: schema.Attack, seed: int, clients: Sequence[int]) -> set[int]:
@@ -19,8 +25,36 @@ def draw_attackers(attack: schema.Attack, seed: int, clients: Sequence[int]) -> 
     return set(stream(seed, "attackers").permutation(clients)[:count].tolist())
 
 
-def flip_labels(examples: Examples, classes: int) -> Examples:
-    return replace(examples, labels=classes - 1 - examples.labels)
+@dataclass(frozen=True)
+class LabelFlip(Part):
+    attackers: Collection[int]
+
+    name = "attack"
+
+    def instruct(self, round_: Round, client: int) -> dict[str, Scalar]:
+        return {_FLIP: True} if client in self.attackers else {}
+
+    def prepare(self, examples: Examples, objective: Objective, round_: Round) -> Examples:
+        if _FLIP not in round_.orders:
+            return examples
+        return replace(examples, labels=objective.flipped(examples.labels))
+
+
+@dataclass(frozen=True)
+class Forgery(Part):
+    settings: schema.UpdateAttack
+    attackers: Collection[int]
+    roles: Mapping[str, Role]
+    seed: int
+
+    name = "attack"
+
+    def combine(self, replies: Sequence[Reply], round_: Round) -> Sequence[Reply]:
+        present = [reply for reply in replies if reply.client in self.attackers]
+        draws = {r.client: stream(self.seed, "attack", round_.number, r.client) for r in present}
+        directions = (name for name, role in self.roles.items() if role in DIRECTIONS)
+        names = [name for name in directions if present and present[0][name].size]
+        return forge(self.settings, draws, replies, names)
 
 
 def forge(

@@ -1,14 +1,20 @@
 """Lossy encodings of a float32 vector as bytes."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from conf import schema
+from strategies.base.replies import DIRECTIONS, Lazy, Role, Sections
+from strategies.base.replies import like as vector_like
+from strategies.parts.chain import Part, Round
 from strategies.transport.wire import MalformedError
+from task.files import Arrays, State
+from task.seeds import stream
 
 SCALE_BLOCK = 512
 """Values that share one scale when quantised."""
@@ -101,14 +107,52 @@ class TopK(RandK):
         return _spread(values, places, count)
 
 
-def codec_for(settings: schema.Codec) -> Codec | None:
-    match settings:
-        case schema.Off():
-            return None
-        case schema.Quantize():
-            return Quantize(settings.bits)
-        case schema.Sparsify():
-            return (TopK if settings.name == "topk" else RandK)(settings.ratio)
+class Compression(Part):
+    """Error feedback: what the codec drops from an update is added to the client's next one."""
+
+    name = "codec"
+
+    def __init__(
+        self, settings: schema.Quantize | schema.Sparsify, roles: Mapping[str, Role], seed: int
+    ) -> None:
+        self._roles, self._seed = roles, seed
+        if isinstance(settings, schema.Quantize):
+            self._codec: Codec = Quantize(settings.bits)
+        else:
+            self._codec = (TopK if settings.name == "topk" else RandK)(settings.ratio)
+
+    def encode(
+        self, report: Arrays, round_: Round, client: int, state: State
+    ) -> tuple[Arrays, Arrays]:
+        sent, decoded = dict(report), dict(report)
+        for name in self._compressed(report):
+            vector, draw = np.asarray(report[name], np.float32), self._draw(name, round_, client)
+            owed = f"unsent {name} of {len(vector)}"
+            vector = vector + state[owed] if owed in state else vector
+            sent[name] = self._codec.encode(vector, draw)
+            decoded[name] = self._codec.decode(sent[name], len(vector), draw)
+            if self._roles[name] is Role.UPDATE:
+                state[owed] = vector - decoded[name]
+        return sent, decoded
+
+    def describe(self, like: Arrays) -> Arrays:
+        sizes = {name: self._codec.size(len(like[name])) for name in self._compressed(like)}
+        return like | {name: vector_like(size, np.uint8) for name, size in sizes.items()}
+
+    def decode(self, sent: Sections, like: Arrays, round_: Round, client: int) -> Sections:
+        decoders = {
+            name: functools.partial(
+                self._codec.decode, sent[name], len(like[name]), self._draw(name, round_, client)
+            )
+            for name in self._compressed(like)
+        }
+        return Lazy(sent, decoders)
+
+    def _compressed(self, sections: Arrays) -> list[str]:
+        return [n for n in sections if self._roles.get(n) in DIRECTIONS and sections[n].size]
+
+    def _draw(self, name: str, round_: Round, client: int) -> Draw:
+        return functools.partial(stream, self._seed, f"codec {name}", round_.number, client)
 
 
 def kept_count(ratio: float, count: int) -> int:

@@ -1,20 +1,25 @@
 """Which parts go together. docs/parts.md has the table, and a test keeps it true."""
 
+import functools
 import logging
 import math
 from collections.abc import Iterator
+from typing import cast
 
 from conf import schema
 from conf.errors import BadInputError
 from conf.schema import Config
-from strategies.base.client import Client
-from strategies.base.plan import Plan
+from strategies.base.client import Client, is_loss_hook
+from strategies.base.linearity import keeps_linear_promise
 from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
+from task.models.groups import Group
+from task.targets import is_ours
 
 log = logging.getLogger("undrift")
 
 FEWEST_MASKED = 3
+_POOLING = ("aggregator", "privacy.noise", "privacy.secure_aggregation")
 
 Clash = tuple[str, str, str]
 """Two settings, and why they do not go together."""
@@ -26,9 +31,12 @@ def refuse_unsound(config: Config, strategy: type[Strategy]) -> None:
         raise BadInputError(f"{first} cannot go with {second}: {reason}")
 
 
-def refuse_unfit(plan: Plan, has_sites: bool, has_own_data: bool) -> None:
+def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> None:
     """Raise for the first setting that these clients or this model cannot serve."""
+    plan, groups = strategy.plan, strategy.coordinator.groups
     config, parts = plan.config, _parts(plan.config)
+    _check_groups(strategy)
+    _check_linearity(strategy, parts)
     lost = config.faults.dropout + config.faults.stragglers * (not config.faults.keep_stragglers)
     replies = max(1, plan.cohort_size - math.ceil(round(lost * plan.cohort_size, 6)))
     fewest = {"aggregator": plan.aggregator.fewest, "privacy.secure_aggregation": FEWEST_MASKED}
@@ -37,10 +45,10 @@ def refuse_unfit(plan: Plan, has_sites: bool, has_own_data: bool) -> None:
             raise BadInputError(
                 f"{parts[part]} needs {count} replies in a round, but there may be only {replies}"
             )
-    if plan.privacy and len(plan.initial.sections()) > 1:
+    if plan.privacy and groups.shared.size("buffers") + groups.shared.size("counters"):
         raise BadInputError(
             "privacy.noise does not cover the model's buffers, such as BatchNorm's statistics; "
-            "use model.norm=group"
+            "use model.norm=group, or local.own_buffers=true"
         )
     if plan.privacy and config.rounds and not plan.privacy.allows(1):
         raise BadInputError(
@@ -49,7 +57,7 @@ def refuse_unfit(plan: Plan, has_sites: bool, has_own_data: bool) -> None:
         )
     if "attack" in parts and has_sites:
         raise BadInputError(f"{parts['attack']} is for simulation, and these are real sites")
-    is_scaled = isinstance(config.task, schema.Table) or not config.has_classes
+    is_scaled = isinstance(config.task, schema.Table) or bool(plan.objective.targets)
     figures = {
         "task.standardize": is_scaled and getattr(config.task, "standardize", False),
         "local.class_weights": config.local.class_weights != "none",
@@ -63,6 +71,46 @@ def refuse_unfit(plan: Plan, has_sites: bool, has_own_data: bool) -> None:
             )
         if plan.privacy:
             log.warning("%s puts exact figures of the data in the model, outside epsilon", key)
+
+
+def _check_groups(strategy: Strategy) -> None:
+    plan, groups = strategy.plan, strategy.coordinator.groups
+    name, layout = f"strategy={plan.config.strategy.get('name')}", plan.trainer.layout
+    if not groups.shared.size() + groups.kept.size():
+        raise BadInputError(
+            f"{name} freezes every layer of this model; use one with more, such as model=mlp"
+        )
+    if type(strategy).size is not Strategy.size and groups.shared.size() < len(
+        plan.initial.trainable
+    ):
+        raise BadInputError(f"{name} lays out its own updates, so it cannot keep or freeze a group")
+    if not groups.shared.size():
+        log.warning(
+            "%s shares no layer of this model, so each client trains alone; use one with more, "
+            "such as model=mlp",
+            name,
+        )
+    for group, fate in strategy.parameter_groups.items():
+        if not Group.named(layout, group):
+            log.warning("%s has the group '%s' %s, and this model has none", name, group, fate)
+    if plan.config.local.own_buffers and not Group.named(layout, "buffers"):
+        log.warning("local.own_buffers has no effect on a model with no buffers that change")
+    if strategy.client.loss is not Client.loss and not is_loss_hook(
+        functools.partial(strategy.client.loss, cast(Client, None))
+    ):
+        log.warning("%s.loss is not loss(self, batch), so it is not used", strategy.client.__name__)
+
+
+def _check_linearity(strategy: Strategy, parts: dict[str, str]) -> None:
+    """The shipped strategies' promises are tested by the conformance suite instead."""
+    if is_ours(type(strategy)):
+        return
+    for part in parts.keys() & _POOLING:
+        if not keeps_linear_promise(strategy, is_pooled=part != "privacy.secure_aggregation"):
+            raise BadInputError(
+                f"{type(strategy).__name__} cannot go with {parts[part]}: it says is_linear, but "
+                "its aggregate() gives another result for the mean of the replies"
+            )
 
 
 def _parts(config: Config) -> dict[str, str]:
@@ -100,10 +148,11 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
             else "its clients send more than an update, which the noise does not cover"
         )
     if not strategy.is_linear:
-        pooling = ("aggregator", "privacy.noise", "privacy.secure_aggregation")
-        reasons |= dict.fromkeys(pooling, "it does not work from a mean of the replies (is_linear)")
-        if strategy.client.is_personal:
-            reasons["server_opt"] = "its server takes no step along a mean update"
+        reasons |= dict.fromkeys(
+            _POOLING, "it does not work from a mean of the replies (is_linear)"
+        )
+    if strategy.asks():
+        reasons["privacy.noise"] = "the noise does not cover the answers to its queries"
     for part, reason in {**reasons, **strategy.refuses}.items():
         if part in parts:
             yield name, parts[part], reason

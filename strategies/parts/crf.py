@@ -34,6 +34,15 @@ class Crf(Weighing):
         iterations: Annotated[int, Field(ge=0, le=10_000)]
         neighbours: schema.Count | None
 
+        def without_effect(self) -> dict[str, str]:
+            unused = (
+                ()
+                if self.coupling and self.iterations
+                else ("coupling", "iterations", "neighbours")
+            )
+            why = "unless aggregator.coupling and aggregator.iterations are above 0"
+            return {f"aggregator.{key}": why for key in unused if getattr(self, key)}
+
     def weigh(self, vectors: Vectors, shares: np.ndarray) -> np.ndarray:
         norms = np.sqrt([square(vector) for vector in vectors])
         logits = self._logits(vectors, norms)

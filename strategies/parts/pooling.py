@@ -1,6 +1,7 @@
 """A cohort's replies as the one reply that a linear strategy then aggregates."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,23 @@ import numpy as np
 from conf.errors import RunFailedError
 from strategies.base.replies import EVERYONE, Reply, Role
 from strategies.parts.aggregator import Aggregator, median
-from task.objectives.scoring import SCORES
+from strategies.parts.chain import Part, Round
+from strategies.parts.figures import apart_from_ours
+from strategies.transport import keys
+from task.files import as_json
+
+
+@dataclass(frozen=True)
+class Pooling(Part):
+    rule: Aggregator
+    roles: Mapping[str, Role]
+
+    name = "aggregator"
+
+    def combine(self, replies: Sequence[Reply], round_: Round) -> Sequence[Reply]:
+        pooled, notes = pool(self.rule, replies, self.roles)
+        round_.figures.update(notes)
+        return [pooled]
 
 
 def pool(
@@ -19,8 +36,8 @@ def pool(
     Every section is judged on its own, since an honest update may come with a poisoned variate.
     """
     shares = np.array([reply.cohort_share for reply in replies])
-    sections, notes = {}, {}
-    for name, role in {**roles, "loss": Role.STATISTIC}.items():
+    sections, notes, has_buffers = {}, {}, np.size(replies[0].sections.get("buffers", ()))
+    for name, role in {**roles, keys.LOSS: Role.STATISTIC}.items():
         values = [reply[name] for reply in replies]
         if role is Role.STATISTIC or not values[0].size:
             sections[name] = np.median(values, axis=0)
@@ -33,11 +50,12 @@ def pool(
         if name == "update":
             clients = [str(reply.client) for reply in replies]
             for key, figures in rule.notes.items():
-                # A name that a score has would be taken for that score.
-                key = f"rule_{key}" if key.startswith(SCORES) else key
-                notes[key] = dict(zip(clients, np.round(figures, 6).tolist(), strict=True))
-        if "buffers" in replies[0].sections and "buffers" not in sections:
+                each = dict(zip(clients, as_json(np.round(figures, 6)), strict=True))
+                notes[apart_from_ours(key, "rule")] = each
+        if has_buffers and "buffers" not in sections:
             sections["buffers"] = rule.combine_buffers([r["buffers"] for r in replies], shares)
-    if "buffers" in replies[0].sections and "buffers" not in sections:  # nothing to judge by
+    if has_buffers and "buffers" not in sections:  # nothing to judge by
         sections["buffers"] = median([reply["buffers"] for reply in replies])
+    if "counters" in replies[0].sections:
+        sections["counters"] = np.max([reply["counters"] for reply in replies], axis=0)
     return Reply(EVERYONE, sections, 1.0, sum(r.population_share for r in replies)), notes

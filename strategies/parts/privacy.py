@@ -4,13 +4,16 @@ import functools
 import hmac
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from conf import schema
+from strategies.base.replies import EVERYONE, Reply
+from strategies.parts.chain import Part, Round
+from task.files import Arrays, State
 from task.vectors import square, weighted_sum
 
 KEY_BYTES = 32
@@ -66,3 +69,31 @@ class Mechanism:
     def _stream(self, purpose: str, server_round: int) -> np.random.Generator:
         digest = hmac.digest(self.key, f"{purpose} {server_round}".encode(), "sha256")
         return np.random.default_rng(int.from_bytes(digest))
+
+
+@dataclass(frozen=True)
+class ClippedAndNoised(Part):
+    """A client sends its clipped update and nothing else. The server pools them under noise."""
+
+    limit: float
+    size: Callable[[], int]
+    """Of an update, which an empty cohort does not show."""
+    mechanism: Mechanism | None
+    """Only the server has it."""
+
+    name = "privacy"
+
+    def encode(
+        self, report: Arrays, round_: Round, client: int, state: State
+    ) -> tuple[Arrays, Arrays]:
+        clipped = {"update": clip(report["update"], self.limit)}
+        return clipped, clipped
+
+    def describe(self, like: Arrays) -> Arrays:
+        return {"update": like["update"]}
+
+    def combine(self, replies: Sequence[Reply], round_: Round) -> Sequence[Reply]:
+        assert self.mechanism
+        mean = self.mechanism.release([r["update"] for r in replies], self.size(), round_.number)
+        round_.figures.update(train_loss=None, epsilon=self.mechanism.epsilon(round_.number))
+        return [Reply(EVERYONE, {"update": mean}, 1.0, self.mechanism.fraction)]

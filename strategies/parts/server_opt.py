@@ -1,9 +1,22 @@
 """Server optimisers (Reddi et al., 2021), which treat a round's mean update as a gradient."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from conf import schema
-from task.files import Arrays
+from strategies.parts.chain import Part
+from task.files import Arrays, State
+
+
+@dataclass(frozen=True)
+class ServerOptimiser(Part):
+    rule: schema.ServerOpt
+
+    name = "moments"
+
+    def step(self, step: np.ndarray, state: State) -> np.ndarray:
+        return server_step(self.rule, state, step)
 
 
 def server_step(rule: schema.ServerOpt, moments: Arrays, update: np.ndarray) -> np.ndarray:

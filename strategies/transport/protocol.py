@@ -54,8 +54,9 @@ class Hello(Note):
 
 class DataSummary(Settings):
     signature: Signature
-    label_counts: list[Amount]
-    test_label_counts: list[Amount]
+    """Names only: statistics come later, by a query."""
+    rows: Amount
+    test_rows: Amount
     validation_rows: Amount
     tokenizer: str | None
     fingerprint: str

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from safetensors import SafetensorError
-
 from conf.errors import RunFailedError
 from task.export import PREDICTOR
-from task.files import State, load_state, remove_partial_files, save_state
+from task.files import DamagedError, State, load_state, remove_partial_files, save_state
 from task.predictor import Predictor
 
 
@@ -33,7 +31,7 @@ class StateStore:
         """Return the state written in round `version`; 0 is the empty state."""
         try:
             return load_state(self._path(version)) if version else {}
-        except (FileNotFoundError, SafetensorError):
+        except (FileNotFoundError, DamagedError):
             raise StateLostError(
                 f"its state from round {version} is missing or damaged ({self._path(version)})"
             ) from None

@@ -1,15 +1,13 @@
 """Named sections packed into one array, since Flower pays several requests for each array.
 
-The array is bytes: a 4-byte header length, a JSON header of {name: [dtype, *shape]}, then each
-section on an 8-byte boundary. Unlike safetensors, unpacking copies nothing.
+The array is the bytes of a safetensors file.
 """
 
-import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from flwr.app import RecordDict
 from flwr.common import (
     EvaluateIns,
@@ -21,10 +19,10 @@ from flwr.common import (
     ndarrays_to_parameters,
 )
 
+from conf.errors import RunFailedError
+from strategies.transport.keys import PREFIX
 from task.files import Arrays
 
-_ALIGNMENT = 8
-_LENGTH_BYTES = 4
 _NUMBER_BYTES = 8
 
 
@@ -32,41 +30,38 @@ class MalformedError(ValueError):
     """A message is not what its receiver expects."""
 
 
-def pack(sections: Mapping[str, np.ndarray]) -> np.ndarray:
-    header = {name: [array.dtype.str, *array.shape] for name, array in sections.items()}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    parts = [np.frombuffer(len(text).to_bytes(_LENGTH_BYTES, "little") + text, np.uint8)]
-    for array in sections.values():
-        parts.append(np.zeros(-parts[-1].size % _ALIGNMENT, np.uint8))
-        parts.append(np.ravel(array).view(np.uint8))
-    return np.concatenate(parts)
+def pack(sections: Mapping[str, np.ndarray]) -> bytes:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    return safetensors.numpy.save({n: np.asarray(a, order="C") for n, a in sections.items()})
 
 
-def unpack(packed: np.ndarray | bytes) -> Arrays:
-    """Return views of the sections. Trusts nothing in `packed`."""
-    sections = {}
+def pack_array(sections: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.frombuffer(pack(sections), np.uint8)
+
+
+def unpack(packed: bytes) -> Arrays:
+    """Trusts nothing in `packed`."""
     try:
-        content = np.frombuffer(packed, np.uint8)
-        end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")
-        for name, (dtype, *shape) in json.loads(content[_LENGTH_BYTES:end].tobytes()).items():
-            if np.dtype(dtype).kind not in "biuf" or any(size < 0 for size in shape):
-                raise ValueError(f"section {name} is not an array of numbers")
-            start = end + -end % _ALIGNMENT
-            sections[name] = np.frombuffer(content, dtype, math.prod(shape), start).reshape(shape)
-            end = start + sections[name].nbytes
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        return dict(sorted(safetensors.numpy.load(packed).items()))
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise MalformedError(f"unreadable array ({error})") from None
-    if end != len(content):
-        raise MalformedError("the array's length differs from its header's")
-    return sections
 
 
-def pack_config(values: Mapping[str, Scalar | np.ndarray]) -> dict[str, Scalar]:
-    """Turn arrays into bytes, which a fit config can hold."""
-    return {
-        key: pack({key: value}).tobytes() if isinstance(value, np.ndarray) else value
-        for key, value in values.items()
-    }
+def pack_config(values: Mapping[str, Any]) -> dict[str, Scalar]:
+    """Turn arrays into bytes, and NumPy's scalars into Python's, which a fit config can hold."""
+    packed: dict[str, Scalar] = {}
+    for key, given in values.items():
+        value = given.detach().cpu().numpy() if hasattr(given, "detach") else given
+        if key.startswith(PREFIX) or not isinstance(value, np.ndarray | np.generic | Scalar):
+            raise RunFailedError(
+                f"the instruction '{key}' is a {type(value).__name__}; it must be an array, a "
+                f"number or text, under a name that does not begin with {PREFIX}"
+            )
+        if isinstance(value, np.ndarray):
+            packed[key] = pack({key: value})
+        else:
+            packed[key] = value.item() if isinstance(value, np.generic) else value
+    return packed
 
 
 def unpack_config(config: Mapping[str, Scalar]) -> dict[str, Any]:
@@ -74,7 +69,7 @@ def unpack_config(config: Mapping[str, Scalar]) -> dict[str, Any]:
 
 
 def to_parameters(sections: Mapping[str, np.ndarray]) -> Parameters:
-    return ndarrays_to_parameters([pack(sections)])
+    return ndarrays_to_parameters([pack_array(sections)])
 
 
 def from_parameters(parameters: Parameters) -> Arrays:
@@ -82,7 +77,7 @@ def from_parameters(parameters: Parameters) -> Arrays:
         raise MalformedError(f"{len(parameters.tensors)} arrays in place of one")
     # Skip the .npy header. Loading by it would allocate whatever size the sender claims.
     npy = parameters.tensors[0]
-    return unpack(np.frombuffer(npy, np.uint8)[10 + int.from_bytes(npy[8:10], "little") :])
+    return unpack(npy[10 + int.from_bytes(npy[8:10], "little") :])
 
 
 def payload_bytes(message: FitIns | FitRes | EvaluateIns | EvaluateRes) -> int:

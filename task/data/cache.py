@@ -16,7 +16,8 @@ from task.data.examples import Corpus, Examples
 from task.data.readers import read_corpus
 from task.data.readers.locations import find_sources
 from task.data.signature import Signature
-from task.files import write_json
+from task.files import checksum, write_json
+from task.objectives.lookup import objective_kind
 
 # Raise this when a reader starts to give other arrays for the same files.
 READER_VERSION = 1
@@ -29,29 +30,30 @@ def cache_folder() -> Path:
     return Path(os.environ.get("UNDRIFT_CACHE") or user_cache / "undrift").resolve()
 
 
-def load_corpus(config: schema.Config) -> Corpus:
+def load_corpus(settings: schema.DataSettings) -> Corpus:
     # One is made from the seed in no time, and the other by code that may have changed.
-    if isinstance(config.task, schema.Regression | schema.CustomTask):
-        return _with_digest(read_corpus(config))
+    if isinstance(settings.task, schema.Regression | schema.CustomTask):
+        return _with_digest(read_corpus(settings))
     try:
-        entry = cache_folder() / f"{config.task.name}-{_key(config)}"
+        entry = cache_folder() / f"{settings.task.name}-{_key(settings)}"
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{entry}.lock"):
             try:
                 return _load(entry)
             except (FileNotFoundError, EOFError, ValueError):
-                for path in find_sources(config.task).unused:
+                for path in find_sources(settings.task).unused:
                     logging.getLogger("undrift").warning("Not using %s", path)
-                _save(entry, _with_digest(read_corpus(config)))
+                _save(entry, _with_digest(read_corpus(settings)))
                 return _load(entry)
     except OSError as error:
         raise BadInputError(f"cannot load the data: {error}") from None
 
 
-def _key(config: schema.Config) -> str:
+def _key(settings: schema.DataSettings) -> str:
     """Hash the contents of the files, so an edit is noticed and a move is not."""
-    task, sources = config.task, find_sources(config.task)
-    described = [READER_VERSION, task.model_dump(exclude=_LATER_SETTINGS), config.site_column]
+    task, sources = settings.task, find_sources(settings.task)
+    described = [READER_VERSION, task.model_dump(exclude=_LATER_SETTINGS), settings.site_column]
+    described.append(objective_kind(task).reads_text)
     digest = hashlib.sha256(json.dumps([*described, sources.hub]).encode())
     files = dict(sources.files)
     if isinstance(task, schema.Tokenised):
@@ -81,6 +83,10 @@ def _with_digest(corpus: Corpus) -> Corpus:
     return replace(corpus, digest=digest.hexdigest())
 
 
+def _checksum(splits: dict[str, Examples]) -> str:
+    return checksum({f"{s}.{f}": a for s in splits for f, a in _arrays(splits[s]).items()})
+
+
 def _save(entry: Path, corpus: Corpus) -> None:
     entry.mkdir(exist_ok=True)
     fields = {split: _arrays(examples) for split, examples in corpus.splits.items()}
@@ -95,6 +101,7 @@ def _save(entry: Path, corpus: Corpus) -> None:
         "signature": corpus.signature.model_dump(),
         "tokenizer": corpus.tokenizer,
         "digest": corpus.digest,
+        "checksum": _checksum(corpus.splits),
     }
     write_json(entry / "index.json", index)  # last, as it marks the entry whole
 
@@ -107,4 +114,6 @@ def _load(entry: Path) -> Corpus:
         )
         for split, fields in index["splits"].items()
     }
+    if index.get("checksum") != _checksum(splits):
+        raise ValueError("the entry is damaged")
     return Corpus(splits, Signature(**index["signature"]), index["tokenizer"], index["digest"])

@@ -14,16 +14,21 @@ class Examples:
 
     inputs: np.ndarray
     labels: np.ndarray
-    """Class numbers, or a row of target numbers for each example."""
+    """From a reader, each row's place among the label names, or its numbers. Later, encoded."""
     offsets: np.ndarray | None = None
     """For text: stored example i is `inputs[offsets[i]:offsets[i + 1]]`."""
     sites: np.ndarray | None = None
     groups: np.ndarray | None = None
+    strata: np.ndarray | None = None
+    """Each row's kind, by which a partition skews. None is its label."""
     rows: np.ndarray | None = None
     """Which stored examples these are. None is all of them."""
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def kinds(self) -> np.ndarray:
+        return self.labels if self.strata is None else self.strata
 
     def select(self, rows: np.ndarray) -> Self:
         """Return these rows without copying their inputs."""
@@ -32,6 +37,7 @@ class Examples:
             labels=self.labels[rows],
             sites=None if self.sites is None else self.sites[rows],
             groups=None if self.groups is None else self.groups[rows],
+            strata=None if self.strata is None else self.strata[rows],
             rows=rows if self.rows is None else self.rows[rows],
         )
 

@@ -12,6 +12,8 @@ from conf.errors import BadInputError
 from task.data.signature import Column
 
 MAX_ENCODED_CELLS = 2**30
+ROUNDING = 1e-14
+"""A deviation below this share of the mean is that of a constant column."""
 
 
 def summarise(cells: np.ndarray, columns: Sequence[Column]) -> list[Column]:
@@ -29,16 +31,33 @@ def summarise(cells: np.ndarray, columns: Sequence[Column]) -> list[Column]:
     return summaries
 
 
-def pool(summaries: Sequence[Column]) -> Column:
-    """Return the summary that the sites' rows would have together."""
+def merged(summaries: Sequence[Column]) -> Column:
+    """Return the column with the categories of all sites, and as yet no statistics."""
     filled = [summary for summary in summaries if summary.count] or summaries[:1]
-    first, count = filled[0], sum(summary.count for summary in filled)
-    if first.categories is not None:
-        categories = sorted({name for summary in filled for name in summary.categories or []})
-        return Column(name=first.name, categories=categories, count=count)
-    mean = first.mean + sum(s.count * (s.mean - first.mean) for s in filled) / max(count, 1)
-    variance = sum(s.count * (s.sd**2 + (s.mean - mean) ** 2) for s in filled) / max(count, 1)
-    return Column(name=first.name, count=count, mean=mean, sd=math.sqrt(variance))
+    names = sorted({name for summary in filled for name in summary.categories or []})
+    return Column(name=filled[0].name, categories=None if filled[0].categories is None else names)
+
+
+def moments(cells: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Return each column's filled cells, and the sums of their deviations and of their squares."""
+    gaps = cells - centres
+    return np.array([(~np.isnan(gaps)).sum(0), np.nansum(gaps, 0), np.nansum(gaps**2, 0)])
+
+
+def with_moments(columns: Sequence[Column], sums: np.ndarray) -> list[Column]:
+    """Add statistics from `moments` around the columns' present means.
+
+    Around zero the means come out right. The deviations need a second pass around those.
+    """
+    summaries = []
+    for column, count, total, squares in zip(columns, *sums.tolist(), strict=True):
+        summary: dict[str, object] = {"count": round(count)}
+        if count and column.categories is None:
+            mean = column.mean + total / count
+            sd = math.sqrt(max(0.0, squares / count - (total / count) ** 2))
+            summary |= {"mean": mean, "sd": sd if sd > ROUNDING * abs(mean) else 0.0}
+        summaries.append(column.model_copy(update=summary))
+    return summaries
 
 
 def scaling(columns: Sequence[Column], standardize: bool) -> tuple[np.ndarray, np.ndarray]:

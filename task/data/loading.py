@@ -1,7 +1,11 @@
 """A run's training, validation and test sets, as the seed fixes them."""
 
 import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,11 +13,15 @@ from conf import schema
 from conf.errors import BadInputError
 from task.data import features
 from task.data.cache import load_corpus
-from task.data.examples import Examples
+from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
+from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
 
 TEST_SHARE = 0.2
+
+Loaded = TypeVar("Loaded")
+_remembered: ContextVar[dict[tuple[str, str | None], Any] | None] = ContextVar("data", default=None)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class Data:
     fingerprint: str
     source: str
     """A digest of the data before the seed divides them."""
+    raw: Corpus
+    """The training rows as their source gave them, for statistics of its columns."""
 
     @property
     def validation(self) -> Examples:
@@ -36,17 +46,44 @@ class Data:
         return self.held_out["test"]
 
 
-def load_data(config: schema.Config, agreed: Signature | None = None) -> Data:
+@contextmanager
+def loading_once() -> Iterator[None]:
+    """Within this block, whoever in this process asks for the same data again gets those."""
+    outer = _remembered.get()
+    token = _remembered.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
+
+
+def load_data(settings: schema.DataSettings, agreed: Signature | None = None) -> Data:
     """Load the task, with the labels and scaling `agreed` with other sites, or else its own."""
-    task, corpus = config.task, load_corpus(config)
-    splits = dict(corpus.splits)
+    task, site_column = settings.task, settings.site_column
+    seed = settings.seed if isinstance(task, schema.Regression) else None
+    corpus = _once(("corpus", task.path), (task, site_column, seed), lambda: load_corpus(settings))
+    own = _once(("data", task.path), settings, lambda: _divided(corpus, settings, None))
+    return own if agreed in (None, own.signature) else _divided(corpus, settings, agreed)
+
+
+def _once(slot: tuple[str, str | None], key: object, load: Callable[[], Loaded]) -> Loaded:
+    """A slot holds only its last value, so a multirun does not hold every job's data."""
+    if (remembered := _remembered.get()) is None:
+        return load()
+    if slot not in remembered or remembered[slot][0] != key:
+        remembered[slot] = key, load()
+    return remembered[slot][1]
+
+
+def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | None) -> Data:
+    task, splits = settings.task, dict(corpus.splits)
     total = len(splits["train"])
     if "test" not in splits:
         splits["train"], splits["test"] = _hold_out(
-            splits["train"], TEST_SHARE, config.seed, "test"
+            splits["train"], TEST_SHARE, settings.seed, "test"
         )
     train, splits["val"] = _hold_out(
-        splits.pop("train"), task.validation, config.seed, "validation"
+        splits.pop("train"), task.validation, settings.seed, "validation"
     )
     if not len(train):
         raise BadInputError(
@@ -56,43 +93,44 @@ def load_data(config: schema.Config, agreed: Signature | None = None) -> Data:
     for examples in (train, splits["val"]):
         digest.update(np.asarray(examples.rows).tobytes())
 
-    signature = agreed or _summarised(corpus.signature, train)
+    signature = agreed or _summarised(corpus.signature, train, task)
+    ready = {
+        name: conform(examples, corpus.signature, signature, task)
+        for name, examples in {"train": train, **dict(sorted(splits.items()))}.items()
+    }
+    strata, labels = objective_for(task, signature).strata, ready["train"].labels
+    ready = {name: replace(e, strata=strata(e.labels, labels)) for name, e in ready.items()}
     return Data(
-        conform(train, corpus.signature, signature, task),
-        {name: conform(splits[name], corpus.signature, signature, task) for name in sorted(splits)},
+        ready.pop("train"),
+        ready,
         signature,
         corpus.tokenizer,
         digest.hexdigest(),
         corpus.digest,
+        Corpus({"train": train}, corpus.signature),
     )
-
-
-def is_standardized(task: schema.Task) -> bool:
-    return getattr(task, "standardize", False)
 
 
 def conform(examples: Examples, own: Signature, agreed: Signature, task: schema.Task) -> Examples:
     """Turn examples as their source gave them into what the model reads and predicts."""
-    standardize = is_standardized(task)
     if agreed.columns:
-        cells = examples.take().inputs
+        cells, standardize = examples.take().inputs, getattr(task, "standardize", False)
         inputs = features.encode(cells, own.columns, agreed.columns, standardize)
         examples = replace(examples, inputs=inputs, rows=None)
-    if own.targets:
-        labels = features.encode(examples.labels, own.targets, agreed.targets, standardize)
-        return replace(examples, labels=labels)
-    if not own.classes:
-        return examples
-    places = {name: place for place, name in enumerate(agreed.classes)}
-    return replace(examples, labels=np.array([places[n] for n in own.classes])[examples.labels])
+    objective = objective_for(task, agreed)
+    if not objective.reads_text:
+        return replace(examples, labels=objective.encode(examples.labels))
+    return replace(
+        examples, labels=objective.encode(np.array(own.classes, object))[examples.labels]
+    )
 
 
-def _summarised(signature: Signature, train: Examples) -> Signature:
+def _summarised(signature: Signature, train: Examples, task: schema.Task) -> Signature:
     """Take scaling and categories from the training rows alone."""
-    changes: dict[str, object] = {}
+    changes: dict[str, object] = {"classes": objective_kind(task).names(signature.classes)}
     if signature.columns:
         columns = features.summarise(train.take().inputs, signature.columns)
-        changes = {"columns": columns, "shape": [sum(column.width for column in columns)]}
+        changes |= {"columns": columns, "shape": [sum(column.width for column in columns)]}
     if signature.targets:
         changes["targets"] = features.summarise(train.labels, signature.targets)
     return signature.model_copy(update=changes)

@@ -9,8 +9,6 @@ from task.data.examples import Examples
 from task.seeds import stream
 from task.targets import call_target, find_target
 
-TARGET_BINS = 10
-
 
 def split_rows(
     partition: schema.Partition, train: Examples, clients: int, seed: int
@@ -30,7 +28,7 @@ def split_alike(
     random, owners = stream(seed, "held-out partition"), np.empty(len(train), np.int64)
     for client, rows in enumerate(parts):
         owners[rows] = client
-    kinds, other_kinds = _kinds(partition, train, train), _kinds(partition, other, train)
+    kinds, other_kinds = _kinds(partition, train), _kinds(partition, other)
     if isinstance(partition, schema.Length):  # a length that no client has goes with the next
         known = np.unique(kinds)
         other_kinds = known[np.searchsorted(known, other_kinds).clip(max=len(known) - 1)]
@@ -44,14 +42,6 @@ def split_alike(
     return _by_owner(dealt, len(parts))
 
 
-def classes_of(examples: Examples, train: Examples) -> np.ndarray:
-    """Return the labels, or for a number, which tenth of the training targets it falls in."""
-    if examples.labels.ndim == 1:
-        return examples.labels
-    edges = np.quantile(train.labels[:, 0], np.arange(1, TARGET_BINS) / TARGET_BINS)
-    return np.searchsorted(edges, examples.labels[:, 0])
-
-
 def skew(label_counts: np.ndarray) -> float:
     """Return the total variation between a client's labels and everyone's, averaged by size."""
     total = label_counts.sum()
@@ -59,7 +49,7 @@ def skew(label_counts: np.ndarray) -> float:
     return float(np.abs(label_counts - expected).sum() / (2 * total))
 
 
-def _kinds(partition: schema.Partition, examples: Examples, train: Examples) -> np.ndarray:
+def _kinds(partition: schema.Partition, examples: Examples) -> np.ndarray:
     """Return the property by which a partition tells rows apart."""
     if isinstance(partition, schema.Natural):
         if examples.sites is None:
@@ -67,11 +57,11 @@ def _kinds(partition: schema.Partition, examples: Examples, train: Examples) -> 
         return examples.sites
     if isinstance(partition, schema.Length):
         return examples.lengths()
-    return classes_of(examples, train)
+    return examples.kinds()
 
 
 def _owners(partition: schema.Partition, train: Examples, clients: int, seed: int) -> np.ndarray:
-    random, kinds = stream(seed, "partition"), _kinds(partition, train, train)
+    random, kinds = stream(seed, "partition"), _kinds(partition, train)
     match partition:
         case schema.Iid():
             return random.permutation(len(train)) % clients

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conf.schema import Config
+from conf.schema import Partition
 from task.data.examples import Examples
 from task.data.loading import Data
 from task.data.partitions import split_alike, split_rows
@@ -17,17 +17,18 @@ SPLITS = ("val", "test")
 class Shares:
     """Row numbers for each client. Its held-out rows follow the mix of its training rows."""
 
-    config: Config
     data: Data
+    partition: Partition
+    clients: int
+    seed: int
 
     @functools.cached_property
     def train(self) -> list[np.ndarray]:
-        config = self.config
-        return split_rows(config.partition, self.data.train, config.clients or 1, config.seed)
+        return split_rows(self.partition, self.data.train, self.clients, self.seed)
 
     @functools.cached_property
     def held_out(self) -> dict[str, list[np.ndarray]]:
-        partition, seed, data = self.config.partition, self.config.seed, self.data
+        partition, seed, data = self.partition, self.seed, self.data
         return {
             split: split_alike(partition, data.train, self.train, data.held_out[split], seed)
             for split in SPLITS

@@ -37,10 +37,6 @@ class Signature(Settings):
     def width(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def outputs(self) -> int:
-        return len(self.classes or self.targets)
-
 
 def sort_classes(names: set[str]) -> list[str]:
     """Order labels as numbers if they all are, otherwise as text."""

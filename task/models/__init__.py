@@ -1,5 +1,10 @@
 """The models. Each takes a batch's inputs and returns one row of outputs per example."""
 
+import functools
+import inspect
+from dataclasses import replace
+from typing import Literal
+
 import torch
 from torch import nn
 
@@ -8,8 +13,11 @@ from conf.errors import BadInputError
 from task.data.signature import Signature
 from task.models import vision
 from task.models.dense import FlatLinear, Mlp
+from task.models.probing import size_lazy_layers, study
 from task.models.text import BagClassifier, GruClassifier
 from task.models.transformer import TransformerClassifier
+from task.models.weights import Anatomy
+from task.objectives.base import Objective
 from task.seeds import stream
 from task.targets import call_target, find_target
 
@@ -18,22 +26,70 @@ SMALLEST_IMAGE = 16
 
 
 def build_model(
-    config: schema.Config, signature: Signature, architecture: str | None = None, draw: int = 0
+    settings: schema.TrainingSettings,
+    signature: Signature,
+    outputs: int,
+    architecture: str | None = None,
+    draw: int = 0,
 ) -> nn.Module:
     """Return the initial model, which the seed alone fixes, or another `draw` of it."""
-    random = stream(config.seed, "weights", draw)
+    random = stream(settings.seed, "weights", draw)
+    has_bias = not isinstance(settings.task, schema.Regression)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(random.integers(2**63)))
-        model = _construct(config, signature, architecture)
+        model = _construct(settings.model, signature, outputs, has_bias, architecture)
+        size_lazy_layers(model, signature)
     _check_count(sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
     return model
 
 
-def _construct(config: schema.Config, signature: Signature, architecture: str | None) -> nn.Module:
-    settings, width, outputs = config.model, signature.width, signature.outputs
+def find_anatomy(
+    settings: schema.TrainingSettings, signature: Signature, objective: Objective, model: nn.Module
+) -> Anatomy:
+    """Our own models list their head last, and have no constant buffer."""
+    block, anatomy = settings.model, Anatomy()
+    if isinstance(block, schema.CustomModel) and settings.compatibility > 1:
+        build = functools.partial(build_model, settings, signature, objective.outputs)
+        anatomy = study(build, signature, objective)
+    head, taken = getattr(block, "head", None), _takes_head(block)
+    if head is None or taken == "by name":
+        return anatomy
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if name and any(weight.requires_grad for weight in module.parameters())
+    }
+    if str(head) in layers and (not taken or settings.compatibility > 1):
+        return replace(anatomy, head=str(head))
+    if taken:
+        return anatomy
+    raise BadInputError(
+        f"model.head={head} is not a module with trainable weights; the model has "
+        + (", ".join(list(layers)[-10:]) or "only itself")
+    )
+
+
+def _takes_head(settings: schema.Model) -> Literal["by name", "among others", None]:
+    """Whether a user's class has a parameter that `model.head` goes to."""
+    if not isinstance(settings, schema.CustomModel):
+        return None
+    parameters = inspect.signature(find_target(settings.target_)).parameters
+    if "head" in parameters:
+        return "by name"
+    return "among others" if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else None
+
+
+def _construct(
+    settings: schema.Model,
+    signature: Signature,
+    outputs: int,
+    has_bias: bool,
+    architecture: str | None,
+) -> nn.Module:
+    width = signature.width
     match settings:
         case schema.Linear():
-            return FlatLinear(width, outputs, bias=not isinstance(config.task, schema.Regression))
+            return FlatLinear(width, outputs, bias=has_bias)
         case schema.Mlp(hidden=hidden):
             _check_count(width * hidden)
             return Mlp(width, hidden, outputs)
@@ -65,17 +121,19 @@ def _construct(config: schema.Config, signature: Signature, architecture: str | 
                 )
             return model
         case schema.CustomModel():
-            return _custom(settings, signature)
+            return _custom(settings, signature, outputs)
 
 
-def _custom(settings: schema.CustomModel, signature: Signature) -> nn.Module:
+def _custom(settings: schema.CustomModel, signature: Signature, outputs: int) -> nn.Module:
     kind = find_target(settings.target_)
     # Only a module class: a stored model names this, and must not be able to call anything else.
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise BadInputError(f"{settings.target_} is not a subclass of torch.nn.Module")
     offered = {"input_shape": signature.shape, "in_features": signature.width}
-    offered |= dict.fromkeys(("out_features", "num_classes"), signature.outputs)
-    model: nn.Module = call_target(kind, settings, offered)
+    offered |= dict.fromkeys(("out_features", "num_classes"), outputs)
+    model: nn.Module = call_target(
+        kind, settings, offered, ours=() if _takes_head(settings) else ["head"]
+    )
     return model
 
 

@@ -38,7 +38,7 @@ class BagClassifier(nn.Module):
 
     def forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
         places = torch.arange(len(tokens))
-        return self.head.forward(_mean_per_text(self.embedding(tokens), places, offsets))
+        return self.head(_mean_per_text(self.embedding(tokens), places, offsets))
 
 
 class GruClassifier(nn.Module):
@@ -54,7 +54,7 @@ class GruClassifier(nn.Module):
         places, batch_sizes = pack(offsets)
         packed = tokens[upload(places.argsort(), tokens.device)]
         states = packed_gru(self.gru, self.embedding, packed, batch_sizes)
-        return self.head.forward(_mean_per_text(states, places, offsets))
+        return self.head(_mean_per_text(states, places, offsets))
 
 
 def _mean_per_text(rows: Tensor, places: Tensor, offsets: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """A model's weights as flat vectors, with trainable weights and buffers told apart."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +13,10 @@ from torch import Tensor, nn
 
 
 class Weights(NamedTuple):
-    """All of a model that training can change. Frozen parameters follow from the seed."""
+    """All of a model that training can change. The rest follows from the seed."""
 
     trainable: np.ndarray
-    """float32; tied weights appear once."""
+    """float32. Tied weights appear once, and a complex one as two numbers."""
     buffers: np.ndarray
     """float32, such as BatchNorm's running statistics."""
     counters: np.ndarray
@@ -46,46 +48,93 @@ class Weights(NamedTuple):
         return digest.hexdigest()
 
 
+@dataclass(frozen=True)
+class Anatomy:
+    """What a model's list of tensors does not show."""
+
+    head: str | None = None
+    """The module that makes the output. None is the last one listed with trainable weights."""
+    constants: frozenset[str] = frozenset()
+    """Buffers that training never changes. They are no part of `Weights`."""
+
+
 class Layout:
     """Which named tensor of a model lies where in the flat vectors."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, anatomy: Anatomy | None = None) -> None:
+        self.model, self.anatomy = model, anatomy or Anatomy()
         self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        stored = model.state_dict().keys()
-        self._buffer_names = [name for name, _ in model.named_buffers() if name in stored]
-        self.shapes = [tuple(weight.shape) for weight in self.trainable.values()]
+        stored, constants = model.state_dict().keys(), self.anatomy.constants
+        buffers = {n: b for n, b in model.named_buffers() if n in stored and n not in constants}
+        self.names = {
+            "trainable": list(self.trainable),
+            "buffers": [name for name, buffer in buffers.items() if _is_float(buffer)],
+            "counters": [name for name, buffer in buffers.items() if not _is_float(buffer)],
+        }
+        """The tensors in each field of `Weights`."""
+        self._constants = {name: model.get_buffer(name).clone() for name in constants}
+        self._reported: set[str] = set()
+        self.shapes = [tuple(tensor.shape) for tensor in self.tensors()]
         layers = [name.rpartition(".")[0] for name in self.trainable]
+        self.head = layers[-1] if self.anatomy.head is None else self.anatomy.head
         self.body = sum(map(math.prod, self.shapes[: layers.index(layers[-1])]))
-        """How many trainable weights lie before the head, the last layer that the model lists."""
+        """How many trainable weights lie before the last layer that the model lists."""
+
+    def tensors(self, field: str = "trainable") -> list[Tensor]:
+        """Return a field's tensors, as real numbers that share the model's memory."""
+        if field == "trainable":
+            return [as_real(parameter.data) for parameter in self.trainable.values()]
+        # Looked up each time, since a module may replace a buffer instead of updating it.
+        return [as_real(self.model.get_buffer(name)) for name in self.names[field]]
 
     def read(self) -> Weights:
-        trainable, buffers, counters = self._tensors()
         return Weights(
-            _join(trainable, torch.float32),
-            _join(buffers, torch.float32),
-            _join(counters, torch.int64),
+            _join(self.tensors(), torch.float32),
+            _join(self.tensors("buffers"), torch.float32),
+            _join(self.tensors("counters"), torch.int64),
         )
 
     @torch.no_grad()
     def write(self, weights: Weights) -> None:
-        for tensors, vector in zip(self._tensors(), weights, strict=True):
+        for field, vector in zip(Weights._fields, weights, strict=True):
+            tensors = self.tensors(field)
             for tensor, values in zip(tensors, _cut(vector, tensors), strict=True):
                 tensor.copy_(values)
 
     def split(self, vector: np.ndarray) -> list[Tensor]:
         """Return a vector as one tensor per trainable weight, on the model's device."""
-        like = list(self.trainable.values())
+        like = self.tensors()
         return [part.to(like[0].device) for part in _cut(vector, like)]
 
-    def _tensors(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        # Looked up each time, since a module may replace a buffer instead of updating it.
-        buffers = [self._model.get_buffer(name) for name in self._buffer_names]
-        return (
-            list(self.trainable.values()),
-            [buffer for buffer in buffers if buffer.is_floating_point()],
-            [buffer for buffer in buffers if not buffer.is_floating_point()],
-        )
+    def restore_constants(self) -> None:
+        """Undo a change that would otherwise pass from one simulated client to the next."""
+        for name, value in self._constants.items():
+            if is_same(self.model.get_buffer(name), value):
+                continue
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, value.clone())
+            if name not in self._reported:
+                self._reported.add(name)
+                logging.getLogger("undrift").warning(
+                    "The buffer %s looked constant but has changed, and is reset in each round. "
+                    "To average it instead, give its module changing_buffers = [%r]",
+                    *(name, attribute),
+                )
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def is_same(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, NaN is the same as NaN."""
+    return first.shape == second.shape and bool(
+        ((first == second) | (first.isnan() & second.isnan())).all()
+    )
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _join(tensors: Sequence[Tensor], dtype: torch.dtype) -> np.ndarray:

@@ -2,28 +2,28 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
-
-from task.models.weights import Layout
 
 
 class AdamW:
     """The correction joins the gradient. Weight decay stays apart from it, as AdamW defines."""
 
     def __init__(
-        self, layout: Layout, rate: float, decay: float, pull: float, constant: np.ndarray | None
+        self,
+        weights: Sequence[Tensor],
+        rate: float,
+        decay: float,
+        pull: float = 0.0,
+        constants: Sequence[Tensor] = (),
     ) -> None:
-        self._parameters = list(layout.trainable.values())
-        self._optimiser = torch.optim.AdamW(self._parameters, rate, weight_decay=decay)
-        self._pull = pull
-        self._constants = [] if constant is None else layout.split(constant)
+        self._weights, self._pull, self._constants = weights, pull, constants
+        self._optimiser = torch.optim.AdamW(weights, rate, weight_decay=decay)
 
     def step(self, gradients: Sequence[Tensor]) -> None:
-        for n, (parameter, gradient) in enumerate(zip(self._parameters, gradients, strict=True)):
-            parameter.grad = gradient.to_dense()
+        for n, (weight, gradient) in enumerate(zip(self._weights, gradients, strict=True)):
+            weight.grad = gradient.to_dense()
             if self._constants:
-                parameter.grad = parameter.grad + self._pull * parameter.data + self._constants[n]
+                weight.grad = weight.grad + self._pull * weight + self._constants[n]
         self._optimiser.step()
         self._optimiser.zero_grad()

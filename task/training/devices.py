@@ -1,14 +1,9 @@
 """Where a process computes."""
 
-import contextlib
-import ctypes
-
 import torch
 from torch import Tensor
 
 from conf.errors import BadInputError
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def pick_device(name: str) -> torch.device:
@@ -28,11 +23,3 @@ def pick_device(name: str) -> torch.device:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to `device` without waiting for the work that is queued there."""
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Fresh pages for each would cost more than filling them."""
-    with contextlib.suppress(AttributeError):  # another C library
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -1,18 +1,24 @@
 """A model's forward and backward passes over examples, at the run's precision."""
 
-from collections.abc import Iterator, Sequence
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from conf.errors import BadInputError
 from conf.schema import Local, Precision
 from task.data.examples import Examples
 from task.models.dense import has_written_gradients, written_gradients
-from task.models.weights import Layout
-from task.objectives.scoring import Scoring
+from task.models.groups import Group
+from task.models.outputs import predictions
+from task.models.weights import Layout, Weights, as_real
+from task.objectives.base import Objective
 from task.training import schedule
+from task.training.batch import Batch, Loss
 from task.training.feeding import Feeder, evaluation_order
 
 FP16_LOSS_SCALE = 2.0**14
@@ -23,44 +29,55 @@ class Passes:
     """Computes at whatever weights the model holds."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        layout: Layout,
-        scoring: Scoring,
-        feeder: Feeder,
-        precision: Precision,
+        self, layout: Layout, objective: Objective, feeder: Feeder, precision: Precision
     ) -> None:
-        self._model, self._scoring = model, scoring
+        self._layout, self._model, self.objective = layout, layout.model, objective
         self._feeder, self._precision = feeder, precision
-        self._parameters = list(layout.trainable.values())
-        self._detached = [parameter.data for parameter in self._parameters]
-        self._batch_norms = [
-            m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)
-        ]
+        self._batch_norms = {
+            name: module
+            for name, module in self._model.named_modules()
+            if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        }
         self._augmentation: np.random.Generator | None = None
-        self.is_written = precision == "fp32" and has_written_gradients(model)
-        """Whether gradients come from our own formulas, and so share memory with nothing."""
 
-    def begin_training(self, random: np.random.Generator) -> None:
-        """Draw dropout and augmentation from `random` from now on."""
+    def begin_training(
+        self, random: np.random.Generator, loss: Loss | None, frozen: Group | None
+    ) -> None:
+        """From now on draw dropout and augmentation from `random`, and descend on `loss`."""
         self._model.train()
-        seed, self._augmentation = int(random.integers(2**63)), random
+        seed, self._augmentation, self._loss = int(random.integers(2**63)), random, loss
         torch.default_generator.manual_seed(seed)
         if self._feeder.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
+        still, trainable = frozen.names if frozen else frozenset(), self._layout.trainable
+        for name, norm in self._batch_norms.items():
+            if f"{name}.running_mean" in still:
+                norm.eval()
+        self.moving = [n for n, name in enumerate(trainable) if name not in still]
+        """Which of the trainable tensors get gradients."""
+        self._parameters = [weight for name, weight in trainable.items() if name not in still]
+        self._detached = self._layout.tensors()
+        self.is_written = (
+            not loss and self._precision == "fp32" and has_written_gradients(self._model)
+        )
+        """Whether gradients come from our own formulas, and so share memory with nothing."""
 
     @torch.no_grad()
     def outputs(self, examples: Examples) -> np.ndarray:
         self._model.eval()
-        self._augmentation = None
         order, size = evaluation_order(examples)
-        outputs = [self._forward(examples, rows) for rows in schedule.chunks(order, size)]
-        return torch.cat(outputs).cpu().numpy()[np.argsort(order)]
+        inputs = (self._feeder.inputs(examples, rows) for rows in schedule.chunks(order, size))
+        return torch.cat([*map(self._forward, inputs)]).cpu().numpy()[np.argsort(order)]
+
+    def frozen_batches(self, weights: Weights, examples: Examples) -> Iterator[Batch]:
+        for rows in schedule.chunks(*evaluation_order(examples)):
+            labels = self._feeder.upload(examples.labels[rows])
+            yield self._frozen_batch(self._feeder.inputs(examples, rows), labels, weights)
 
     def gradients(
         self, examples: Examples, rows: np.ndarray, local: Local
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the mean loss over `rows` and its clipped gradient, a batch at a time."""
+        """Return the task's mean loss over `rows` and the clipped gradient, a batch at a time."""
         losses: list[Tensor] = []
         total: list[Tensor] = []
         for batch in schedule.chunks(rows, local.batch_size):
@@ -75,23 +92,87 @@ class Passes:
             total = [(g * factor).coalesce() if g.is_sparse else g * factor for g in total]
         return sum(losses[1:], losses[0]), total
 
-    def _forward(self, examples: Examples, rows: np.ndarray) -> Tensor:
-        inputs = self._feeder.inputs(examples, rows, self._augmentation)
+    def repeatable(
+        self, examples: Examples, rows: np.ndarray, local: Local
+    ) -> Callable[[], tuple[Tensor, list[Tensor]]]:
+        """Return `gradients` as a function whose every call draws the same dropout and
+        augmentation. Only the first call moves the buffers."""
+        rewind, calls = self._bookmark(), iter([True])
+
+        def gradients() -> tuple[Tensor, list[Tensor]]:
+            if next(calls, False):
+                return self.gradients(examples, rows, local)
+            rewind()
+            with _restored(self._model):
+                return self.gradients(examples, rows, local)
+
+        return gradients
+
+    def _bookmark(self) -> Callable[[], None]:
+        assert self._augmentation
+        device, generator = self._feeder.device, self._augmentation.bit_generator
+        on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        on_cpu, drawn = torch.get_rng_state(), generator.state
+
+        def rewind() -> None:
+            torch.set_rng_state(on_cpu)
+            generator.state = drawn
+            if on_gpu is not None:
+                torch.cuda.set_rng_state(on_gpu, device)
+
+        return rewind
+
+    def _forward(self, inputs: Sequence[Tensor]) -> Tensor:
         with self._autocast():
-            outputs: Tensor = self._model(*inputs).float()
-        return outputs
+            returned = self._model(*inputs)
+        return predictions(returned, self.objective).float()
+
+    def _batch(self, inputs: Sequence[Tensor], labels: Tensor) -> Batch:
+        head, entered = self._model.get_submodule(self._layout.head), list[Tensor]()
+        with head.register_forward_pre_hook(lambda _, given: entered.extend(given[:1])):
+            outputs = self._forward(inputs)
+        features = None
+        if entered and (self._layout.head or not any(head.children())):
+            is_flattened = isinstance(head, nn.Linear) and entered[-1].shape[-1] != head.in_features
+            features = (entered[-1].flatten(1) if is_flattened else entered[-1]).float()
+        return Batch(
+            inputs[0] if len(inputs) == 1 else tuple(inputs),
+            labels,
+            outputs,
+            self.objective.loss(outputs, labels),
+            features,
+            functools.partial(self._frozen_batch, inputs, labels),
+        )
+
+    @torch.no_grad()
+    def _frozen_batch(self, inputs: Sequence[Tensor], labels: Tensor, weights: Weights) -> Batch:
+        twin = self._twin
+        twin._layout.write(weights)
+        return twin._batch(inputs, labels)
+
+    @functools.cached_property
+    def _twin(self) -> "Passes":
+        """A second model, so that the first stays as it is in the middle of a step."""
+        shared = {id(p): p for p in self._model.parameters() if not p.requires_grad}
+        layout = Layout(copy.deepcopy(self._model, shared).eval(), self._layout.anatomy)
+        return Passes(layout, self.objective, self._feeder, self._precision)
 
     def _batch_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
         labels = self._feeder.upload(examples.labels[rows])
+        inputs = self._feeder.inputs(examples, rows, self._augmentation)
         if self.is_written:
-            [inputs] = self._feeder.inputs(examples, rows, self._augmentation)
-            return written_gradients(
-                self._detached, inputs, lambda out: self._scoring.judge(out, labels)
+            loss, gradients = written_gradients(
+                self._detached, inputs[0], lambda out: self.objective.loss_and_slope(out, labels)
             )
+            return loss, [gradients[n] for n in self.moving]
         # A short last batch of one example has no statistics of its own to normalise by.
-        with _frozen(self._batch_norms) if len(rows) == 1 else nullcontext():
-            loss = self._scoring.loss(self._forward(examples, rows), labels)
-        return loss.detach(), self._backward(loss)
+        with _evaluating([*self._batch_norms.values()]) if len(rows) == 1 else nullcontext():
+            if self._loss is None:
+                loss = total = self.objective.loss(self._forward(inputs), labels)
+            else:
+                batch = self._batch(inputs, labels)
+                loss, total = batch.loss, _checked(self._loss(batch))
+        return loss.detach(), [*map(as_real, self._backward(total))]
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self._precision == "fp32":
@@ -113,14 +194,30 @@ class Passes:
             scale /= 4
 
 
+def _checked(loss: object) -> Tensor:
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+        raise BadInputError(
+            "a client's loss(batch) must return one number, as a tensor with a gradient"
+        )
+    return loss
+
+
 @contextmanager
-def _frozen(modules: Sequence[nn.Module]) -> Iterator[None]:
+def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     training = [module for module in modules if module.training]
     for module in training:
         module.eval()
     yield
     for module in training:
         module.train()
+
+
+@contextmanager
+def _restored(model: nn.Module) -> Iterator[None]:
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    yield
+    for name, value in before.items():
+        model.get_buffer(name).detach().copy_(value)
 
 
 def _norm(gradients: Sequence[Tensor]) -> Tensor:

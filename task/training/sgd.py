@@ -1,6 +1,6 @@
 """The local optimiser: SGD with an algorithm's correction, lazy on embedding rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from task.models.weights import Layout
 from task.training.stepping import Step
 
 
@@ -90,15 +89,15 @@ class _LazyRows:
         self._powers = torch.from_numpy(rule.idle_powers(steps)).to(weight)
         self._step = 0
         self._step_of_row = torch.zeros(len(weight), dtype=torch.int64, device=weight.device)
-        self._rests = not (rule.shrink or velocity or constant)
+        self.rests = not (rule.shrink or velocity or constant)
 
     def before_lookup(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if self._step and not self._rests:
+        if self._step:
             self.catch_up(inputs[0].unique())
 
     def catch_up(self, rows: Tensor | None = None) -> None:
         """Bring `rows`, or the whole table, to the current step."""
-        if self._rests:
+        if self.rests:
             return
         index = slice(None) if rows is None else rows
         maps = self._powers[self._step - self._step_of_row[index]].unsqueeze(-1)
@@ -133,32 +132,28 @@ def _gather(tables: list[Tensor], rows: Tensor | None) -> list[Tensor]:
 
 
 class Sgd:
-    """One round's optimiser. The weights are complete only after the `with` block.
-
-    `nn.Embedding(sparse=True)` is a model's promise that it reads that table only by lookup.
-    """
+    """One round's optimiser. The weights are complete only after the `with` block."""
 
     def __init__(
-        self, model: nn.Module, layout: Layout, rule: Rule, constant: np.ndarray | None, steps: int
+        self,
+        weights: list[Tensor],
+        constants: list[Tensor],
+        tables: Mapping[int, nn.Embedding],
+        rule: Rule,
+        steps: int,
     ) -> None:
+        """`tables` are the modules of those `weights` whose rows may lag."""
         self._rule = rule
-        parameters = list(layout.trainable.values())
-        weights = [parameter.data for parameter in parameters]
         velocities = [torch.zeros_like(weight) for weight in weights] if rule.momentum else []
-        constants = [] if constant is None else layout.split(constant)
-        tables = {
-            id(module.weight): module
-            for module in model.modules()
-            if isinstance(module, nn.Embedding) and module.sparse
+        self._lazy = {
+            n: _LazyRows(rule, steps, weights[n], velocities[n:][:1], constants[n:][:1])
+            for n in tables
         }
-        self._lazy, self._hooks = {}, []
-        for n, parameter in enumerate(parameters):
-            if id(parameter) in tables:
-                rows = _LazyRows(rule, steps, weights[n], velocities[n:][:1], constants[n:][:1])
-                self._lazy[n] = rows
-                self._hooks.append(
-                    tables[id(parameter)].register_forward_pre_hook(rows.before_lookup)
-                )
+        self._hooks = [
+            tables[n].register_forward_pre_hook(rows.before_lookup)
+            for n, rows in self._lazy.items()
+            if not rows.rests
+        ]
         self._weights, self._velocities, self._constants = (
             self._dense(tensors) for tensors in (weights, velocities, constants)
         )
@@ -167,7 +162,7 @@ class Sgd:
         for n, rows in self._lazy.items():
             rows.step(gradients[n] if gradients[n].is_sparse else gradients[n].to_sparse(1))
         if self._weights:
-            dense = self._dense(gradients)
+            dense = [g.to_dense() if g.is_sparse else g for g in self._dense(gradients)]
             self._rule.apply(self._weights, dense, self._velocities, self._constants)
 
     def _dense(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -186,3 +181,9 @@ class Sgd:
             hook.remove()
         for rows in self._lazy.values():
             rows.catch_up()
+
+
+def sparse_tables(model: nn.Module, parameters: Sequence[Tensor]) -> dict[int, nn.Embedding]:
+    """`nn.Embedding(sparse=True)` is a model's promise that it reads that table only by lookup."""
+    tables = {id(m.weight): m for m in model.modules() if isinstance(m, nn.Embedding) and m.sparse}
+    return {n: tables[id(weight)] for n, weight in enumerate(parameters) if id(weight) in tables}

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conf.schema import Local
 from task.models.weights import Layout, split_like
+from task.training.adamw import AdamW
 
 Gradients = Callable[[], tuple[Tensor, list[Tensor]]]
 
@@ -15,15 +17,19 @@ class Step:
     """One client's flat weights, and the batch that its next step is on."""
 
     def __init__(
-        self, layout: Layout, start: np.ndarray, rate: float, momentum: float, decay: float
+        self, layout: Layout, start: np.ndarray, rate: float, local: Local, moving: Sequence[int]
     ) -> None:
-        self._parameters = [parameter.data for parameter in layout.trainable.values()]
-        self._momentum, self._decay = momentum, decay
+        self._parameters, self._moving, self._momentum = layout.tensors(), moving, local.momentum
         self.rate = rate
         self.weights = self.tensor(start)
         self.number = 0
         """Of the current step, from 1."""
         self._velocity = torch.zeros_like(self.weights)
+        parts, moves = self.split(self.weights), set(moving)
+        self._frozen = {n: part.clone() for n, part in enumerate(parts) if n not in moves}
+        self._decay, self._adamw = local.weight_decay, None
+        if local.optimizer == "adamw":  # which decays apart from the gradient
+            self._decay, self._adamw = 0.0, AdamW([self.weights], rate, local.weight_decay)
 
     def tensor(self, vector: np.ndarray) -> Tensor:
         """Return a float32 copy on the model's device."""
@@ -34,15 +40,27 @@ class Step:
         return split_like(vector, self._parameters)
 
     def gradient(self, at: Tensor | None = None) -> Tensor:
-        """Return this batch's gradient, clipped and decayed, at `at` or at the weights."""
+        """Return this batch's gradient, clipped and decayed, at `at` or at the weights.
+
+        Every call in a step sees the same dropout, and only the first moves BatchNorm's statistics.
+        """
         at = self.weights if at is None else at
         self.load(at)
         loss, gradients = self._gradients()
         self._losses.append(loss)
-        return _flat(gradients).add_(at, alpha=self._decay)
+        if not self._frozen:
+            return _flat(gradients).add_(at, alpha=self._decay)
+        whole = torch.zeros_like(self.weights)
+        parts, places = self.split(whole), self.split(at)
+        for n, gradient in zip(self._moving, gradients, strict=True):
+            parts[n].copy_(gradient.to_dense()).add_(places[n], alpha=self._decay)
+        return whole
 
     def descend(self, direction: Tensor) -> None:
-        """Move the weights as SGD would if `direction` were the gradient."""
+        """Move the weights as `local.optimizer` would if `direction` were the gradient."""
+        if self._adamw:
+            self._adamw.step([direction])
+            return
         if self._momentum:
             direction = self._velocity.mul_(self._momentum).add_(direction)
         self.weights.add_(direction, alpha=-self.rate)
@@ -52,6 +70,11 @@ class Step:
         self._gradients, self.number = gradients, self.number + 1
         self._losses: list[Tensor] = []
         rule(self)
+        if self._frozen:
+            parts = self.split(self.weights)
+            torch._foreach_copy_([parts[n] for n in self._frozen], [*self._frozen.values()])
+        if not self._losses:
+            self.gradient()
         return self._losses[0]
 
     def load(self, vector: Tensor) -> None:
@@ -59,7 +82,7 @@ class Step:
 
 
 class EpochMeans:
-    """Plain SGD that keeps the mean of the weights over each stretch of `length` steps."""
+    """Plain steps that keep the mean of the weights over each stretch of `length` steps."""
 
     def __init__(self, length: int) -> None:
         self._length = length

@@ -1,6 +1,5 @@
 """The one local training loop, which every algorithm and engine uses."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,22 +9,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from conf.schema import Config, Local, Pictures, Precision, Regression
+from conf.schema import Local, Pictures, Precision, Regression, TrainingSettings
 from task.data.examples import Examples
 from task.data.readers.regression import RIDGE
 from task.data.signature import Signature
-from task.models import build_model
-from task.models.weights import Layout, Weights
-from task.objectives.scoring import Classification, Scoring, scoring_for
+from task.models import build_model, find_anatomy
+from task.models.groups import Group
+from task.models.weights import Anatomy, Layout, Weights
+from task.objectives.base import Objective
+from task.objectives.classes import Classes
+from task.objectives.lookup import objective_for
 from task.seeds import stream
 from task.training import schedule
 from task.training.adamw import AdamW
-from task.training.devices import keep_freed_memory, pick_device
+from task.training.batch import Batch, Loss
+from task.training.devices import pick_device
 from task.training.feeding import Feeder
 from task.training.passes import Passes
 from task.training.pixels import Pixels
-from task.training.sgd import Correction, Rule, Sgd
-from task.training.stepping import Gradients, Step
+from task.training.process import configure_process
+from task.training.sgd import Correction, Rule, Sgd, sparse_tables
+from task.training.stepping import Step
+
+TakeStep = Callable[[np.ndarray], Tensor]
+"""Takes one step on these rows, and returns their loss."""
 
 
 @dataclass(frozen=True)
@@ -59,68 +66,86 @@ class Trainer:
     """Trains and scores any weights on one reusable model."""
 
     build: Callable[[int | None, int], nn.Module]
-    """Makes the same kind of model with another number of classes, or from another draw."""
+    """Makes the same kind of model with another number of outputs, or from another draw."""
 
     def __init__(
         self,
         model: nn.Module,
         local: Local,
-        scoring: Scoring,
+        objective: Objective,
         device: str = "cpu",
         precision: Precision = "fp32",
         pixels: Pixels | None = None,
+        anatomy: Anatomy | None = None,
     ) -> None:
-        self._device = pick_device(device)
-        self.model, self.scoring, self.local = model.to(self._device), scoring, local
-        self.layout = Layout(self.model)
+        self.device = pick_device(device)
+        self.model, self.local = model.to(self.device), local
+        self.layout = Layout(self.model, anatomy)
         self.initial = self.layout.read()
         self._classifiers: dict[int, Trainer] = {}
-        if self._device.type == "cuda":  # finding a batch's rows would stall a GPU in every step
+        if self.device.type == "cuda":  # finding a batch's rows would stall a GPU in every step
             for module in model.modules():
                 if isinstance(module, nn.Embedding):
                     module.sparse = False
         self._precision, self._pixels = precision, pixels
-        feeder = Feeder(self._device, pixels)
-        self._passes = Passes(self.model, self.layout, scoring, feeder, precision)
+        self._passes = Passes(self.layout, objective, Feeder(self.device, pixels), precision)
+
+    @property
+    def objective(self) -> Objective:
+        return self._passes.objective
+
+    @objective.setter
+    def objective(self, objective: Objective) -> None:
+        self._passes.objective = objective
+
+    scoring = objective  # its name in the first release
 
     @classmethod
     def for_run(
         cls,
-        config: Config,
+        settings: TrainingSettings,
         signature: Signature,
         device: str,
         class_counts: Sequence[int] = (),
         model: nn.Module | None = None,
     ) -> "Trainer":
-        torch.set_num_threads(config.threads)
-        keep_freed_memory()
-        torch.backends.cudnn.allow_tf32 = False  # cuDNN's default rounds fp32 to 10 bits
-        torch.backends.cudnn.deterministic = True
-        task, local = config.task, config.local
+        """`class_counts` are over the training rows of all clients."""
+        configure_process(settings.threads)
+        task, local = settings.task, settings.local
         if isinstance(task, Regression):  # the penalty is part of that problem
             local = local.model_copy(update={"weight_decay": local.weight_decay + RIDGE})
+        objective = objective_for(task, signature)
+        if local.class_weights != "none" and class_counts:
+            objective.balance(class_counts)
+
+        def build(outputs: int | None, draw: int) -> nn.Module:
+            return build_model(settings, signature, outputs or objective.outputs, draw=draw)
+
+        model = build(None, 0) if model is None else model
         trainer = cls(
-            build_model(config, signature) if model is None else model,
+            model,
             local,
-            scoring_for(config, signature, class_counts),
+            objective,
             device,
-            config.precision,
+            settings.precision,
             Pixels(task.center, task.augment) if isinstance(task, Pictures) else None,
+            find_anatomy(settings, signature, objective, model),
         )
-        trainer.build = functools.partial(_build_variant, config, signature)
+        trainer.build = build
         return trainer
 
     def with_classes(self, count: int) -> "Trainer":
         """Return a trainer of the same kind of model, for `count` classes."""
         if count not in self._classifiers:
-            scoring = Classification([str(number) for number in range(count)])
+            objective = Classes([str(number) for number in range(count)])
             self._classifiers[count] = Trainer(
                 self.build(count, 0),
                 self.local,
-                scoring,
-                str(self._device),
+                objective,
+                str(self.device),
                 self._precision,
                 self._pixels,
+                self.layout.anatomy,
             )
         return self._classifiers[count]
 
@@ -131,70 +156,108 @@ class Trainer:
         turn: Turn,
         correction: Correction,
         local: Local | None = None,
+        *,
+        loss: Loss | None = None,
+        frozen: Group | None = None,
     ) -> Trained:
-        """`local` replaces the run's length, rate and batches, for work outside a round."""
-        local = local or self.local
+        """`local` replaces the run's length, rate and batches, and `loss` the task's own."""
+        local, passes = local or self.local, self._passes
+        self.layout.write(start)
+        passes.begin_training(turn.stream("dropout"), loss, frozen)
         rate = schedule.learning_rate(local, turn.round)
         shrink = local.weight_decay + correction.pull
-        rule = Rule(rate, local.momentum, shrink, in_place=self._passes.is_written)
+        rule = Rule(rate, local.momentum, shrink, in_place=passes.is_written)
         steps = schedule.step_count(local, len(examples), turn.work)
         batches = schedule.step_rows(local, len(examples), turn.stream("batches"))
-        total_loss, seen = torch.zeros((), dtype=torch.float64, device=self._device), 0
-
-        self.layout.write(start)
-        self._passes.begin_training(turn.stream("dropout"))
-        with self._stepper(start, correction, rule, local, steps) as take_step:
+        total_loss, seen = torch.zeros((), dtype=torch.float64, device=self.device), 0
+        if correction.step:
+            stepper = self._own_steps(start, examples, correction.step, rate, local)
+        else:
+            optimiser = self._optimiser(start, correction, rule, local, steps, bool(loss))
+            stepper = self._plain_steps(optimiser, examples, local)
+        with stepper as take_step:
             for rows in itertools.islice(batches, steps):
-                loss = take_step(functools.partial(self._passes.gradients, examples, rows, local))
-                total_loss.add_(loss, alpha=len(rows))
+                total_loss.add_(take_step(rows), alpha=len(rows))
                 seen += len(rows)
-
+        self.layout.restore_constants()
         end = self.layout.read()
         update = end.trainable - start.trainable
         return Trained(end, update, total_loss.item() / seen, seen, steps, rule.reach(steps))
 
     @contextmanager
-    def _stepper(
-        self, start: Weights, correction: Correction, rule: Rule, local: Local, steps: int
-    ) -> Iterator[Callable[[Gradients], Tensor]]:
-        """Yield a function that takes one step on a batch's gradients, and returns its loss."""
-        if correction.step:
-            step = Step(self.layout, start.trainable, rule.rate, rule.momentum, local.weight_decay)
-            yield functools.partial(step.take, correction.step)
-            step.load(step.weights)
-            return
-        constant = _constant(correction, start)
-        context: AbstractContextManager[Sgd | AdamW]
-        if local.optimizer == "sgd":
-            context = Sgd(self.model, self.layout, rule, constant, steps)
-        else:
-            context = nullcontext(
-                AdamW(self.layout, rule.rate, local.weight_decay, correction.pull, constant)
-            )
+    def _own_steps(
+        self,
+        start: Weights,
+        examples: Examples,
+        rule: Callable[[Step], None],
+        rate: float,
+        local: Local,
+    ) -> Iterator[TakeStep]:
+        step = Step(self.layout, start.trainable, rate, local, self._passes.moving)
+        yield lambda rows: step.take(rule, self._passes.repeatable(examples, rows, local))
+        step.load(step.weights)
+
+    @contextmanager
+    def _plain_steps(
+        self, context: AbstractContextManager[Sgd | AdamW], examples: Examples, local: Local
+    ) -> Iterator[TakeStep]:
         with context as optimiser:
 
-            def take_step(gradients: Gradients) -> Tensor:
-                loss, values = gradients()
-                optimiser.step(values)
+            def take_step(rows: np.ndarray) -> Tensor:
+                loss, gradients = self._passes.gradients(examples, rows, local)
+                optimiser.step(gradients)
                 return loss
 
             yield take_step
 
-    def gradient(self, weights: Weights, examples: Examples, turn: Turn) -> np.ndarray:
+    def _optimiser(
+        self,
+        start: Weights,
+        correction: Correction,
+        rule: Rule,
+        local: Local,
+        steps: int,
+        has_own_loss: bool,
+    ) -> AbstractContextManager[Sgd | AdamW]:
+        constant, weights = _constant(correction, start), self._moving(self.layout.tensors())
+        constants = [] if constant is None else self._moving(self.layout.split(constant))
+        if local.optimizer == "adamw":
+            decay = local.weight_decay
+            return nullcontext(AdamW(weights, rule.rate, decay, correction.pull, constants))
+        tables = sparse_tables(self.model, self._moving([*self.layout.trainable.values()]))
+        if has_own_loss and (rule.shrink or rule.momentum or constants):
+            tables = {}  # that loss may read a whole table, whose lazy rows would lag
+        return Sgd(weights, constants, tables, rule, steps)
+
+    def _moving(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensors[n] for n in self._passes.moving]
+
+    def gradient(
+        self,
+        weights: Weights,
+        examples: Examples,
+        turn: Turn,
+        *,
+        loss: Loss | None = None,
+        frozen: Group | None = None,
+    ) -> np.ndarray:
         """Return the mean gradient over `examples`, clipped and decayed as training's are."""
         local = self.local
-        total = np.zeros(len(weights.trainable))
-        parts = self.layout.split(total)
+        parts = self.layout.split(np.zeros(len(weights.trainable)))
         order = turn.stream("gradient batches").permutation(len(examples))
         self.layout.write(weights)
-        self._passes.begin_training(turn.stream("gradient dropout"))
+        self._passes.begin_training(turn.stream("gradient dropout"), loss, frozen)
         for rows in schedule.chunks(order, local.batch_size * local.accumulate):
             _, gradients = self._passes.gradients(examples, rows, local)
-            for part, gradient in zip(parts, gradients, strict=True):
+            for part, gradient in zip(self._moving(parts), gradients, strict=True):
                 part.add_(gradient.double(), alpha=len(rows) / len(examples))
         mean: np.ndarray = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
         mean += np.float32(local.weight_decay) * weights.trainable
         return mean
+
+    def batches(self, weights: Weights, examples: Examples) -> Iterator[Batch]:
+        """Yield every example once, in evaluation mode and without gradients."""
+        return self._passes.frozen_batches(weights, examples)
 
     def predict(self, weights: Weights, examples: Examples) -> np.ndarray:
         """Return the model's outputs, a row for each example."""
@@ -203,16 +266,7 @@ class Trainer:
 
     def mean_loss(self, weights: Weights, examples: Examples) -> float:
         outputs = torch.from_numpy(self.predict(weights, examples))
-        return float(self.scoring.loss(outputs, torch.from_numpy(np.array(examples.labels))))
-
-
-def _build_variant(
-    config: Config, signature: Signature, classes: int | None, draw: int
-) -> nn.Module:
-    if classes:
-        names = [str(number) for number in range(classes)]
-        signature = signature.model_copy(update={"classes": names, "targets": []})
-    return build_model(config, signature, draw=draw)
+        return float(self.objective.loss(outputs, torch.from_numpy(np.array(examples.labels))))
 
 
 def _constant(correction: Correction, start: Weights) -> np.ndarray | None:

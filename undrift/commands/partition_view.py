@@ -8,9 +8,9 @@ from matplotlib.ticker import MaxNLocator
 
 from conf.errors import BadInputError
 from conf.schema import Config
-from server_app.nodes.roster import split_roster
+from server_app.startup.setup import simulated_split
 from server_app.storage.run_folder import RunFolder, new_folder
-from task.data.loading import load_data
+from task.data.loading import load_data, loading_once
 from task.data.partitions import skew
 from undrift.engines.running import client_count
 
@@ -20,8 +20,9 @@ LISTED_CLIENTS, LISTED_CLASSES, NAMED_CLASSES = 30, 12, 40
 def show_partition(config: Config) -> None:
     folder = RunFolder(config.out or new_folder("partition"))
     folder.refuse_if_taken()
-    data = load_data(config)
-    roster = split_roster(config, data, range(client_count(config, data)), sites=[])
+    with loading_once():
+        clients = list(range(client_count(config, load_data(config.data))))
+        _, roster = simulated_split(config, clients, sites=[])
     counts = np.array(roster.label_counts)
     classes = roster.class_names()
     try:

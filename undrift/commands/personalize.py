@@ -13,13 +13,15 @@ from conf.overrides import Overrides
 from server_app.startup.planning import make_plan
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder, StoredRun
-from strategies.base.client import Workbench
+from strategies.base.bench import Workbench
+from strategies.base.client_runtime import open_message
 from strategies.base.lookup import find_strategy
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
 from task.data.loading import conform
 from task.data.readers import read_labelled
 from task.export import Outcome, export_model
+from task.objectives.lookup import objective_kind
 from task.training.trainer import Trainer
 
 KEYS = ("out", "personal.epochs", "personal.lr", "task.decimal", "device")
@@ -41,18 +43,19 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, int
     examples = _read(run, file)
 
     signature, kind, settings = run.roster.signature, *find_strategy(config)
-    trainer = Trainer.for_run(config, signature, config.device, run.roster.class_counts())
+    trainer = Trainer.for_run(config.training, signature, config.device, run.roster.class_counts())
     plan = replace(make_plan(run, trainer, None), server_examples=lambda _: examples)
     strategy, client = kind(plan, settings), max(run.roster.clients) + 1
     checkpoint.restore(strategy)
     parameters = strategy.initialize_parameters(SimpleClientManager())
-    message = strategy.evaluation(checkpoint.progress.round, client, parameters)
+    strategy.coordinator.evaluation.is_closing = True
+    message = strategy.coordinator.evaluation.query(checkpoint.progress.round, client, parameters)
     with tempfile.TemporaryDirectory() as empty:
-        bench = Workbench(client, config, kind.sends, trainer, examples, StateStore(Path(empty)))
+        groups, store = strategy.coordinator.groups, StateStore(Path(empty))
+        bench = Workbench.of(client, config, kind.sends, trainer, groups, examples, store)
         user = kind.client(bench, settings)
-        predictor = user.personalise(
-            user.open(parameters_to_ndarrays(message.parameters), message.config)
-        )
+        arrays = parameters_to_ndarrays(message.parameters)
+        predictor = user.personalise(open_message(user, arrays, message.config))
     if not predictor.is_finite():
         raise RunFailedError("the adaptation diverged; lower personal.lr")
 
@@ -66,8 +69,10 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, int
 
 def _read(run: StoredRun, file: Path) -> Examples:
     config, agreed = run.config, run.roster.signature
-    examples, own = read_labelled(config, file, agreed, run.tokenizer)
-    if unknown := [name for name in own.classes if name not in agreed.classes]:
+    examples, own = read_labelled(config.data, file, agreed, run.tokenizer)
+    if unknown := [
+        n for n in objective_kind(config.task).names(own.classes) if n not in agreed.classes
+    ]:
         raise BadInputError(
             f"{file} has the label {unknown[0][:40]!r}, which the run does not know; "
             f"its labels are {', '.join(agreed.classes[:20])}"

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from typing import TextIO
 
-import torch
+import numpy as np
 
 from conf.compose import amend
 from conf.errors import BadInputError
@@ -13,7 +13,6 @@ from server_app.storage.run_folder import RunFolder
 from strategies.transport.state_store import StateStore
 from task.data.readers import read_new
 from task.export import import_model
-from task.objectives.scoring import NumberPrediction
 from task.predictor import Predictor
 from task.training.trainer import Trainer
 from undrift.cells import as_text
@@ -32,25 +31,19 @@ def predict(
             f"strategy={config.strategy['name']} has no global model; choose a client's with "
             "--client N, or adapt one with `undrift personalize`"
         )
+    if not predictor:
+        exported.warn_if_incomplete()
     examples, files = read_new(config.task, path, signature, exported.tokenizer)
-    trainer = Trainer.for_run(config, signature, "auto", model=exported.model)
+    trainer = Trainer.for_run(config.training, signature, "auto", model=exported.model)
     outputs = (predictor or Predictor([trainer.initial])).outputs(trainer, examples)
 
-    if isinstance(trainer.scoring, NumberPrediction):
-        header = [f"prediction_{target.name}" for target in signature.targets]
-        header = header if len(header) > 1 else ["prediction"]
-        numbers = outputs * trainer.scoring.scale + trainer.scoring.shift
-        rows = [[f"{number:.8g}" for number in row] for row in numbers]
-    else:
-        header, chances = ["label", "probability"], torch.from_numpy(outputs).softmax(1).amax(1)
-        labels = (as_text(signature.classes[best]) for best in outputs.argmax(1))
-        rows = [
-            [label, f"{chance:.6f}"] for label, chance in zip(labels, chances.tolist(), strict=True)
-        ]
-    if files:
-        header.append("file")
-        rows = [[*row, as_text(file)] for row, file in zip(rows, files, strict=True)]
-    csv.writer(output, lineterminator="\n").writerows([header, *rows])
+    columns = dict(trainer.objective.columns(outputs)) | ({"file": files} if files else {})
+    rows = zip(*([*map(_cell, column)] for column in columns.values()), strict=True)
+    csv.writer(output, lineterminator="\n").writerows([map(as_text, columns), *rows])
+
+
+def _cell(value: object) -> str:
+    return f"{value:.8g}" if isinstance(value, float | np.floating) else as_text(str(value))
 
 
 def _own_predictor(path: Path, client: int) -> Predictor | None:

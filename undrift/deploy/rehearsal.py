@@ -35,11 +35,9 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def server(self) -> Iterator[Process]:
-        flower_tools.write_connection(self.scratch / "flwr", self.deployment.connection(self.port))
         command = [str(self.deployment.server / "start.sh"), "--host", "127.0.0.1"]
-        log = self.scratch / "flower.log"
-        with supervised([*command, "--port", str(self.port)], log, self.env) as superlink:
-            flower_tools.await_superlink(self.port, superlink, log)
+        where = self.deployment.connection(self.port)
+        with flower_tools.superlink(command, self.port, where, self.scratch, self.env) as superlink:
             register_sites(self.deployment, self.port)
             yield superlink
 

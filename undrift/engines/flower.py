@@ -2,7 +2,10 @@
 
 import math
 import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
+from subprocess import Popen
 from typing import Any
 
 import torch
@@ -11,7 +14,6 @@ from conf.schema import Config
 from task.data.cache import cache_folder
 from task.training.devices import pick_device
 from undrift.engines import flower_tools
-from undrift.engines.processes import supervised
 from undrift.engines.submission import scratch_folder, submit, summarised
 
 
@@ -19,16 +21,18 @@ def run_on_flower(config: Config, clients: int) -> dict[str, Any]:
     gpus = torch.cuda.device_count() if pick_device(config.device).type == "cuda" else 0
     options = ["--federation-config", federation_config(config, clients, gpus)]
     with summarised(config) as folder, scratch_folder() as name:
-        scratch, port = Path(name), flower_tools.free_port()
-        env, log = private_environment(scratch), scratch / "flower.log"
-        connection: dict[str, str | bool] = {"address": f"127.0.0.1:{port}", "insecure": True}
-        flower_tools.write_connection(scratch / "flwr", connection)
-        command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
-        with supervised(command, log, env) as superlink:
-            flower_tools.await_superlink(port, superlink, log)
+        scratch = Path(name)
+        with simulation_link(scratch, env := private_environment(scratch)) as superlink:
             job = config.model_copy(update={"out": str(folder.path), "clients": clients})
             submit(job, scratch, env, [superlink], options)
     return folder.summary() or {}
+
+
+def simulation_link(scratch: Path, env: Mapping[str, str]) -> AbstractContextManager[Popen[bytes]]:
+    port = flower_tools.free_port()
+    connection: dict[str, str | bool] = {"address": f"127.0.0.1:{port}", "insecure": True}
+    command = ["flower-superlink", "--insecure", "--simulation"]
+    return flower_tools.superlink(command, port, connection, scratch, env)
 
 
 def federation_config(config: Config, clients: int, gpus: int) -> str:

@@ -1,17 +1,19 @@
 """What it takes to drive Flower's own programs from this environment."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import sysconfig
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import tomli_w
 
 from conf.errors import RunFailedError
 from task.files import write_atomically
+from undrift.engines.processes import supervised
 
 START_SECONDS = 60
 LOG_LINES = 15
@@ -74,9 +76,21 @@ def wait_for_port(port: int, still_starting: Callable[[], bool] = lambda: True) 
     return True
 
 
-def await_superlink(port: int, superlink: subprocess.Popen[bytes], log: Path) -> None:
-    if not wait_for_port(port, lambda: superlink.poll() is None):
-        raise RunFailedError(f"the SuperLink did not start:\n{last_lines(log)}")
+@contextlib.contextmanager
+def superlink(
+    command: Sequence[str],
+    port: int,
+    connection: Mapping[str, str | bool],
+    scratch: Path,
+    env: Mapping[str, str],
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a SuperLink for the length of the block, as the default of `flwr` in `scratch`."""
+    write_connection(scratch / "flwr", connection)
+    log = scratch / "flower.log"
+    with supervised([*command, "--port", str(port)], log, env) as process:
+        if not wait_for_port(port, lambda: process.poll() is None):
+            raise RunFailedError(f"the SuperLink did not start:\n{last_lines(log)}")
+        yield process
 
 
 def last_lines(log: Path) -> str:

@@ -3,7 +3,6 @@
 import functools
 import gc
 import itertools
-import math
 import multiprocessing
 import os
 import re
@@ -104,6 +103,8 @@ def _deliver_in_pool(
         timeout=IDLE_WORKER_SECONDS,
         initializer=_start_worker,
         initargs=(os.getpid(),),
+        # loky takes 300 MB of growth for a leak and restarts the worker, but data take that.
+        env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"},
     )
     deliver = functools.partial(_deliver_from, sys.path)
     # A chunk's messages share one pickled copy of the model.
@@ -142,8 +143,6 @@ def _start_worker(parent: int) -> None:
         )
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_die_with, args=[parent], daemon=True).start()
-    # loky takes 300 MB of growth for a leak and restarts the worker, but loading data does that.
-    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
 
 
 def _die_with(parent: int) -> None:

@@ -11,7 +11,7 @@ from task.targets import OUR_PACKAGES
 def own_files(config: Config) -> list[Path]:
     """Return the named modules and packages, and the modules beside them, which they may import."""
     blocks = config.model_dump()
-    targets = (str(blocks[group].get("_target_", "task")) for group in GROUPS)
+    targets = [*config.code_targets, *(str(blocks[g].get("_target_", "task")) for g in GROUPS)]
     names = {target.replace(":", ".").partition(".")[0] for target in targets} - {*OUR_PACKAGES}
     named = [
         path for name in names for path in (*Path().glob(f"{name}.py"), *Path(name).rglob("*.py"))

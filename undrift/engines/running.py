@@ -10,7 +10,7 @@ from server_app.loop import Stopper, run_federation
 from server_app.observers.observer import log_round
 from server_app.startup.setup import check_simulation
 from server_app.storage.run_folder import RunFolder
-from task.data.loading import Data
+from task.data.loading import Data, loading_once
 from undrift.engines.flower import run_on_flower
 from undrift.engines.local import LocalGrid, simulated_nodes
 
@@ -26,6 +26,7 @@ def client_count(config: Config, data: Data) -> int:
     return sites
 
 
+@loading_once()
 def run(config: Config, stopper: Stopper | None = None) -> dict[str, Any]:
     """Return the summary of a completed run, or raise why it did not complete.
 

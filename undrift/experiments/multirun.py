@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import re
@@ -22,11 +23,12 @@ from server_app.startup.resuming import identity
 from server_app.startup.setup import check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.transport.protocol import code_digest
+from task.data.loading import loading_once
 from task.files import write_atomically
 from task.targets import own_digest
 from undrift.engines.running import client_count, run_or_resume
 from undrift.experiments.launching import Launcher
-from undrift.report.gathering import REFUSAL
+from undrift.report.gathering import REFUSAL, TRIALS
 
 NAME_LENGTH = 100
 
@@ -38,6 +40,7 @@ class Job:
     title: str
 
 
+@loading_once()
 def run_all(jobs: Sequence[Overrides], launcher: Sequence[str] = ()) -> tuple[Path, int]:
     """Return the multirun's folder, and the exit status: 0 if every job completed."""
     root, planned = _plan(jobs)
@@ -89,11 +92,12 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
         raise BadInputError("resume takes one run; to go on with a multirun, repeat its command")
     keys = dict.fromkeys(key for job in jobs for key in job)
     swept = [key for key in keys if any(job.get(key) != jobs[0].get(key) for job in jobs)]
-    composed, identities = compose_jobs(jobs), []
+    earlier_rules = rules_of_earlier_runs(jobs[0].get("out"))
+    composed, identities = compose_jobs([earlier_rules | job for job in jobs]), []
     for _, config in composed:
         data = check_simulation(config.model_copy(update={"out": None}))
         counted = config.model_copy(update={"clients": client_count(config, data)})
-        identities.append(identity(counted, own_digest(config), data.fingerprint))
+        identities.append(identity(counted, own_digest(config.code_targets), data.fingerprint))
     root = Path(composed[0][1].out or default_folder("multirun", identities))
     RunFolder(root).refuse_if_taken()
 
@@ -117,6 +121,15 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
         title = f"[{number + 1}/{len(composed)}] {' '.join(words)}"
         planned.append(Job(placed(config, folder, root), title))
     return root, planned
+
+
+def rules_of_earlier_runs(out: object) -> Overrides:
+    """Return the `compatibility` of the runs that `out` already holds, so that new ones compare."""
+    root = Path(str(out)).expanduser()
+    paths = itertools.chain(root.glob("*/config.yaml"), root.glob(f"{TRIALS}/*/config.yaml"))
+    first = next(paths, None) if out else None
+    is_old = first and RunFolder(first.parent).read().config.compatibility == 1
+    return {"compatibility": 1} if is_old else {}
 
 
 def placed(config: Config, folder: Path, root: Path) -> Config:

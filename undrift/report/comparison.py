@@ -4,13 +4,14 @@ import json
 import os
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from conf.errors import BadInputError
+from undrift.report.findings import Method, Problem
 from undrift.report.gathering import SWEEP_FILE, Found, Methods, gather
-from undrift.report.statistics import Estimate, PairedTest, estimate, paired_tests
+from undrift.report.statistics import estimate, paired_tests
 from undrift.report.tables import table_text
 from undrift.report.wording import answer, is_error
 
@@ -28,35 +29,6 @@ SCORES = (
     "epsilon",
 )
 COSTS = ("bytes_up", "bytes_down", "seconds")
-
-
-@dataclass(frozen=True)
-class Method:
-    label: str
-    seeds: list[int]
-    """Of the completed runs, which all the figures are over."""
-    unfinished: list[dict[str, Any]]
-    """The seed, status and reason of each other run."""
-    has_global_model: bool
-    scores: dict[str, Estimate]
-    costs: dict[str, float]
-    worse_than_local: float | None
-    """How many clients do worse than with `local`, on average over the shared seeds."""
-    runs: list[Found] = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Problem:
-    label: str
-    metric: str
-    is_lower_better: bool
-    methods: list[Method]
-    """Best first."""
-    tests: list[PairedTest]
-
-    @property
-    def answer(self) -> str:
-        return answer(self)
 
 
 @dataclass(frozen=True)
@@ -101,7 +73,13 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
     if metric and summaries and metric not in known:
         raise BadInputError(f"these runs have no {metric}; they have {', '.join(sorted(known))}")
     is_personal = any(summary.get("has_own_models") for summary in summaries)
-    fitting = ["personal_accuracy", "personal_rmse"] * is_personal + [*SCORES[:2], "test_rmse"]
+    names = [
+        *dict.fromkeys(s["headline"] for s in summaries if s.get("headline")),
+        "accuracy",
+        "rmse",
+    ]
+    fitting = [f"personal_{name}" for name in names] * is_personal
+    fitting += ["distance", *(f"test_{name}" for name in names)]
     chosen = metric or next((key for key in fitting if key in known), "test_accuracy")
 
     alone = {
@@ -110,7 +88,7 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
         if runs[0].settings["strategy.name"] == "local"
     }
     methods = [_method(name, runs, chosen, _baseline(runs, alone)) for name, runs in groups.items()]
-    is_lower_better = is_error(chosen) or ("worst" in chosen and "personal_rmse" in known)
+    is_lower_better = is_error(chosen) or any(_is_error_in(s, chosen) for s in summaries)
     sign = 1 if is_lower_better else -1
     # A method that failed on some seeds is flattered by the mean of the rest.
     methods.sort(
@@ -121,7 +99,16 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
         )
     )
     by_seed = {method.label: _values(method.runs, chosen) for method in methods}
-    return Problem(label, chosen, is_lower_better, methods, paired_tests(by_seed))
+    problem = Problem(label, chosen, is_lower_better, methods, paired_tests(by_seed))
+    return replace(problem, answer=answer(problem))
+
+
+def _is_error_in(summary: Mapping[str, Any], key: str) -> bool:
+    if "worst" in key:  # of the headline score, which format 1 does not name
+        return "personal_rmse" in summary or summary.get("headline") in summary.get(
+            "lower_is_better", ()
+        )
+    return any(key.endswith(f"_{name}") for name in summary.get("lower_is_better", ()))
 
 
 def _has_failed(method: Method) -> bool:
@@ -173,5 +160,8 @@ def _values(runs: Sequence[Found], key: str) -> dict[int, float]:
 
 def _worse(summary: Mapping[str, Any], alone: Mapping[str, Any]) -> int | None:
     own, theirs = (each.get("personal_by_client") or {} for each in (summary, alone))
-    sign, shared = -1 if "personal_rmse" in summary else 1, own.keys() & theirs.keys()
+    sign, shared = (
+        -1 if _is_error_in(summary, "personal_worst_tenth") else 1,
+        own.keys() & theirs.keys(),
+    )
     return sum(sign * own[client] < sign * theirs[client] for client in shared) if shared else None

@@ -11,7 +11,7 @@ import numpy as np
 
 from server_app.nodes.roster import Roster
 from server_app.storage.run_folder import RunFolder
-from undrift.report.comparison import Method, Problem
+from undrift.report.findings import Method, Problem
 from undrift.report.wording import title
 
 Figure = dict[str, Any]
@@ -65,7 +65,7 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
     records = (record for history in histories for run in history.records for record in run)
     keys = {key for record in records for key in record if isinstance(record[key], float)}
     scores = sorted(
-        (key for key in keys if key.endswith(CURVES)),
+        (key for key in keys if key.endswith(CURVES) or key == problem.metric),
         key=lambda k: (k != problem.metric, not k.startswith("test"), k),
     )
     plots: dict[str, Mapping[Any, Figure]] = {

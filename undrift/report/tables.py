@@ -1,20 +1,15 @@
 """A comparison's table as text, CSV and LaTeX."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from undrift.cells import as_text
+from undrift.report.findings import Method, Problem
 from undrift.report.statistics import Estimate
 from undrift.report.wording import is_error, is_share, title
-
-if TYPE_CHECKING:
-    from undrift.report.comparison import Method, Problem
 
 _LATEX = {
     "\\": r"\textbackslash{}",

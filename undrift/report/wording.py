@@ -1,14 +1,9 @@
 """A comparison's answer in words."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from undrift.report.findings import Method, Problem
 from undrift.report.statistics import LEVEL, PairedTest
-
-if TYPE_CHECKING:
-    from undrift.report.comparison import Method, Problem
 
 NAMED = 3
 

@@ -10,7 +10,8 @@ from plotly.offline import get_plotlyjs
 from conf.errors import BadInputError
 from task.files import write_atomically, write_json
 from undrift.report import tables, wording
-from undrift.report.comparison import Comparison, Problem
+from undrift.report.comparison import Comparison
+from undrift.report.findings import Problem
 from undrift.report.plots import History, problem_plots
 from undrift.report.sweep_plots import sweep_plots
 

@@ -1,6 +1,7 @@
 """Readers that turn each task's files into a `Corpus`, and new files into a model's inputs."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from conf import schema
@@ -12,13 +13,13 @@ from task.data.signature import Signature
 # The readers are imported on use: a process that finds the cache filled needs none of them.
 
 
-def read_corpus(config: schema.Config) -> Corpus:
+def read_corpus(settings: schema.DataSettings) -> Corpus:
     from task.data.readers import ag_news, custom, digits, images, regression, table, text
 
-    task, site = config.task, config.site_column
+    task, site = settings.task, settings.site_column
     match task:
         case schema.Regression():
-            return regression.make_regression(task, config.seed)
+            return regression.make_regression(task, settings.seed)
         case schema.CustomTask():
             return custom.read_custom(task)
         case schema.Digits():
@@ -44,12 +45,12 @@ def read_new(
 
 
 def read_labelled(
-    config: schema.Config, path: Path, signature: Signature, tokenizer: str | None
+    settings: schema.DataSettings, path: Path, signature: Signature, tokenizer: str | None
 ) -> tuple[Examples, Signature]:
     """Return a new user's examples as their source gives them, for the model of `signature`."""
     from task.data.readers import table
 
-    task = config.task
+    task = settings.task
     if isinstance(task, schema.Regression):
         raise BadInputError("task=regression makes up its data, and reads no file")
     changes = {"path": str(path.resolve()), "group": None, "subset": None}
@@ -59,7 +60,7 @@ def read_labelled(
                 Path(folder, "tokenizer.json").write_text(tokenizer, "utf-8")
                 changes["tokenizer"] = folder
             task = task.model_copy(update={k: v for k, v in changes.items() if hasattr(task, k)})
-            own = config.model_copy(update={"task": task, "partition": schema.Iid(name="iid")})
+            own = replace(settings, task=task, site_column=None)
             if isinstance(task, schema.Table):
                 corpus = table.read_features(task, find_sources(task), None, signature.columns)
             else:

@@ -10,11 +10,13 @@ from conf.errors import BadInputError
 from conf.schema import CustomTask
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.signature import Column, Signature, sort_classes
+from task.objectives.lookup import objective_kind
 from task.targets import call_target, find_target
 
 
 def read_custom(task: CustomTask) -> Corpus:
     offered = {"path": task.path} if task.path else {}
+    reads_text = objective_kind(task).reads_text
     given = call_target(find_target(task.target_), task, offered)
     try:
         if not isinstance(given, Mapping) or given.keys() - {"test"} != {"train"}:
@@ -22,7 +24,7 @@ def read_custom(task: CustomTask) -> Corpus:
         splits = {split: _examples(*map(np.asarray, arrays)) for split, arrays in given.items()}
         if len({examples.inputs.shape[1:] for examples in splits.values()}) > 1:
             raise ValueError("train and test differ in shape")
-        return _with_numbers(splits) if task.target == "number" else _with_classes(splits)
+        return _with_classes(splits) if reads_text else _with_numbers(splits)
     except (TypeError, ValueError) as error:
         raise BadInputError(
             f"{task.target_} must return {{'train': (inputs, labels)}}, but {error}"

@@ -19,6 +19,7 @@ from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources, files_below
 from task.data.readers.sheets import Sheet, read_sheet, read_sheets
 from task.data.signature import Signature
+from task.objectives.lookup import objective_kind
 
 MAX_DECODED_BYTES = 8 * 2**30
 
@@ -60,7 +61,7 @@ def read_images(task: schema.Pictures, sources: Sources, site: str | None) -> Co
         sheets = read_sheets(sources, [form.label])
         pixels = {split: _from_sheets(parts, form) for split, parts in sheets.items()}
 
-    is_number = isinstance(task, schema.Image) and task.target == "number"
+    is_number = isinstance(task, schema.Image) and not objective_kind(task).reads_text
     corpus = labelled(
         {split: unlabelled(images) for split, images in pixels.items()},
         sheets,

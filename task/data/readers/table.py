@@ -17,6 +17,7 @@ from task.data.readers.locations import Sources
 from task.data.readers.numbers import is_numeric, read_numbers
 from task.data.readers.sheets import Sheet, key, read_new_sheet, read_sheets
 from task.data.signature import Column, Signature
+from task.objectives.lookup import objective_kind
 
 MAX_CATEGORIES = 1000
 FEW_CATEGORIES = 30
@@ -39,7 +40,7 @@ def read_features(
         label=task.label,
         site=site,
         group=task.group,
-        decimal=task.decimal if task.target == "number" else None,
+        decimal=None if objective_kind(task).reads_text else task.decimal,
     )
 
 
@@ -90,7 +91,7 @@ def _categories(sheet: Sheet, title: str) -> Any:
 
 def _cells(sheet: Sheet, columns: Sequence[Column], task: schema.Table) -> np.ndarray:
     numeric = [column.name for column in columns if column.categories is None]
-    has_target = task.target == "number" and key(task.label) in sheet.columns
+    has_target = not objective_kind(task).reads_text and key(task.label) in sheet.columns
     values = read_numbers(sheet, numeric, task.decimal, [task.label] if has_target else [])
     for column in columns:
         if column.categories is not None:

@@ -16,6 +16,7 @@ from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
 from task.data.readers.sheets import Sheet, read_new_sheet, read_sheets
 from task.data.signature import Signature
+from task.objectives.lookup import objective_kind
 
 # The tokenizer's own records are far larger than the ids, so only this many exist at once.
 CHUNK = 2048
@@ -75,7 +76,7 @@ def read_text(task: schema.Text, sources: Sources, site: str | None) -> Corpus:
         label=task.label,
         site=site,
         group=task.group,
-        decimal=task.decimal if task.target == "number" else None,
+        decimal=None if objective_kind(task).reads_text else task.decimal,
     )
     return replace(corpus, tokenizer=encoder.description)
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from conf.compose import compose_jobs
 from conf.errors import BadInputError, RunFailedError
-from conf.overrides import MAX_JOBS, Overrides
+from conf.overrides import MAX_JOBS, Overrides, as_arguments, parse
 from server_app.startup.resuming import identity
 from server_app.storage.run_folder import RunFolder
+from task.data.loading import loading_once
 from undrift.experiments.launching import Launcher, split_launcher
-from undrift.experiments.multirun import run_all
+from undrift.experiments.multirun import rules_of_earlier_runs, run_all
 from undrift.experiments.sweep.export import export_sweeps
 from undrift.experiments.sweep.search import Search
 from undrift.experiments.sweep.space import read_studies, with_preset
@@ -19,6 +20,7 @@ from undrift.report.gathering import TRIALS
 DEFAULT_TRIALS = 20
 
 
+@loading_once()
 def sweep(
     arguments: Sequence[str], trials: int | None, seeds: int, export: Path | None
 ) -> tuple[Path | None, int]:
@@ -28,7 +30,8 @@ def sweep(
     trials = (preset_trials or DEFAULT_TRIALS) if trials is None else trials
     if not (1 <= trials <= MAX_JOBS and 0 <= seeds <= MAX_JOBS):
         raise BadInputError(f"--trials must be 1 to {MAX_JOBS:,}, and --seeds 0 to {MAX_JOBS:,}")
-    studies = read_studies(arguments)
+    outs = parse([argument for argument in arguments if argument.startswith("out=")])[0]
+    studies = read_studies([*as_arguments(rules_of_earlier_runs(outs.get("out"))), *arguments])
     if export:
         print(
             *(f"wandb sweep {shlex.quote(str(p))}" for p in export_sweeps(studies, trials, export)),

@@ -11,9 +11,8 @@ from optuna.distributions import CategoricalDistribution, IntDistribution
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
 from task.files import write_atomically
-from undrift.experiments.sweep.search import trials_for, tuning_metric
+from undrift.experiments.sweep.search import trials_for, tuning_direction, tuning_metric
 from undrift.experiments.sweep.space import Study
-from undrift.report.wording import is_error
 
 
 def export_sweeps(studies: Sequence[Study], trials: int, folder: Path) -> list[Path]:
@@ -28,7 +27,7 @@ def export_sweeps(studies: Sequence[Study], trials: int, folder: Path) -> list[P
             "project": study.config.wandb.project,
             "method": "bayes",
             "run_cap": count,
-            "metric": {"name": metric, "goal": "minimize" if is_error(metric) else "maximize"},
+            "metric": {"name": metric, "goal": tuning_direction(studies)},
             "parameters": {key: _parameter(each) for key, each in study.space.items()},
             "program": "undrift",
             "command": [

@@ -22,6 +22,8 @@ from server_app.startup.setup import check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_strategy
 from task.files import write_json
+from task.objectives.lookup import objective_kind
+from task.objectives.scoring import is_error
 from task.seeds import stream
 from task.targets import own_digest
 from undrift.engines.running import run_or_resume
@@ -29,7 +31,7 @@ from undrift.experiments.multirun import default_folder, placed
 from undrift.experiments.sweep.findings import DONE, importance, list_best, list_trials
 from undrift.experiments.sweep.space import Study
 from undrift.report.gathering import SWEEP_FILE, TRIALS
-from undrift.report.wording import is_error, title
+from undrift.report.wording import title
 
 FORMAT_VERSION = 1
 PRUNED = "stopped early: pruned"
@@ -45,8 +47,13 @@ def tuning_metric(studies: Sequence[Study]) -> str:
         or "personal.finetune" in study.space
         for study in studies
     )
-    score = "accuracy" if studies[0].config.has_classes else "rmse"
+    score = objective_kind(studies[0].config.task).headline
     return f"val_personal_{score}" if is_personal else f"val_{score}"
+
+
+def tuning_direction(studies: Sequence[Study]) -> str:
+    kind = objective_kind(studies[0].config.task)
+    return "minimize" if is_error(kind, kind.headline) else "maximize"
 
 
 def trials_for(studies: Sequence[Study], trials: int) -> list[int]:
@@ -67,7 +74,7 @@ class Search:
             data = check_simulation(study.config.model_copy(update={"out": None}))
             if not len(data.validation):
                 raise BadInputError("a sweep tunes on validation data; raise task.validation")
-            work = identity(study.config, own_digest(study.config), data.fingerprint)
+            work = identity(study.config, own_digest(study.config.code_targets), data.fingerprint)
             described = f"{work} {sorted(study.space.items())}"
             self._identity.append(hashlib.sha256(described.encode()).hexdigest())
         self.root = Path(studies[0].config.out or default_folder("sweep", self._identity))
@@ -84,7 +91,7 @@ class Search:
         with RunFolder(self.root).locked():
             self._refuse_another_sweep()
             address = f"sqlite:///{(self.root / 'study.db').as_uri()}?uri=true"
-            direction = "minimize" if is_error(self.metric) else "maximize"
+            direction = tuning_direction(self.studies)
             self._stored = [
                 optuna.create_study(
                     study_name=s.name, storage=address, direction=direction, load_if_exists=True

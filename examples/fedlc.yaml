@@ -1,0 +1,3 @@
+# @package strategy
+_target_: fedlc.FedLc
+tau: 1.0

@@ -1,0 +1,72 @@
+"""Warn of settings that were changed from their defaults, and that this run does not use."""
+
+import logging
+
+from conf import schema
+from conf.defaults import defaults_of
+from conf.validation import flatten
+from strategies.base.strategy import Strategy
+
+log = logging.getLogger("undrift")
+
+
+def warn_of_idle_settings(config: schema.Config, strategy: Strategy, has_sites: bool) -> None:
+    reasons = dict(_of_the_run(config, strategy, has_sites))
+    for block in (strategy.settings, strategy.plan.aggregator.settings):
+        reasons |= block.without_effect()
+    given, defaults = flatten(config.model_dump()), defaults_of(config)
+    for key, reason in reasons.items():
+        if key in given and key in defaults and given[key] != defaults[key]:
+            log.warning("%s has no effect %s", key, reason)
+
+
+def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> dict[str, str]:
+    task, faults, privacy, personal = config.task, config.faults, config.privacy, config.personal
+    has_own_models = strategy.coordinator.evaluation.has_own_models
+    is_on_hub = task.path is not None and schema.is_hub_id(task.path)
+    is_table, has_targets = isinstance(task, schema.Table), bool(strategy.plan.objective.targets)
+    is_adapted = has_own_models or personal.new_clients
+    idle = {
+        "without early_stopping.patience": (
+            "early_stopping.metric",
+            not config.early_stopping.patience,
+        ),
+        "with local.schedule=constant": (
+            "local.schedule_floor local.schedule_rounds",
+            config.local.schedule == "constant",
+        ),
+        "unless clients adapt; see personal.finetune": (
+            "personal.epochs personal.lr personal.every",
+            not is_adapted,
+        ),
+        "without faults.stragglers": (
+            "faults.straggler_work faults.keep_stragglers",
+            not faults.stragglers,
+        ),
+        "with engine=local, which always waits": (
+            "faults.timeout",
+            config.engine == "local" and not has_sites,
+        ),
+        "without privacy.noise": ("privacy.delta", not privacy.noise),
+        "without privacy.secure_aggregation": (
+            "privacy.secure_range",
+            not privacy.secure_aggregation,
+        ),
+        "with privacy.noise": ("privacy.secure_range max_loss", privacy.noise),
+        "under an attack, where a wrecked model is the result": (
+            "max_loss",
+            config.attack.name != "none",
+        ),
+        "with attack.fraction=0": ("attack.scale", not getattr(config.attack, "fraction", 0)),
+        "with wandb.mode=disabled": ("wandb.project wandb.entity", config.wandb.mode == "disabled"),
+        "without model.train=lora": (
+            "model.lora_rank",
+            getattr(config.model, "train", "") != "lora",
+        ),
+        "unless task.path is on the Hugging Face hub": ("task.subset", not is_on_hub),
+        "where no numbers are read": (
+            "task.standardize task.decimal",
+            not (is_table or has_targets),
+        ),
+    }
+    return {key: why for why, (names, is_idle) in idle.items() if is_idle for key in names.split()}

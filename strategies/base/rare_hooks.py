@@ -1,0 +1,44 @@
+"""The server's hooks for algorithms whose reports, cohorts or models are out of the ordinary."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from conf import schema
+from strategies.base.plan import Plan
+from strategies.base.replies import Reply, weighted_mean
+from task.models.weights import Weights
+from task.predictor import Predictor
+
+
+class RareHooks:
+    needs_everyone: ClassVar[bool] = False
+    """Whether every client must take part in every round."""
+    refuses: ClassVar[Mapping[str, str]] = {}
+    """Why it is unsound with an `aggregator`, `server_opt`, `codec` or `privacy.noise`."""
+
+    plan: Plan
+    weights: Weights
+
+    @classmethod
+    def refuse(cls, config: schema.Config, settings: Any) -> None:
+        """Raise `BadInputError` for settings that the algorithm cannot serve."""
+
+    def cohort(self, server_round: int) -> list[int]:
+        """Return the clients that train in a round."""
+        return self.plan.cohort(server_round)
+
+    def size(self, section: str) -> int:
+        """Return how many values a section of this round's reports has."""
+        return len(self.weights.trainable)
+
+    def check(self, sections: Mapping[str, np.ndarray]) -> None:
+        """Raise `MalformedError` for a report whose shapes are right and values impossible."""
+
+    def merge_buffers(self, replies: Sequence[Reply]) -> np.ndarray:
+        return weighted_mean(replies, "buffers")
+
+    def predictor(self) -> Predictor:
+        """Return the global model."""
+        return Predictor([self.weights])

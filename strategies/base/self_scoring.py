@@ -1,0 +1,83 @@
+"""A client's answer to the query for scores, and what that answer must look like."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from flwr.common import Scalar
+
+from conf.errors import BadInputError
+from strategies.base.bench import Instructions
+from strategies.transport.keys import PREFIX
+from task.data.shares import SPLITS
+from task.files import Arrays
+from task.models.weights import Weights
+from task.objectives.base import Objective
+from task.objectives.scoring import blank_tally, headline_by_owner, tally_of
+from task.predictor import Predictor
+
+if TYPE_CHECKING:
+    from strategies.base.client import Client
+
+# The query's arguments.
+WANTS_TALLIES, WANTS_OWN = f"{PREFIX}tallies", f"{PREFIX}own"
+IS_NEW, KEEPS_PREDICTOR = f"{PREFIX}is new", f"{PREFIX}keep"
+GLOBAL = f"{PREFIX}global."
+"""Prefixes the global predictor's sections, where it is not the weights that were sent."""
+DIGEST_BYTES = 32
+
+
+def blank_answer(objective: Objective, has_tallies: bool) -> Arrays:
+    """For each split, the global model's tally, and its own headline score beside a 1."""
+    tally = blank_tally(objective) if has_tallies else {}
+    answer = {f"{split}.{name}": tally[name] for split in SPLITS for name in tally}
+    return answer | {split: np.zeros(2) for split in SPLITS} | {"digest": np.zeros(DIGEST_BYTES)}
+
+
+def score_self(client: "Client", instructions: Instructions, asked: Mapping[str, Scalar]) -> Arrays:
+    bench, trainer = client.bench, client.bench.trainer
+    answer, outputs, shared = blank_answer(trainer.objective, bool(asked[WANTS_TALLIES])), {}, None
+    held_out = {s: rows for s in SPLITS if not bench.is_silent and len(rows := bench.held_out[s])}
+    if asked[WANTS_TALLIES]:
+        shared = _global_predictor(client)
+        for split, rows in held_out.items():
+            outputs[split] = shared.outputs(trainer, rows)
+            tally = tally_of(trainer.objective, rows.labels, outputs[split])
+            answer |= {f"{split}.{name}": sums for name, sums in tally.items()}
+    if not (asked[WANTS_OWN] and len(bench.examples)):
+        return answer
+    own = (
+        shared if shared and asked[WANTS_OWN] == "global" else _own_predictor(client, instructions)
+    )
+    digest = own.sha256()
+    if shared is None or digest != shared.sha256():
+        outputs = {split: own.outputs(trainer, rows) for split, rows in held_out.items()}
+    for split, rows in held_out.items():
+        owners = np.zeros(len(rows), np.int64)
+        if found := headline_by_owner(trainer.objective, rows.labels, outputs[split], owners):
+            answer[split] = np.array([found[0], 1.0])
+    if not bench.is_silent:
+        answer["digest"] = np.frombuffer(digest, np.uint8)
+    if asked[KEEPS_PREDICTOR]:
+        bench.store.keep_predictor(client.turn.round, own)
+    return answer
+
+
+def _own_predictor(client: "Client", instructions: Instructions) -> Predictor:
+    with np.errstate(over="ignore", invalid="ignore"):
+        own = client.personalise(instructions)
+    if not own.is_finite():
+        raise BadInputError("its adaptation diverged; lower personal.lr")
+    return own
+
+
+def _global_predictor(client: "Client") -> Predictor:
+    """A global model has nothing trained where clients keep a group, so theirs complete it."""
+    sections = {
+        k.removeprefix(GLOBAL): v for k, v in client.received.items() if k.startswith(GLOBAL)
+    }
+    if not sections:
+        return Predictor([client.bench.with_kept(Weights.from_sections(client.received))])
+    given = Predictor.from_sections(sections)
+    return replace(given, models=[*map(client.bench.with_kept, given.models)])

@@ -1,0 +1,16 @@
+"""The runtime's own keys in messages and stored state. An algorithm may use any other."""
+
+PREFIX = "undrift."
+
+# In an instruction.
+ROUND = f"{PREFIX}round"
+VERSION = f"{PREFIX}state"
+"""The round whose stored state the client must start from."""
+WORK = f"{PREFIX}work"
+QUERY = f"{PREFIX}query"
+MASKING_WEIGHT, MASKING_RANGE = f"{PREFIX}weight", f"{PREFIX}range"
+
+# In a report.
+LOSS, EXAMPLES = f"{PREFIX}loss", f"{PREFIX}examples"
+MASKED = f"{PREFIX}masked"
+"""The whole report as one vector, which travels bare so that SecAgg+ can mask it."""

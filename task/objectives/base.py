@@ -1,0 +1,153 @@
+"""The base of every kind of target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from task.data.signature import Column
+from task.files import Arrays
+
+TENTHS = 10
+
+
+class Objective(ABC):
+    """One kind of target: its labels, its loss, its scores, and how a prediction is written.
+
+    Only `loss` is required. Scores come in two stages, a tally of sums and the scores that follow
+    from it, so that adding up the sites' tallies gives exactly the scores of their pooled rows.
+    """
+
+    reads_text: ClassVar[bool] = False
+    """Whether the label column holds names. Otherwise it holds numbers."""
+    headline: ClassVar[str] = "loss"
+    """The score that a run shows, and that methods are compared by."""
+    lower_is_better: ClassVar[Sequence[str]] = ()
+    """The scores that are errors. `loss` always is."""
+
+    def __init__(
+        self, classes: Sequence[str] = (), targets: Sequence[Column] = (), standardize: bool = False
+    ) -> None:
+        self.classes = classes
+        """The label names of all sites, if the labels are text."""
+        self.targets = targets
+        """The name, mean and deviation of each label column, if the labels are numbers."""
+        self.standardize = standardize
+
+    def __init_subclass__(cls) -> None:
+        # A parent's shortcut knows nothing of new code.
+        for shortcut, sources in _SHORTCUTS.items():
+            nearest = next(vars(c) for c in cls.__mro__ if {shortcut, *sources} & vars(c).keys())
+            if shortcut not in nearest:
+                setattr(cls, shortcut, getattr(Objective, shortcut))
+
+    @property
+    def outputs(self) -> int:
+        """How many outputs the model needs."""
+        return len(self.classes or self.targets)
+
+    @classmethod
+    def names(cls, cells: Sequence[str]) -> list[str]:
+        """Return the label names that occur in these distinct cells of text."""
+        return list(cells)
+
+    def encode(self, cells: np.ndarray) -> np.ndarray:
+        """Return what `loss` gets as labels, from texts or from rows of numbers."""
+        if not self.reads_text:
+            return cells.astype(np.float32)
+        places = {name: place for place, name in enumerate(self.classes)}
+        return np.array([places[cell] for cell in cells], np.int64)
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return the mean loss of a batch."""
+
+    def tally(self, labels: np.ndarray, outputs: np.ndarray) -> Mapping[str, Any]:
+        """Return sums over these rows, of fixed shapes. `rows` and `loss` are added for you."""
+        return {}
+
+    def scores(self, tally: Arrays) -> dict[str, Any]:
+        """Return the scores of the rows behind a tally. `loss` is added for you."""
+        return {}
+
+    def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
+        """Return the columns that `undrift predict` writes."""
+        return {f"output_{n}": column for n, column in enumerate(outputs.T)}
+
+    # The rest have defaults that suit any target.
+
+    def shaped(self, outputs: Tensor) -> Tensor:
+        """Return a model's outputs with one axis for the rows and a last one for `outputs`."""
+        return outputs[:, None] if outputs.ndim == 1 else outputs
+
+    def is_possible(self, tally: Arrays) -> bool:
+        """Whether any rows could give a tally that a client has sent."""
+        return True
+
+    def is_possible_score(self, headline: float) -> bool:
+        return True
+
+    def label_counts(self, labels: np.ndarray) -> np.ndarray:
+        """Return how many rows have each label, or one count of all rows."""
+        return np.array([len(labels)])
+
+    def strata(self, labels: np.ndarray, training: np.ndarray) -> np.ndarray:
+        """Number each row's kind, which skewed partitions deal out unevenly."""
+        first, reference = (
+            labels.reshape(len(labels), training[0].size),
+            training.reshape(len(training), -1),
+        )
+        return np.searchsorted(
+            np.quantile(reference[:, 0], np.arange(1, TENTHS) / TENTHS), first[:, 0]
+        )
+
+    def strata_names(self) -> list[str]:
+        return [f"tenth {n + 1}" for n in range(TENTHS)]
+
+    def mix(self, outputs: Tensor, shares: Tensor) -> Tensor:
+        """Return the outputs of an ensemble. Both arguments have a first axis of models."""
+        return (outputs * shares.view(*shares.shape, *[1] * (outputs.ndim - 2))).sum(0)
+
+    def loss_and_slope(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """A shortcut: the loss, and its gradient in the outputs, which it may overwrite."""
+        with torch.enable_grad():
+            loss = self.loss(outputs.requires_grad_(), labels)
+        return loss.detach(), torch.autograd.grad(loss, outputs)[0]
+
+    def headlines(self, labels: np.ndarray, outputs: np.ndarray, owners: np.ndarray) -> Any:
+        """A shortcut: the headline score of each owner's rows at once, or None."""
+        return None
+
+    # Some settings need one of these, and are refused for a target that lacks it.
+
+    def balance(self, counts: Sequence[int]) -> None:
+        """For `local.class_weights`: weigh the loss, given every client's `label_counts`."""
+        raise NotImplementedError
+
+    def flipped(self, labels: np.ndarray) -> np.ndarray:
+        """For `attack=label_flip`: return wrong labels."""
+        raise NotImplementedError
+
+    def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
+        """For distillation: return a teacher's outputs as labels that `loss` takes."""
+        raise NotImplementedError
+
+    def confidence(self, outputs: Tensor, temperature: float) -> Tensor:
+        """For routing between models: return how sure each row's prediction is, from 0 to 1."""
+        raise NotImplementedError
+
+    @classmethod
+    def offers(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Objective, method)
+
+
+_SHORTCUTS = {"loss_and_slope": ("loss",), "headlines": ("tally", "scores", "headline")}
+
+
+def mean_by_owner(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """NaN for an owner that has no rows."""
+    with np.errstate(invalid="ignore"):
+        return np.bincount(owners, values) / np.bincount(owners)

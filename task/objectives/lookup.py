@@ -1,0 +1,35 @@
+"""Find the Objective that `task.target` names."""
+
+from conf import schema
+from conf.errors import BadInputError
+from task.data.signature import Signature
+from task.objectives.base import Objective
+from task.objectives.classes import Classes
+from task.objectives.numbers import Numbers
+from task.targets import find_target
+
+SHIPPED: dict[str, type[Objective]] = {"class": Classes, "number": Numbers}
+
+
+def objective_kind(task: schema.Task) -> type[Objective]:
+    target = schema.target_of(task)
+    found = SHIPPED.get(target) or find_target(target)
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise BadInputError(f"task.target={target} is not a subclass of undrift.Objective")
+    if getattr(found, "__abstractmethods__", None):
+        raise BadInputError(f"task.target={target} must define loss(self, outputs, labels)")
+    return found
+
+
+def objective_for(task: schema.Task, signature: Signature) -> Objective:
+    standardize = getattr(task, "standardize", False)
+    return objective_kind(task)(signature.classes, signature.targets, standardize)
+
+
+def require(task: schema.Task, method: str, setting: str, need: str, advice: str = "") -> None:
+    """Refuse `setting` if the task's Objective lacks the optional `method`."""
+    if not objective_kind(task).offers(method):
+        raise BadInputError(
+            f"{setting} needs {need}, which task.target={schema.target_of(task)} does not have "
+            f"(Objective.{method}){advice}"
+        )

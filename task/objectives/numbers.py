@@ -1,0 +1,71 @@
+"""`task.target=number`: regression."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from task.data import features
+from task.files import Arrays
+from task.objectives.base import Objective, mean_by_owner
+
+
+class Numbers(Objective):
+    """Half the squared error. A prediction in the data's units is `output * scale + shift`."""
+
+    headline: ClassVar[str] = "rmse"
+    lower_is_better: ClassVar[Sequence[str]] = ("rmse", "mae")
+
+    @functools.cached_property
+    def shift(self) -> np.ndarray:
+        return features.scaling(self.targets, self.standardize)[0]
+
+    @functools.cached_property
+    def scale(self) -> np.ndarray:
+        return features.scaling(self.targets, self.standardize)[1]
+
+    def encode(self, cells: np.ndarray) -> np.ndarray:
+        return super().encode((cells - self.shift) / self.scale)
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs - labels).square().sum() / (2 * len(labels))
+
+    def tally(self, labels: np.ndarray, outputs: np.ndarray) -> Mapping[str, Any]:
+        targets = labels.astype(np.float64)
+        errors = np.abs(outputs - targets)
+        sums = np.array([term.sum(0) for term in (errors, errors**2, targets, targets**2)])
+        return {"sums": sums, "loss": sums[1].sum() / 2}
+
+    def scores(self, tally: Arrays) -> dict[str, Any]:
+        absolute, squared, mean, mean_square = tally["sums"] / tally["rows"]
+        scores = {
+            "rmse": np.sqrt(np.mean(squared * self.scale**2)),
+            "mae": np.mean(absolute * self.scale),
+        }
+        if (variance := (mean_square - mean**2).sum()) > 0:
+            scores["r2"] = 1 - squared.sum() / variance
+        return scores
+
+    def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
+        names = [f"prediction_{target.name}" for target in self.targets]
+        numbers = outputs * self.scale + self.shift
+        return dict(zip(names if len(names) > 1 else ["prediction"], numbers.T, strict=True))
+
+    def is_possible(self, tally: Arrays) -> bool:
+        return bool((tally["sums"][:2] >= 0).all())
+
+    def is_possible_score(self, headline: float) -> bool:
+        return self.headline != "rmse" or headline >= 0
+
+    def loss_and_slope(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        errors = outputs.sub_(labels)
+        slope = errors / len(labels)
+        return errors.mul_(slope).sum().div_(2), slope
+
+    def headlines(self, labels: np.ndarray, outputs: np.ndarray, owners: np.ndarray) -> Any:
+        return np.sqrt(mean_by_owner((((outputs - labels) * self.scale) ** 2).mean(1), owners))
+
+    def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs

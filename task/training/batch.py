@@ -1,0 +1,38 @@
+"""A batch on its way through the model, as a client's `loss` sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from conf.errors import BadInputError
+from task.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor | tuple[Tensor, ...]
+    """What the model was given. For text, its tokens and their offsets."""
+    labels: Tensor
+    outputs: Tensor
+    loss: Tensor
+    """The task's own mean loss."""
+    _features: Tensor | None = field(repr=False)
+    _rerun: Callable[[Weights], "Batch"] = field(repr=False)
+
+    @property
+    def features(self) -> Tensor:
+        """What enters the head."""
+        if self._features is None:
+            raise BadInputError(
+                "the model's head is not a layer that it calls, so it has no features; "
+                "name one with model.head"
+            )
+        return self._features
+
+    def frozen(self, weights: Weights) -> "Batch":
+        """Return these rows under other weights, in evaluation mode and without gradients."""
+        return self._rerun(weights)
+
+
+Loss = Callable[[Batch], Tensor]
