@@ -95,10 +95,18 @@ def _base(job: Overrides) -> dict[str, Any]:
     return copy.deepcopy(base | parts)
 
 
+@functools.cache
+def _shipped_part(group: str, choice: str) -> dict[str, Any]:
+    return _read_part(CONF / group / f"{choice}.yaml", choice)
+
+
 def _part(group: str, choice: str) -> dict[str, Any]:
-    path = (
-        CONF / group / f"{choice}.yaml" if choice in shipped(group) else own_choices(group)[choice]
-    )
+    if choice in shipped(group):
+        return _shipped_part(group, choice)
+    return _read_part(own_choices(group)[choice], choice)
+
+
+def _read_part(path: Path, choice: str) -> dict[str, Any]:
     try:
         block = OmegaConf.to_container(OmegaConf.load(path))
     except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:

@@ -1,4 +1,5 @@
 import csv
+import gc
 import os
 import random
 import sys
@@ -33,6 +34,10 @@ TOPICS = [
     ["software", "chip", "orbit", "robot"],
 ]
 FILLERS = ["the", "a", "of", "today", "new", "says", "after", "big"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the imports made
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,11 +5,14 @@ from conf.groups import choices
 from conf.overrides import parse
 from undrift import check_conformance
 
+pytestmark = pytest.mark.filterwarnings("error:the strategy's weights equal")
+
 BRIEF = {
     "fedbe": {"strategy.epochs": 2, "strategy.draws": 2},
     "fedpa": {"strategy.warmup": 2},
     "fedhb_niw": {"strategy.draws": 2, "personal.epochs": 1},
     "fedhb_mixture": {"personal.epochs": 1},
+    "fednova": {"local.steps": None, "local.epochs": 1, "local.batch_size": 100},  # unequal steps
     "pfedme": {"strategy.inner_steps": 2},
 }
 
@@ -29,7 +32,7 @@ def test_every_registered_strategy_conforms_with_batchnorm_frozen_and_tied_weigh
         ("ssf", "aggregator=median attack=lie attack.fraction=0.4 strategy.projector=orthogonal"),
         ("fedprox", "aggregator=krum server_opt=momentum strategy.schedule=adaptive"),
         ("fedprox", "aggregator=multi_krum codec=randk strategy.schedule=rising"),
-        ("fednova", "aggregator=trimmed_mean server_opt=adagrad attack=label_flip"),
+        ("fednova", "aggregator=trimmed_mean server_opt=adagrad attack=label_flip strategy.mu=0.1"),
         ("fedavg", "aggregator=rfa server_opt=adam codec=quantize attack=sign_flip"),
         ("fedavg", "aggregator=geometric_median personal.finetune=true personal.new_clients=1"),
         ("fedavg", "privacy.noise=0.5 codec=topk"),

@@ -112,7 +112,9 @@ class RunFolder:
         }
         settings = run.config.model_dump() | {"resume": None}
         # Written after the roster: a folder with a config.yaml can always be resumed.
-        text = yaml.safe_dump(settings | header, sort_keys=False, allow_unicode=True)
+        text = yaml.dump(
+            settings | header, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+        )
         write_atomically(self.path / "config.yaml", text)
         self._keep_metrics(progress)
 
@@ -132,7 +134,7 @@ class RunFolder:
         if not self.holds_run():
             raise BadInputError(f"{self.path} holds no run: it has no config.yaml")
         try:
-            stored = yaml.safe_load((self.path / "config.yaml").read_bytes())
+            stored = yaml.load((self.path / "config.yaml").read_bytes(), yaml.CSafeLoader)
             check_format(self.path, stored.pop("format_version"))
             run_id, own_code = str(stored.pop("run_id")), str(stored.pop("own_code", ""))
             del stored["data_fingerprint"], stored["versions"]
@@ -225,6 +227,7 @@ def _round_of(line: bytes) -> int | None:
     return None
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
     versions = {}
     for package in _PACKAGES:
