@@ -1,6 +1,5 @@
 """The ServerApp that `flwr run` starts."""
 
-import gc
 import logging
 import shlex
 from pathlib import Path
@@ -25,7 +24,7 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     """Run config: `overrides` from users, `nodes` from a deployment, the rest from the launcher."""
     show_log()
-    gc.freeze()  # the collector need never walk what the imports made
+
     given = context.run_config
     if "relay" in given:
         log.addHandler(Relay(Path(str(given["relay"]))))

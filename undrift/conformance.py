@@ -160,7 +160,7 @@ def _survives_bad_replies(trials: _Trials) -> bool:
 
 def _skips_empty_clients(trials: _Trials) -> bool:
     """clients that the split leaves empty must be skipped"""
-    trials.run({"partition": "dirichlet", "partition.alpha": 0.001, "clients": 30})
+    trials.run({"partition": "dirichlet", "partition.alpha": 0.001, "clients": 30, "rounds": 2})
     rows = trials.folder.read().roster.rows()
     trained = {client for record in trials.folder.metrics() for client in record["clients"] or ()}
     return 0 in rows.values() and all(rows[client] for client in trained)

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import gc
 import random
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -17,8 +19,14 @@ def configure_process(threads: int) -> None:
     torch.set_num_threads(threads)
     torch.backends.cudnn.allow_tf32 = False  # cuDNN's default rounds fp32 to 10 bits
     torch.backends.cudnn.deterministic = True
-    if _is_guest.get():  # what follows cannot be undone
-        return
+    if not _is_guest.get():
+        _tune_memory()
+
+
+@functools.cache
+def _tune_memory() -> None:
+    """This cannot be undone."""
+    gc.freeze()  # the collector need never walk what the imports made, which takes a second
     # Have glibc reuse large blocks. Fresh pages for each would cost more than filling them.
     with contextlib.suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt

@@ -1,7 +1,6 @@
 """The local engine: a Flower Grid whose nodes are calls in this process, or in a pool."""
 
 import functools
-import gc
 import itertools
 import multiprocessing
 import os
@@ -136,7 +135,7 @@ def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
 
 def _start_worker(parent: int) -> None:
     _assume_identity()
-    gc.freeze()
+
     if (gpus := torch.cuda.device_count()) > 1:  # workers are named LokyProcess-1, -2 and so on
         torch.cuda.set_device(
             int(re.split("[-:]", multiprocessing.current_process().name)[-1]) % gpus
