@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode, every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test test-slow test-gpu
+.PHONY: setup run docs test test-slow test-gpu
 
 setup: .venv/installed
 
@@ -15,6 +15,9 @@ setup: .venv/installed
 
 run: setup
 	$(BIN)/undrift run -m experiment=digits strategy=fedavg,fedprox,scaffold seed=0,1,2
+
+docs: setup
+	$(BIN)/python docs/generate_settings.py
 
 test: setup
 	$(BIN)/ruff check

@@ -5,77 +5,77 @@ defaults:
   - server_opt: sgd
   - codec: none
   - attack: none
-  - model: linear # a task may override these two with its own default
+  - model: linear
   - partition: dirichlet
   - task: digits
   - experiment: null
 
 experiment: null
-clients: null # null: every node under `flwr run`, otherwise 10 or the natural sites
-fraction: 1.0 # share of the clients that train in a round
+clients: null
+fraction: 1.0
 rounds: 20
 seed: 0
 
 local:
-  epochs: 1 # setting steps replaces epochs, and the reverse
+  epochs: 1
   steps: null
   batch_size: 16
-  accumulate: 1 # batches whose gradients make one step
+  accumulate: 1
   lr: 0.1
-  optimizer: sgd # or adamw
+  optimizer: sgd
   momentum: 0.0
   weight_decay: 0.0
-  clip: null # largest gradient norm
-  schedule: constant # or linear, cosine: over rounds, not within one
-  schedule_rounds: null # null: `rounds`
-  schedule_floor: 0.1 # the last rate, as a share of lr
-  class_weights: none # or balanced
-  own_buffers: false # true: each client keeps its own BatchNorm statistics
+  clip: null
+  schedule: constant
+  schedule_rounds: null
+  schedule_floor: 0.1
+  class_weights: none
+  own_buffers: false
 
-eval_every: 1 # the last round is always evaluated
-max_loss: 1.0e+4 # a median training loss above this has diverged
+eval_every: 1
+max_loss: 1.0e+4
 
 early_stopping:
-  patience: null # evaluations without a new best
+  patience: null
   metric: val_loss
 
 faults:
-  timeout: 3600.0 # seconds to wait for a round's replies
-  connect_timeout: 300.0 # seconds to wait for nodes that are not connected
+  timeout: 3600.0
+  connect_timeout: 300.0
   min_replies: 1
-  lost_state: stop # or reset: start the algorithm's memory again, and keep the model
-  dropout: 0.0 # simulated: share of a cohort whose reply is lost
-  stragglers: 0.0 # simulated: share of a cohort that takes fewer steps
-  straggler_work: 0.5 # share of its steps that a straggler takes
+  lost_state: stop
+  dropout: 0.0
+  stragglers: 0.0
+  straggler_work: 0.5
   keep_stragglers: true
 
 privacy:
-  noise: null # differential privacy: the noise's deviation, in units of clip
-  clip: 1.0 # largest norm of a client's update
+  noise: null
+  clip: 1.0
   delta: 1.0e-5
-  max_epsilon: null # stop before the round that would pass it
+  max_epsilon: null
   secure_aggregation: false
-  secure_range: 64.0 # largest masked value, in units of the model's largest
+  secure_range: 64.0
 
 personal:
-  finetune: false # true: each client fine-tunes its model before it is scored
-  epochs: 5 # of fine-tuning, and of a new client's adaptation
-  lr: null # null: local.lr
-  new_clients: 0 # held out of training, then scored after adaptation
-  every: 10 # rounds between scores that need the clients' own models
+  finetune: false
+  epochs: 5
+  lr: null
+  new_clients: 0
+  every: 10
 
 wandb:
-  mode: disabled # or offline, online
+  mode: disabled
   project: undrift
   entity: null
-  group: null # null: the multirun or sweep, if there is one
+  group: null
 
 engine: local
-workers: 1 # clients that train at once
-threads: 1 # torch threads for each; changes rounding
+workers: 1
+threads: 1
 device: auto
 precision: fp32
 
-out: null # null: a new folder under runs/
+out: null
 resume: null
 compatibility: 2

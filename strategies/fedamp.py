@@ -56,8 +56,12 @@ class FedAmp(Strategy):
 
     class Settings(schema.Settings):
         attention: schema.Positive
+        """The paper's alpha, which scales the weight of other clients' models in a client's mix."""
         sigma: schema.Positive | None
+        """The squared distance over which another client's weight in the mix falls off. With null
+        it is the median squared distance to the others."""
         strength: schema.NonNegative
+        """The paper's lambda. A client is pulled towards its mix by `strength / attention`."""
 
     def __init__(self, plan: Plan, settings: Any) -> None:
         super().__init__(plan, settings)

@@ -29,10 +29,16 @@ from task.vectors import weighted_sum
 class FedBe(FedAvg):
     class Settings(schema.Settings):
         server_data: str | None
+        """A file of unlabelled examples for the server to distil on. With null it uses the
+        validation set's inputs."""
         draws: Annotated[int, Field(ge=0, le=10_000)]
+        """Extra teachers, drawn from a Gaussian fitted to the clients' models."""
         epochs: Annotated[int, Field(ge=0, le=10**6)]
+        """Epochs of distillation in each round. With 0 this is FedAvg."""
         batch_size: schema.Count
+        """The batch size of the distillation."""
         lr: schema.Positive
+        """The learning rate of the distillation."""
 
         def without_effect(self) -> dict[str, str]:
             unused = () if self.epochs else ("draws", "batch_size", "lr")

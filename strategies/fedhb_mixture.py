@@ -91,8 +91,12 @@ class FedHbMixture(Clustered):
 
     class Settings(schema.Settings):
         clusters: Clusters
+        """The number of prototypes, the models at the centres of the mixture."""
         variance: schema.Positive
+        """The variance of clients' weights around a prototype. Smaller pulls them harder."""
         start: Literal["best", "mean"]
+        """Where a client starts: at the prototype with its lowest loss, or at their mean, as in the
+        paper."""
 
     @property
     def _gate(self) -> Weights:

@@ -62,10 +62,17 @@ class FedHbNiw(FedAvg):
 
     class Settings(schema.Settings):
         keep: schema.Share
+        """The chance that a column of a weight matrix survives dropout in a step."""
         strength: schema.NonNegative
+        """Scales the pull towards the prior's mean."""
         literal: bool
+        """Whether to use the paper's scaling of the pull and shrinkage of the mean, with which a
+        network hardly learns."""
         learn_variance: bool
+        """Whether the server updates the prior's variance, or keeps the initial one."""
         draws: Annotated[int, Field(ge=0, le=100)]
+        """Models drawn from the Student-t distribution for a global prediction. With 0 it uses the
+        prior's mean."""
 
     @property
     def _counts(self) -> tuple[int, int, int]:

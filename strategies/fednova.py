@@ -50,6 +50,8 @@ class FedNova(Strategy):
 
     class Settings(schema.Settings):
         mu: schema.NonNegative
+        """The strength of FedProx's pull: the loss gains `mu / 2` times the squared distance from
+        the global model."""
 
     def check(self, sections: Mapping[str, np.ndarray]) -> None:
         if sections["steps"] <= 0:

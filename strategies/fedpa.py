@@ -56,7 +56,10 @@ class FedPa(FedAvg):
 
     class Settings(schema.Settings):
         shrinkage: schema.NonNegative
+        """The paper's rho: how much the covariance of a client's samples counts against the
+        identity matrix. With 0 nothing is preconditioned."""
         warmup: Annotated[int, Field(ge=0)]
+        """The number of first rounds that are plain FedAvg."""
 
     def __init__(self, plan: Plan, settings: Any) -> None:
         super().__init__(plan, settings)

@@ -82,12 +82,22 @@ class FedPrism(Clustered):
 
     class Settings(ClusterSettings):
         top: schema.Count
+        """How many clusters a client belongs to at once."""
         tau: schema.Positive
+        """The softmax temperature of a client's assignment to those clusters."""
         alpha: Unit
+        """The global model's share of a client's backbone; the clusters' models have the rest. 0 is
+        the ablation without a global part."""
         adaptive_alpha: bool
+        """Whether each client moves its own alpha towards the part with the lower loss. It doubles
+        the download."""
         gamma: schema.BelowOne
+        """The weight of a client's private part. 0 is the ablation without one."""
         routing: bool
+        """Whether a client also trains a specialist on its data alone, and mixes that into its
+        predictions. `false` is the ablation without it."""
         temperature: schema.Positive
+        """The softmax temperature of the specialist's confidence."""
 
         def without_effect(self) -> dict[str, str]:
             return {} if self.routing else {"strategy.temperature": "without strategy.routing"}

@@ -36,10 +36,18 @@ class FedProx(FedAvg):
 
     class Settings(schema.Settings):
         mu: schema.NonNegative
+        """The strength of FedProx's pull: the loss gains `mu / 2` times the squared distance from
+        the global model."""
         schedule: Literal["constant", "rising", "adaptive"] = "constant"
+        """How mu changes between rounds. `rising` goes in a line from `mu_start` to `mu`;
+        `adaptive` starts at `mu_start` and follows the training loss."""
         mu_start: schema.NonNegative = 0.0
+        """The first mu of the `rising` and `adaptive` schedules."""
         mu_step: schema.Positive = 0.1
+        """Under `adaptive`, mu goes up by this when the training loss rises, and down after five
+        falls in a row."""
         ramp_rounds: Annotated[int, Field(ge=0)] = 0
+        """Under `rising`, the round that reaches `mu`."""
 
         def without_effect(self) -> dict[str, str]:
             why = f"with strategy.schedule={self.schedule}"

@@ -50,9 +50,14 @@ class PFedMe(FedAvg):
 
     class Settings(schema.Settings):
         strength: schema.Positive
+        """The paper's lambda: the pull between a client's own model and its copy of the global
+        one."""
         inner_steps: schema.Count
+        """Gradient steps on the client's own model for each batch."""
         inner_lr: schema.Positive
+        """The learning rate of those steps."""
         beta: schema.Positive
+        """The server's learning rate, which multiplies the mean update."""
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
         return float(self.settings.beta) * super().aggregate(replies)

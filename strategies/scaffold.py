@@ -58,6 +58,8 @@ class Scaffold(FedAvg):
 
     class Settings(schema.Settings):
         option: Literal[1, 2]
+        """How a client finds its new control variate. 1 takes an extra pass for the gradient at the
+        global model; 2 reuses the local steps."""
 
     def initial_state(self) -> State:
         return {"variate": np.zeros_like(self.weights.trainable)}

@@ -38,3 +38,5 @@ class ScaffoldProx(Scaffold):
 
     class Settings(schema.Settings):
         mu: schema.NonNegative
+        """The strength of FedProx's pull: the loss gains `mu / 2` times the squared distance from
+        the global model."""

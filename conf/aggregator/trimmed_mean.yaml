@@ -1,3 +1,3 @@
 name: trimmed_mean
 _target_: strategies.parts.robust.TrimmedMean
-trim: 0.2 # share cut from each end
+trim: 0.2

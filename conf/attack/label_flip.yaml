@@ -1,2 +1,2 @@
 name: label_flip
-fraction: 0.2 # share of the clients that attack
+fraction: 0.2

@@ -1,3 +1,3 @@
 name: lie
-fraction: 0.2 # share of the clients that attack
-scale: 1.5 # deviations below the mean
+fraction: 0.2
+scale: 1.5

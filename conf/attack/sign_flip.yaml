@@ -1,3 +1,3 @@
 name: sign_flip
-fraction: 0.2 # share of the clients that attack
+fraction: 0.2
 scale: 5.0

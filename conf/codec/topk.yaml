@@ -1,2 +1,2 @@
 name: topk
-ratio: 0.1 # share of the values that are sent
+ratio: 0.1

@@ -1,2 +1,2 @@
 name: cnn
-norm: none # none, batch or group
+norm: none

@@ -1,2 +1,2 @@
 name: custom
-_target_: null # a subclass of torch.nn.Module
+_target_: null

@@ -1,2 +1,2 @@
 name: lenet
-norm: none # none, batch or group
+norm: none

@@ -1,2 +1,2 @@
 name: mobilenet
-norm: batch # none, batch or group
+norm: batch

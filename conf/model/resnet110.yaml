@@ -1,2 +1,2 @@
 name: resnet110
-norm: batch # none, batch or group
+norm: batch

@@ -1,2 +1,2 @@
 name: resnet20
-norm: batch # none, batch or group
+norm: batch

@@ -1,4 +1,4 @@
 name: transformer
-pretrained: distilbert/distilbert-base-uncased # a hub id or a folder
-train: all # or head, lora
+pretrained: distilbert/distilbert-base-uncased
+train: all
 lora_rank: 8

@@ -1,3 +1,3 @@
 name: custom
-_target_: null # a flwr-datasets partitioner
-column: null # partition by this column, not by the label
+_target_: null
+column: null

@@ -1,2 +1,2 @@
 name: natural
-column: null # the column that names each row's site
+column: null

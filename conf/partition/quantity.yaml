@@ -1,2 +1,2 @@
 name: quantity
-alpha: 0.5 # smaller gives more unequal sizes
+alpha: 0.5

@@ -1,4 +1,6 @@
-"""The type and range of every setting. Defaults and meanings are in the YAML of `conf/`.
+"""The type, range and meaning of every setting. The defaults are in the YAML of `conf/`.
+
+`make docs` writes docs/reference/settings.md from the two.
 
 Stored runs are read through this schema, so a key added after a release needs a default here
 that keeps the old behaviour.

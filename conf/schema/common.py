@@ -41,6 +41,8 @@ class Custom(Settings):
 
     name: Literal["custom"]
     target_: str = Field(alias="_target_")
+    """Your own code, as `MODULE.NAME`: a function that loads a task's data, an `nn.Module`
+    subclass, or a Flower Datasets partitioner. Pass it arguments as `+GROUP.KEY=VALUE`."""
 
 
 # Hydra reads a column called 2024 as a number, and one name is as good as a list of one.

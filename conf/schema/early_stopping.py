@@ -12,4 +12,8 @@ from conf.schema.common import (
 
 class EarlyStopping(Settings):
     patience: Count | None
+    """End the run after this many evaluations without a new best score. With null it never ends
+    early."""
     metric: Annotated[str, Field(pattern=r"^val_\w+$")]
+    """The validation score to watch, such as `val_loss`, `val_accuracy`, `val_f1`, `val_auroc` or
+    `val_personal_accuracy`."""

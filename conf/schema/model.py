@@ -15,6 +15,8 @@ from conf.schema.common import (
 
 class _Model(Settings):
     head: Title | None = None
+    """The name of the module that is the head, as `named_modules()` gives it. With null it is the
+    layer that makes the output."""
 
 
 class Linear(_Model):
@@ -24,11 +26,15 @@ class Linear(_Model):
 class Mlp(_Model):
     name: Literal["mlp"]
     hidden: Width
+    """The width of the hidden layer."""
 
 
 class _Embedded(_Model):
     embedding: Width
+    """The size of a token's embedding."""
     embedding_scale: Positive
+    """Embeddings are stored this many times smaller than they are used, which multiplies their SGD
+    rate by its square. With AdamW, set it to 1."""
 
 
 class Bag(_Embedded):
@@ -38,18 +44,23 @@ class Bag(_Embedded):
 class Gru(_Embedded):
     name: Literal["gru"]
     hidden: Width
+    """The size of the GRU's hidden state."""
 
 
 class Convolutional(_Model):
     name: Literal["lenet", "cnn", "resnet20", "resnet110", "mobilenet"]
     norm: Literal["none", "batch", "group"]
+    """The normalisation layers: none, BatchNorm, or GroupNorm with two groups."""
 
 
 class Transformer(_Model):
     name: Literal["transformer"]
     pretrained: str
+    """A Hugging Face hub id or a folder, with safetensors weights."""
     train: Literal["all", "head", "lora"]
+    """What is trained: every weight, the head alone, or LoRA adapters and the head."""
     lora_rank: Annotated[int, Field(ge=1, le=1024)]
+    """The rank of the LoRA adapters."""
 
 
 class CustomModel(Custom):

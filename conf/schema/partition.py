@@ -21,22 +21,29 @@ class Iid(Settings):
 class Dirichlet(Settings):
     name: Literal["dirichlet"]
     alpha: Alpha
+    """The concentration of the Dirichlet draw that divides each class among the clients. Smaller is
+    more skewed."""
     balanced: bool
+    """Whether a client that already holds an even share of the rows is given no more classes."""
 
 
 class Quantity(Settings):
     name: Literal["quantity"]
     alpha: Alpha
+    """The concentration of the Dirichlet draw of the clients' sizes. Smaller gives more unequal
+    sizes."""
 
 
 class Classes(Settings):
     name: Literal["classes"]
     per_client: PerClient
+    """The number of classes that each client holds."""
 
 
 class Shards(Settings):
     name: Literal["shards"]
     per_client: PerClient
+    """The number of label-sorted shards that each client is dealt."""
 
 
 class Length(Settings):
@@ -46,10 +53,12 @@ class Length(Settings):
 class Natural(Settings):
     name: Literal["natural"]
     column: Title | None
+    """The column that names each row's site. Tasks that bring their own sites need none."""
 
 
 class CustomPartition(Custom):
     column: Title | None
+    """A column to partition by, in place of the label."""
 
 
 Partition = Annotated[

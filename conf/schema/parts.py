@@ -15,26 +15,35 @@ from conf.schema.common import (
 class ServerSgd(Settings):
     name: Literal["sgd"]
     lr: Positive
+    """The server's learning rate, which multiplies its step."""
 
 
 class ServerMomentum(Settings):
     name: Literal["momentum"]
     lr: Positive
+    """The server's learning rate, which multiplies its step."""
     beta: BelowOne
+    """The momentum of the server's step."""
 
 
 class ServerAdagrad(Settings):
     name: Literal["adagrad"]
     lr: Positive
+    """The server's learning rate, which multiplies its step."""
     tau: Positive
+    """Added to the root of the second moment before dividing, like Adam's epsilon."""
 
 
 class ServerAdam(Settings):
     name: Literal["adam", "yogi"]
     lr: Positive
+    """The server's learning rate, which multiplies its step."""
     beta1: BelowOne
+    """The decay of the first moment, the moving mean of the steps."""
     beta2: BelowOne
+    """The decay of the second moment, which follows the squared steps."""
     tau: Positive
+    """Added to the root of the second moment before dividing, like Adam's epsilon."""
 
 
 class Off(Settings):
@@ -44,22 +53,28 @@ class Off(Settings):
 class Quantize(Settings):
     name: Literal["quantize"]
     bits: Annotated[int, Field(ge=2, le=16)]
+    """Bits sent for each value."""
 
 
 class Sparsify(Settings):
     name: Literal["topk", "randk"]
     ratio: Share
+    """The share of the values that are sent."""
 
 
 class LabelFlip(Settings):
     name: Literal["label_flip"]
     fraction: BelowOne
+    """The share of the clients that attack. The seed picks them."""
 
 
 class UpdateAttack(Settings):
     name: Literal["sign_flip", "gaussian", "lie"]
     fraction: BelowOne
+    """The share of the clients that attack. The seed picks them."""
     scale: Annotated[float, Field(gt=0, le=1e9)]
+    """The attack's strength. For `sign_flip` and `gaussian` it is the forged update's norm over the
+    honest one's; for `lie`, the standard deviations below the mean."""
 
 
 ServerOpt = Annotated[

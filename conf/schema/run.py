@@ -75,35 +75,76 @@ class Config(Settings):
     """One run."""
 
     experiment: str | None
+    """A preset: a file in `conf/experiment/` that gives several settings at once."""
     # Each strategy class brings its own schema, which lets users add theirs.
     strategy: dict[str, Any]
+    """The federated algorithm: what a client does in a round, and how the server combines the
+    replies."""
     aggregator: dict[str, Any] = MEAN
+    """The aggregation rule, which turns the clients' updates into one. All but `mean` are robust
+    rules."""
     server_opt: ServerOpt = PLAIN_STEP
+    """The server optimiser, which applies the combined update to the global model."""
     codec: Codec = Off(name="none")
+    """The compression of what clients send."""
     attack: Attack = Off(name="none")
+    """A simulated attack by some of the clients."""
     task: Task
+    """The data, and what is predicted from them."""
     model: Model
+    """The network. Each task has its own default."""
     partition: Partition
+    """How a simulation divides the rows among its clients."""
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None
+    """The number of clients. With null it is 10, or the number of sites under `partition=natural`,
+    or every node under `flwr run`."""
     fraction: Share
+    """The share of the non-empty clients that train in each round. At least one does, except under
+    `privacy.noise`."""
     rounds: Annotated[int, Field(ge=0, le=10**9)]
+    """The number of rounds. With 0 the initial model is saved and scored."""
     seed: Annotated[int, Field(ge=0, lt=2**63)]
+    """Fixes the splits, the initial weights and each round's clients, whatever the strategy, so
+    that runs with one seed compare in pairs."""
     local: Local
+    """How a client trains in a round."""
     eval_every: Count
+    """Rounds between evaluations. The last round is always evaluated."""
     max_loss: Positive | None
+    """The run has diverged, and stops, when the clients' median training loss is above this. Null
+    turns this off, and the limit on the size of weights too."""
     early_stopping: EarlyStopping
+    """Ending a run that no longer improves."""
     faults: Faults
+    """What to do about clients that fail, and which failures to simulate."""
     privacy: Privacy = Privacy()
+    """Differential privacy and secure aggregation."""
     personal: Personal = Personal()
+    """How clients' own models are made and scored."""
     wandb: Wandb = Wandb()
+    """Logging to Weights & Biases."""
     engine: Literal["local", "flower"]
+    """What runs the simulation: `local` is this process, and `flower` is Flower's simulation
+    engine."""
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
+    """How many clients train at once, each in a process of its own. It does not change the
+    result."""
     threads: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
+    """PyTorch threads for each worker. It changes the rounding."""
     device: Device
+    """Where to train. `auto` uses a GPU if there is one."""
     precision: Precision
+    """`bf16` and `fp16` use autocast, while weights and messages stay float32. With `fp16` the loss
+    is scaled, and a gradient that overflows is computed again at a lower scale, so no step is
+    skipped."""
     out: str | None
+    """The run's folder; for a multirun or sweep, the folder that holds its runs. With null it is a
+    new folder under `runs/`."""
     resume: str | None
+    """A run folder to go on from."""
     compatibility: Literal[1, 2] = 1
+    """With 1, a model's head and buffers are treated as in the first release. Run folders of format
+    1 resume with it."""
 
     @property
     def site_column(self) -> str | None:

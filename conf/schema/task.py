@@ -36,27 +36,44 @@ Target = Annotated[str, AfterValidator(_known_target)]
 
 class _Task(Settings):
     path: str | None
+    """A file or folder with a local copy of the data. With null they come from the Hugging Face
+    hub, or for `digits` from scikit-learn."""
     validation: BelowOne
+    """The share of the training rows that is held out for validation."""
 
 
 class Tokenised(_Task):
     tokenizer: str
+    """A Hugging Face hub id, or a folder with `tokenizer.json` and `tokenizer_config.json`."""
     max_tokens: Annotated[int, Field(ge=3, le=4096)]
+    """Longer texts are cut to this many tokens."""
 
 
 class Pictures(_Task):
     name: str
     augment: Literal["none", "crop", "crop_flip"]
+    """Data augmentation in training. `crop` shifts an image by up to an eighth of its size, and
+    `crop_flip` also mirrors it."""
     center: bool
+    """Whether pixels are scaled to [-1, 1], and not to [0, 1]."""
 
 
 class UsersData(_Task):
     path: str
+    """Your data: a file, a folder or a Hugging Face hub id."""
     subset: str | None
+    """The subset of a hub data set, if it needs one."""
     label: Title
+    """The column to predict."""
     target: Target
+    """What is predicted: `class` classifies, `number` regresses, and `MODULE.CLASS` names an
+    Objective of your own."""
     group: Title | None
+    """A column, such as a patient id, whose rows stay together when validation and test rows are
+    held out."""
     standardize: bool
+    """Whether a table's numeric features, and a numeric target, are scaled to mean 0 and standard
+    deviation 1."""
 
 
 class Digits(_Task):
@@ -74,40 +91,59 @@ class ImageBenchmark(Pictures):
 class Corrupted(Pictures):
     name: Literal["cifar100_c"]
     severity: Annotated[int, Field(ge=1, le=5)]
+    """How strongly the images are corrupted."""
     held_out: Annotated[int, Field(ge=0, le=9)]
+    """How many of the ten kinds of corruption no client trains on."""
 
 
 class Regression(_Task):
     name: Literal["regression"]
     path: None
+    """Unused, since these data are generated from the seed."""
     sites: Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
+    """The number of sites, each with 60 rows."""
     heterogeneity: Annotated[float, Field(ge=0, le=1e6)]
+    """How far the sites' inputs are shifted from each other."""
 
 
 class Text(UsersData, Tokenised):
     name: Literal["text"]
     text: Annotated[Titles, Field(min_length=1)]
+    """The column that holds the text, or a list of columns to join."""
     decimal: Literal["auto", "point", "comma"]
+    """The decimal mark of the file's numbers. `auto` works it out from the cells, and stops if they
+    are ambiguous."""
 
 
 class Table(UsersData):
     name: Literal["table"]
     ignore: Titles
+    """Columns that are not features, such as `[id,date]`."""
     categories: Titles
+    """Columns to one-hot encode although they hold numbers."""
     decimal: Literal["auto", "point", "comma"]
+    """The decimal mark of the file's numbers. `auto` works it out from the cells, and stops if they
+    are ambiguous."""
 
 
 class Image(UsersData, Pictures):
     name: Literal["image"]
     image: Title
+    """The column that holds the images, in Parquet or on the hub."""
     size: Annotated[int, Field(ge=1, le=512)]
+    """Images are resized to a square of this many pixels a side."""
     channels: Literal[1, 3]
+    """1 for grey images, 3 for colour."""
 
 
 class CustomTask(Custom):
     path: str | None
+    """Passed to your function as `path`, if it is set."""
     validation: BelowOne
+    """The share of the training rows that is held out for validation."""
     target: Target
+    """What is predicted: `class` classifies, `number` regresses, and `MODULE.CLASS` names an
+    Objective of your own."""
 
 
 Task = Annotated[

@@ -1,3 +1,3 @@
 name: fednova
 _target_: strategies.fednova.FedNova
-mu: 0.0 # FedProx's pull
+mu: 0.0

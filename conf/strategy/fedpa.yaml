@@ -1,4 +1,4 @@
 name: fedpa
 _target_: strategies.fedpa.FedPa
-shrinkage: 0.01 # rho
-warmup: 10 # first rounds, which are FedAvg
+shrinkage: 0.01
+warmup: 10

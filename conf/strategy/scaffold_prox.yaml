@@ -1,3 +1,3 @@
 name: scaffold_prox
 _target_: strategies.scaffold_prox.ScaffoldProx
-mu: 0.01 # strength of the pull towards the global model
+mu: 0.01

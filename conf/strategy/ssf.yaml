@@ -1,5 +1,5 @@
 name: ssf
 _target_: strategies.ssf.Ssf
-ratio: 0.2 # share of each matrix's columns in a round's subspace
-projector: coordinate # or orthogonal, for small models
-period: 1 # rounds that share a subspace
+ratio: 0.2
+projector: coordinate
+period: 1

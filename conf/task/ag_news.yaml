@@ -4,7 +4,7 @@ defaults:
 
 task:
   name: ag_news
-  path: null # null: the Hugging Face hub
+  path: null
   validation: 0.05
-  tokenizer: ${oc.select:model.pretrained,google-bert/bert-base-uncased} # a hub id or a folder
+  tokenizer: ${oc.select:model.pretrained,google-bert/bert-base-uncased}
   max_tokens: 128

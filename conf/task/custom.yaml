@@ -4,7 +4,7 @@ defaults:
 
 task:
   name: custom
-  _target_: null # a function that returns {"train": (inputs, labels)}
+  _target_: null
   path: null
   validation: 0.1
-  target: class # or number
+  target: class

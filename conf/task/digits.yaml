@@ -4,5 +4,5 @@ defaults:
 
 task:
   name: digits
-  path: null # null: the copy bundled with scikit-learn
+  path: null
   validation: 0.1

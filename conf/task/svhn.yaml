@@ -4,7 +4,7 @@ defaults:
 
 task:
   name: svhn
-  path: null # null: the Hugging Face hub
+  path: null
   validation: 0.1
-  augment: none # or crop, crop_flip
-  center: true # pixels in [-1, 1], not [0, 1]
+  augment: none
+  center: true

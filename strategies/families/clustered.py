@@ -28,6 +28,8 @@ Clusters = Annotated[int, Field(ge=1, le=1000)]
 
 class ClusterSettings(schema.Settings):
     clusters: Clusters | None
+    """The number of clusters. With null it is 5, or with fewer than 5 clients, half their number,
+    rounded down and at least 1."""
 
     @classmethod
     def comparable(cls, block: dict[str, Any]) -> dict[str, Any]:

@@ -24,8 +24,12 @@ Shape = tuple[int, ...]
 
 class SubspaceSettings(schema.Settings):
     ratio: schema.Share
+    """The share of each weight matrix's columns that a round's subspace keeps."""
     projector: Literal["coordinate", "orthogonal"]
+    """`coordinate` picks columns at random. `orthogonal` takes a random rotation of them, for
+    layers of up to 2,048 inputs."""
     period: schema.Count
+    """The number of rounds that share one subspace."""
 
 
 class Projector:

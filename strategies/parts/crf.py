@@ -26,13 +26,23 @@ Level = Annotated[float, Field(ge=0, le=1)]
 class Crf(Weighing):
     class Settings(schema.Settings):
         labels: Annotated[list[Level], Field(min_length=2, max_length=100)]
+        """The levels of reliability that a client can have, from worst to best."""
         bias: float
+        """The constant in the logit of a client's score. Larger trusts every client more."""
         cosine_weight: schema.NonNegative
+        """How much the score rises with the update's cosine to the median update."""
         distance_weight: schema.NonNegative
+        """How much the score falls when the update is unusually far from the median update."""
         norm_weight: schema.NonNegative
+        """How much the score falls when the update's norm is unusual."""
         coupling: schema.NonNegative
+        """The weight of the pairwise term, which draws clients with similar updates to the same
+        level."""
         iterations: Annotated[int, Field(ge=0, le=10_000)]
+        """The number of mean-field updates."""
         neighbours: schema.Count | None
+        """Keeps only the edges to this many of each client's most similar others, for large
+        cohorts. With null every pair is linked."""
 
         def without_effect(self) -> dict[str, str]:
             unused = (

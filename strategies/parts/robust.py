@@ -26,6 +26,7 @@ class Median(Aggregator):
 class TrimmedMean(Median):
     class Settings(schema.Settings):
         trim: Annotated[float, Field(ge=0, lt=0.5)]
+        """The share of each coordinate's values that is cut from each end."""
 
     def combine(self, vectors: Vectors, shares: np.ndarray) -> np.ndarray:
         return trimmed_mean(vectors, int(self.settings.trim * len(vectors)))
@@ -34,6 +35,7 @@ class TrimmedMean(Median):
 class Krum(Weighing):
     class Settings(schema.Settings):
         attackers: Annotated[int, Field(ge=0)]
+        """How many attackers to withstand. A round needs twice that many replies, plus 3."""
 
     @property
     def fewest(self) -> int:
@@ -63,6 +65,7 @@ class MultiKrum(Krum):
 class Rfa(Weighing):
     class Settings(schema.Settings):
         iterations: Annotated[int, Field(ge=1, le=10_000)]
+        """The most Weiszfeld steps taken towards the geometric median."""
 
     def weigh(self, vectors: Vectors, shares: np.ndarray) -> np.ndarray:
         weights, last = shares, math.inf
