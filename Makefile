@@ -3,14 +3,14 @@ BIN := .venv/bin
 # Without bytecode, every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run docs test test-slow test-gpu
+.PHONY: setup run docs test lint pytest test-slow test-gpu
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --upgrade pip  # newer ones resolve much faster
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt -e .
-	$(BIN)/python -c 'import sklearn.datasets, undrift.experiments.multirun, undrift.report.writing'  # compiles only what is used
 	touch $@
 
 run: setup
@@ -19,11 +19,18 @@ run: setup
 docs: setup
 	$(BIN)/python docs/generate_settings.py
 
+# Side by side, since the tests that start Flower spend much of their time waiting.
 test: setup
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
+lint:
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest:
+	$(BIN)/python -c 'import sklearn.datasets, torch._dynamo, undrift.experiments.multirun'  # compiles once for both workers
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: setup
