@@ -64,3 +64,13 @@ def test_every_relative_link_resolves():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.relative_to(REPOSITORY)}: {link}")
     assert not broken
+
+
+@pytest.mark.parametrize(
+    ("guide", "example"),
+    [("own-strategy", "fedlc.py"), ("own-strategy", "moon.py"), ("own-objective", "counts.py")],
+)
+def test_a_guide_quotes_its_example_as_it_is(guide, example):
+    text = (REPOSITORY / f"docs/guides/{guide}.md").read_text(encoding="utf-8")
+    quoted = re.search(rf"(?s)examples/{example}\):\s+```python\n(.*?)```", text)[1]
+    assert quoted in (REPOSITORY / "examples" / example).read_text(encoding="utf-8")

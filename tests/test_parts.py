@@ -170,10 +170,13 @@ def is_allowed(*settings):
 
 
 def documented():
-    """Return the table of docs/parts.md as {(row, column): whether they go together}."""
+    """Return the table of docs/reference/parts.md as {(row, column): whether they go together}."""
     lines = re.findall(
         r"^\|.*\|$",
-        (REPOSITORY / "docs/parts.md").read_text().split("## What goes")[1].split("\n## ")[0],
+        (REPOSITORY / "docs/reference/parts.md")
+        .read_text()
+        .split("## What goes")[1]
+        .split("\n## ")[0],
         re.M,
     )
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
