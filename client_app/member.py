@@ -80,8 +80,8 @@ class Member:
         """Return its label counts, and the moments of its columns around `centres`."""
         data, agreed = self._run.shares.data, self._run.join.signature
         raw, count = data.raw.splits["train"], self._run.trainer.objective.label_counts
-        places = {column.name: place for place, column in enumerate(data.raw.signature.columns)}
-        cells = [raw.take().inputs[:, [places[c.name] for c in agreed.columns]]] if places else []
+        own = data.raw.signature.columns
+        cells = [features.aligned(raw.take().inputs, own, agreed.columns)] if own else []
         cells.append(raw.labels if agreed.targets else np.zeros((len(raw), 0)))
         moments = features.moments(np.hstack(cells), centres)
         for place, column in enumerate(agreed.columns):
@@ -116,7 +116,7 @@ def _prepare(text: str, node: Node) -> _Prepared:
     config = node.with_own_paths(join.config)
     strategy, settings = find_strategy(config)
     try:
-        data = load_data(config.data, join.signature)
+        data = load_data(replace(config.data, is_site=bool(node.data)), join.signature)
     except KeyError:  # a label or column that the run does not know
         data = None
     if data is None or data.fingerprint != join.fingerprint:

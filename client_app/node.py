@@ -1,6 +1,6 @@
 """A node's own settings, and what it tells a server of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +10,6 @@ from conf.errors import BadInputError
 from conf.schema import Config
 from strategies.transport.protocol import DataSummary, Introduction
 from task.data.loading import Data, load_data
-from task.data.signature import Column
 from task.training.devices import pick_device
 
 
@@ -43,7 +42,7 @@ class Node:
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
         if self.data:
-            summary = _summarise(load_data(self.with_own_paths(config).data))
+            summary = _summarise(load_data(replace(self.with_own_paths(config).data, is_site=True)))
         return Introduction(
             client=self.client, nodes=self.nodes, is_site=bool(self.state), data=summary
         )
@@ -65,10 +64,7 @@ class Node:
 def _summarise(data: Data) -> DataSummary:
     """Tell the names of labels, columns and categories, and only the row counts."""
     columns = {
-        key: [
-            Column(name=column.name, categories=column.categories, count=min(1, column.count))
-            for column in getattr(data.signature, key)
-        ]
+        key: [column.without_statistics() for column in getattr(data.signature, key)]
         for key in ("columns", "targets")
     }
     return DataSummary(

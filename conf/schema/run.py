@@ -56,6 +56,8 @@ class DataSettings:
     site_column: str | None
     seed: int
     compatibility: int
+    is_site: bool = False
+    """Whether these are one site's data, which may lack a column or label that a setting names."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """`task.*`: which data a run reads, and what it predicts."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from conf.schema.common import (
     MAX_CLIENTS,
@@ -74,6 +74,18 @@ class UsersData(_Task):
     standardize: bool
     """Whether a table's numeric features, and a numeric target, are scaled to mean 0 and standard
     deviation 1."""
+    positive: Annotated[Titles, Field(min_length=1)] | None = None
+    """The label, or list of labels, that is the event. All others become the other class."""
+    id: Title | None = None
+    """A column that is no feature, and is copied to the predictions."""
+    time: Title | None = None
+    """A column of dates or numbers, by which the last rows are held out. It is no feature."""
+
+    @model_validator(mode="after")
+    def _event_is_a_class(self) -> Self:
+        if self.positive and self.target == "number":
+            raise ValueError("task.positive names a class, but task.target=number has none")
+        return self
 
 
 class Digits(_Task):

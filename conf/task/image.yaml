@@ -9,6 +9,9 @@ task:
   validation: 0.1
   label: label
   target: class
+  positive: null
+  id: null
+  time: null
   group: null
   standardize: true
   image: image

@@ -13,7 +13,7 @@ from strategies.transport.protocol import Introduction
 from task.data import features
 from task.data.examples import Examples
 from task.data.shares import Shares
-from task.data.signature import Signature, find_twins, sort_classes
+from task.data.signature import Signature, find_twins, refuse_absent, sort_classes
 from task.objectives.base import TENTHS
 
 Held = TypeVar("Held")
@@ -99,6 +99,7 @@ def agree_roster(nodes: Sequence[Introduction]) -> Roster:
 
 def _agree(sites: Mapping[int, Signature]) -> Signature:
     first = next(iter(sites.values()))
+    refuse_absent(list(sites.values()))
     if odd := _odd_one(sites, lambda site: site.encoding):
         raise BadInputError(f"client {odd[0]}: its tokenizer differs from client {odd[1]}'s")
     if odd := _odd_one(sites, lambda site: frozenset(column.name for column in site.columns)):

@@ -35,7 +35,12 @@ FREE_KEYS = (
 
 
 # Keys that format 1 lacks, with the values that it stands for. At those, a run is the same run.
-_ADDED: dict[str, Any] = {"model.head": None}
+_ADDED: dict[str, Any] = {
+    "model.head": None,
+    "task.positive": None,
+    "task.id": None,
+    "task.time": None,
+}
 
 
 def config_for(overrides: Overrides) -> Config:

@@ -14,13 +14,14 @@ from conf import schema
 from conf.errors import BadInputError
 from task.data.examples import Corpus, Examples
 from task.data.readers import read_corpus
+from task.data.readers.custom import with_site_codes
 from task.data.readers.locations import find_sources
 from task.data.signature import Signature
 from task.files import checksum, write_json
 from task.objectives.lookup import objective_kind
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 1
+READER_VERSION = 2
 # These act after the cache, so changing them reads nothing again.
 _LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center"}
 
@@ -32,8 +33,11 @@ def cache_folder() -> Path:
 
 def load_corpus(settings: schema.DataSettings) -> Corpus:
     # One is made from the seed in no time, and the other by code that may have changed.
-    if isinstance(settings.task, schema.Regression | schema.CustomTask):
+    if isinstance(settings.task, schema.Regression):
         return _with_digest(read_corpus(settings))
+    if isinstance(settings.task, schema.CustomTask):
+        # Stored runs' digests are of the sites as the loader gave them.
+        return with_site_codes(_with_digest(read_corpus(settings)), settings.compatibility)
     try:
         entry = cache_folder() / f"{settings.task.name}-{_key(settings)}"
         entry.parent.mkdir(parents=True, exist_ok=True)
@@ -53,7 +57,7 @@ def _key(settings: schema.DataSettings) -> str:
     """Hash the contents of the files, so an edit is noticed and a move is not."""
     task, sources = settings.task, find_sources(settings.task)
     described = [READER_VERSION, task.model_dump(exclude=_LATER_SETTINGS), settings.site_column]
-    described.append(objective_kind(task).reads_text)
+    described += [objective_kind(task).reads_text, settings.compatibility, settings.is_site]
     digest = hashlib.sha256(json.dumps([*described, sources.hub]).encode())
     files = dict(sources.files)
     if isinstance(task, schema.Tokenised):
@@ -76,7 +80,7 @@ def _arrays(examples: Examples) -> dict[str, np.ndarray]:
 
 
 def _with_digest(corpus: Corpus) -> Corpus:
-    digest = hashlib.sha256(corpus.signature.model_dump_json().encode())
+    digest = hashlib.sha256(corpus.signature.identity().encode())
     for split in sorted(corpus.splits):
         for array in _arrays(corpus.splits[split]).values():
             digest.update(np.ascontiguousarray(array).data)
@@ -101,6 +105,8 @@ def _save(entry: Path, corpus: Corpus) -> None:
         "signature": corpus.signature.model_dump(),
         "tokenizer": corpus.tokenizer,
         "digest": corpus.digest,
+        "site_names": corpus.site_names,
+        "notes": corpus.notes,
         "checksum": _checksum(corpus.splits),
     }
     write_json(entry / "index.json", index)  # last, as it marks the entry whole
@@ -116,4 +122,5 @@ def _load(entry: Path) -> Corpus:
     }
     if index.get("checksum") != _checksum(splits):
         raise ValueError("the entry is damaged")
-    return Corpus(splits, Signature(**index["signature"]), index["tokenizer"], index["digest"])
+    facts = {name: index[name] for name in ("tokenizer", "digest", "site_names", "notes")}
+    return Corpus(splits, Signature(**index["signature"]), **facts)

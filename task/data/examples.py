@@ -1,6 +1,6 @@
 """Labelled examples, whose inputs may stay in a memory-mapped file until a batch needs them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -23,6 +23,8 @@ class Examples:
     """Each row's kind, by which a partition skews. None is its label."""
     rows: np.ndarray | None = None
     """Which stored examples these are. None is all of them."""
+    times: np.ndarray | None = None
+    """From `task.time`: float64 keys, of which a later row has a larger one."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -38,6 +40,7 @@ class Examples:
             sites=None if self.sites is None else self.sites[rows],
             groups=None if self.groups is None else self.groups[rows],
             strata=None if self.strata is None else self.strata[rows],
+            times=None if self.times is None else self.times[rows],
             rows=rows if self.rows is None else self.rows[rows],
         )
 
@@ -75,3 +78,7 @@ class Corpus:
     tokenizer: str | None = None
     """The text of a tokenizer.json."""
     digest: str = ""
+    site_names: list[str] = field(default_factory=list)
+    """The name of each code in `Examples.sites`. Empty where the sites have only numbers."""
+    notes: list[str] = field(default_factory=list)
+    """Warnings from reading. They may quote cells, so they never leave a site."""

@@ -35,7 +35,32 @@ def merged(summaries: Sequence[Column]) -> Column:
     """Return the column with the categories of all sites, and as yet no statistics."""
     filled = [summary for summary in summaries if summary.count] or summaries[:1]
     names = sorted({name for summary in filled for name in summary.categories or []})
-    return Column(name=filled[0].name, categories=None if filled[0].categories is None else names)
+    categories = None if filled[0].categories is None else names
+    return filled[0].model_copy(
+        update={"categories": categories, "count": 0, "mean": 0.0, "sd": 0.0}
+    )
+
+
+def aligned(cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column]) -> np.ndarray:
+    """Return cells that are laid out as `own` in the `agreed` order and codes.
+
+    A column that `own` lacks is empty, and so is a category that is not agreed.
+    """
+    if [(c.name, c.categories) for c in own] == [(c.name, c.categories) for c in agreed]:
+        return cells
+    places = {column.name: place for place, column in enumerate(own)}
+    moved = np.full((len(cells), len(agreed)), np.nan)
+    for values, column in zip(moved.T, agreed, strict=True):
+        if (place := places.get(column.name)) is None:
+            continue
+        names = own[place].categories
+        if names is None and column.categories is None:
+            values[:] = cells[:, place]
+        elif names is not None and column.categories is not None:
+            wanted = {name: code for code, name in enumerate(column.categories)}
+            lookup = np.array([*(wanted.get(name, np.nan) for name in names), np.nan])
+            values[:] = lookup[np.nan_to_num(cells[:, place], nan=-1).astype(np.int64)]
+    return moved
 
 
 def moments(cells: np.ndarray, centres: np.ndarray) -> np.ndarray:
@@ -80,16 +105,13 @@ def encode(
             f"{len(cells):,} rows of {width:,} encoded features are over the limit of "
             f"{MAX_ENCODED_CELLS:,} cells; drop columns with task.ignore"
         )
-    places = {column.name: place for place, column in enumerate(own)}
     encoded, start = np.zeros((len(cells), width), np.float32), 0
-    for column, shift, scale in zip(agreed, *scaling(agreed, standardize), strict=True):
-        values, names = cells[:, places[column.name]], own[places[column.name]].categories
+    columns = zip(aligned(cells, own, agreed).T, agreed, *scaling(agreed, standardize), strict=True)
+    for values, column, shift, scale in columns:
         if column.categories is None:
             encoded[:, start] = (np.nan_to_num(values, nan=column.mean) - shift) / scale
         else:
-            wanted = {name: place for place, name in enumerate(column.categories)}
-            lookup = np.array([*(wanted.get(name, -1) for name in names or []), -1])
-            codes = lookup[np.nan_to_num(values, nan=-1).astype(np.int64)]
+            codes = np.nan_to_num(values, nan=-1).astype(np.int64)
             encoded[codes >= 0, start + codes[codes >= 0]] = 1
         start += column.width
     return encoded

@@ -59,9 +59,9 @@ def loading_once() -> Iterator[None]:
 
 def load_data(settings: schema.DataSettings, agreed: Signature | None = None) -> Data:
     """Load the task, with the labels and scaling `agreed` with other sites, or else its own."""
-    task, site_column = settings.task, settings.site_column
-    seed = settings.seed if isinstance(task, schema.Regression) else None
-    corpus = _once(("corpus", task.path), (task, site_column, seed), lambda: load_corpus(settings))
+    task = settings.task
+    read = settings if isinstance(task, schema.Regression) else replace(settings, seed=0)
+    corpus = _once(("corpus", task.path), read, lambda: load_corpus(settings))
     own = _once(("data", task.path), settings, lambda: _divided(corpus, settings, None))
     return own if agreed in (None, own.signature) else _divided(corpus, settings, agreed)
 
@@ -107,7 +107,7 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         corpus.tokenizer,
         digest.hexdigest(),
         corpus.digest,
-        Corpus({"train": train}, corpus.signature),
+        replace(corpus, splits={"train": train}),
     )
 
 

@@ -1,7 +1,10 @@
 """What a model needs to know of its data, and what all clients must agree on."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Self
 
+from conf.errors import BadInputError
 from conf.schema import Settings
 
 
@@ -20,6 +23,10 @@ class Column(Settings):
     def width(self) -> int:
         return 1 if self.categories is None else len(self.categories)
 
+    def without_statistics(self) -> Self:
+        """Return what a site tells of it at first, where `count` says only if any cell is full."""
+        return self.model_copy(update={"count": min(1, self.count), "mean": 0.0, "sd": 0.0})
+
 
 class Signature(Settings):
     classes: list[str]
@@ -32,10 +39,30 @@ class Signature(Settings):
     """A table's features, in order."""
     targets: list[Column] = []  # noqa: RUF012
     """The numbers to predict."""
+    absent: list[str] = []  # noqa: RUF012
+    """What the settings name and one site's data lack, such as `task.positive=4`."""
 
     @property
     def width(self) -> int:
         return math.prod(self.shape)
+
+    def identity(self) -> str:
+        """Return the fields that a digest covers. Stored runs hold digests, so none may join."""
+        column = {"__all__": {"name", "categories", "count", "mean", "sd"}}
+        plain = dict.fromkeys(("classes", "shape", "encoding"), True)
+        return self.model_dump_json(include=plain | {"columns": column, "targets": column})
+
+
+def refuse_absent(sites: Sequence[Signature]) -> None:
+    """Refuse a column or label that the settings name, if every site lacks it."""
+    for setting in sites[0].absent:
+        if all(setting in site.absent for site in sites):
+            raise BadInputError(f"{setting} occurs in no site's data")
+
+
+def key(name: str) -> str:
+    """Return the form in which the names of columns and of sites are compared."""
+    return " ".join(name.split()).casefold()
 
 
 def sort_classes(names: set[str]) -> list[str]:
@@ -48,10 +75,24 @@ def sort_classes(names: set[str]) -> list[str]:
     return sorted(names)
 
 
+def name_sites(spellings: Mapping[str, int], compatibility: int) -> tuple[list[str], list[int]]:
+    """Return the sites' names, and the code of each spelling, given how many rows have it.
+
+    Case and spacing make no new site, and its commonest spelling names it.
+    """
+    same = str if compatibility == 1 else key
+    chosen = {
+        same(s): s for s in sorted(sorted(spellings, reverse=True), key=spellings.__getitem__)
+    }
+    names = sort_classes(set(chosen.values()))
+    codes = {same(name): code for code, name in enumerate(names)}
+    return names, [codes[same(spelling)] for spelling in spellings]
+
+
 def find_twins(classes: list[str]) -> tuple[str, str] | None:
     """Return two labels that differ only in case or spacing, and so are probably one."""
     spellings: dict[str, str] = {}
     for name in classes:
-        if (other := spellings.setdefault(" ".join(name.split()).casefold(), name)) != name:
+        if (other := spellings.setdefault(key(name), name)) != name:
             return other, name
     return None

@@ -33,11 +33,11 @@ def predict(
         )
     if not predictor:
         exported.warn_if_incomplete()
-    examples, files = read_new(config.task, path, signature, exported.tokenizer)
+    examples, copied = read_new(config.task, path, signature, exported.tokenizer)
     trainer = Trainer.for_run(config.training, signature, "auto", model=exported.model)
     outputs = (predictor or Predictor([trainer.initial])).outputs(trainer, examples)
 
-    columns = dict(trainer.objective.columns(outputs)) | ({"file": files} if files else {})
+    columns = dict(trainer.objective.columns(outputs)) | copied
     rows = zip(*([*map(_cell, column)] for column in columns.values()), strict=True)
     csv.writer(output, lineterminator="\n").writerows([map(as_text, columns), *rows])
 

@@ -1,14 +1,22 @@
 """Readers that turn each task's files into a `Corpus`, and new files into a model's inputs."""
 
+import logging
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from conf import schema
 from conf.errors import BadInputError
 from task.data.examples import Corpus, Examples
 from task.data.readers.locations import checked, find_sources
-from task.data.signature import Signature
+from task.data.signature import Signature, key
+
+log = logging.getLogger("undrift")
+
+Copied = dict[str, list[str]]
+"""Columns that go beside the predictions: `file` for images, and `task.id` as it is typed."""
 
 # The readers are imported on use: a process that finds the cache filled needs none of them.
 
@@ -16,7 +24,7 @@ from task.data.signature import Signature
 def read_corpus(settings: schema.DataSettings) -> Corpus:
     from task.data.readers import ag_news, custom, digits, images, regression, table, text
 
-    task, site = settings.task, settings.site_column
+    task = settings.task
     match task:
         case schema.Regression():
             return regression.make_regression(task, settings.seed)
@@ -27,17 +35,20 @@ def read_corpus(settings: schema.DataSettings) -> Corpus:
         case schema.AgNews():
             return ag_news.read_ag_news(task, find_sources(task))
         case schema.Text():
-            return text.read_text(task, find_sources(task), site)
+            return text.read_text(task, find_sources(task), settings)
         case schema.Table():
-            return table.read_features(task, find_sources(task), site)
+            return table.read_features(task, find_sources(task), settings)
         case _:
-            return images.read_images(task, find_sources(task), site)
+            return images.read_images(task, find_sources(task), settings)
 
 
 def read_new(
-    task: schema.Task, path: Path, signature: Signature, tokenizer: str | None
-) -> tuple[Examples, list[str] | None]:
-    """Return the examples in `path` for a trained model, and their file names if they have any."""
+    task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
+) -> tuple[Examples, Copied]:
+    """Return an example for each row of a path, a pandas DataFrame or a pyarrow Table."""
+    if not isinstance(source, str | os.PathLike):
+        return _read_new_sheet(task, source, signature, tokenizer)
+    path = Path(source)
     try:
         return _read_new(task, checked(path), signature, tokenizer)
     except OSError as error:
@@ -53,16 +64,16 @@ def read_labelled(
     task = settings.task
     if isinstance(task, schema.Regression):
         raise BadInputError("task=regression makes up its data, and reads no file")
-    changes = {"path": str(path.resolve()), "group": None, "subset": None}
+    changes = {"path": str(path.resolve()), "group": None, "subset": None, "time": None}
     try:
         with tempfile.TemporaryDirectory() as folder:
             if tokenizer:  # the run's own, which needs no hub
                 Path(folder, "tokenizer.json").write_text(tokenizer, "utf-8")
                 changes["tokenizer"] = folder
             task = task.model_copy(update={k: v for k, v in changes.items() if hasattr(task, k)})
-            own = replace(settings, task=task, site_column=None)
+            own = replace(settings, task=task, site_column=None, is_site=True)
             if isinstance(task, schema.Table):
-                corpus = table.read_features(task, find_sources(task), None, signature.columns)
+                corpus = table.read_features(task, find_sources(task), own, signature.columns)
             else:
                 corpus = read_corpus(own)
     except OSError as error:
@@ -74,21 +85,45 @@ def read_labelled(
     return corpus.splits["train"], corpus.signature
 
 
+def _read_new_sheet(
+    task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
+) -> tuple[Examples, Copied]:
+    from task.data.readers import images, sheets, table, text
+
+    match task:
+        case schema.Table():
+            sheet = sheets.read_new_sheet(source, [column.name for column in signature.columns])
+            examples = table.read_new_features(task, sheet, signature)
+        case schema.Text():
+            sheet = sheets.read_new_sheet(source, task.text)
+            examples = text.TextEncoder(str(tokenizer)).encode(text.joined(sheet, task.text))
+        case schema.Pictures():
+            sheet = sheets.read_new_sheet(source, [])
+            examples = images.read_new_image_column(task, sheet)
+        case _:
+            raise BadInputError(
+                f"task={task.name} has no named columns, so it predicts from a file"
+            )
+    if (title := getattr(task, "id", None)) and key(title) not in sheet.columns:
+        log.warning("%s has no column '%s' (task.id) to copy", sheet.source, title)
+        title = None
+    return examples, {title: sheet.texts(title).to_pylist()} if title else {}
+
+
 def _read_new(
     task: schema.Task, path: Path, signature: Signature, tokenizer: str | None
-) -> tuple[Examples, list[str] | None]:
-    from task.data.readers import ag_news, custom, digits, images, table, text
+) -> tuple[Examples, Copied]:
+    from task.data.readers import ag_news, custom, digits, images, text
 
     match task:
         case schema.Regression() | schema.CustomTask():
-            return custom.read_array(path, signature), None
+            return custom.read_array(path, signature), {}
         case schema.Digits():
-            return digits.read_new_digits(path), None
+            return digits.read_new_digits(path), {}
         case schema.AgNews():
-            return text.TextEncoder(str(tokenizer)).encode(ag_news.read_new_articles(path)), None
-        case schema.Text():
-            return text.TextEncoder(str(tokenizer)).encode(text.read_new_texts(task, path)), None
-        case schema.Table():
-            return table.read_new_features(task, path, signature), None
+            return text.TextEncoder(str(tokenizer)).encode(ag_news.read_new_articles(path)), {}
+        case schema.Pictures() if path.suffix.lower() != ".parquet":
+            examples, files = images.read_new_images(task, path)
+            return examples, {"file": files} if files else {}
         case _:
-            return images.read_new_images(task, path)
+            return _read_new_sheet(task, path, signature, tokenizer)

@@ -1,6 +1,7 @@
 """`task._target_`: arrays from a user's own function."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from conf.errors import BadInputError
 from conf.schema import CustomTask
 from task.data.examples import Corpus, Examples, unlabelled
-from task.data.signature import Column, Signature, sort_classes
+from task.data.signature import Column, Signature, key, sort_classes
 from task.objectives.lookup import objective_kind
 from task.targets import call_target, find_target
 
@@ -29,6 +30,26 @@ def read_custom(task: CustomTask) -> Corpus:
         raise BadInputError(
             f"{task.target_} must return {{'train': (inputs, labels)}}, but {error}"
         ) from None
+
+
+def with_site_codes(corpus: Corpus, compatibility: int) -> Corpus:
+    """Number the sites that a loader names, in the order of its values."""
+    given = {split: e.sites for split, e in corpus.splits.items() if e.sites is not None}
+    if not given:
+        return corpus
+    values, places = np.unique(np.concatenate([*given.values()]), return_inverse=True)
+    spellings = values.astype(str).tolist()
+    codes = np.arange(len(values))
+    if values.dtype.kind in "US" and compatibility > 1:
+        sites: dict[str, int] = {}
+        codes = np.array([sites.setdefault(key(name), len(sites)) for name in spellings])
+    by_rows = np.argsort(-np.bincount(places), kind="stable")[::-1]
+    names = {codes[place]: spellings[place] for place in by_rows}  # the commonest spelling stays
+    parts = np.split(codes[places], np.cumsum([*map(len, given.values())])[:-1])
+    coded = {s: replace(corpus.splits[s], sites=p) for s, p in zip(given, parts, strict=True)}
+    return replace(
+        corpus, splits=corpus.splits | coded, site_names=[names[code] for code in sorted(names)]
+    )
 
 
 def read_array(path: Path, signature: Signature) -> Examples:

@@ -17,9 +17,8 @@ from task.data.readers.corruptions import corrupt_corpus
 from task.data.readers.idx import is_idx, read_idx, read_idx_pair
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources, files_below
-from task.data.readers.sheets import Sheet, read_sheet, read_sheets
+from task.data.readers.sheets import Sheet, read_sheets
 from task.data.signature import Signature
-from task.objectives.lookup import objective_kind
 
 MAX_DECODED_BYTES = 8 * 2**30
 
@@ -45,7 +44,7 @@ _FORMS = {
 }
 
 
-def read_images(task: schema.Pictures, sources: Sources, site: str | None) -> Corpus:
+def read_images(task: schema.Pictures, sources: Sources, settings: schema.DataSettings) -> Corpus:
     form = _form(task)
     pixels, sheets = {}, {}
     if sources.is_class_folders:
@@ -61,15 +60,12 @@ def read_images(task: schema.Pictures, sources: Sources, site: str | None) -> Co
         sheets = read_sheets(sources, [form.label])
         pixels = {split: _from_sheets(parts, form) for split, parts in sheets.items()}
 
-    is_number = isinstance(task, schema.Image) and not objective_kind(task).reads_text
     corpus = labelled(
         {split: unlabelled(images) for split, images in pixels.items()},
         sheets,
         Signature(classes=[], shape=[form.channels, form.size, form.size]),
-        label=form.label,
-        site=site,
-        group=task.group if isinstance(task, schema.Image) else None,
-        decimal="auto" if is_number else None,
+        settings,
+        form.label,
     )
     return corrupt_corpus(corpus, task) if isinstance(task, schema.Corrupted) else corpus
 
@@ -78,13 +74,15 @@ def read_new_images(task: schema.Pictures, path: Path) -> tuple[Examples, list[s
     form = _form(task)
     if is_idx(path):
         return unlabelled(_from_idx(read_idx(path, 3), form)), None
-    if path.suffix.lower() == ".parquet":
-        return unlabelled(_from_sheets([read_sheet(path, [])], form)), None
     files = files_below(path) if path.is_dir() else [path]
     if not files:
         raise BadInputError(f"{path} has no images")
     pixels = _decode(((str(file), file) for file in files), len(files), form)
     return unlabelled(pixels), [str(file) for file in files]
+
+
+def read_new_image_column(task: schema.Pictures, sheet: Sheet) -> Examples:
+    return unlabelled(_from_sheets([sheet], _form(task)))
 
 
 def _form(task: schema.Pictures) -> _Form:

@@ -8,11 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from conf import schema
 from conf.errors import BadInputError
 from task.data.examples import Corpus, Examples
 from task.data.readers.numbers import read_numbers
-from task.data.readers.sheets import Sheet, key
-from task.data.signature import Column, Signature, find_twins, sort_classes
+from task.data.readers.sheets import Sheet
+from task.data.readers.times import read_times
+from task.data.signature import Column, Signature, find_twins, key, name_sites, sort_classes
+from task.objectives.lookup import objective_kind
 
 MAX_CLASSES = 10_000
 NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "?")
@@ -24,15 +27,14 @@ def labelled(
     inputs: Mapping[str, Examples],
     sheets: Sheets,
     signature: Signature,
-    *,
+    settings: schema.DataSettings,
     label: str,
-    site: str | None = None,
-    group: str | None = None,
-    decimal: str | None = None,
 ) -> Corpus:
-    """Join each split's `inputs` to its columns. With `decimal`, the label is a number."""
+    """Join each split's `inputs` to its columns."""
+    task, site, site_names = settings.task, settings.site_column, list[str]()
+    group, decimal = getattr(task, "group", None), getattr(task, "decimal", "auto")
     fields: dict[str, dict[str, np.ndarray]] = {}
-    if decimal:
+    if not objective_kind(task).reads_text:
         fields["labels"] = {
             split: np.concatenate([_targets(sheet, label, decimal, signature) for sheet in parts])
             for split, parts in sheets.items()
@@ -41,9 +43,24 @@ def labelled(
     else:
         classes, fields["labels"] = _codes(sheets, label, NO_LABEL)
         _check_classes(classes, label)
-        signature = signature.model_copy(update={"classes": classes})
+        absent = []
+        if positive := getattr(task, "positive", None):
+            absent = [f"task.positive={p}" for p in positive if key(p) not in map(key, classes)]
+            if absent and not settings.is_site:
+                raise BadInputError(f"{absent[0]} occurs nowhere in column '{label}'")
+            is_event = np.isin([*map(key, classes)], [*map(key, positive)]).astype(np.int64)
+            fields["labels"] = {split: is_event[c] for split, c in fields["labels"].items()}
+            classes = [f"not {'|'.join(positive)}", "|".join(positive)]
+        signature = signature.model_copy(update={"classes": classes, "absent": absent})
     if site:
-        fields["sites"] = _codes(sheets, site)[1]
+        spellings, codes = _codes(sheets, site)
+        rows = np.bincount(np.concatenate([*codes.values()])).tolist()
+        counted = dict(zip(spellings, rows, strict=True))
+        site_names, sites = name_sites(counted, settings.compatibility)
+        fields["sites"] = {split: np.array(sites)[c] for split, c in codes.items()}
+    if time := getattr(task, "time", None):
+        keys = iter(read_times([s for parts in sheets.values() for s in parts], time, decimal))
+        fields["times"] = {s: np.concatenate([next(keys) for _ in p]) for s, p in sheets.items()}
     if group:
         fields["groups"] = groups = _codes(sheets, group)[1]
         if shared := len(np.intersect1d(groups["train"], groups.get("test", []))):
@@ -52,7 +69,7 @@ def labelled(
         split: replace(examples, **{field: values[split] for field, values in fields.items()})
         for split, examples in inputs.items()
     }
-    return Corpus(splits, signature)
+    return Corpus(splits, signature, site_names=site_names)
 
 
 def names(sheet: Sheet, title: str) -> Any:
@@ -85,6 +102,7 @@ def _codes(
 
 def _targets(sheet: Sheet, title: str, decimal: str, signature: Signature) -> np.ndarray:
     numeric = [column.name for column in signature.columns if column.categories is None]
+    numeric = [name for name in numeric if name in sheet.columns]
     values = read_numbers(sheet, [title], decimal, numeric)[title]
     for place in np.flatnonzero(np.isnan(values)):
         raise sheet.fault(int(place), f"column '{title}' is empty")

@@ -17,6 +17,7 @@ import python_calamine
 from conf.errors import BadInputError
 from task.data.readers.locations import Sources
 from task.data.readers.rows import HEAD_ROWS, Row, delimited_rows, fault, find_delimiter, text_lines
+from task.data.signature import key
 
 MAX_COLUMNS = 20_000
 CHUNK_CELLS = 500_000
@@ -24,11 +25,6 @@ CHUNK_CELLS = 500_000
 
 class _NotTheDataError(BadInputError):
     """A sheet is empty or lacks a wanted column, as a workbook's other sheets may."""
-
-
-def key(title: str) -> str:
-    """Return the form in which column names are compared and stored."""
-    return " ".join(title.split()).casefold()
 
 
 @dataclass(frozen=True)
@@ -83,8 +79,10 @@ def read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
         raise BadInputError(f"{path} is not a readable {path.suffix} file: {error}") from None
 
 
-def read_new_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
+def read_new_sheet(source: Any, wanted: Sequence[str]) -> Sheet:
     """Read rows to predict, whose answers are matched to them by position."""
+    if not isinstance(path := source, Path):
+        return _from_arrow("the data frame", pa.table(source))
     sheet = read_sheet(path, wanted)
     if skipped := int(sheet.numbers[-1] - sheet.numbers[0]) + 1 - len(sheet.numbers):
         logging.getLogger("undrift").warning("%s: %d empty rows get no answer", path, skipped)
@@ -169,9 +167,8 @@ def _from_rows(path: Path, rows: Iterator[Row], wanted: Sequence[str], delimiter
     if not head:
         raise _NotTheDataError(f"{path} has no rows")
     header = max(head, key=lambda row: _likeness(row.cells, wanted))
-    for title in wanted:
-        if key(title) not in map(key, header.cells):
-            raise _missing(path, title, filter(None, header.cells))
+    if wanted and not _likeness(header.cells, wanted)[0]:
+        raise _missing(path, wanted[0], filter(None, header.cells))
     _check_width(path, header.cells)
     for above in head[: head.index(header)]:
         if sum(map(bool, above.cells)) >= max(2, sum(map(bool, header.cells))):

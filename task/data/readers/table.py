@@ -1,7 +1,7 @@
 """`task=table`: rows of numbers and categories."""
 
+import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from task.data.examples import Corpus, Examples, unlabelled
 from task.data.readers.labels import Sheets, labelled, names
 from task.data.readers.locations import Sources
 from task.data.readers.numbers import is_numeric, read_numbers
-from task.data.readers.sheets import Sheet, key, read_new_sheet, read_sheets
-from task.data.signature import Column, Signature
+from task.data.readers.sheets import Sheet, read_sheets
+from task.data.signature import Column, Signature, key
 from task.objectives.lookup import objective_kind
 
 MAX_CATEGORIES = 1000
@@ -24,11 +24,14 @@ FEW_CATEGORIES = 30
 
 
 def read_features(
-    task: schema.Table, sources: Sources, site: str | None, known: list[Column] | None = None
+    task: schema.Table,
+    sources: Sources,
+    settings: schema.DataSettings,
+    known: list[Column] | None = None,
 ) -> Corpus:
     """With `known`, read a trained model's columns and no others."""
     sheets = read_sheets(sources, [task.label])
-    columns = known or _find_columns(task, sheets, site)
+    columns = known or _find_columns(task, sheets, settings.site_column)
     inputs = {
         split: unlabelled(np.concatenate([_cells(sheet, columns, task) for sheet in parts]))
         for split, parts in sheets.items()
@@ -37,17 +40,15 @@ def read_features(
         inputs,
         sheets,
         Signature(classes=[], shape=[len(columns)], columns=columns),
-        label=task.label,
-        site=site,
-        group=task.group,
-        decimal=None if objective_kind(task).reads_text else task.decimal,
+        settings,
+        task.label,
     )
 
 
 def _find_columns(task: schema.Table, sheets: Sheets, site: str | None) -> list[Column]:
     every = [sheet for parts in sheets.values() for sheet in parts]
     first = sheets["train"][0]
-    excluded = [task.label, *filter(None, [site, task.group]), *task.ignore]
+    excluded = [task.label, *filter(None, [site, task.group, task.id, task.time]), *task.ignore]
     for title in (*excluded, *task.categories):
         first.column(title)
     titles = [title for title in first.columns if title not in map(key, excluded)]
@@ -56,8 +57,7 @@ def _find_columns(task: schema.Table, sheets: Sheets, site: str | None) -> list[
     return [_describe(every, title, title in map(key, task.categories)) for title in titles]
 
 
-def read_new_features(task: schema.Table, path: Path, signature: Signature) -> Examples:
-    sheet = read_new_sheet(path, [column.name for column in signature.columns])
+def read_new_features(task: schema.Table, sheet: Sheet, signature: Signature) -> Examples:
     cells = _cells(sheet, signature.columns, task)
     return unlabelled(
         features.encode(cells, signature.columns, signature.columns, task.standardize)
@@ -90,12 +90,20 @@ def _categories(sheet: Sheet, title: str) -> Any:
 
 
 def _cells(sheet: Sheet, columns: Sequence[Column], task: schema.Table) -> np.ndarray:
-    numeric = [column.name for column in columns if column.categories is None]
+    present = [column for column in columns if column.name in sheet.columns]
+    if not present:
+        sheet.column(columns[0].name)
+    for name in (column.name for column in columns if column not in present):
+        logging.getLogger("undrift").warning(
+            "%s has no column '%s', so it is missing in every row", sheet.source, name
+        )
+    numeric = [column.name for column in present if column.categories is None]
     has_target = not objective_kind(task).reads_text and key(task.label) in sheet.columns
     values = read_numbers(sheet, numeric, task.decimal, [task.label] if has_target else [])
-    for column in columns:
+    for column in present:
         if column.categories is not None:
             known = pa.array(column.categories, pa.large_string())
             codes = pc.index_in(_categories(sheet, column.name), known)
             values[column.name] = np.asarray(codes.cast(pa.float64()).fill_null(np.nan))
-    return np.column_stack([values[column.name] for column in columns])
+    empty = np.full(len(sheet.numbers), np.nan)
+    return np.column_stack([values.get(column.name, empty) for column in columns])

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -14,9 +13,8 @@ from conf.errors import BadInputError
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
-from task.data.readers.sheets import Sheet, read_new_sheet, read_sheets
+from task.data.readers.sheets import Sheet, read_sheets
 from task.data.signature import Signature
-from task.objectives.lookup import objective_kind
 
 # The tokenizer's own records are far larger than the ids, so only this many exist at once.
 CHUNK = 2048
@@ -62,10 +60,10 @@ class TextEncoder:
         return unlabelled(np.concatenate(tokens), np.cumsum([0, *map(len, tokens)]))
 
 
-def read_text(task: schema.Text, sources: Sources, site: str | None) -> Corpus:
+def read_text(task: schema.Text, sources: Sources, settings: schema.DataSettings) -> Corpus:
     sheets = read_sheets(sources, [task.label, *task.text])
     texts = {
-        split: [text for sheet in parts for text in _joined(sheet, task.text)]
+        split: [text for sheet in parts for text in joined(sheet, task.text)]
         for split, parts in sheets.items()
     }
     encoder = TextEncoder.for_task(task)
@@ -73,19 +71,13 @@ def read_text(task: schema.Text, sources: Sources, site: str | None) -> Corpus:
         {split: encoder.encode(split_texts) for split, split_texts in texts.items()},
         sheets,
         encoder.signature([]),
-        label=task.label,
-        site=site,
-        group=task.group,
-        decimal=None if objective_kind(task).reads_text else task.decimal,
+        settings,
+        task.label,
     )
     return replace(corpus, tokenizer=encoder.description)
 
 
-def read_new_texts(task: schema.Text, path: Path) -> list[str]:
-    return _joined(read_new_sheet(path, task.text), task.text)
-
-
-def _joined(sheet: Sheet, titles: Sequence[str]) -> list[str]:
+def joined(sheet: Sheet, titles: Sequence[str]) -> list[str]:
     columns = [sheet.texts(title).to_pylist() for title in titles]
     if not any(map(any, columns)):
         raise BadInputError(f"{sheet.source} has no text in column '{titles[0]}'")
