@@ -18,7 +18,7 @@ from conf.schema import Config, is_hub_id
 from conf.validation import flatten, suggestion, validate
 
 CHOICES = (*GROUPS, "experiment")
-_DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx")
+_DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx", ".xlsm", ".gz")
 _REPLACES = {"local.steps": "epochs", "local.epochs": "steps"}
 # In no YAML file, since a user's class may have a parameter of the same name, with its own default.
 _UNLISTED = ("model.head",)

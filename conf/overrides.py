@@ -33,6 +33,9 @@ COLUMN_KEYS = (
     "task.image",
     "task.ignore",
     "task.categories",
+    "task.indicators",
+    "task.columns",
+    "task.missing",
     "partition.column",
 )
 _WORDS = ("null", "true", "false", "inf", "nan")
@@ -73,11 +76,12 @@ def _spelt(value: Any) -> str:
 
 def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
     key, _, text = argument.partition("=")
-    # Paths and columns are taken as typed: Hydra's grammar refuses accents and brackets.
+    # Paths, columns and labels are taken as typed: Hydra's grammar refuses accents and brackets.
     is_swept = multirun and key != "out" and "," in text
     if key in COLUMN_KEYS and re.fullmatch(r"\[[^\[\]'\"]+\]", text):
         return key, [[title.strip() for title in text[1:-1].split(",")]]
     is_hydras = is_swept or text[:1] in ("'", '"', "[") or text == "null"
+    is_hydras |= key == "task.indicators" and text.lower() in ("true", "false")
     if key in PATH_KEYS + COLUMN_KEYS and not is_hydras:
         if not text:
             raise BadInputError(f"{key} needs a value")

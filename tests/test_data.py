@@ -77,6 +77,12 @@ def test_a_resaved_file_gives_the_same_data(news, tokenizer, resave):
     assert load_news("saved.csv", tokenizer).fingerprint == clean.fingerprint
 
 
+def test_commas_in_the_text_do_not_pass_for_the_separator():
+    Path("n.csv").write_text('1;"one, two, three";four\n2;five;six\n')
+    assert ag_news._read_files([Path("n.csv")]) == (["one, two, three four", "five six"], [0, 1])
+    assert ag_news.read_new_articles(Path("n.csv")) == ["one, two, three four", "five six"]
+
+
 CELL = st.text(
     st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"]) | st.sampled_from('",\n')
 )
@@ -90,7 +96,7 @@ CELL = st.text(
 def test_any_text_survives_the_reader(rows):
     with Path("any.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
-    read = row_reader.delimited_rows(Path("any.csv"))
+    read, _ = row_reader.headerless_rows([Path("any.csv")], range(3, 4), "")
     assert [row.cells for row in read] == [[cell.strip() for cell in row] for row in rows]
 
 
@@ -102,7 +108,7 @@ def test_any_text_survives_the_reader(rows):
         (b"1,a,b\n2,a,b,c\n", "row 2: expected 3 columns"),
         (b"1,a,b,,d\n2,a,b\n", "3 columns"),
         (b"1,a\n", "row 1: expected 3 columns"),
-        (b"1,caf\xe9,b\n", "not UTF-8"),
+        (b"1,caf\x81\xe9,b\n", "not text in UTF-8"),
         (b'1,a,"b\n2,c,d\n', "quotes are broken"),
         (b"", "no rows"),
         (b"\n\n", "no rows"),

@@ -1,6 +1,7 @@
 """A user's own tables and texts, as people really save them."""
 
 import csv
+import gzip
 import io
 import json
 import shutil
@@ -50,6 +51,11 @@ def save(name, content):
     return Path(name).resolve()
 
 
+def save_bytes(name, content):
+    Path(name).write_bytes(content)
+    return name
+
+
 def table(path, *more):
     return data_for("task=table", f"task.path={path}", *more)
 
@@ -94,6 +100,12 @@ FORMS = {
     "json lines": lambda r: save("t.jsonl", "\n\n".join(map(json.dumps, records(r)))),
     "parquet": parquet,
     "xlsx": workbook,
+    "xlsm": lambda r: Path(workbook(r)).rename("t.xlsm"),
+    "json": lambda r: save("t.json", json.dumps(records(r), indent=1)),
+    "gzip": lambda r: save_bytes("t.csv.gz", gzip.compress(delimited(r).encode())),
+    "utf-16": lambda r: save_bytes("t.txt", delimited(r, "\t").encode("utf-16")),
+    "old mac": lambda r: save("t.csv", delimited(r, lineterminator="\r")),
+    "spaces before quotes": lambda r: save("t.csv", delimited(r).replace(',"', ', "')),
 }
 
 
@@ -320,7 +332,8 @@ def test_predictions_reproduce_the_runs_accuracy_and_formulas_stay_text(cli):
     assert "has no column 'age'" in cli("predict", "r", save("short.csv", "dose,ward\n1,b\n"))[1]
     save("vague.csv", "age;dose;ward;site\n30;1,250;b;s1\n;;;\n31;1,250;b;s1\n")
     assert "task.decimal=comma" in cli("predict", "r", "vague.csv")[1]
-    assert "1 empty rows get no answer" in cli("predict", "r", "vague.csv", "task.decimal=comma")[1]
+    *answers, warning = cli("predict", "r", "vague.csv", "task.decimal=comma")[1].splitlines()
+    assert (len(answers), "1 empty row, from row 3" in warning) == (4, True)
     assert cli("predict", "r", "nothing.csv")[0] == cli("predict", "d", "new.csv")[0] == 2
 
 

@@ -1,5 +1,6 @@
 """`task.*`: which data a run reads, and what it predicts."""
 
+import codecs
 import re
 from typing import Annotated, Literal, Self
 
@@ -32,6 +33,16 @@ def _known_target(target: str) -> str:
 
 
 Target = Annotated[str, AfterValidator(_known_target)]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except (LookupError, ValueError):
+        raise ValueError(
+            f"task.encoding={name} is not a known encoding, such as cp1251 or shift_jis"
+        ) from None
+    return name
 
 
 class _Task(Settings):
@@ -88,6 +99,30 @@ class UsersData(_Task):
         return self
 
 
+class Columnar(UsersData):
+    decimal: Literal["auto", "point", "comma"]
+    """The decimal mark of the file's numbers. `auto` works it out from the cells, and stops if they
+    are ambiguous."""
+    columns: Annotated[Titles, Field(min_length=1)] | None = None
+    """The names of the columns, for files with no header."""
+    encoding: Annotated[Title, AfterValidator(_known_encoding)] | None = None
+    """The encoding of text that is not UTF-8, UTF-16 or Windows-1252, such as `cp1251`."""
+    missing: Titles | None = None
+    """What marks a missing value, besides an empty cell, such as `[?,-9]`. With null it is `NA`,
+    `NULL`, `?` and the like."""
+
+    @model_validator(mode="after")
+    def _columns_differ(self) -> Self:
+        names = [" ".join(name.split()).casefold() for name in self.columns or ()]
+        if len(names) == 1:
+            raise ValueError("task.columns needs a name for every column, as in [age,sex,label]")
+        for name in (name for place, name in enumerate(names) if name in names[:place]):
+            raise ValueError(f"task.columns has '{name}' twice")
+        if names and " ".join(self.label.split()).casefold() not in names:
+            raise ValueError(f"task.label={self.label} is not among task.columns")
+        return self
+
+
 class Digits(_Task):
     name: Literal["digits"]
 
@@ -118,24 +153,21 @@ class Regression(_Task):
     """How far the sites' inputs are shifted from each other."""
 
 
-class Text(UsersData, Tokenised):
+class Text(Columnar, Tokenised):
     name: Literal["text"]
     text: Annotated[Titles, Field(min_length=1)]
     """The column that holds the text, or a list of columns to join."""
-    decimal: Literal["auto", "point", "comma"]
-    """The decimal mark of the file's numbers. `auto` works it out from the cells, and stops if they
-    are ambiguous."""
 
 
-class Table(UsersData):
+class Table(Columnar):
     name: Literal["table"]
     ignore: Titles
     """Columns that are not features, such as `[id,date]`."""
     categories: Titles
     """Columns to one-hot encode although they hold numbers."""
-    decimal: Literal["auto", "point", "comma"]
-    """The decimal mark of the file's numbers. `auto` works it out from the cells, and stops if they
-    are ambiguous."""
+    indicators: bool | Titles = False
+    """Columns of numbers that get a second feature, which is 1 where the number is missing. `true`
+    is all of them."""
 
 
 class Image(UsersData, Pictures):

@@ -16,4 +16,8 @@ task:
   standardize: true
   ignore: []
   categories: []
+  indicators: false
   decimal: auto
+  columns: null
+  encoding: null
+  missing: null

@@ -16,5 +16,8 @@ task:
   standardize: true
   text: text
   decimal: auto
+  columns: null
+  encoding: null
+  missing: null
   tokenizer: ${oc.select:model.pretrained,google-bert/bert-base-uncased}
   max_tokens: 128

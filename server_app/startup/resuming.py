@@ -40,6 +40,10 @@ _ADDED: dict[str, Any] = {
     "task.positive": None,
     "task.id": None,
     "task.time": None,
+    "task.columns": None,
+    "task.encoding": None,
+    "task.missing": None,
+    "task.indicators": False,
 }
 
 

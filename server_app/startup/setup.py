@@ -22,6 +22,7 @@ from strategies.base.plan import Plan
 from strategies.base.strategy import Strategy
 from strategies.parts.composition import refuse_unfit
 from task.data.loading import Data, load_data
+from task.data.overview import show_reading
 from task.data.shares import Shares
 from task.models.outputs import place_of_predictions
 from task.objectives.base import Objective
@@ -84,7 +85,9 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
 
 def simulated_split(config: Config, clients: list[int], sites: list[int]) -> tuple[Shares, Roster]:
     shares = Shares(load_data(config.data), config.partition, len(clients), config.seed)
-    strata = objective_for(config.task, shares.data.signature).strata_names()
+    data = shares.data
+    show_reading(config.data, data.signature, len(data.train), data.raw.notes)
+    strata = objective_for(config.task, data.signature).strata_names()
     return shares, split_roster(shares, strata, clients, sites)
 
 

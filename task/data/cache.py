@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +14,13 @@ from conf.errors import BadInputError
 from task.data.examples import Corpus, Examples
 from task.data.readers import read_corpus
 from task.data.readers.custom import with_site_codes
-from task.data.readers.locations import find_sources
+from task.data.readers.locations import Sources, find_sources, format_of
 from task.data.signature import Signature
 from task.files import checksum, write_json
 from task.objectives.lookup import objective_kind
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 2
+READER_VERSION = 3
 # These act after the cache, so changing them reads nothing again.
 _LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center"}
 
@@ -39,23 +38,23 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
         # Stored runs' digests are of the sites as the loader gave them.
         return with_site_codes(_with_digest(read_corpus(settings)), settings.compatibility)
     try:
-        entry = cache_folder() / f"{settings.task.name}-{_key(settings)}"
+        sources = find_sources(settings.task)
+        entry = cache_folder() / f"{settings.task.name}-{_key(settings, sources)}"
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{entry}.lock"):
             try:
-                return _load(entry)
+                corpus = _load(entry)
             except (FileNotFoundError, EOFError, ValueError):
-                for path in find_sources(settings.task).unused:
-                    logging.getLogger("undrift").warning("Not using %s", path)
                 _save(entry, _with_digest(read_corpus(settings)))
-                return _load(entry)
+                corpus = _load(entry)
     except OSError as error:
         raise BadInputError(f"cannot load the data: {error}") from None
+    return replace(corpus, notes=[*(f"Not using {path}" for path in sources.unused), *corpus.notes])
 
 
-def _key(settings: schema.DataSettings) -> str:
+def _key(settings: schema.DataSettings, sources: Sources) -> str:
     """Hash the contents of the files, so an edit is noticed and a move is not."""
-    task, sources = settings.task, find_sources(settings.task)
+    task = settings.task
     described = [READER_VERSION, task.model_dump(exclude=_LATER_SETTINGS), settings.site_column]
     described += [objective_kind(task).reads_text, settings.compatibility, settings.is_site]
     digest = hashlib.sha256(json.dumps([*described, sources.hub]).encode())
@@ -71,7 +70,8 @@ def _key(settings: schema.DataSettings) -> str:
                 digest.update(os.fsencode(f"{path}{status.st_size}:{status.st_mtime_ns}"))
                 continue
             with path.open("rb") as file:
-                digest.update(path.suffix.encode() + hashlib.file_digest(file, "sha256").digest())
+                digest.update(os.fsencode(format_of(path) + path.suffix))
+                digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]
 
 

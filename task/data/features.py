@@ -5,13 +5,16 @@ Cells arrive as float64: a number, or a place in the column's categories, with N
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
 from conf.errors import BadInputError
-from task.data.signature import Column
+from task.data.signature import Column, Notation
 
-MAX_ENCODED_CELLS = 2**30
+DENSE_CELLS = 2**25
+"""Larger one-hot tables are written out a batch at a time."""
 ROUNDING = 1e-14
 """A deviation below this share of the mean is that of a constant column."""
 
@@ -36,9 +39,24 @@ def merged(summaries: Sequence[Column]) -> Column:
     filled = [summary for summary in summaries if summary.count] or summaries[:1]
     names = sorted({name for summary in filled for name in summary.categories or []})
     categories = None if filled[0].categories is None else names
-    return filled[0].model_copy(
-        update={"categories": categories, "count": 0, "mean": 0.0, "sd": 0.0}
-    )
+    changes = {"categories": categories, "notation": _common_notation(filled)}
+    return filled[0].model_copy(update=changes | {"count": 0, "mean": 0.0, "sd": 0.0})
+
+
+def _common_notation(columns: Sequence[Column]) -> Notation | None:
+    """Where sites write numbers differently, none of their ways may be assumed of a new file."""
+    notations = [column.notation for column in columns if column.notation]
+    units = {notation.unit for notation in notations}
+    if len(units - {""}) > 1 or {"%", ""} <= units:
+        names = " and as ".join(unit[:20] or "plain numbers" for unit in sorted(units))
+        raise BadInputError(f"the sites write column '{columns[0].name}' as {names}; use one unit")
+    if len(ways := {(n.decimal, n.delimiter) for n in notations}) != 1:
+        has_comma = any(decimal == "comma" for decimal, _ in ways)
+        return (
+            Notation(decimal="comma" if has_comma else "point", unit=max(units)) if ways else None
+        )
+    marks = "".join(mark for mark in ".," if any(mark in n.marks for n in notations))
+    return notations[0].model_copy(update={"marks": marks, "unit": max(units)})
 
 
 def aligned(cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column]) -> np.ndarray:
@@ -99,19 +117,58 @@ def encode(
 
     An empty number becomes the mean. An empty or unknown category sets none of its columns.
     """
-    width = sum(column.width for column in agreed)
-    if len(cells) * width > MAX_ENCODED_CELLS:
-        raise BadInputError(
-            f"{len(cells):,} rows of {width:,} encoded features are over the limit of "
-            f"{MAX_ENCODED_CELLS:,} cells; drop columns with task.ignore"
-        )
-    encoded, start = np.zeros((len(cells), width), np.float32), 0
-    columns = zip(aligned(cells, own, agreed).T, agreed, *scaling(agreed, standardize), strict=True)
-    for values, column, shift, scale in columns:
+    cells, width = aligned(cells, own, agreed), sum(column.width for column in agreed)
+    if width == len(agreed) and all(column.categories is None for column in agreed):
+        shift, scale = scaling(agreed, standardize)
+        filled = np.where(np.isnan(cells), [column.mean for column in agreed], cells)
+        filled -= shift
+        return np.divide(filled, scale, out=filled).astype(np.float32)
+    places: list[np.ndarray | int] = []
+    values, start = [], 0
+    for found, column, shift, scale in zip(
+        cells.T, agreed, *scaling(agreed, standardize), strict=True
+    ):
         if column.categories is None:
-            encoded[:, start] = (np.nan_to_num(values, nan=column.mean) - shift) / scale
-        else:
-            codes = np.nan_to_num(values, nan=-1).astype(np.int64)
-            encoded[codes >= 0, start + codes[codes >= 0]] = 1
+            places += range(start, start + column.width)
+            values.append((np.nan_to_num(found, nan=column.mean) - shift) / scale)
+            values += [np.isnan(found)] if column.has_indicator else []
+        elif column.categories:
+            places.append(start + np.nan_to_num(found).astype(np.int32))
+            values.append(~np.isnan(found))
         start += column.width
-    return encoded
+    rows = len(cells)
+    sparse = SparseRows(_table(places, rows, np.int32), _table(values, rows, np.float32), width)
+    is_wasteful = rows * width > DENSE_CELLS and width > 4 * len(values)
+    return cast(np.ndarray, sparse) if is_wasteful else sparse[:]
+
+
+def _table(columns: Sequence[np.ndarray | int], rows: int, kind: type) -> np.ndarray:
+    table: np.ndarray = np.empty((rows, len(columns)), kind)
+    for place, column in enumerate(columns):
+        table[:, place] = column
+    return table
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """Stands in for an array that is mostly one-hot zeros, and writes out the rows asked for."""
+
+    places: np.ndarray
+    values: np.ndarray
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.width
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        values = self.values[rows]
+        dense = np.zeros((*values.shape[:-1], self.width), np.float32)
+        np.put_along_axis(dense, self.places[rows], values, -1)
+        return dense
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)

@@ -2,10 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Literal, Self
 
 from conf.errors import BadInputError
 from conf.schema import Settings
+
+
+class Notation(Settings):
+    """How training's file wrote a column of numbers, so that new rows are read in the same way."""
+
+    decimal: Literal["point", "comma"] = "point"
+    marks: str = ""
+    """Which of the point and the comma it used."""
+    delimiter: str = ""
+    unit: str = ""
 
 
 class Column(Settings):
@@ -18,10 +28,15 @@ class Column(Settings):
     """Cells that are not empty."""
     mean: float = 0.0
     sd: float = 0.0
+    title: str = ""
+    """Its name as the file types it."""
+    notation: Notation | None = None
+    has_indicator: bool = False
+    """Whether a second feature follows this number, which is 1 where it is missing."""
 
     @property
     def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+        return 1 + self.has_indicator if self.categories is None else len(self.categories)
 
     def without_statistics(self) -> Self:
         """Return what a site tells of it at first, where `count` says only if any cell is full."""

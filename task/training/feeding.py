@@ -37,7 +37,7 @@ class Feeder:
         return upload(torch.from_numpy(array), self.device)
 
     def _on_device(self, array: np.ndarray) -> Tensor | None:
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" or not isinstance(array, np.ndarray):  # or SparseRows
             return None
         for known, tensor in self._resident:
             if known is array:

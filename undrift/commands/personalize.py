@@ -19,12 +19,12 @@ from strategies.base.lookup import find_strategy
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
 from task.data.loading import conform
-from task.data.readers import read_labelled
+from task.data.readers import FILE_KEYS, read_labelled
 from task.export import Outcome, export_model
 from task.objectives.lookup import objective_kind
 from task.training.trainer import Trainer
 
-KEYS = ("out", "personal.epochs", "personal.lr", "task.decimal", "device")
+KEYS = ("out", "personal.epochs", "personal.lr", *FILE_KEYS, "device")
 
 
 def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, int]:

@@ -1,6 +1,5 @@
 """Readers that turn each task's files into a `Corpus`, and new files into a model's inputs."""
 
-import logging
 import os
 import tempfile
 from dataclasses import replace
@@ -10,36 +9,44 @@ from typing import Any
 from conf import schema
 from conf.errors import BadInputError
 from task.data.examples import Corpus, Examples
+from task.data.overview import show_notes
 from task.data.readers.locations import checked, find_sources
 from task.data.signature import Signature, key
+from task.data.spellings import Spellings
 
-log = logging.getLogger("undrift")
+# The readers are imported on use: a process that finds the cache filled needs none of them.
+
+FILE_KEYS = ("task.decimal", "task.encoding", "task.columns", "task.missing")
+"""The settings in which a new file may differ from the one that a run trained on."""
 
 Copied = dict[str, list[str]]
 """Columns that go beside the predictions: `file` for images, and `task.id` as it is typed."""
 
-# The readers are imported on use: a process that finds the cache filled needs none of them.
-
 
 def read_corpus(settings: schema.DataSettings) -> Corpus:
-    from task.data.readers import ag_news, custom, digits, images, regression, table, text
-
-    task = settings.task
-    match task:
+    match task := settings.task:
         case schema.Regression():
+            from task.data.readers import regression
+
             return regression.make_regression(task, settings.seed)
         case schema.CustomTask():
+            from task.data.readers import custom
+
             return custom.read_custom(task)
+    from task.data.readers import ag_news, digits, images, table, text
+
+    sources = find_sources(task)
+    match task:
         case schema.Digits():
-            return digits.read_digits(find_sources(task))
+            return digits.read_digits(sources)
         case schema.AgNews():
-            return ag_news.read_ag_news(task, find_sources(task))
+            return ag_news.read_ag_news(task, sources, settings.compatibility)
         case schema.Text():
-            return text.read_text(task, find_sources(task), settings)
+            return text.read_text(task, sources, settings)
         case schema.Table():
-            return table.read_features(task, find_sources(task), settings)
+            return table.read_features(task, sources, settings)
         case _:
-            return images.read_images(task, find_sources(task), settings)
+            return images.read_images(task, sources, settings)
 
 
 def read_new(
@@ -50,7 +57,7 @@ def read_new(
         return _read_new_sheet(task, source, signature, tokenizer)
     path = Path(source)
     try:
-        return _read_new(task, checked(path), signature, tokenizer)
+        return _read_new_file(task, checked(path), signature, tokenizer)
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}") from None
 
@@ -73,7 +80,7 @@ def read_labelled(
             task = task.model_copy(update={k: v for k, v in changes.items() if hasattr(task, k)})
             own = replace(settings, task=task, site_column=None, is_site=True)
             if isinstance(task, schema.Table):
-                corpus = table.read_features(task, find_sources(task), own, signature.columns)
+                corpus = table.read_features(task, find_sources(task), own, signature)
             else:
                 corpus = read_corpus(own)
     except OSError as error:
@@ -82,35 +89,16 @@ def read_labelled(
         raise BadInputError(
             f"the examples in {path} have shape {corpus.signature.shape}, not {signature.shape}"
         )
-    return corpus.splits["train"], corpus.signature
+    show_notes(corpus.notes, path)
+    known = Spellings(signature.classes)  # this file may write 1.0 where the run's wrote 1
+    classes = [
+        name if (place := known.find(name)) is None else signature.classes[place]
+        for name in corpus.signature.classes
+    ]
+    return corpus.splits["train"], corpus.signature.model_copy(update={"classes": classes})
 
 
-def _read_new_sheet(
-    task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
-) -> tuple[Examples, Copied]:
-    from task.data.readers import images, sheets, table, text
-
-    match task:
-        case schema.Table():
-            sheet = sheets.read_new_sheet(source, [column.name for column in signature.columns])
-            examples = table.read_new_features(task, sheet, signature)
-        case schema.Text():
-            sheet = sheets.read_new_sheet(source, task.text)
-            examples = text.TextEncoder(str(tokenizer)).encode(text.joined(sheet, task.text))
-        case schema.Pictures():
-            sheet = sheets.read_new_sheet(source, [])
-            examples = images.read_new_image_column(task, sheet)
-        case _:
-            raise BadInputError(
-                f"task={task.name} has no named columns, so it predicts from a file"
-            )
-    if (title := getattr(task, "id", None)) and key(title) not in sheet.columns:
-        log.warning("%s has no column '%s' (task.id) to copy", sheet.source, title)
-        title = None
-    return examples, {title: sheet.texts(title).to_pylist()} if title else {}
-
-
-def _read_new(
+def _read_new_file(
     task: schema.Task, path: Path, signature: Signature, tokenizer: str | None
 ) -> tuple[Examples, Copied]:
     from task.data.readers import ag_news, custom, digits, images, text
@@ -127,3 +115,28 @@ def _read_new(
             return examples, {"file": files} if files else {}
         case _:
             return _read_new_sheet(task, path, signature, tokenizer)
+
+
+def _read_new_sheet(
+    task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
+) -> tuple[Examples, Copied]:
+    from task.data.readers import images, table, text
+    from task.data.readers.sheet import Reading
+    from task.data.readers.sheets import read_sheet
+
+    if not isinstance(task, schema.Table | schema.Text | schema.Pictures):
+        raise BadInputError(f"task={task.name} has no named columns, so it predicts from a file")
+    wanted = task.text if isinstance(task, schema.Text) else [c.name for c in signature.columns]
+    sheet = read_sheet(source, Reading.of(task, wanted, is_new=True))
+    match task:
+        case schema.Table():
+            examples = table.read_new_features(task, sheet, signature)
+        case schema.Text():
+            examples = text.TextEncoder(str(tokenizer)).encode(text.joined(sheet, task.text))
+        case _:
+            examples = images.read_new_image_column(task, sheet)
+    if (title := getattr(task, "id", None)) and key(title) not in sheet.columns:
+        sheet.notes.append(f"The file has no column '{title}' (task.id) to copy")
+        title = None
+    show_notes(sheet.notes, sheet.source)
+    return examples, {title: sheet.texts(title).to_pylist()} if title else {}

@@ -7,47 +7,58 @@ import numpy as np
 
 from conf.schema import AgNews
 from task.data.examples import Corpus
+from task.data.overview import show_notes
 from task.data.readers.locations import Sources
 from task.data.readers.rows import Row, headerless_rows
+from task.data.readers.sheet import Reading
 from task.data.readers.sheets import read_sheets
 from task.data.readers.text import TextEncoder
 
 CLASSES = ["World", "Sports", "Business", "Sci/Tech"]
 _LABELS = {f"{place + 1}{tail}": place for place in range(len(CLASSES)) for tail in ("", ".0")}
+_LAYOUT = "class, title, description"
 
 Articles = tuple[list[str], list[int]]
 
 
-def read_ag_news(task: AgNews, sources: Sources) -> Corpus:
-    articles = {split: _read_files(paths) for split, paths in sources.files.items()} or {
+def read_ag_news(task: AgNews, sources: Sources, compatibility: int) -> Corpus:
+    notes: list[str] = []
+    articles = {s: _read_files(p, compatibility, notes) for s, p in sources.files.items()} or {
         split: (sheet.texts("text").to_pylist(), sheet.column("label").to_pylist())
-        for split, (sheet,) in read_sheets(sources, []).items()
+        for split, (sheet,) in read_sheets(sources, Reading()).items()
     }
     encoder = TextEncoder.for_task(task)
     splits = {
         split: replace(encoder.encode(texts), labels=np.array(labels, np.int64))
         for split, (texts, labels) in articles.items()
     }
-    return Corpus(splits, encoder.signature(CLASSES), encoder.description)
+    return Corpus(splits, encoder.signature(CLASSES), encoder.description, notes=notes)
 
 
 def read_new_articles(path: Path) -> list[str]:
     """Read rows of text, or of title and description, with or without a class before them."""
-    rows = _rows([path], range(1, 4))
-    skip = len(rows[0].cells) == 3 or (len(rows[0].cells) == 2 and rows[0].cells[0] in _LABELS)
+    rows, notes = headerless_rows([path], range(1, 4), _LAYOUT, is_new=True)
+    show_notes(notes, path)
+    rows = _without_header(rows)
+    cells = next(row.cells for row in rows if any(row.cells) or row is rows[-1])
+    skip = len(cells) == 3 or (len(cells) == 2 and cells[0] in _LABELS)
     return [" ".join(row.cells[skip:]).strip() for row in rows]
 
 
-def _read_files(paths: list[Path]) -> Articles:
-    rows = _rows(paths, range(3, 4))
+def _read_files(
+    paths: list[Path], compatibility: int = 2, notes: list[str] | None = None
+) -> Articles:
+    rows, found = headerless_rows(paths, range(3, 4), _LAYOUT, compatibility=compatibility)
+    rows = _without_header(rows)
+    if notes is not None:
+        notes += found
     for row in rows:
         if row.cells[0] not in _LABELS:
             raise row.fault("the class must be 1, 2, 3 or 4", row.cells[0])
     return [" ".join(r.cells[1:]).strip() for r in rows], [_LABELS[r.cells[0]] for r in rows]
 
 
-def _rows(paths: list[Path], columns: range) -> list[Row]:
-    rows = headerless_rows(paths, columns, "class, title, description")
+def _without_header(rows: list[Row]) -> list[Row]:
     # Copies in circulation often add a header, such as "Class Index,Title,Description".
     has_header = len(rows) > 1 and rows[0].cells[-1].lower() in ("description", "text")
     return rows[has_header:]

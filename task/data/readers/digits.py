@@ -36,7 +36,8 @@ def _pixels(table: np.ndarray) -> np.ndarray:
 
 
 def _read_table(paths: list[Path], least: int) -> np.ndarray:
-    rows = headerless_rows(paths, range(least, PIXELS + 2), f"{PIXELS} pixels, then the digit")
+    layout = f"{PIXELS} pixels, then the digit"
+    rows, _ = headerless_rows(paths, range(least, PIXELS + 2), layout, is_new=least == PIXELS)
     return np.array([_numbers(row) for row in rows])
 
 

@@ -17,8 +17,9 @@ from task.data.readers.corruptions import corrupt_corpus
 from task.data.readers.idx import is_idx, read_idx, read_idx_pair
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources, files_below
-from task.data.readers.sheets import Sheet, read_sheets
-from task.data.signature import Signature
+from task.data.readers.sheet import Reading, Sheet
+from task.data.readers.sheets import read_sheets
+from task.data.signature import Signature, key
 
 MAX_DECODED_BYTES = 8 * 2**30
 
@@ -47,17 +48,19 @@ _FORMS = {
 def read_images(task: schema.Pictures, sources: Sources, settings: schema.DataSettings) -> Corpus:
     form = _form(task)
     pixels, sheets = {}, {}
+    reading = Reading.of(task, [form.label], settings.compatibility)
     if sources.is_class_folders:
         for split, root in sources.class_roots.items():
             files = sources.files[split]
             pixels[split] = _decode(((str(file), file) for file in files), len(files), form)
-            sheets[split] = _labels(root, form, [file.relative_to(root).parts[0] for file in files])
+            sheets[split] = _labels(root, reading, [f.relative_to(root).parts[0] for f in files])
     elif sources.files and is_idx(sources.files["train"][0]):
         for split, paths in sources.files.items():
             images, labels = read_idx_pair(paths)
-            pixels[split], sheets[split] = _from_idx(images, form), _labels(paths[1], form, labels)
+            pixels[split] = _from_idx(images, form)
+            sheets[split] = _labels(paths[1], reading, labels)
     else:
-        sheets = read_sheets(sources, [form.label])
+        sheets = read_sheets(sources, reading)
         pixels = {split: _from_sheets(parts, form) for split, parts in sheets.items()}
 
     corpus = labelled(
@@ -91,10 +94,9 @@ def _form(task: schema.Pictures) -> _Form:
     return _FORMS[task.name]
 
 
-def _labels(source: Path, form: _Form, labels: Sequence[str] | np.ndarray) -> list[Sheet]:
-    return [
-        Sheet(str(source), {form.label.casefold(): pa.array(labels)}, np.arange(len(labels)) + 1)
-    ]
+def _labels(source: Path, reading: Reading, labels: Sequence[str] | np.ndarray) -> list[Sheet]:
+    columns = {key(reading.wanted[0]): pa.array(labels)}
+    return [Sheet(str(source), columns, np.arange(len(labels)) + 1, reading)]
 
 
 def _from_idx(images: np.ndarray, form: _Form) -> np.ndarray:

@@ -23,12 +23,18 @@ HUB: dict[str, tuple[str, str | None]] = {
     "cifar100": ("uoft-cs/cifar100", None),
     "cifar100_c": ("uoft-cs/cifar100", None),
 }
-_TABLE = r"([-_]\d+(-of-\d+)?(-[0-9a-f]{8,})?)?\.(csv|tsv|txt|jsonl|ndjson|json|parquet|xlsx)"
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_SHARD = r"([-_]\d+(-of-\d+)?(-[0-9a-f]{8,})?)?"
+_TEXT = r"\.(csv|tsv|txt|jsonl|ndjson|json)"
+_TABLE = rf"{_SHARD}({_TEXT}|\.parquet|\.xlsx)"
+_OTHER_TABLE = rf"{_SHARD}({_TEXT}\.gz|\.(xlsm|xlsb|xls|ods))"
 _IDX = r"[-_](images|labels)[-.]idx\d-ubyte(\.gz)?"
 _PATTERNS = {
     "train": re.compile(f"train{_TABLE}|(.*-)?train{_IDX}", re.IGNORECASE),
     "test": re.compile(f"test{_TABLE}|(.*-)?(test|t10k){_IDX}", re.IGNORECASE),
 }
+# These count only where there is none of those, so that an archive beside its contents is spare.
+_OTHER_PATTERNS = {split: re.compile(split + _OTHER_TABLE, re.IGNORECASE) for split in _PATTERNS}
 _SPLIT_LIKE = re.compile("train|test|val|dev", re.IGNORECASE)
 
 
@@ -61,7 +67,7 @@ def find_sources(task: schema.Task) -> Sources:
         return Sources({"train": [checked(path)]})
     entries = _visible(path)
     files = {
-        split: [checked(p) for p in entries if pattern.fullmatch(p.name) and p.is_file()]
+        split: _matching(entries, pattern) or _matching(entries, _OTHER_PATTERNS[split])
         for split, pattern in _PATTERNS.items()
     }
     if not files["train"] and isinstance(task, schema.Image):
@@ -76,6 +82,15 @@ def find_sources(task: schema.Task) -> Sources:
     return Sources(
         files, unused=[p for p in entries if _SPLIT_LIKE.match(p.name) and p not in used]
     )
+
+
+def _matching(entries: list[Path], pattern: re.Pattern[str]) -> list[Path]:
+    return [checked(p) for p in entries if pattern.fullmatch(p.name) and p.is_file()]
+
+
+def format_of(path: Path) -> str:
+    """Return the suffix that tells what a file holds, which for a.csv.gz is .csv."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def checked(path: Path) -> Path:

@@ -1,109 +1,152 @@
 """`task=table`: rows of numbers and categories."""
 
-import logging
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from conf import schema
 from conf.errors import BadInputError
 from task.data import features
 from task.data.examples import Corpus, Examples, unlabelled
-from task.data.readers.labels import Sheets, labelled, names
+from task.data.readers.categories import find_categories, read_codes
+from task.data.readers.kinds import find_numerals
+from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
-from task.data.readers.numbers import is_numeric, read_numbers
-from task.data.readers.sheets import Sheet, read_sheets
+from task.data.readers.numbers import Numbers, read_numbers
+from task.data.readers.numerals import Numerals
+from task.data.readers.oddities import note_oddities, note_totals
+from task.data.readers.sheet import Reading, Sheet
+from task.data.readers.sheets import Sheets, every, read_sheets
 from task.data.signature import Column, Signature, key
 from task.objectives.lookup import objective_kind
 
-MAX_CATEGORIES = 1000
-FEW_CATEGORIES = 30
+MAX_CELLS = 2**30
 
 
 def read_features(
     task: schema.Table,
     sources: Sources,
     settings: schema.DataSettings,
-    known: list[Column] | None = None,
+    trained: Signature | None = None,
 ) -> Corpus:
-    """With `known`, read a trained model's columns and no others."""
-    sheets = read_sheets(sources, [task.label])
-    columns = known or _find_columns(task, sheets, settings.site_column)
-    inputs = {
-        split: unlabelled(np.concatenate([_cells(sheet, columns, task) for sheet in parts]))
-        for split, parts in sheets.items()
-    }
-    return labelled(
-        inputs,
-        sheets,
-        Signature(classes=[], shape=[len(columns)], columns=columns),
-        settings,
-        task.label,
-    )
-
-
-def _find_columns(task: schema.Table, sheets: Sheets, site: str | None) -> list[Column]:
-    every = [sheet for parts in sheets.values() for sheet in parts]
-    first = sheets["train"][0]
-    excluded = [task.label, *filter(None, [site, task.group, task.id, task.time]), *task.ignore]
-    for title in (*excluded, *task.categories):
-        first.column(title)
-    titles = [title for title in first.columns if title not in map(key, excluded)]
-    if not titles:
-        raise BadInputError(f"{first.source} has no column left to use as a feature")
-    return [_describe(every, title, title in map(key, task.categories)) for title in titles]
+    """With `trained`, read that model's columns and no others."""
+    sheets = read_sheets(sources, Reading.of(task, [task.label], settings.compatibility))
+    parts, absent = every(sheets), list[str]()
+    if sum(len(sheet) * len(sheet.columns) for sheet in parts) > MAX_CELLS:
+        raise BadInputError(f"{parts[0].source} is over the limit of {MAX_CELLS:,} cells")
+    if trained:
+        columns, numerals = trained.columns, [_numerals(s, trained.columns) for s in parts]
+    else:
+        absent = _absent(task, parts[0], settings.is_site)
+        columns, numerals = _find_columns(task, sheets, settings.site_column)
+    if not objective_kind(task).reads_text:  # the features help to show its decimal mark
+        labels = find_numerals(parts, key(task.label), is_sure=True)
+        for own, target in zip(numerals, labels, strict=True):
+            own.append(target)
+    notations = {c.name: c.notation for c in columns if c.notation}
+    numbers = [read_numbers(own, notations) for own in numerals]
+    if not trained:
+        note_oddities(parts[0], {title: read.values for title, read in numbers[0].items()})
+        columns = [
+            c.model_copy(update={"notation": numbers[0][c.name].notation})
+            if c.name in numbers[0]
+            else c
+            for c in columns
+        ]
+    cells = iter([_cells(sheet, columns, own) for sheet, own in zip(parts, numbers, strict=True)])
+    inputs = {s: unlabelled(_joined([next(cells) for _ in own])) for s, own in sheets.items()}
+    signature = Signature(classes=[], shape=[len(columns)], columns=columns, absent=absent)
+    targets = [own[key(task.label)].values for own in numbers if key(task.label) in own]
+    return labelled(inputs, sheets, signature, settings, task.label, targets)
 
 
 def read_new_features(task: schema.Table, sheet: Sheet, signature: Signature) -> Examples:
-    cells = _cells(sheet, signature.columns, task)
-    return unlabelled(
-        features.encode(cells, signature.columns, signature.columns, task.standardize)
-    )
+    columns = signature.columns
+    notations = {column.name: column.notation for column in columns if column.notation}
+    numbers = read_numbers(_numerals(sheet, columns), notations)
+    note_totals(sheet, {title: read.values for title, read in numbers.items()})
+    cells = _cells(sheet, columns, numbers)
+    return unlabelled(features.encode(cells, columns, columns, task.standardize))
 
 
-def _describe(sheets: Sequence[Sheet], title: str, is_listed: bool) -> Column:
-    if title.startswith(("unnamed_", "unnamed: ")):
-        raise BadInputError(
-            f"{sheets[0].source} has a column with no name, perhaps of row numbers; "
-            f"name it, or add \"task.ignore=['{title}']\""
-        )
-    if not is_listed and is_numeric(sheets, title):
-        return Column(name=title)
-    found = {name for s in sheets for name in pc.unique(_categories(s, title)).to_pylist()} - {""}
-    rows = sum(len(sheet.numbers) for sheet in sheets)
-    if len(found) > MAX_CATEGORIES or (
-        not is_listed and len(found) > max(FEW_CATEGORIES, rows / 2)
-    ):
-        raise BadInputError(
-            f"{sheets[0].source}: column '{title}' has {len(found):,} different values in {rows:,} "
-            f"rows, like an identifier or a date; add \"task.ignore=['{title}']\". A column in "
-            f"task.categories may have up to {MAX_CATEGORIES:,}"
-        )
-    return Column(name=title, categories=sorted(found))
+def _absent(task: schema.Table, sheet: Sheet, is_site: bool) -> list[str]:
+    """Return the settings that name a column which this site lacks. Only a site may lack one."""
+    named = {
+        "ignore": task.ignore,
+        "categories": task.categories,
+        "indicators": [] if isinstance(task.indicators, bool) else task.indicators,
+    }
+    absent = []
+    for setting, titles in named.items():
+        for title in (title for title in titles if key(title) not in sheet.columns):
+            if not is_site:
+                sheet.column(title)
+            absent.append(f"task.{setting}={title}")
+    return absent
 
 
-def _categories(sheet: Sheet, title: str) -> Any:
-    return pc.utf8_lower(names(sheet, title))
+def _find_columns(
+    task: schema.Table, sheets: Sheets, site: str | None
+) -> tuple[list[Column], list[list[Numerals]]]:
+    """Return the features, and for each sheet those of them that are numbers."""
+    parts, first = every(sheets), sheets["train"][0]
+    needed = [task.label, *filter(None, [site, task.group, task.time])]
+    for title in needed:
+        first.column(title)
+    excluded = {*map(key, [*needed, *task.ignore, task.id or ""])}
+    flagged = [] if isinstance(task.indicators, bool) else [*map(key, task.indicators)]
+    columns, numerals = [], [list[Numerals]() for _ in parts]
+    for name in (name for name in first.columns if name not in excluded):
+        if name.startswith(("unnamed_", "unnamed: ")):
+            raise BadInputError(
+                f"{first.source} has a column with no name, perhaps of row numbers; "
+                f"name it, or add \"task.ignore=['{name}']\""
+            )
+        title, is_listed = first.titles[name], name in map(key, task.categories)
+        if found := [] if is_listed else find_numerals(parts, name):
+            has_indicator = task.indicators is True or name in flagged
+            columns.append(Column(name=name, title=title, has_indicator=has_indicator))
+            for own, column in zip(numerals, found, strict=True):
+                own.append(column)
+        else:
+            categories = find_categories(sheets, name, is_listed)
+            columns.append(Column(name=name, title=title, categories=categories))
+    if not columns:
+        raise BadInputError(f"{first.source} has no column left to use as a feature")
+    return columns, numerals
 
 
-def _cells(sheet: Sheet, columns: Sequence[Column], task: schema.Table) -> np.ndarray:
-    present = [column for column in columns if column.name in sheet.columns]
-    if not present:
+def _numerals(sheet: Sheet, columns: Sequence[Column]) -> list[Numerals]:
+    """Return those of a trained model's columns of numbers that the sheet has."""
+    if not any(column.name in sheet.columns for column in columns):
         sheet.column(columns[0].name)
-    for name in (column.name for column in columns if column not in present):
-        logging.getLogger("undrift").warning(
-            "%s has no column '%s', so it is missing in every row", sheet.source, name
-        )
-    numeric = [column.name for column in present if column.categories is None]
-    has_target = not objective_kind(task).reads_text and key(task.label) in sheet.columns
-    values = read_numbers(sheet, numeric, task.decimal, [task.label] if has_target else [])
-    for column in present:
-        if column.categories is not None:
-            known = pa.array(column.categories, pa.large_string())
-            codes = pc.index_in(_categories(sheet, column.name), known)
-            values[column.name] = np.asarray(codes.cast(pa.float64()).fill_null(np.nan))
-    empty = np.full(len(sheet.numbers), np.nan)
-    return np.column_stack([values.get(column.name, empty) for column in columns])
+    return [
+        Numerals(sheet, c.name, c.notation.unit if c.notation else "", _is_binary(c))
+        for c in columns
+        if c.categories is None and c.name in sheet.columns
+    ]
+
+
+def _is_binary(column: Column) -> bool:
+    """Whether training saw only 0 and 1, which its mean and deviation tell."""
+    return math.isclose(column.sd**2, column.mean * (1 - column.mean), abs_tol=1e-9)
+
+
+def _cells(sheet: Sheet, columns: Sequence[Column], numbers: dict[str, Numbers]) -> np.ndarray:
+    cells = np.empty((len(columns), len(sheet)))
+    for values, column in zip(cells, columns, strict=True):
+        if column.name not in sheet.columns:
+            values[:] = np.nan
+            sheet.notes.append(
+                f"The file has no column '{column.name}', so it is missing in every row"
+            )
+        elif column.categories is None:
+            values[:] = numbers[column.name].values
+        else:
+            values[:] = read_codes(sheet, column.name, column.categories)
+    return np.ascontiguousarray(cells.T)
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

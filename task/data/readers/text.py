@@ -13,8 +13,10 @@ from conf.errors import BadInputError
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
-from task.data.readers.sheets import Sheet, read_sheets
-from task.data.signature import Signature
+from task.data.readers.marks import NOT_COMPUTED, SPREADSHEET_ERRORS
+from task.data.readers.sheet import Reading, Sheet, counted, is_among
+from task.data.readers.sheets import read_sheets
+from task.data.signature import Signature, key
 
 # The tokenizer's own records are far larger than the ids, so only this many exist at once.
 CHUNK = 2048
@@ -61,7 +63,9 @@ class TextEncoder:
 
 
 def read_text(task: schema.Text, sources: Sources, settings: schema.DataSettings) -> Corpus:
-    sheets = read_sheets(sources, [task.label, *task.text])
+    sheets = read_sheets(
+        sources, Reading.of(task, [task.label, *task.text], settings.compatibility)
+    )
     texts = {
         split: [text for sheet in parts for text in joined(sheet, task.text)]
         for split, parts in sheets.items()
@@ -78,7 +82,20 @@ def read_text(task: schema.Text, sources: Sources, settings: schema.DataSettings
 
 
 def joined(sheet: Sheet, titles: Sequence[str]) -> list[str]:
-    columns = [sheet.texts(title).to_pylist() for title in titles]
+    """Rows to predict may lack some of the columns."""
+    columns = []
+    for title in titles:
+        if sheet.reading.is_new and key(title) not in sheet.columns and len(titles) > 1:
+            sheet.notes.append(f"The file has no column '{title}', so it is empty in every row")
+            continue
+        sheet.refuse_errors(title, [NOT_COMPUTED])
+        cells = sheet.texts(title)
+        if count := is_among(cells, SPREADSHEET_ERRORS).true_count:
+            sheet.notes.append(
+                f"Column '{title}' has a spreadsheet's error, such as #NAME?, in place of "
+                + counted(count, "text")
+            )
+        columns.append(cells.to_pylist())
     if not any(map(any, columns)):
         raise BadInputError(f"{sheet.source} has no text in column '{titles[0]}'")
     return [" ".join(cells).strip().replace("\r\n", "\n") for cells in zip(*columns, strict=True)]

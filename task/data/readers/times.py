@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from task.data.readers.numbers import read_numbers
-from task.data.readers.sheets import Sheet
+from task.data.readers.numerals import Numerals
+from task.data.readers.sheet import Sheet
+from task.data.signature import key
 
 _NUMBER = r"^[+-]?\d[\d ']*([.,]\d+)?([eE][+-]?\d+)?$"
 _MONTH_AND_YEAR = r"^(\d{1,2})[./-]((?:19|20)\d\d)$"
@@ -18,9 +20,9 @@ _YEAR_LAST = r"^(?P<first>\d{1,2})(?P<mark>[./-]) ?(?P<second>\d{1,2})[./-] ?(?P
 _HAS_YEAR = r"\d{4}|\d[- ]\pL{3,}[- ]\d\d"
 
 
-def read_times(sheets: Sequence[Sheet], title: str, decimal: str) -> list[np.ndarray]:
+def read_times(sheets: Sequence[Sheet], title: str) -> list[np.ndarray]:
     """Return each sheet's keys: its numbers as they are, or its dates in seconds since 1970."""
-    cells = pa.chunked_array([c for sheet in sheets for c in _chunks(sheet.texts(title))])
+    cells = pa.chunked_array([sheet.texts(title) for sheet in sheets])
     ends = np.cumsum([len(sheet.numbers) for sheet in sheets])
 
     def fault(place: int, problem: str) -> Exception:
@@ -32,8 +34,10 @@ def read_times(sheets: Sequence[Sheet], title: str, decimal: str) -> list[np.nda
     distinct = pc.unique(cells)
     places = np.asarray(pc.index_in(cells, distinct))
     if _all(distinct, _NUMBER) and not _all(distinct, _MONTH_AND_YEAR):
-        return [read_numbers(sheet, [title], decimal)[title] for sheet in sheets]
-    readings = [_seconds(distinct, order)[places] for order in _orders(distinct)]
+        columns = [Numerals(sheet, key(title)) for sheet in sheets]
+        readings = [np.concatenate([read_numbers([c])[c.title].values for c in columns])]
+    else:
+        readings = [_seconds(distinct, order)[places] for order in _orders(distinct)]
     keys = min(readings, key=lambda reading: np.isnan(reading).sum())
     for place in np.flatnonzero(np.isnan(keys)):
         raise fault(int(place), "needs a date in every row, such as 2024-01-31, or a number")
@@ -44,10 +48,6 @@ def read_times(sheets: Sequence[Sheet], title: str, decimal: str) -> list[np.nda
                 int(place), "could have the day or the month first; write dates as 2024-01-31"
             )
     return np.split(keys, ends[:-1])
-
-
-def _chunks(column: Any) -> list[Any]:
-    return getattr(column, "chunks", [column])
 
 
 def _all(cells: Any, pattern: str) -> bool:
