@@ -19,7 +19,7 @@ from conf.errors import BadInputError, UndriftError
 from strategies.base import queries
 from strategies.transport import keys
 from strategies.transport.limbs import to_limbs
-from strategies.transport.protocol import Close, Hello, Join, Refusal, code_digest, text_of
+from strategies.transport.protocol import Close, Hello, Join, Refusal, code_digest, text_of, who
 from strategies.transport.state_store import StateLostError
 from strategies.transport.wire import from_parameters, unpack
 from task.export import Outcome
@@ -46,8 +46,9 @@ def plain_errors_mod(message: Message, context: Context, call_next: ClientAppCal
             logging.getLogger("flwr").error(error.with_notes())
     except OSError as error:
         code, reason = Refusal.FAILED, str(error)
-    who = context.node_config.get("partition-id", f"on node {context.node_id}")
-    return Message(Error(int(code), f"client {who}: {reason}"), reply_to=message)
+    client = context.node_config.get("partition-id", f"on node {context.node_id}")
+    sender = who(client, str(context.node_config.get("name", "")))
+    return Message(Error(int(code), f"{sender}: {reason}"), reply_to=message)
 
 
 def membership_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -63,8 +64,11 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
             raise BadInputError(
                 f"its code version ({code_digest()}) differs from the server's ({theirs!s})"
             )
-        answer = Node.of(context).introduce(_read_hello(text_of(Hello, content)).config)
-        return Message(answer.to_record(), reply_to=message)
+        config = _read_hello(text_of(Hello, content)).config
+        node = Node.of(context).within(config)
+        if node.name:
+            context.node_config["name"] = node.name
+        return Message(node.introduce(config).to_record(), reply_to=message)
     if Join.is_in(content):
         _join(context, content)
     elif not Join.is_in(context.state):

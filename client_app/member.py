@@ -1,7 +1,7 @@
 """A node as a member of one run: its data, its model, its state and its strategy's client."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, cast
 
@@ -18,13 +18,21 @@ from strategies.base.strategy import Strategy
 from strategies.parts.sharing import groups_of
 from strategies.transport.protocol import Join, text_of
 from strategies.transport.state_store import StateStore
-from task.data import features
-from task.data.loading import load_data
+from task.data.pooling import load_all
 from task.data.shares import Shares
-from task.export import Outcome, export_model
-from task.files import Arrays
+from task.export import INITIAL, Outcome, export_model, initial_tensors
+from task.files import Arrays, write_atomically
 from task.models.groups import Groups
 from task.training.trainer import Trainer
+
+_OTHER_DATA = "its data differ from those that the run began with"
+
+
+@dataclass(frozen=True)
+class _Holding:
+    shares: Shares
+    is_own: bool
+    """Whether the data are all this node's, and not one set that a simulation divides."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +40,10 @@ class _Prepared:
     join: Join
     strategy: type[Strategy]
     settings: Settings
-    shares: Shares
     trainer: Trainer
     groups: Groups
+    holdings: dict[tuple[str | None, str], _Holding] = field(default_factory=dict)
+    """By the node's own path, and the fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +51,32 @@ class Member:
     node: Node
     part: int
     _run: _Prepared
+    _holding: _Holding
 
     @classmethod
     def of(cls, node: Node, content: RecordDict) -> Self:
         """Raises whatever would stop this node in a round. `content` holds a `Join`."""
-        part = cast(int, cast(ConfigRecord, content["Join"])["part"])
-        return cls(
-            node, part, _prepare(text_of(Join, content), replace(node, client=0, state=None))
+        invitation, text = cast(ConfigRecord, content["Join"]), text_of(Join, content)
+        if "init" in content and node.state:
+            weights = content.array_records["init"].to_numpy_ndarrays()[0].tobytes()
+            write_atomically(_home(node, Join.model_validate_json(text)) / INITIAL, weights)
+        run = _prepare(
+            text,
+            replace(
+                node,
+                client=0,
+                data=None,
+                name=None,
+                state=node.state if "init" in invitation else None,
+            ),
         )
+        key = (node.data, str(invitation["data"]))
+        if key not in run.holdings:
+            holding = _load(node, run.join)
+            if holding.shares.data.fingerprint != invitation["data"]:
+                raise BadInputError(_OTHER_DATA)
+            run.holdings[key] = holding
+        return cls(node, cast(int, invitation["part"]), run, run.holdings[key])
 
     @property
     def config(self) -> Config:
@@ -57,13 +84,13 @@ class Member:
 
     @property
     def store(self) -> StateStore:
-        node = self.node
-        root = Path(node.state, self._run.join.run_id) if node.state else str(self.config.out)
-        return StateStore.of(root, node.client)
+        return StateStore.of(_home(self.node, self._run.join), self.node.client)
 
     def client(self) -> Client:
-        run, data, is_own = self._run, self._run.shares.data, bool(self.node.data)
-        examples, held_out = (data.train, data.held_out) if is_own else run.shares.of(self.part)
+        run, shares, is_own = self._run, self._holding.shares, self._holding.is_own
+        examples, held_out = (
+            (shares.data.train, shares.data.held_out) if is_own else shares.of(self.part)
+        )
         bench = Workbench.of(
             self.node.client,
             self.config,
@@ -78,17 +105,9 @@ class Member:
 
     def statistics(self, centres: np.ndarray) -> Arrays:
         """Return its label counts, and the moments of its columns around `centres`."""
-        data, agreed = self._run.shares.data, self._run.join.signature
-        raw, count = data.raw.splits["train"], self._run.trainer.objective.label_counts
-        own = data.raw.signature.columns
-        cells = [features.aligned(raw.take().inputs, own, agreed.columns)] if own else []
-        cells.append(raw.labels if agreed.targets else np.zeros((len(raw), 0)))
-        moments = features.moments(np.hstack(cells), centres)
-        for place, column in enumerate(agreed.columns):
-            if column.categories is not None:  # whose codes mean nothing as numbers
-                moments[1:, place] = 0
+        data, count = self._holding.shares.data, self._run.trainer.objective.label_counts
         return {
-            "moments": moments,
+            "moments": data.moments(self._run.join.signature, centres),
             "train": count(data.train.labels),
             "test": count(data.test.labels),
         }
@@ -99,12 +118,12 @@ class Member:
         if own is None and run.strategy.client.is_personal and len(self.client().bench.examples):
             raise BadInputError("it missed the last evaluation, which makes its own predictor")
         export_model(
-            Path(str(self.node.state), run.join.run_id, "model"),
+            _home(self.node, run.join) / "model",
             replace(outcome, predictor=own or outcome.predictor),
             run.trainer,
             self.config,
             run.join.signature,
-            run.shares.data.tokenizer,
+            self._holding.shares.data.tokenizer,
             () if own else run.groups.kept.names,
         )
 
@@ -115,14 +134,24 @@ def _prepare(text: str, node: Node) -> _Prepared:
     join = Join.model_validate_json(text)
     config = node.with_own_paths(join.config)
     strategy, settings = find_strategy(config)
-    try:
-        data = load_data(replace(config.data, is_site=bool(node.data)), join.signature)
-    except KeyError:  # a label or column that the run does not know
-        data = None
-    if data is None or data.fingerprint != join.fingerprint:
-        raise BadInputError("its data differ from those that the run began with")
+    tensors = initial_tensors(_home(node, join), config)
     device = node.device or config.device
-    trainer = Trainer.for_run(config.training, join.signature, device, join.class_counts)
+    trainer = Trainer.for_run(
+        config.training, join.signature, device, join.class_counts, tensors=tensors
+    )
     groups = groups_of(strategy.parameter_groups, config.local.own_buffers, trainer.layout)
-    shares = Shares(data, config.partition, config.clients or 1, config.seed)
-    return _Prepared(join, strategy, settings, shares, trainer, groups)
+    return _Prepared(join, strategy, settings, trainer, groups)
+
+
+def _home(node: Node, join: Join) -> Path:
+    return Path(node.state, join.run_id) if node.state else Path(str(join.config.out))
+
+
+def _load(node: Node, join: Join) -> _Holding:
+    node = node.within(join.config)
+    config = node.with_own_paths(join.config)
+    try:
+        data = load_all(replace(config.data, is_site=bool(node.data)), join.signature)
+    except KeyError:  # a label or column that the run does not know
+        raise BadInputError(_OTHER_DATA) from None
+    return _Holding(Shares(data, config.split, config.clients or 1, config.seed), bool(node.data))

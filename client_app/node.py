@@ -7,9 +7,11 @@ from typing import Self
 from flwr.app import Context
 
 from conf.errors import BadInputError
-from conf.schema import Config
-from strategies.transport.protocol import DataSummary, Introduction
+from conf.schema import Config, with_path
+from strategies.transport.protocol import DataSummary, Introduction, who
 from task.data.loading import Data, load_data
+from task.data.overview import show_notes
+from task.data.sites import site_paths
 from task.training.devices import pick_device
 
 
@@ -24,6 +26,7 @@ class Node:
     device: str | None
     tokenizer: str | None
     pretrained: str | None
+    name: str | None
 
     @classmethod
     def of(cls, context: Context) -> Self:
@@ -33,8 +36,23 @@ class Node:
             raise BadInputError("its node config needs partition-id, a whole number from 0")
         if "data" in given and "state" not in given:
             raise BadInputError("its node config names data, so it must also name a state folder")
-        keys = ("data", "state", "device", "tokenizer", "pretrained")
+        keys = ("data", "state", "device", "tokenizer", "pretrained", "name")
         return cls(client, nodes, *(str(given[key]) if key in given else None for key in keys))
+
+    def within(self, config: Config) -> Self:
+        """A node with no data of its own stands for one of `task.sites`."""
+        if self.data or not config.site_files:
+            return self
+        paths = site_paths(config.site_files)
+        if config.clients == 1 and len(paths) > 1:
+            return self
+        if (
+            len(paths) != (count := config.clients or self.nodes or len(paths))
+            or self.client >= count
+        ):
+            raise BadInputError(f"task.sites has {len(paths)} sites, so it needs as many nodes")
+        name, path = list(paths.items())[self.client]
+        return replace(self, data=str(path), name=name)
 
     def introduce(self, config: Config) -> Introduction:
         pick_device(self.device or config.device)
@@ -42,13 +60,23 @@ class Node:
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
         if self.data:
-            summary = _summarise(load_data(replace(self.with_own_paths(config).data, is_site=True)))
+            data = load_data(replace(self.with_own_paths(config).data, is_site=True))
+            show_notes(data.raw.notes, who(self.client, self.name or ""))
+            summary = _summarise(data)
         return Introduction(
-            client=self.client, nodes=self.nodes, is_site=bool(self.state), data=summary
+            client=self.client,
+            nodes=self.nodes,
+            is_site=bool(self.state),
+            data=summary,
+            name=self.name or "",
         )
 
     def with_own_paths(self, config: Config) -> Config:
-        task = {"path": self.data, "tokenizer": self.tokenizer or self.pretrained}
+        if self.data:
+            config = config.model_copy(
+                update={"task": with_path(config.task, str(Path(self.data).absolute()))}
+            )
+        task = {"tokenizer": self.tokenizer or self.pretrained}
         changes = {}
         for group, own in (("task", task), ("model", {"pretrained": self.pretrained})):
             block = getattr(config, group)

@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from conf.errors import BadInputError
 from conf.groups import CONF, GROUPS, PARTS, choices, own_choices, shipped
+from conf.inheritance import inherited
 from conf.overrides import PATH_KEYS, Overrides, parse
 from conf.schema import Config, is_hub_id
 from conf.validation import flatten, suggestion, validate
@@ -21,7 +22,7 @@ CHOICES = (*GROUPS, "experiment")
 _DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx", ".xlsm", ".gz")
 _REPLACES = {"local.steps": "epochs", "local.epochs": "steps"}
 # In no YAML file, since a user's class may have a parameter of the same name, with its own default.
-_UNLISTED = ("model.head",)
+_UNLISTED = ("model.head", "task.sites")
 
 
 def compose(arguments: Sequence[str]) -> Config:
@@ -92,7 +93,7 @@ def _base(job: Overrides) -> dict[str, Any]:
         # Choosing a group drops the preset's settings for it.
         plain = _hydra_compose(tuple(chosen.items()))
         base = base | {group: plain[group] for group in chosen}
-    return copy.deepcopy(base | parts)
+    return copy.deepcopy(base | parts | inherited(job))
 
 
 @functools.cache
@@ -142,6 +143,8 @@ def _refuse_unknown_keys(job: Overrides, bases: Sequence[dict[str, Any]]) -> Non
 
 
 def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
+    if base["task"]["name"] == "custom":  # for which +task.sites is the loader's own argument
+        overrides = {"task._sites_" if k == "task.sites" else k: v for k, v in overrides.items()}
     for key, other in _REPLACES.items():
         if overrides.get(key) is not None:
             base["local"][other] = None
@@ -163,15 +166,21 @@ def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
 
 def _fix_paths(values: dict[str, Any]) -> None:
     """Make paths absolute, since clients run in other processes and folders."""
-    places = [(values, "out"), (values, "resume")]
-    for key in PATH_KEYS[2:]:
-        group, name = key.split(".")
-        given = values[group].get(name)
-        if isinstance(given, str) and not _is_on_hub(given, name):
-            places.append((values[group], name))
-    for block, name in places:
-        if block[name] is not None:
-            block[name] = str(Path(str(block[name])).expanduser().resolve())
+    for key in PATH_KEYS:
+        group, _, name = key.rpartition(".")
+        block = values[group] if group else values
+        if name == "sites":
+            name = {"custom": "_sites_", "regression": ""}.get(block["name"], name)
+        if (given := block.get(name)) is None:
+            continue
+        if not group or "sites" in name:
+            block[name] = [*map(_absolute, given)] if isinstance(given, list) else _absolute(given)
+        elif isinstance(given, str) and not _is_on_hub(given, name):
+            block[name] = _absolute(given)
+
+
+def _absolute(path: object) -> str:
+    return str(Path(str(path)).expanduser().resolve())
 
 
 def _is_on_hub(given: str, name: str) -> bool:

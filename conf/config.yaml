@@ -15,6 +15,9 @@ clients: null
 fraction: 1.0
 rounds: 20
 seed: 0
+fold: 0
+metric: null
+init: null
 
 local:
   epochs: 1
@@ -37,7 +40,7 @@ max_loss: 1.0e+4
 
 early_stopping:
   patience: null
-  metric: val_loss
+  metric: null
 
 faults:
   timeout: 3600.0

@@ -18,7 +18,9 @@ MAX_JOBS = 10_000
 PATH_KEYS = (
     "out",
     "resume",
+    "init",
     "task.path",
+    "task.sites",
     "task.tokenizer",
     "model.pretrained",
     "strategy.server_data",
@@ -78,10 +80,11 @@ def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
     key, _, text = argument.partition("=")
     # Paths, columns and labels are taken as typed: Hydra's grammar refuses accents and brackets.
     is_swept = multirun and key != "out" and "," in text
-    if key in COLUMN_KEYS and re.fullmatch(r"\[[^\[\]'\"]+\]", text):
+    if key in (*COLUMN_KEYS, "task.sites") and re.fullmatch(r"\[[^\[\]'\"]+\]", text):
         return key, [[title.strip() for title in text[1:-1].split(",")]]
     is_hydras = is_swept or text[:1] in ("'", '"', "[") or text == "null"
     is_hydras |= key == "task.indicators" and text.lower() in ("true", "false")
+    is_hydras |= key == "task.sites" and text.isdecimal()  # for task=regression it is a count
     if key in PATH_KEYS + COLUMN_KEYS and not is_hydras:
         if not text:
             raise BadInputError(f"{key} needs a value")

@@ -1,7 +1,7 @@
 """Check values against a schema, and word the first fault for a user."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -47,3 +47,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     same_ending = [key for key in known if key.rpartition(".")[2] == word.rpartition(".")[2]]
     near = same_ending or difflib.get_close_matches(word, known, n=1)
     return f"; did you mean {near[0]}?" if near else ""
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)

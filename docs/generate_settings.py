@@ -172,6 +172,8 @@ def _settings(
     fields = {field.alias or name: (name, field) for name, field in block.model_fields.items()}
     if block is schema.CustomModel:  # it takes any key, and `head` is the one that we read too
         yield from _settings(schema.Linear, prefix, {})
+    if "_sites_" in fields:  # as it is typed, not as it is stored
+        fields["sites"] = fields.pop("_sites_")
     for key, (name, field) in fields.items():
         if key == "name" or key in skip:
             continue

@@ -1,34 +1,27 @@
 """The round loop that every engine runs. Flower's own loops cannot resume."""
 
 import contextlib
-import copy
 import logging
-import math
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.schema import Config
-from server_app.observers.observer import Observer, notify
+from conf.validation import listed
+from server_app.course import Course, Stopper
+from server_app.observers.observer import Observer
 from server_app.observers.tracking import tracked
-from server_app.rounds import Record, evaluate, play_round, query
 from server_app.startup.setup import Setup, set_up_new, set_up_resumed
-from server_app.storage.checkpoint import CLOSING, Checkpoint, Progress, load_checkpoint
+from server_app.storage.checkpoint import Checkpoint, load_checkpoint
+from server_app.storage.progress import Progress
 from server_app.storage.run_folder import RunFolder, Status, new_folder
 from strategies.base.lookup import find_strategy
 from task.data.loading import loading_once
-from task.export import Outcome, export_model
 
 log = logging.getLogger("undrift")
-
-LISTED_CLIENTS = 20
-
-Stopper = Callable[[Record], str | None]
-"""Given a committed round, returns a reason to end the run there."""
 
 
 def run_federation(
@@ -44,22 +37,16 @@ def run_federation(
     config = config.model_copy(update={"out": str(folder.path)})
     with loading_once(), folder.locked(), contextlib.ExitStack() as tracking:
         if config.resume:
-            setup, progress = _resume(grid, config, folder)
+            setup, checkpoint = _resume(grid, config, folder)
         else:
             folder.refuse_if_taken()
-            setup, progress = set_up_new(grid, config, nodes), Progress()
-        progress.has_global_model = setup.strategy.has_global_model
-        progress.has_own_models = setup.strategy.coordinator.evaluation.has_own_models
-        objective = setup.trainer.objective
-        progress.headline, progress.lower_is_better = (
-            objective.headline,
-            ["loss", *objective.lower_is_better],
-        )
+            setup, checkpoint = set_up_new(grid, config, nodes), None
+        course = Course(setup, folder, checkpoint)
         try:
-            folder.begin(setup.run, progress)
-            _announce(setup, progress)
+            folder.begin(setup.run, course.progress)
+            _announce(setup, course.progress)
             observers = [*observers, *tracking.enter_context(tracked(setup.run, folder))]
-            return _train(setup, folder, progress, observers, stopper)
+            return course.finish(course.train(observers, stopper))
         except (UndriftError, OSError) as error:
             _record_end(folder, "failed", str(error))
             raise RunFailedError(str(error)) from None
@@ -78,7 +65,7 @@ def resume_command(folder: RunFolder) -> str:
     return shlex.join(["undrift", "resume", str(folder.path)])
 
 
-def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Progress]:
+def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Checkpoint | None]:
     checkpoint = load_checkpoint(folder.checkpoint)
     progress = checkpoint.progress if checkpoint else Progress()
     if config.rounds < progress.round:
@@ -87,81 +74,7 @@ def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Progr
     setup = set_up_resumed(grid, config, folder.read())
     if checkpoint:
         checkpoint.restore(setup.strategy)
-    return setup, progress
-
-
-def _train(
-    setup: Setup,
-    folder: RunFolder,
-    progress: Progress,
-    observers: Sequence[Observer],
-    stopper: Stopper | None,
-) -> dict[str, Any]:
-    config, strategy, clients = setup.run.config, setup.strategy, setup.run.roster.clients
-
-    def save() -> None:
-        Checkpoint.of(progress, strategy).save(folder.checkpoint)
-
-    if strategy.asks("before") and not folder.checkpoint.exists():
-        progress.totals = progress.add_traffic(
-            query(strategy.before_rounds, strategy, setup.federation)
-        )
-        save()
-    while not (reason := _reason_to_stop(setup, progress)) and progress.round < config.rounds:
-        record = play_round(config, strategy, setup.federation, progress.round + 1, save)
-        progress.advance(record)
-        if _is_regular(setup, progress.round) and progress.is_scored(clients):
-            progress.watch(config.early_stopping)
-        record = {key: value for key, value in record.items() if key not in CLOSING}
-        folder.log_round(record, progress)
-        save()  # this commits the round
-        notify(observers, config, record)
-        if stopper and (reason := stopper(record)):
-            break
-
-    if strategy.asks("after"):
-        _finish_by_queries(setup, folder, progress)
-    elif not progress.is_closed(clients):
-        progress.keep_scores(evaluate(strategy, setup.federation, progress.round, is_closing=True))
-        save()
-    outcome = Outcome.of(strategy.weights, strategy.predictor(), strategy.has_global_model)
-    signature, tokenizer = setup.run.roster.signature, setup.run.tokenizer
-    unshared = strategy.coordinator.groups.kept.names
-    export_model(folder.path, outcome, setup.trainer, config, signature, tokenizer, unshared)
-    absences = setup.federation.close(progress.round, strategy.versions, outcome)
-    for client, why in sorted(absences.items()):
-        log.warning("Client %d missed the final model (%s); resume to send it again", client, why)
-    return folder.finish("completed", reason)
-
-
-def _finish_by_queries(setup: Setup, folder: RunFolder, progress: Progress) -> None:
-    """The checkpoint gets the final scores, and keeps the weights that rounds go on from."""
-    strategy, federation = setup.strategy, setup.federation
-    before = replace(copy.deepcopy(Checkpoint.of(progress, strategy)), progress=progress)
-    progress.closing_traffic = query(strategy.after_rounds, strategy, federation)
-    progress.keep_scores(evaluate(strategy, federation, progress.round, is_closing=True))
-    if strategy.has_global_model:
-        progress.scores["weights_sha256"] = strategy.weights.sha256()
-    before.save(folder.checkpoint)
-
-
-def _reason_to_stop(setup: Setup, progress: Progress) -> str | None:
-    config, privacy = setup.run.config, setup.strategy.plan.privacy
-    if progress.has_stalled(config.early_stopping):
-        return f"stopped early: {config.early_stopping.metric} stalled"
-    if privacy and progress.round < config.rounds and not privacy.allows(progress.round + 1):
-        return "stopped early: another round would pass privacy.max_epsilon"
-    return None
-
-
-def _is_regular(setup: Setup, server_round: int) -> bool:
-    """The extra evaluation of a last round must not count, in case rounds are added later."""
-    config = setup.run.config
-    is_rare = (
-        "personal" in config.early_stopping.metric
-        and setup.strategy.coordinator.evaluation.has_own_models
-    )
-    return server_round % math.lcm(config.eval_every, config.personal.every if is_rare else 1) == 0
+    return setup, checkpoint
 
 
 def _announce(setup: Setup, progress: Progress) -> None:
@@ -172,14 +85,17 @@ def _announce(setup: Setup, progress: Progress) -> None:
         f", after round {progress.round}" if progress.round else "",
         config.out,
     )
+    if names := setup.run.roster.names:
+        log.info(
+            "Sites, with their training rows: %s",
+            listed([f"{name} ({rows[c]:,})" for c, name in zip(rows, names, strict=True)]),
+        )
     if not setup.strategy.has_global_model:
         log.info("It has no global model, so only the clients' own predictors are scored")
     if empty := [client for client, count in rows.items() if not count]:
-        listed = ", ".join(map(str, empty[:LISTED_CLIENTS])) + ", ..." * (
-            len(empty) > LISTED_CLIENTS
-        )
+        skipped = listed([setup.run.roster.name_of(client) for client in empty])
         log.warning(
-            "Skipping %d of %d clients, left empty by the split: %s", len(empty), len(rows), listed
+            "Skipping %d of %d clients, left empty by the split: %s", len(empty), len(rows), skipped
         )
 
 

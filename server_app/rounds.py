@@ -106,7 +106,9 @@ def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> 
     scores: Record = central | strategy.aggregate_evaluate(server_round, results, [])[1]
     left_out = {**absences, **asking.absences, **evaluation.rejected}
     for client, why in sorted(left_out.items()):
-        log.warning("Round %d: the scores leave out client %d: %s", server_round, client, why)
+        log.warning(
+            "Round %d: the scores leave out %s: %s", server_round, federation.who(client), why
+        )
     if left_out or (asked and strategy.plan.score is None):
         scores["evaluated"] = sorted({*strategy.plan.rows, *asked} - left_out.keys())
     return scores | ({"eval_bytes": sum(asking.traffic.values())} if asked else {})
@@ -142,14 +144,18 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
     dropped = {c: str(reasons.get(c, "not connected")) for c in sorted({*cohort} - {*accepted})}
     _stop_if_diverged(config, strategy, server_round)
     if len(accepted) < needed:
-        causes = "; ".join(f"client {client}: {why}" for client, why in list(dropped.items())[:5])
+        causes = "; ".join(
+            f"{federation.who(client)}: {why}" for client, why in list(dropped.items())[:5]
+        )
         rule = "faults.min_replies is" if needed <= faults.min_replies else "the aggregator needs"
         raise RunFailedError(
             f"round {server_round} had {len(accepted)} usable replies, "
             f"and {rule} {needed} ({causes})"
         )
     for client in sorted(dropped.keys() - trouble.lost.keys()):
-        log.warning("Round %d: dropped client %d: %s", server_round, client, dropped[client])
+        log.warning(
+            "Round %d: dropped %s: %s", server_round, federation.who(client), dropped[client]
+        )
     if config.privacy.noise and config.fraction < 1:  # epsilon holds only for secret cohorts
         return {"round": server_round, "clients": None, **metrics, **traffic}
     return {

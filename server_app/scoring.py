@@ -1,12 +1,24 @@
-"""Score a predictor on the server's data: pooled, and on each client's share."""
+"""Score a predictor on the server's data: pooled, and on each client's or site's share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from task.data.partitions import rows_by_owner
 from task.data.readers.regression import distance_to_optimum
-from task.data.shares import Shares
-from task.objectives.scoring import OwnScores, headline_by_owner, split_scores, tally_of
+from task.data.shares import SPLITS, Shares
+from task.files import Arrays
+from task.objectives.scoring import (
+    OwnScores,
+    constant_tally,
+    curves_of,
+    metric_by_owner,
+    site_scores,
+    split_scores,
+    tally_of,
+)
 from task.predictor import Predictor
 from task.training.trainer import Trainer
 
@@ -16,24 +28,50 @@ class ServerScoring:
     trainer: Trainer
     shares: Shares
     clients: Sequence[int]
+    names: Mapping[int, str]
     has_optimum: bool
     """Whether the task is `regression`, whose best weights are known."""
 
-    def __call__(self, predictor: Predictor) -> tuple[dict[str, Any], OwnScores]:
+    def __call__(
+        self, predictor: Predictor, has_curves: bool = False, by_site: bool = False
+    ) -> tuple[dict[str, Any], OwnScores]:
         data, objective = self.shares.data, self.trainer.objective
         own: OwnScores = {split: {} for split in self.shares.held_out}
-        tallies = {}
+        tallies, details = {}, dict[str, Any]()
         for split, examples in data.held_out.items():
             if not len(examples):
                 continue
             outputs = predictor.outputs(self.trainer, examples)
             tallies[split] = tally_of(objective, examples.labels, outputs)
             if split in own:
-                each = headline_by_owner(
-                    objective, examples.labels, outputs, self.shares.owners[split]
-                )
+                owners = self.shares.owners[split]
+                each = metric_by_owner(objective, examples.labels, outputs, owners)
                 own[split] = {self.clients[part]: score for part, score in each.items()}
-        scores = split_scores(objective, tallies)
+            if split == "test" and has_curves:
+                details["curves"] = curves_of(objective, tallies[split])
+            if split == "test" and by_site:
+                details["sites"] = self._by_site(outputs)
+        scores = split_scores(objective, tallies) | details
         if self.has_optimum and len(predictor.models) == 1:
             scores["distance"] = distance_to_optimum(predictor.models[0].trainable, data.train)
         return scores, own
+
+    def of_constant(self, outputs: np.ndarray) -> Arrays:
+        return constant_tally(self.trainer.objective, self.shares.data.test.labels, outputs)
+
+    def _by_site(self, outputs: np.ndarray) -> dict[str, Any]:
+        """Where the rows name their sites, go by those, however the clients hold them."""
+        shares, data, objective = self.shares, self.shares.data, self.trainer.objective
+        names = [self.names[client] for client in self.clients]
+        parts = [shares.train, *(shares.held_out[split] for split in SPLITS)]
+        if shares.site_names:
+            names, splits = [*shares.site_names], (data.train, data.validation, data.test)
+            parts = [rows_by_owner(np.asarray(each.sites), len(names)) for each in splits]
+        found = {}
+        for name, *rows in zip(names, *parts, strict=True):
+            test = rows[-1]
+            tally = (
+                tally_of(objective, data.test.labels[test], outputs[test]) if len(test) else None
+            )
+            found[name] = site_scores(objective, [*map(len, rows)], tally)
+        return found

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -35,6 +35,9 @@ from task.training.trainer import Trainer
 FORMAT_VERSION = 2
 TOKENIZER = "tokenizer.json"
 PREDICTOR = "predictor.safetensors"
+INITIAL = "init.safetensors"
+_FILES = {False: ("model.safetensors", PREDICTOR), True: ("best.safetensors", f"best-{PREDICTOR}")}
+"""The weights and any mixing predictor, of the last model and of the best."""
 _MODEL = "model."
 
 
@@ -104,22 +107,41 @@ def export_model(
         "has_model": outcome.weights is not None,
         "unshared": sorted(unshared),
     }
+    write_outcome(folder, outcome, trainer)
+    if config.init and not outcome.weights:  # whose frozen weights no seed would give
+        trainer.layout.write(trainer.initial)
+        write_tensors(folder / INITIAL, trainer.model.state_dict())
+    write_json(folder / "model.json", description)
+
+
+def write_outcome(folder: Path, outcome: Outcome, trainer: Trainer, best: bool = False) -> None:
+    weights, predictor = (folder / name for name in _FILES[best])
     if outcome.predictor:
-        save_state(folder / PREDICTOR, outcome.predictor.sections())
+        save_state(predictor, outcome.predictor.sections())
     else:
-        (folder / PREDICTOR).unlink(missing_ok=True)
+        predictor.unlink(missing_ok=True)
     if outcome.weights:
         trainer.layout.write(outcome.weights)
-        # Copies, because safetensors refuses tied weights that share memory.
-        tensors = {n: t.cpu().contiguous().clone() for n, t in trainer.model.state_dict().items()}
-        # The checksum is in the file itself, so that no kill can leave the two apart.
-        content = safetensors.torch.save(tensors, {"checksum": _checksum(tensors)})
-        write_atomically(folder / "model.safetensors", content)
-    write_json(folder / "model.json", description)
+        write_tensors(weights, trainer.model.state_dict())
+
+
+def write_tensors(path: Path, state: Mapping[str, torch.Tensor]) -> None:
+    # Copies, because safetensors refuses tied weights that share memory.
+    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
+    # The checksum is in the file itself, so that no kill can leave the two apart.
+    write_atomically(path, safetensors.torch.save(tensors, {"checksum": _checksum(tensors)}))
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
     return checksum({n: t.reshape(-1).view(torch.uint8).numpy() for n, t in tensors.items()})
+
+
+def initial_tensors(folder: Path, config: Config) -> dict[str, torch.Tensor] | None:
+    """Return the folder's copy of `init`."""
+    try:
+        return read_tensors(folder / INITIAL) if config.init else None
+    except (OSError, SafetensorError) as error:
+        raise unreadable(folder, error) from None
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
@@ -141,30 +163,35 @@ def read_tokenizer(folder: Path, signature: Signature) -> str | None:
     return content.decode()
 
 
-def import_model(folder: Path) -> Exported:
+def described(folder: Path) -> tuple[Config, Signature, dict[str, Any]]:
+    """Read model.json."""
     if not (folder / "model.json").is_file():
         raise BadInputError(f"{folder} holds no finished model: it has no model.safetensors")
     try:
         description = json.loads((folder / "model.json").read_bytes())
         check_format(folder, description["format_version"])
-        config, signature = (
-            validate(Config, description["config"]),
-            Signature(**description["signature"]),
-        )
+        config = validate(Config, description["config"])
+        return config, Signature(**description["signature"]), description
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise unreadable(folder, error) from None
+
+
+def import_model(folder: Path, best: bool = False) -> Exported:
+    config, signature, description = described(folder)
+    weights, mixed = (folder / name for name in _FILES[best])
+    try:
         has_model = description.get("has_model", True)
         outputs = objective_for(config.task, signature).outputs
         architecture = description["architecture"] if has_model else None
         model = build_model(config.training, signature, outputs, architecture)
-        if has_model:
-            model.load_state_dict(read_tensors(folder / "model.safetensors"))
+        if tensors := read_tensors(weights) if has_model else initial_tensors(folder, config):
+            model.load_state_dict(tensors)
         tokenizer = read_tokenizer(folder, signature)
-        is_mixed = (folder / PREDICTOR).exists()
-        predictor = Predictor.from_sections(load_state(folder / PREDICTOR)) if is_mixed else None
+        predictor = Predictor.from_sections(load_state(mixed)) if mixed.exists() else None
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise unreadable(folder, error) from None
-    return Exported(
-        model, config, signature, tokenizer, predictor, has_model, description.get("unshared", [])
-    )
+    unshared = description.get("unshared", [])
+    return Exported(model, config, signature, tokenizer, predictor, has_model, unshared)
 
 
 def check_format(folder: Path, version: object) -> None:

@@ -295,3 +295,21 @@ def test_a_damaged_cache_is_read_again(monkeypatch):
     expected = np.array(data_for().train.inputs)
     zero_some(next(cache_folder().glob("*/train.inputs.npy")))
     assert np.array_equal(data_for().train.inputs, expected)
+
+
+def test_class_weights_that_an_own_loss_ignores_get_a_warning(cli):
+    Path("own_losses.py").write_text(
+        "import torch, undrift\n"
+        "class Plain(undrift.Classes):\n"
+        "    def loss(self, outputs, labels):\n"
+        "        return torch.nn.functional.cross_entropy(outputs, labels)\n"
+        "class Doubled(undrift.Classes):\n"
+        "    def loss(self, outputs, labels):\n"
+        "        return 2 * super().loss(outputs, labels)\n"
+    )
+    Path("t.csv").write_text("x,label\n" + "1,a\n2,b\n3,b\n" * 9)
+    settings = ["task=table", "task.path=t.csv", "rounds=0", "local.class_weights=balanced"]
+    printed = [
+        cli("run", *settings, f"task.target=own_losses.{n}")[1] for n in ("Plain", "Doubled")
+    ]
+    assert ["local.class_weights has no effect" in text for text in printed] == [True, False]

@@ -44,7 +44,7 @@ def test_every_setting_is_described():
         *(f"{g}.name" for g in GROUPS),
     }
     described = re.findall(r"(?m)^\| `([\w.]+)` \|.*\. \|$", SETTINGS.read_text(encoding="utf-8"))
-    assert set(described) == keys | {"model.head"}
+    assert set(described) == keys | {"model.head", "task.sites"}
 
 
 def test_a_setting_without_a_docstring_is_refused(generator):

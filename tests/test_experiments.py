@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from conf.compose import compose
 from conf.groups import shipped
 from conf.overrides import as_arguments, parse
-from server_app import loop
+from server_app import course
 from undrift.experiments.sweep.search import trials_for
 from undrift.experiments.sweep.space import read_studies, with_preset
 
@@ -34,14 +34,14 @@ def trials_in(folder):
 
 
 def interrupt_after(monkeypatch, rounds):
-    left, play = iter(range(rounds, -1, -1)), loop.play_round
+    left, play = iter(range(rounds, -1, -1)), course.play_round
 
     def play_or_stop(*arguments):
         if next(left, None) == 0:
             raise KeyboardInterrupt
         return play(*arguments)
 
-    monkeypatch.setattr(loop, "play_round", play_or_stop)
+    monkeypatch.setattr(course, "play_round", play_or_stop)
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])

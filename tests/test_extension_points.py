@@ -238,7 +238,7 @@ def test_a_query_gives_the_pooled_sums_however_the_rows_are_split(settings):
     summary = run_on(f"strategy._target_=own_strategies.MeansBefore rounds=0 {settings} out=r")
     np.testing.assert_allclose(load_file("r/model.safetensors")["weight"], class_means(), atol=1e-6)
     assert summary["test_accuracy"] > 0.85
-    assert summary["bytes_up"] > 3 * 8 * 650
+    assert summary["bytes_up"] > 3 * 650  # of 650 sums from each client, compressed
 
 
 def test_a_masked_answer_shows_the_server_nothing_and_noise_refuses_queries():

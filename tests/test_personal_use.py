@@ -170,7 +170,10 @@ def test_a_site_is_left_the_runs_own_global_model(strategy):
         ("strategy=fedbabu", "model=mlp"),
         ("strategy=fedprism task=regression", "routing=false"),
         ("strategy=local personal.finetune=true", "rule of its own"),
-        ("strategy=local early_stopping.patience=2", "no global model"),
+        (
+            "strategy=local early_stopping.patience=2 early_stopping.metric=val_loss",
+            "no global model",
+        ),
         ("personal.new_clients=10", "leaves none"),
     ],
 )

@@ -22,7 +22,7 @@ DIGITS = (
     "local.momentum=0.5 personal.epochs=1"
 )
 OWN = "task._target_=released_program.blobs clients=4 rounds=3 personal.epochs=1"
-NET = f"{OWN} model._target_=released_program.Net +model.head=wide"
+NET = f"{OWN} compatibility=1  model._target_=released_program.Net +model.head=wide"
 PLAIN = ["fedavg", "fedprox", "scaffold", "scaffold_prox", "fednova", "ssf", "fedprism", "local"]
 PLAIN += ["fedhb_niw", "fedhb_mixture", "ifca", "fedclust", "fedamp", "fedper", "pfedme", "fedbabu"]
 PINNED = {name: f"{DIGITS} strategy={name}" for name in PLAIN} | {

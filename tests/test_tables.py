@@ -21,8 +21,7 @@ from conf.compose import compose, compose_jobs
 from conf.errors import BadInputError
 from conf.overrides import parse
 from task.data import features
-from task.data.cache import load_corpus
-from task.data.loading import TEST_SHARE, _hold_out
+from task.data.loading import load_data
 from task.data.signature import Column
 from undrift.engines.local import LocalGrid
 
@@ -279,7 +278,7 @@ def test_pooled_summaries_are_those_of_the_pooled_rows(sites):
     )
 
 
-def test_sites_agree_on_scaling_and_categories_and_a_sites_copy_predicts(cli):
+def test_sites_agree_on_scaling_and_categories_and_a_sites_copy_predicts(cli, capsys):
     rows = patients(240)
     east = [HEADER, *(row for row in rows if row[2] != "b")]
     west = [row[::-1] for row in [HEADER, *(row for row in rows if row[2] == "b")]]
@@ -304,16 +303,15 @@ def test_sites_agree_on_scaling_and_categories_and_a_sites_copy_predicts(cli):
     with pytest.raises(BadInputError, match="client 0: its label 'ill' is 'ILL' at client 1"):
         run_on(settings, LocalGrid(sites))
     save("west.csv", [row[:-1] for row in west])
-    with pytest.raises(BadInputError, match=r"client 1: its columns differ .* in \['age'\]"):
-        run_on(settings, LocalGrid(sites))
+    run_on(f"{settings} rounds=1", LocalGrid(sites))
+    assert "client 1 lacks the columns age, which count as missing there" in capsys.readouterr().err
     save("west.csv", [west[0], *([*row[:-1], "old"] for row in west[1:])])
     with pytest.raises(BadInputError, match="client 1: column 'age' holds numbers"):
         run_on(settings, LocalGrid(sites))
 
 
 def train_rows(path):
-    everything = load_corpus(compose(["task=table", f"task.path={path}"]).data).splits["train"]
-    return _hold_out(_hold_out(everything, TEST_SHARE, 0, "test")[0], 0.1, 0, "validation")[0].rows
+    return load_data(compose(["task=table", f"task.path={path}"]).data).raw.splits["train"].rows
 
 
 def test_predictions_reproduce_the_runs_accuracy_and_formulas_stay_text(cli):

@@ -53,7 +53,8 @@ def padded_logits(model, batch):
     states = nn.functional.embedding(tokens, model.embedding.weight) * model.embedding.scale
     if hasattr(model, "gru"):
         states = model.gru(states)[0]
-    return model.head((states * mask).sum(0) / mask.sum(0))
+    counts = mask.sum(0).clamp(min=1 if hasattr(model, "gru") else 16)
+    return model.head((states * mask).sum(0) / counts)
 
 
 def dense_training(model, local, examples, correction):

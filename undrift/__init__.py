@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from strategies.base.strategy import Strategy
     from strategies.fedavg import FedAvg, FedAvgClient
     from strategies.parts.aggregator import Aggregator
+    from strategies.transport.wire import MalformedError
     from task.models.weights import Weights
     from task.objectives.base import Objective
     from task.objectives.classes import Classes
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from task.predictor import Predictor
     from task.training.batch import Batch
     from task.training.sgd import Correction
+    from task.training.trainer import Trained
     from undrift.api import Run, load_run, run
     from undrift.conformance import check_conformance
     from undrift.report.comparison import Comparison, compare
@@ -32,6 +34,7 @@ __all__ = [
     "Correction",
     "FedAvg",
     "FedAvgClient",
+    "MalformedError",
     "Numbers",
     "Objective",
     "Predictor",
@@ -41,6 +44,7 @@ __all__ = [
     "RunFailedError",
     "Settings",
     "Strategy",
+    "Trained",
     "Weights",
     "check_conformance",
     "compare",
@@ -59,6 +63,7 @@ _HOMES = {
     "Correction": "task.training.sgd",
     "FedAvg": "strategies.fedavg",
     "FedAvgClient": "strategies.fedavg",
+    "MalformedError": "strategies.transport.wire",
     "Numbers": "task.objectives.numbers",
     "Objective": "task.objectives.base",
     "Predictor": "task.predictor",
@@ -68,6 +73,7 @@ _HOMES = {
     "RunFailedError": "conf.errors",
     "Settings": "conf.schema",
     "Strategy": "strategies.base.strategy",
+    "Trained": "task.training.trainer",
     "Weights": "task.models.weights",
     "check_conformance": "undrift.conformance",
     "compare": "undrift.report.comparison",

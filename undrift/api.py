@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -12,10 +12,14 @@ from conf.errors import BadInputError
 from conf.groups import import_from_here
 from conf.overrides import parse
 from server_app.startup.resuming import config_for
+from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, new_folder
-from task.export import import_model
 from task.training.process import as_guest
+from undrift.commands.predict import predict
 from undrift.engines import running
+
+if TYPE_CHECKING:
+    import pandas
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,34 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
-    def model(self) -> nn.Module:
-        """Return the final global model, in evaluation mode."""
-        exported = import_model(self.path)
-        if not exported.has_model:
+    def model(self, best: bool = False) -> nn.Module:
+        """Return the final global model, or the best on validation, in evaluation mode."""
+        if self.summary.get("has_global_model") is False:
             raise BadInputError(f"strategy={self.config['strategy']['name']} has no global model")
-        exported.warn_if_incomplete()
-        return exported.model.eval()
+        return open_model(self.path, best).model.eval()
+
+    def predict(
+        self,
+        data: "pandas.DataFrame | str | os.PathLike[str]",
+        *arguments: str,
+        client: int | str | None = None,
+        best: bool = False,
+        probabilities: bool = False,
+    ) -> "pandas.DataFrame":
+        """Label a data frame or a file, as `undrift predict` does. A frame's index is kept.
+
+        `client` is a number or, as text, a site's name.
+        """
+        import pandas
+
+        is_named = isinstance(client, str)
+        source = data if isinstance(data, pandas.DataFrame) else Path(data)
+        with as_guest():
+            exported = open_model(
+                self.path, best, None if is_named else client, str(client) if is_named else None
+            )
+            columns = predict(exported, source, parse(arguments)[0], probabilities).columns
+        return pandas.DataFrame(columns, getattr(source, "index", None))
 
 
 def run(*arguments: str, **settings: Any) -> Run:

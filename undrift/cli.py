@@ -72,8 +72,12 @@ def _parser() -> argparse.ArgumentParser:
     predict = commands.add_parser("predict", help="label new examples, as CSV on standard output")
     predict.add_argument("folder", type=Path, metavar="RUN", help="or a site's model folder")
     predict.add_argument("file", type=Path, metavar="FILE")
-    predict.add_argument("overrides", nargs="*", metavar="task.decimal=MARK", default=[])
-    predict.add_argument("--client", type=int, metavar="N", help="use this client's own predictor")
+    predict.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
+    whose = predict.add_mutually_exclusive_group()
+    whose.add_argument("--client", metavar="NAME", help="use its own predictor; by name or number")
+    whose.add_argument("--site", metavar="NAME", help="the same, for a name that is a number")
+    whose.add_argument("--best", action="store_true", help="use the best round on validation")
+    predict.add_argument("--probabilities", action="store_true", help="add one for every class")
     predict.set_defaults(command=_predict)
 
     personalize = commands.add_parser("personalize", help="adapt a run to a new user's data")
@@ -153,11 +157,13 @@ def _partition(arguments: argparse.Namespace) -> int:
 
 def _predict(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
+    from server_app.storage.models import open_model
     from undrift.commands.predict import predict
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     overrides = parse(arguments.overrides)[0]
-    predict(arguments.folder, arguments.file, sys.stdout, overrides, arguments.client)
+    exported = open_model(arguments.folder, arguments.best, arguments.client, arguments.site)
+    predict(exported, arguments.file, overrides, arguments.probabilities).write(sys.stdout)
     return 0
 
 

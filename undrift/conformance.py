@@ -19,7 +19,7 @@ from server_app.loop import run_federation
 from server_app.observers.console import muted
 from server_app.startup.planning import make_plan
 from server_app.startup.resuming import config_for
-from server_app.startup.setup import simulated_split
+from server_app.startup.simulation import simulated_split
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder
 from strategies.base.linearity import keeps_linear_promise

@@ -76,7 +76,9 @@ from conf.schema.task import (
     Tokenised,
     UsersData,
     is_hub_id,
+    site_files_of,
     target_of,
+    with_path,
 )
 from conf.schema.wandb import Wandb
 
@@ -154,5 +156,7 @@ __all__ = [
     "Wandb",
     "Width",
     "is_hub_id",
+    "site_files_of",
     "target_of",
+    "with_path",
 ]

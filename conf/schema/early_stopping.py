@@ -14,6 +14,6 @@ class EarlyStopping(Settings):
     patience: Count | None
     """End the run after this many evaluations without a new best score. With null it never ends
     early."""
-    metric: Annotated[str, Field(pattern=r"^val_\w+$")]
+    metric: Annotated[str, Field(pattern=r"^val_\w+$")] | None
     """The validation score to watch, such as `val_loss`, `val_accuracy`, `val_f1`, `val_auroc` or
-    `val_personal_accuracy`."""
+    `val_personal_accuracy`. With null it follows `metric`."""

@@ -21,6 +21,7 @@ from conf.schema.local import Local
 from conf.schema.model import Model
 from conf.schema.partition import (
     Length,
+    Natural,
     Partition,
 )
 from conf.schema.parts import (
@@ -43,6 +44,7 @@ from conf.schema.task import (
     Regression,
     Task,
     Tokenised,
+    site_files_of,
     target_of,
 )
 from conf.schema.wandb import Wandb
@@ -56,6 +58,7 @@ class DataSettings:
     site_column: str | None
     seed: int
     compatibility: int
+    fold: int = 0
     is_site: bool = False
     """Whether these are one site's data, which may lack a column or label that a setting names."""
 
@@ -71,6 +74,7 @@ class TrainingSettings:
     threads: int
     precision: Precision
     compatibility: int
+    metric: str | None = None
 
 
 class Config(Settings):
@@ -108,6 +112,16 @@ class Config(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     """Fixes the splits, the initial weights and each round's clients, whatever the strategy, so
     that runs with one seed compare in pairs."""
+    fold: Annotated[int, Field(ge=0, le=4)] = 0
+    """Which fifth of the rows is the test set, where the data bring none. Runs with one seed and
+    folds 0 to 4 test every row once."""
+    metric: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    """The one score that early stopping, the best model, sweeps and the report follow, such as
+    `accuracy`, `auroc`, `f1` or `rmse`. With null it is accuracy, or RMSE for a number, and early
+    stopping and the best model follow the loss."""
+    init: str | None = None
+    """A run folder or a safetensors file to take the initial weights from. A run folder also gives
+    its labels and scaling, and its task and model unless you choose others."""
     local: Local
     """How a client trains in a round."""
     eval_every: Count
@@ -145,8 +159,18 @@ class Config(Settings):
     resume: str | None
     """A run folder to go on from."""
     compatibility: Literal[1, 2] = 1
-    """With 1, a model's head and buffers are treated as in the first release. Run folders of format
-    1 resume with it."""
+    """With 1, your files are read and split, and a model's head and buffers are found, as in the
+    first release. Run folders of format 1 resume with it."""
+
+    @property
+    def site_files(self) -> str | list[str] | None:
+        """What `task.sites` says, where it names files."""
+        return site_files_of(self.task)
+
+    @property
+    def split(self) -> Partition:
+        """`partition`, unless `task.sites` replaces it."""
+        return Natural(name="natural", column=None) if self.site_files else self.partition
 
     @property
     def site_column(self) -> str | None:
@@ -154,7 +178,7 @@ class Config(Settings):
 
     @property
     def data(self) -> DataSettings:
-        return DataSettings(self.task, self.site_column, self.seed, self.compatibility)
+        return DataSettings(self.task, self.site_column, self.seed, self.compatibility, self.fold)
 
     @property
     def training(self) -> TrainingSettings:
@@ -166,6 +190,7 @@ class Config(Settings):
             self.threads,
             self.precision,
             self.compatibility,
+            self.metric,
         )
 
     @property
@@ -204,6 +229,9 @@ class Config(Settings):
         task = self.task
         if isinstance(self.partition, Length) and not isinstance(task, Tokenised):
             raise ValueError(f"partition=length needs text, which task={task.name} is not")
+        if self.site_files and (task.path or self.site_column):
+            other = "task.path" if task.path else "partition.column"
+            raise ValueError(f"task.sites replaces {other}; give one or the other")
         if self.site_column and isinstance(
             task, Digits | AgNews | Corrupted | Regression | CustomTask
         ):

@@ -33,6 +33,7 @@ def _known_target(target: str) -> str:
 
 
 Target = Annotated[str, AfterValidator(_known_target)]
+SiteFiles = str | Annotated[list[str], Field(min_length=1)] | None
 
 
 def _known_encoding(name: str) -> str:
@@ -53,14 +54,20 @@ class _Task(Settings):
     """The share of the training rows that is held out for validation."""
 
 
-class Tokenised(_Task):
+class _FromFiles(_Task):
+    sites: SiteFiles = None
+    """A folder, a pattern such as `data/*.csv`, or a list: each file or subfolder is one site,
+    named by its stem. It replaces `task.path` and `partition`."""
+
+
+class Tokenised(_FromFiles):
     tokenizer: str
     """A Hugging Face hub id, or a folder with `tokenizer.json` and `tokenizer_config.json`."""
     max_tokens: Annotated[int, Field(ge=3, le=4096)]
     """Longer texts are cut to this many tokens."""
 
 
-class Pictures(_Task):
+class Pictures(_FromFiles):
     name: str
     augment: Literal["none", "crop", "crop_flip"]
     """Data augmentation in training. `crop` shifts an image by up to an eighth of its size, and
@@ -69,8 +76,8 @@ class Pictures(_Task):
     """Whether pixels are scaled to [-1, 1], and not to [0, 1]."""
 
 
-class UsersData(_Task):
-    path: str
+class UsersData(_FromFiles):
+    path: str | None
     """Your data: a file, a folder or a Hugging Face hub id."""
     subset: str | None
     """The subset of a hub data set, if it needs one."""
@@ -123,7 +130,7 @@ class Columnar(UsersData):
         return self
 
 
-class Digits(_Task):
+class Digits(_FromFiles):
     name: Literal["digits"]
 
 
@@ -183,6 +190,10 @@ class Image(UsersData, Pictures):
 class CustomTask(Custom):
     path: str | None
     """Passed to your function as `path`, if it is set."""
+    # Stored under another name, since a loader may have a parameter called `sites`.
+    sites_: SiteFiles = Field(default=None, alias="_sites_")
+    """A folder, a pattern such as `data/*.csv`, or a list: each file or subfolder is one site,
+    named by its stem. It replaces `task.path` and `partition`."""
     validation: BelowOne
     """The share of the training rows that is held out for validation."""
     target: Target
@@ -198,3 +209,18 @@ Task = Annotated[
 
 def target_of(task: Task) -> str:
     return getattr(task, "target", "number" if isinstance(task, Regression) else "class")
+
+
+def site_files_of(task: Task) -> str | list[str] | None:
+    if isinstance(task, Regression):
+        return None
+    return task.sites_ if isinstance(task, CustomTask) else task.sites
+
+
+def with_path(task: Task, path: str | None) -> Task:
+    """Return the task as one site sees it."""
+    if isinstance(task, Regression):
+        return task
+    return task.model_copy(
+        update={"path": path, "sites_" if isinstance(task, CustomTask) else "sites": None}
+    )

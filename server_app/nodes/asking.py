@@ -92,7 +92,9 @@ def ask_for(
             len(batch) - len(asking.absences.keys() & set(batch)) if answers.by_client else 0
         )
     needed = len(plan.active) if strategy.needs_everyone else plan.config.faults.min_replies
-    causes = "; ".join(f"client {c}: {why}" for c, why in sorted(asking.absences.items())[:5])
+    causes = "; ".join(
+        f"{federation.who(c)}: {why}" for c, why in sorted(asking.absences.items())[:5]
+    )
     if answered < needed:
         raise RunFailedError(
             f"the query '{question}' had {answered} usable answers, and needs {needed} ({causes})"

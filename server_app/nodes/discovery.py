@@ -42,7 +42,7 @@ def sample_size(config: Config) -> int:
 
 
 def greet(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
-    if not is_simulation(grid):
+    if not is_simulation(grid) or config.site_files:
         return _ask_each(grid, config, nodes)
     # Flower's simulation checks every waiting message for every node, so asking all is quadratic.
     answers, errors = _ask_each(grid, config, sorted(nodes)[: sample_size(config)])

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 from flwr.app import ArrayRecord, Error, MessageType, RecordDict
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes
 from flwr.compat.common import recorddict_compat as compat
@@ -20,7 +22,7 @@ from server_app.nodes.roster import Roster
 from strategies.transport.protocol import Close, Introduction, Join, Refusal
 from strategies.transport.state_store import StateLostError, StateStore
 from strategies.transport.wire import pack_array
-from task.export import Outcome
+from task.export import INITIAL, Outcome
 
 log = logging.getLogger("undrift")
 
@@ -48,11 +50,15 @@ class Federation(SimpleClientManager):
     def is_simulated(self) -> bool:
         return not self._sites
 
+    def who(self, client: int) -> str:
+        return self._roster.who(client)
+
     def admit(self, introductions: Mapping[int, Introduction]) -> None:
         """Let these nodes join, or raise what is wrong with one."""
         for who in introductions.values():
-            self._refuse_other_home(who)
-        most = discovery.sample_size(self._config) if self._is_simulation else None
+            self._refuse_changed(who)
+        are_alike = self._is_simulation and not self._roster.site_fingerprints
+        most = discovery.sample_size(self._config) if are_alike else None
         asked = list(introductions)[:most]
         joins = {node: self._invitation(introductions[node].client) for node in asked}
         patience = discovery.patience(self._config)
@@ -129,14 +135,16 @@ class Federation(SimpleClientManager):
 
         absences = {int(cid): "not connected" for cid in contents if cid not in answers}
         for cid, error in errors.items():
-            absences[int(cid)] = why = reason(error).removeprefix(f"client {cid}: ")
+            who = self.who(int(cid))
+            why = reason(error).removeprefix(f"client {cid}: ").removeprefix(f"{who}: ")
+            absences[int(cid)] = why
             if error.code == Refusal.STATE_LOST:
-                lost = StateLostError(f"client {cid}: {why}")
+                lost = StateLostError(f"{who}: {why}")
                 lost.client = int(cid)
                 raise lost
             # Going on without a simulated client would silently change the result.
             if int(cid) not in self._sites and error.code not in discovery.ABSENCES:
-                raise RunFailedError(f"client {cid} failed: {why}")
+                raise RunFailedError(f"{who} failed: {why}")
         results = []
         for cid, (proxy, answer) in answers.items():
             try:
@@ -179,7 +187,7 @@ class Federation(SimpleClientManager):
         returning = {}
         for node, who in introductions.items():
             if who.client not in self._places:
-                self._ignore(node, f"client {who.client} is not part of this run")
+                self._ignore(node, f"{who.who} is not part of this run")
             # A twin may be the same site under a new node id, so it is asked again next time.
             elif str(who.client) not in self.clients:
                 returning[who.client] = node
@@ -189,10 +197,12 @@ class Federation(SimpleClientManager):
         self._strangers.add(node)
         log.warning("Ignoring a node: %s", why)
 
-    def _refuse_other_home(self, who: Introduction) -> None:
+    def _refuse_changed(self, who: Introduction) -> None:
         if who.is_site != (who.client in self._sites):
             home = "the run folder" if who.is_site else "a site; resume with `flwr run` there"
-            raise BadInputError(f"client {who.client}: this run keeps its state at {home}")
+            raise BadInputError(f"{who.who}: this run keeps its state at {home}")
+        if who.data and who.data.fingerprint != self._fingerprint(who.client):
+            raise BadInputError(f"{who.who}: its data differ from those that the run began with")
 
     def _join_for(self, roster: Roster) -> Join:
         # Counts by label are not known until the sites have joined once.
@@ -202,12 +212,17 @@ class Federation(SimpleClientManager):
             config=self._config,
             signature=roster.signature,
             class_counts=counts if len(counts) > 1 else [],
-            fingerprint=roster.fingerprint,
         )
 
+    def _fingerprint(self, client: int) -> str:
+        own = self._roster.site_fingerprints
+        return own[self._places[client]] if own else self._roster.fingerprint
+
     def _invitation(self, client: int) -> RecordDict:
-        join, place = self._join, self._places[client]
-        if own := self._roster.site_fingerprints:
-            fields: dict[str, Any] = {**dict(join), "fingerprint": own[place]}
-            join = Join(**fields)
-        return join.to_record_for(client, place)
+        content = self._join.to_record_for(client, self._places[client], self._fingerprint(client))
+        if self._config.init and client in self._sites:  # for what stays frozen, or with the client
+            content.config_records["Join"]["init"] = True
+            content["init"] = ArrayRecord(
+                [np.fromfile(Path(str(self._config.out), INITIAL), np.uint8)]
+            )
+        return content

@@ -1,22 +1,21 @@
 """Who takes part in a run and with what data: split from one set, or agreed with the sites."""
 
-import hashlib
+import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import Settings
-from strategies.transport.protocol import Introduction
-from task.data import features
+from conf.validation import listed
+from strategies.transport.protocol import Introduction, who
+from task.data.agreement import agree
 from task.data.examples import Examples
+from task.data.pooling import joint_digest
 from task.data.shares import Shares
-from task.data.signature import Signature, find_twins, refuse_absent, sort_classes
+from task.data.signature import Signature, key
 from task.objectives.base import TENTHS
-
-Held = TypeVar("Held")
 
 
 class Roster(Settings):
@@ -35,6 +34,40 @@ class Roster(Settings):
     source: str = ""
     """Unlike the fingerprint, the same for every seed."""
     strata: list[str] = []  # noqa: RUF012
+    names: list[str] = []  # noqa: RUF012
+    """Empty where the clients have only their numbers."""
+
+    def all_names(self) -> dict[int, str]:
+        return dict(zip(self.clients, self.names or map(str, self.clients), strict=True))
+
+    def name_of(self, client: int) -> str:
+        return self.names[self.clients.index(client)] if self.names else str(client)
+
+    def who(self, client: int) -> str:
+        name = self.name_of(client)
+        return who(client, "" if name == str(client) else name)
+
+    def find(self, given: str) -> int:
+        """Return the client with this number or, failing that, this name."""
+        if not (given.isdecimal() and int(given) in self.clients):
+            return self.named(given)
+        if given in self.names and self.name_of(int(given)) != given:
+            logging.getLogger("undrift").warning(
+                "Client %s is %s. For the site named %s, use --site",
+                given,
+                self.who(int(given)),
+                given,
+            )
+        return int(given)
+
+    def named(self, name: str) -> int:
+        names = self.all_names()
+        for same in (str, key):
+            for client in (client for client, own in names.items() if same(own) == same(name)):
+                return client
+        raise BadInputError(
+            f"the run has no client {name}; its clients are {listed([*names.values()])}"
+        )
 
     def rows(self) -> dict[int, int]:
         return dict(zip(self.clients, map(sum, self.label_counts), strict=True))
@@ -69,85 +102,38 @@ def split_roster(
         sites=sites,
         source=data.source,
         strata=strata,
+        names=shares.client_names(),
     )
 
 
 def agree_roster(nodes: Sequence[Introduction]) -> Roster:
     """Give sites with their own data one label order, or name the one that does not fit."""
-    sites = {node.client: node.data for node in nodes if node.data}
+    owners = [node for node in nodes if node.data]
     for node in nodes:
-        if node.client not in sites:
+        if not node.data:
             raise BadInputError(
-                f"client {node.client}: its node config names no data, but client {min(sites)}'s "
+                f"{node.who}: its node config names no data, but {owners[0].who}'s "
                 "does; either every site has its own data or none has"
             )
-    signature = _agree({client: site.signature for client, site in sites.items()})
-
-    fingerprints = [site.fingerprint for site in sites.values()]
+    names = names_of(nodes)
+    sites = {node.who: node.data for node in nodes if node.data}
     return Roster(
-        clients=list(sites),
+        clients=[node.client for node in nodes],
         label_counts=[[site.rows] for site in sites.values()],
         test_label_counts=[[site.test_rows] for site in sites.values()],
-        signature=signature,
+        signature=agree({who: site.signature for who, site in sites.items()}),
         validation_rows=sum(site.validation_rows for site in sites.values()),
-        fingerprint=hashlib.sha256("".join(fingerprints).encode()).hexdigest(),
-        site_fingerprints=fingerprints,
-        sites=list(sites),
-        source=hashlib.sha256("".join(s.source for s in sites.values()).encode()).hexdigest(),
+        fingerprint=joint_digest(site.fingerprint for site in sites.values()),
+        site_fingerprints=[site.fingerprint for site in sites.values()],
+        sites=[node.client for node in nodes if node.is_site],
+        source=joint_digest(site.source for site in sites.values()),
+        names=names,
     )
 
 
-def _agree(sites: Mapping[int, Signature]) -> Signature:
-    first = next(iter(sites.values()))
-    refuse_absent(list(sites.values()))
-    if odd := _odd_one(sites, lambda site: site.encoding):
-        raise BadInputError(f"client {odd[0]}: its tokenizer differs from client {odd[1]}'s")
-    if odd := _odd_one(sites, lambda site: frozenset(column.name for column in site.columns)):
-        own, usual = ({column.name for column in sites[client].columns} for client in odd)
-        raise BadInputError(
-            f"client {odd[0]}: its columns differ from client {odd[1]}'s in {sorted(own ^ usual)}"
-        )
-    if odd := _odd_one(
-        sites, lambda site: (() if site.columns else tuple(site.shape), len(site.targets))
-    ):
-        raise BadInputError(f"client {odd[0]}: its examples differ in shape from client {odd[1]}'s")
-
-    named = {client: {c.name: c for c in site.columns} for client, site in sites.items()}
-    columns = []
-    for name in (column.name for column in first.columns):
-        kinds = {c: own[name].categories is None for c, own in named.items() if own[name].count}
-        if odd := _odd_one(kinds, lambda is_numeric: is_numeric):
-            raise BadInputError(
-                f"client {odd[0]}: column '{name}' holds numbers at one of it and client {odd[1]}, "
-                "and text at the other; mend it, or list it in task.categories"
-            )
-        columns.append(features.merged([own[name] for own in named.values()]))
-    classes = first.classes
-    if any(site.classes != classes for site in sites.values()):
-        classes = sort_classes({name for site in sites.values() for name in site.classes})
-    if twins := find_twins(classes):
-        first_at, second_at = (next(c for c in sites if name in sites[c].classes) for name in twins)
-        raise BadInputError(
-            f"client {second_at}: its label {twins[1]!r} is {twins[0]!r} at client {first_at}"
-        )
-    return Signature(
-        classes=classes,
-        shape=[sum(column.width for column in columns)] if columns else first.shape,
-        encoding=first.encoding,
-        columns=columns,
-        targets=[
-            *map(features.merged, zip(*(site.targets for site in sites.values()), strict=True))
-        ],
-    )
-
-
-def _odd_one(
-    sites: Mapping[int, Held], trait: Callable[[Held], Hashable]
-) -> tuple[int, int] | None:
-    """Return a client whose trait is not the commonest, and one whose is."""
-    traits = {client: trait(held) for client, held in sites.items()}
-    if len(counts := Counter(traits.values())) < 2:
-        return None
-    usual = counts.most_common(1)[0][0]
-    odd = next(client for client, own in traits.items() if own != usual)
-    return odd, next(client for client, own in traits.items() if own == usual)
+def names_of(nodes: Sequence[Introduction]) -> list[str]:
+    names = [node.name or str(node.client) for node in nodes]
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise BadInputError(f"two nodes have the name '{name}'")
+    return names if any(node.name for node in nodes) else []

@@ -11,6 +11,10 @@ from typing import Any
 log = logging.getLogger("undrift")
 
 
+LOW_RECALL = 0.5
+LISTED_SITES, LISTED_SCORES = 30, 6
+
+
 class _CurrentStderr(logging.Handler):
     """Looks `sys.stderr` up for each line, because Flower and progress bars replace it."""
 
@@ -61,8 +65,44 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
         parts[0] += f" ({summary['reason']})"
     if not summary.get("has_global_model", True):
         parts.append("no global model")
-    parts += headline(summary, ["test"], summary.get("headline"))
-    if summary["test_f1"] is not None:
+    metric = summary.get("metric")
+    parts += headline(summary, ["test"], metric)
+    if (constant := (summary.get("constant") or {}).get(f"test_{metric}")) is not None:
+        parts.append(f"a constant predictor {constant:.4f}")
+    if summary["test_f1"] is not None and metric != "f1":
         parts.append(f"F1 {summary['test_f1']:.4f}")
+    recall = summary.get("test_recall") or {}
+    if "test_sensitivity" in summary and metric != "sensitivity":
+        parts.append(f"sensitivity {summary['test_sensitivity']:.4f}")
+    elif recall and min(recall.values()) < LOW_RECALL:
+        worst = min(recall, key=recall.__getitem__)
+        parts.append(f"lowest recall {recall[worst]:.2f} (label {worst[:20]!r})")
     megabytes = (summary["bytes_up"] + summary["bytes_down"]) / 1e6
     return ", ".join([*parts, f"{megabytes:,.1f} MB", f"{summary['seconds']:.1f} s"])
+
+
+def describe_sites(summary: Mapping[str, Any]) -> str:
+    """Return a table of each named site's test scores, the run's metric first."""
+    sites, first = summary.get("sites") or {}, f"test_{summary.get('metric')}"
+    found = (k for site in sites.values() for k, v in site.items() if isinstance(v, float))
+    keys = sorted(dict.fromkeys(found), key=lambda k: (k != first, k == "test_loss"))[
+        :LISTED_SCORES
+    ]
+    rows = [
+        ["site", "rows", "test rows", *(k.removeprefix("test_").replace("_", " ") for k in keys)]
+    ]
+    for name, site in list(sites.items())[:LISTED_SITES]:
+        scores = (f"{site[key]:.3f}" if key in site else "-" for key in keys)
+        rows.append([name, f"{site['rows']:,}", f"{site['test_rows']:,}", *scores])
+    more = f"\n... and {len(sites) - LISTED_SITES} more in summary.json" * (
+        len(sites) > LISTED_SITES
+    )
+    return aligned(rows) + more
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Return rows as text, with the first column to the left and the rest to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows
+    )

@@ -25,6 +25,11 @@ def notify(observers: Iterable[Observer], config: Config, record: Record) -> Non
 def log_round(config: Config, record: Record) -> None:
     loss = [] if record["train_loss"] is None else [f"loss {record['train_loss']:.4f}"]
     words = "  ".join(
-        [*loss, *headline(record, ("val", "test"), objective_kind(config.task).headline)]
+        [
+            *loss,
+            *headline(
+                record, ("val", "test"), config.metric or objective_kind(config.task).headline
+            ),
+        ]
     )
     log.info("round %d/%d  %s  %.2f s", record["round"], config.rounds, words, record["seconds"])

@@ -1,11 +1,16 @@
 """Warn of settings that were changed from their defaults, and that this run does not use."""
 
+import copy
 import logging
+
+import torch
 
 from conf import schema
 from conf.defaults import defaults_of
 from conf.validation import flatten
 from strategies.base.strategy import Strategy
+from task.objectives.base import Objective
+from task.objectives.scoring import made_up_labels
 
 log = logging.getLogger("undrift")
 
@@ -57,6 +62,14 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "max_loss",
             config.attack.name != "none",
         ),
+        "with task.sites, which replaces it": (
+            " ".join(f"partition.{key}" for key in ("name", *config.partition.model_dump())),
+            bool(config.site_files),
+        ),
+        "with an Objective whose loss does not call that of Classes": (
+            "local.class_weights",
+            config.local.class_weights != "none" and not _weighs(strategy.plan.objective),
+        ),
         "with attack.fraction=0": ("attack.scale", not getattr(config.attack, "fraction", 0)),
         "with wandb.mode=disabled": ("wandb.project wandb.entity", config.wandb.mode == "disabled"),
         "without model.train=lora": (
@@ -70,3 +83,17 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
         ),
     }
     return {key: why for why, (names, is_idle) in idle.items() if is_idle for key in names.split()}
+
+
+def _weighs(objective: Objective) -> bool:
+    """Whether its loss differs under two sets of label counts."""
+    labels, classes, losses = (
+        torch.from_numpy(made_up_labels(objective)),
+        len(objective.classes),
+        [],
+    )
+    outputs = torch.arange(len(labels) * objective.outputs).view(len(labels), -1).sin()
+    for counts in ([1] * classes, range(1, 9 * classes, 9)):
+        (probe := copy.copy(objective)).balance(list(counts))
+        losses.append(probe.loss(outputs, labels).item())
+    return not classes or losses[0] != losses[1]

@@ -18,7 +18,7 @@ from task.training.trainer import Trainer
 
 
 def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
-    config, rows = run.config, run.roster.rows()
+    config, rows, names = run.config, run.roster.rows(), run.roster.all_names()
     holders = [client for client, count in rows.items() if count]
     if (count := config.personal.new_clients) and count >= len(holders):
         raise BadInputError(
@@ -31,12 +31,16 @@ def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
         {client: rows[client] for client in sorted(rows.keys() - newcomers)},
         trainer,
         find_aggregator(config),
-        ServerScoring(trainer, shares, run.roster.clients, isinstance(config.task, Regression))
+        ServerScoring(
+            trainer, shares, run.roster.clients, names, isinstance(config.task, Regression)
+        )
         if shares
         else None,
         functools.partial(_server_examples, run, shares.data if shares else None),
         newcomers,
         run.privacy_key,
+        names,
+        run.roster.class_counts(),
     )
 
 

@@ -44,6 +44,11 @@ _ADDED: dict[str, Any] = {
     "task.encoding": None,
     "task.missing": None,
     "task.indicators": False,
+    "metric": None,
+    "init": None,
+    "fold": 0,
+    "task.sites": None,
+    "task._sites_": None,
 }
 
 
@@ -55,7 +60,9 @@ def config_for(overrides: Overrides) -> Config:
     config = amend(stored, overrides)
     before, after = flatten(stored.model_dump()), flatten(config.model_dump())
     changed = [
-        key for key in before | after if key not in FREE_KEYS and before.get(key) != after.get(key)
+        key
+        for key in before | after
+        if not _is_free(key, before.get(key)) and before.get(key) != after.get(key)
     ]
     if changed:
         key = next((key for key in changed if key in overrides), changed[0])
@@ -66,16 +73,24 @@ def config_for(overrides: Overrides) -> Config:
     return config
 
 
-def is_incidental(key: str) -> bool:
+def _is_free(key: str, value: object) -> bool:
+    return key in FREE_KEYS or (
+        key in ("task.sites", "task._sites_") and isinstance(value, str | list)
+    )
+
+
+def is_incidental(key: str, value: object = None) -> bool:
     """Whether runs that differ in `key` alone are the same run."""
     return key in ("out", "resume") or (
-        key in FREE_KEYS and key not in ("rounds", "privacy.max_epsilon")
+        _is_free(key, value) and key not in ("rounds", "privacy.max_epsilon")
     )
 
 
 def comparable(config: Config, own_code: str) -> dict[str, Any]:
     """Return the settings by dotted key, without those that the run does not use."""
     blocks = config.model_dump(exclude={"compatibility"})
+    if not config.metric:
+        blocks["early_stopping"]["metric"] = config.early_stopping.metric or "val_loss"
     # By the shipped class of that name, since reading a run must import no code that it names.
     if shipped := shipped_block("strategy", str(config.strategy.get("name"))):
         blocks["strategy"] = find_target(shipped["_target_"]).Settings.comparable(
@@ -86,5 +101,5 @@ def comparable(config: Config, own_code: str) -> dict[str, Any]:
 
 
 def identity(config: Config, own_code: str = "", fingerprint: str = "") -> str:
-    settings = {k: v for k, v in comparable(config, own_code).items() if not is_incidental(k)}
+    settings = {k: v for k, v in comparable(config, own_code).items() if not is_incidental(k, v)}
     return json.dumps([fingerprint, settings], sort_keys=True)

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -12,24 +13,28 @@ from conf.errors import BadInputError
 from conf.schema import Config, CustomModel, EarlyStopping
 from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
-from server_app.nodes.roster import Roster, agree_roster, split_roster
+from server_app.nodes.roster import Roster, agree_roster, names_of
 from server_app.startup.idle_settings import warn_of_idle_settings
 from server_app.startup.planning import make_plan
+from server_app.startup.simulation import simulated_split
 from server_app.startup.statistics import with_statistics
+from server_app.startup.warm_start import Earlier, check_fit, copy_initial
 from server_app.storage.run_folder import RunFolder, StoredRun
-from strategies.base.lookup import find_aggregator, find_strategy
+from strategies.base.lookup import find_strategy
 from strategies.base.plan import Plan
 from strategies.base.strategy import Strategy
 from strategies.parts.composition import refuse_unfit
-from task.data.loading import Data, load_data
+from strategies.transport.protocol import Introduction
+from task.data.loading import Data
 from task.data.overview import show_reading
+from task.data.pooling import load_all
 from task.data.shares import Shares
+from task.export import initial_tensors
 from task.models.outputs import place_of_predictions
 from task.objectives.base import Objective
 from task.objectives.lookup import objective_for
 from task.objectives.scoring import score_names
 from task.targets import own_digest
-from task.training.devices import pick_device
 from task.training.trainer import Trainer
 
 log = logging.getLogger("undrift")
@@ -43,37 +48,21 @@ class Setup:
     trainer: Trainer
 
 
-def check_simulation(config: Config) -> Data:
-    """Refuse what a simulation would, before any process is started for it."""
-    find_strategy(config)
-    find_aggregator(config)
-    pick_device(config.device)
-    if config.out and not config.resume:
-        RunFolder(config.out).refuse_if_taken()
-    if config.resume and RunFolder(config.resume).read().roster.sites:
-        raise BadInputError(
-            f"{config.resume} ran on a deployment, whose sites hold its state; "
-            "resume it there, with resume= under `flwr run`"
-        )
-    return load_data(config.data)
-
-
 def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
+    earlier = copy_initial(config.init, config.task, Path(str(config.out))) if config.init else None
     nodes = discover(grid, config, announced)
     config = config.model_copy(update={"clients": len(nodes)})
-    run_id, sites = secrets.token_hex(8), [node.client for node in nodes.values() if node.is_site]
-    own_code, shares = own_digest(config.code_targets), None
-    if has_own_data := any(node.data for node in nodes.values()):
-        roster = agree_roster(list(nodes.values()))
-        tokenizer = next(node.data.tokenizer for node in nodes.values() if node.data)
-        log.info("The sites keep their own data, so task.path and partition are not used")
-    else:
-        shares, roster = simulated_split(config, [node.client for node in nodes.values()], sites)
-        tokenizer = shares.data.tokenizer
+    run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
+    shares, roster, tokenizer = _gather(config, list(nodes.values()), earlier)
     federation = Federation(grid, config, roster, run_id)
-    if is_asked := has_own_data and not config.privacy.is_on:
+    if is_asked := not shares and not config.privacy.is_on:
         federation.admit(nodes)
         roster = with_statistics(roster, federation, objective_for(config.task, roster.signature))
+    if not shares:
+        show_reading(config.data, roster.signature, sum(roster.rows().values()))
+    if earlier:
+        roster = roster.model_copy(update={"signature": earlier.signature})
+        earlier.warn_of_overlap(roster)
     setup = _assemble(StoredRun(config, roster, run_id, tokenizer, own_code), shares, federation)
     warn_of_idle_settings(config, setup.strategy, bool(roster.sites))
     if is_asked:
@@ -83,21 +72,39 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     return setup
 
 
-def simulated_split(config: Config, clients: list[int], sites: list[int]) -> tuple[Shares, Roster]:
-    shares = Shares(load_data(config.data), config.partition, len(clients), config.seed)
-    data = shares.data
-    show_reading(config.data, data.signature, len(data.train), data.raw.notes)
-    strata = objective_for(config.task, data.signature).strata_names()
-    return shares, split_roster(shares, strata, clients, sites)
+def _gather(
+    config: Config, nodes: list[Introduction], earlier: Earlier | None
+) -> tuple[Shares | None, Roster, str | None]:
+    """Return the server's data if it has any, who takes part, and the tokenizer."""
+    if summaries := [node.data for node in nodes if node.data]:
+        roster = agree_roster(nodes)
+        if roster.sites:
+            log.info(
+                "The sites keep their own data, so task.path, task.sites and partition are not used"
+            )
+        if earlier:
+            check_fit(roster.signature, earlier.signature)
+            roster = roster.model_copy(update={"signature": earlier.signature})
+        return None, roster, summaries[0].tokenizer
+    if earlier:
+        check_fit(load_all(config.data).signature, earlier.signature)
+    clients, sites = [n.client for n in nodes], [n.client for n in nodes if n.is_site]
+    shares, roster = simulated_split(config, clients, sites, earlier.signature if earlier else None)
+    return (
+        shares,
+        roster.model_copy(update={"names": roster.names or names_of(nodes)}),
+        shares.data.tokenizer,
+    )
 
 
 def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
     roster, shares = stored.roster, None
     if not roster.site_fingerprints:
-        shares = Shares(load_data(config.data), config.partition, len(roster.clients), config.seed)
-    if shares and shares.data.fingerprint != roster.fingerprint:
-        source = config.task.path or f"task={config.task.name}"
-        raise BadInputError(f"the data ({source}) differ from those that the run began with")
+        if load_all(config.data).fingerprint != roster.fingerprint:
+            source = config.task.path or config.site_files or f"task={config.task.name}"
+            raise BadInputError(f"the data ({source}) differ from those that the run began with")
+        data = load_all(config.data, roster.signature if config.init else None)
+        shares = Shares(data, config.split, len(roster.clients), config.seed)
     federation = Federation(grid, config, roster, stored.run_id)
     setup = _assemble(replace(stored, config=config), shares, federation)
     federation.await_clients(
@@ -112,8 +119,9 @@ def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> 
     _check_problem(roster)
     # A deployment's server need not have the GPU that its sites train on.
     device = "auto" if roster.sites and config.device == "cuda" else config.device
-    trainer = Trainer.for_run(config.training, roster.signature, device)
-    _check_objective(trainer.objective, config.early_stopping)
+    tensors = initial_tensors(Path(str(config.out)), config)
+    trainer = Trainer.for_run(config.training, roster.signature, device, tensors=tensors)
+    _check_objective(trainer.objective, config.metric, config.early_stopping)
     if isinstance(config.model, CustomModel) and shares:
         _try_model(trainer, shares.data)
     plan = make_plan(run, trainer, shares)
@@ -124,7 +132,7 @@ def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> 
     return Setup(run, strategy, federation, trainer)
 
 
-def _check_objective(objective: Objective, stopping: EarlyStopping) -> None:
+def _check_objective(objective: Objective, metric: str | None, stopping: EarlyStopping) -> None:
     name = type(objective).__name__
     try:
         names = score_names(objective)
@@ -134,8 +142,10 @@ def _check_objective(objective: Objective, stopping: EarlyStopping) -> None:
         raise BadInputError(
             f"{name}.headline is '{objective.headline}', but its scores are {', '.join(names)}"
         )
-    known = [f"val_{score}" for score in (*names, f"personal_{objective.headline}")]
-    if stopping.metric not in known:
+    if metric not in (None, *names):
+        raise BadInputError(f"metric={metric} should be {', '.join(names)}")
+    known = [f"val_{score}" for score in (*names, f"personal_{objective.metric}")]
+    if stopping.metric not in (None, *known):
         raise BadInputError(f"early_stopping.metric={stopping.metric} should be {', '.join(known)}")
 
 

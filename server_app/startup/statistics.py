@@ -17,27 +17,23 @@ from task.objectives.scoring import made_up_labels
 
 
 def with_statistics(roster: Roster, federation: Federation, objective: Objective) -> Roster:
-    signature = roster.signature
-    columns = [*signature.columns, *signature.targets]
-    labels = objective.label_counts(made_up_labels(objective)).shape
-    shapes = {"moments": (3, len(columns)), "train": labels, "test": labels}
-    for _ in range(2 if any(column.categories is None for column in columns) else 1):
-        centres = to_parameters({"centres": np.array([column.mean for column in columns])})
-        query = EvaluateIns(centres, {keys.QUERY: queries.STATISTICS})
+    labels, by_client = objective.label_counts(made_up_labels(objective)).shape, dict[int, Arrays]()
+
+    def sums(centres: np.ndarray) -> np.ndarray:
+        shapes = {"moments": (3, len(centres)), "train": labels, "test": labels}
+        query = EvaluateIns(to_parameters({"centres": centres}), {keys.QUERY: queries.STATISTICS})
         asking = Asking(federation, is_masked=False)
         answers = asking.answers(dict.fromkeys(roster.clients, query), shapes)
         for client, why in asking.absences.items():
-            raise RunFailedError(f"client {client} sent no statistics of its data: {why}")
-        columns = features.with_moments(columns, answers.total(shapes)["moments"])
-    split = len(signature.columns)
-    by_client = [answers.by_client[client] for client in roster.clients]
+            raise RunFailedError(f"{roster.who(client)} sent no statistics of its data: {why}")
+        by_client.update(answers.by_client)
+        return answers.total(shapes)["moments"]
+
     return roster.model_copy(
         update={
-            "signature": signature.model_copy(
-                update={"columns": columns[:split], "targets": columns[split:]}
-            ),
-            "label_counts": [_counts(answer, "train") for answer in by_client],
-            "test_label_counts": [_counts(answer, "test") for answer in by_client],
+            "signature": features.with_statistics(roster.signature, sums),
+            "label_counts": [_counts(by_client[client], "train") for client in roster.clients],
+            "test_label_counts": [_counts(by_client[client], "test") for client in roster.clients],
         }
     )
 

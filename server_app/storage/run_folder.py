@@ -1,4 +1,4 @@
-"""The files of one run. docs/run-folder.md describes the format."""
+"""The files of one run. docs/reference/run-folder.md describes the format."""
 
 import contextlib
 import functools
@@ -23,9 +23,10 @@ from conf.errors import BadInputError
 from conf.schema import Config, Privacy
 from conf.validation import validate
 from server_app.nodes.roster import Roster
-from server_app.storage.checkpoint import Progress, load_checkpoint
+from server_app.storage.checkpoint import load_checkpoint
+from server_app.storage.progress import Progress
 from strategies.parts.privacy import KEY_BYTES
-from task.export import FORMAT_VERSION, TOKENIZER, check_format, read_tokenizer, unreadable
+from task.export import FORMAT_VERSION, INITIAL, TOKENIZER, check_format, read_tokenizer, unreadable
 from task.files import DamagedError, checksum, remove_partial_files, write_atomically, write_json
 
 log = logging.getLogger("undrift")
@@ -90,7 +91,10 @@ class RunFolder:
         try:
             yield
         finally:
-            if is_new and os.listdir(self.path) == [".lock"]:  # bad input leaves nothing behind
+            if is_new and {*os.listdir(self.path)} <= {
+                ".lock",
+                INITIAL,
+            }:  # bad input leaves nothing behind
                 shutil.rmtree(self.path, ignore_errors=True)
             lock.release()
 
@@ -186,7 +190,9 @@ class RunFolder:
         except (ValueError, TypeError) as error:
             raise unreadable(self.path, error) from None
 
-    def finish(self, status: Status, reason: str | None = None) -> dict[str, Any]:
+    def finish(
+        self, status: Status, reason: str | None = None, best: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
         """Summarise the checkpoint, which is whole even if the round in memory is not."""
         checkpoint = load_checkpoint(self.checkpoint)
         progress = checkpoint.progress if checkpoint else Progress()
@@ -197,11 +203,12 @@ class RunFolder:
             "rounds": progress.round,
             "has_global_model": progress.has_global_model,
             "has_own_models": progress.has_own_models,
-            "headline": progress.headline,
+            "metric": progress.metric,
             "lower_is_better": progress.lower_is_better,
             **dict.fromkeys(("test_accuracy", "test_f1", "personal_accuracy", "weights_sha256")),
             **({} if progress.epsilon is None else {"epsilon": progress.epsilon}),
             **progress.scores,
+            "best": best or progress.best_model or None,
             **progress.add_traffic(progress.closing_traffic),
         }
         if checkpoint and progress.has_global_model and not summary["weights_sha256"]:

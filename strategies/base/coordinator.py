@@ -1,5 +1,6 @@
 """The server's work around an algorithm: instruct a cohort, check its replies, run the parts."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,13 @@ from strategies.base.evaluation import Evaluation
 from strategies.base.replies import Reply, Role, Sections, check_finite, like, with_plain_names
 from strategies.parts.assembly import assemble
 from strategies.parts.chain import Round
-from strategies.parts.figures import apart_from_ours
+from strategies.parts.figures import RECORD_KEYS
 from strategies.parts.sharing import groups_of
 from strategies.transport import keys
 from strategies.transport.wire import MalformedError, from_parameters, pack_config, to_parameters
 from task.files import Arrays, State, as_json
 from task.models.weights import Weights
+from task.objectives.scoring import score_names
 
 if TYPE_CHECKING:
     from strategies.base.strategy import Strategy
@@ -113,9 +115,23 @@ class Coordinator:
     def notes(self) -> dict[str, Any]:
         """Return the algorithm's figures, under names that the runtime's own do not have."""
         return {
-            apart_from_ours(key, "strategy"): value
+            f"strategy_{key}" if key in self._taken else key: value
             for key, value in as_json(self._strategy.notes).items()
         }
+
+    @functools.cached_property
+    def _taken(self) -> set[str]:
+        names = [*score_names(self._strategy.plan.objective), "recall", "worst_tenth", "by_client"]
+        kinds = (
+            "val",
+            "test",
+            "unseen",
+            "personal",
+            "val_personal",
+            "new_client",
+            "val_new_client",
+        )
+        return {*RECORD_KEYS, *(f"{kind}_{name}" for kind in kinds for name in names)}
 
     def _round(self, repliers: Sequence[int] = ()) -> Round:
         strategy = self._strategy

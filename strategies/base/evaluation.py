@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,27 @@ from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
 from strategies.base import queries, self_scoring
 from strategies.base.client import Client
 from strategies.transport import keys
-from strategies.transport.wire import MalformedError, pack_config
+from strategies.transport.wire import MalformedError, pack, pack_config
 from task.data.shares import SPLITS
 from task.files import Arrays
-from task.objectives.scoring import OwnScores, personal_scores, split_scores
+from task.objectives.scoring import (
+    OwnScores,
+    blank_tally,
+    curves_of,
+    personal_scores,
+    site_scores,
+    split_scores,
+)
 
 if TYPE_CHECKING:
     from strategies.base.coordinator import Coordinator
     from strategies.base.strategy import Strategy
+
+
+log = logging.getLogger("undrift")
+
+MOST_TALLIED, LEAST_TALLY = 2**26, 2**14
+"""Values in all clients' tallies, and what the smallest counts as."""
 
 
 class Evaluation:
@@ -33,6 +47,7 @@ class Evaluation:
         """Set for a run's last evaluation, in which clients also save their predictors."""
         self.rejected: dict[int, MalformedError] = {}
         self._own: OwnScores = {split: {} for split in SPLITS}
+        self._sites: dict[str, Any] = {}
         self._is_central = plan.score is not None and not keeps
         is_withheld = plan.score is None and plan.config.privacy.is_on
         self._wants_tallies = strategy.has_global_model and not (self._is_central or is_withheld)
@@ -43,10 +58,14 @@ class Evaluation:
 
     def on_server(self) -> dict[str, Any] | None:
         """Begin an evaluation. Score the global model on the server's data, if there are both."""
-        plan, self._own = self._plan, {split: {} for split in SPLITS}
+        plan, self._own, self._sites = self._plan, {split: {} for split in SPLITS}, {}
         if not (plan.score and self._is_central and self._strategy.has_global_model):
             return None
-        scores, own = plan.score(self._strategy.predictor())
+        is_final = self.is_closing and not self.has_own_models
+        scores, own = plan.score(
+            self._strategy.predictor(), is_final, is_final and self._fits_sites
+        )
+        self._sites = scores.pop("sites", {})
         if not self.has_own_models:
             self._own = {s: {c: v for c, v in own[s].items() if plan.rows.get(c)} for s in own}
         return scores
@@ -68,7 +87,7 @@ class Evaluation:
             **self._coordinator.address(server_round, client),
             keys.QUERY: queries.SCORES,
             self_scoring.IS_NEW: is_new,
-            self_scoring.WANTS_TALLIES: self._wants_tallies,
+            **self._wanted(),
             self_scoring.WANTS_OWN: wants_own if is_own else "global",
             self_scoring.KEEPS_PREDICTOR: self.is_closing and is_own,
         }
@@ -86,17 +105,58 @@ class Evaluation:
         sent = parameters if sections is None else self._coordinator.packed(sections)
         return EvaluateIns(sent, config)
 
+    def _wanted(self) -> dict[str, Scalar]:
+        wanted: dict[str, Scalar] = {self_scoring.WANTS_TALLIES: self._wants_tallies}
+        if self.is_closing and self._fits_sites:
+            wanted[self_scoring.WANTS_DETAIL] = True
+        if self.is_closing and self._plan.score is None and self._constant is not None:
+            wanted[self_scoring.CONSTANT] = pack({self_scoring.CONSTANT: self._constant})
+        return wanted
+
     @functools.cached_property
-    def shapes(self) -> queries.Shapes:
-        blank = self_scoring.blank_answer(self._plan.objective, self._wants_tallies)
-        return {name: array.shape for name, array in blank.items()}
+    def _constant(self) -> np.ndarray | None:
+        return self._plan.objective.constant(self._plan.label_counts)
+
+    @functools.cached_property
+    def _fits_sites(self) -> bool:
+        """Whether a whole tally for every client takes a tolerable time and memory."""
+        plan = self._plan
+        size = sum(sums.size for sums in blank_tally(plan.objective).values())
+        return max(size, LEAST_TALLY) * (len(plan.rows) + len(plan.newcomers)) <= MOST_TALLIED
 
     def scores(self, results: Iterable[tuple[int, EvaluateRes]]) -> dict[str, Any]:
         """Return the clients' scores, joined with those that `on_server` found for them."""
-        answers = queries.read_answers(results, self.shapes, self._check)
-        self.rejected = answers.rejected
-        pooled = _tallies(answers.total(self.shapes)) if answers.by_client else {}
-        return split_scores(self._plan.objective, pooled) | self._personal(answers.by_client)
+        objective, results = self._plan.objective, list(results)
+        blank = self_scoring.blank_answer(objective, self._wanted()) if results else {}
+        shapes = {name: array.shape for name, array in blank.items()}
+        total, answers, self.rejected = queries.Answers().total(shapes), {}, {}
+        for result in sorted(dict(results).items()):  # one at a time, since tallies are large
+            read = queries.read_answers([result], shapes, self._check)
+            self.rejected |= read.rejected
+            for client, answer in read.by_client.items():
+                total = {name: total[name] + answer[name] for name in total}
+                answers[client] = {name: answer[name] for name in (*SPLITS, "digest")}
+                if own := _tallies(answer).get("own"):
+                    rows = answer["rows"].tolist()
+                    self._sites[self._plan.name_of(client)] = site_scores(objective, rows, own)
+        pooled = _tallies(total)
+        scores = split_scores(objective, {s: pooled[s] for s in SPLITS if s in pooled})
+        scores |= self._personal(answers)
+        return scores | (self._details(pooled) if self.is_closing else {})
+
+    def _details(self, pooled: dict[str, Arrays]) -> dict[str, Any]:
+        plan, objective, details = self._plan, self._plan.objective, dict[str, Any]()
+        if self._fits_sites:
+            details["sites"] = self._sites
+        else:
+            log.info("There are too many clients to list each one's scores under `sites`")
+        if "own" in pooled and (self.has_own_models or plan.score is None):
+            details["curves"] = curves_of(objective, pooled["own"])
+        if plan.score and self._constant is not None:
+            pooled = {"constant": plan.score.of_constant(self._constant)}
+        if "constant" in pooled:
+            details["constant"] = split_scores(objective, {"test": pooled["constant"]})
+        return details
 
     def _check(self, answer: Arrays) -> None:
         objective = self._plan.objective
@@ -112,14 +172,13 @@ class Evaluation:
         new: OwnScores = {split: {} for split in SPLITS}
         for client, answer in answers.items():
             for split in SPLITS:
-                if answer[split][1]:
-                    (self._own if client in plan.rows else new)[split][client] = answer[split][
-                        0
-                    ].item()
+                score, is_scored = answer[split].tolist()
+                if is_scored:
+                    (self._own if client in plan.rows else new)[split][client] = score
         scores = personal_scores(plan.objective, self._own)
         for split, prefix in (("val", "val_"), ("test", "")):
             if values := list(new[split].values()):
-                scores[f"{prefix}new_client_{plan.objective.headline}"] = float(np.mean(values))
+                scores[f"{prefix}new_client_{plan.objective.metric}"] = float(np.mean(values))
         if self.is_closing:
             scores["personal_by_client"] = {str(c): v for c, v in sorted(self._own["test"].items())}
             digests = [

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,12 +11,21 @@ from conf.schema import Config
 from strategies.parts.aggregator import Aggregator
 from strategies.parts.privacy import Mechanism
 from task.data.examples import Examples
+from task.files import Arrays
 from task.models.weights import Weights
 from task.objectives.base import Objective
 from task.objectives.scoring import OwnScores
 from task.predictor import Predictor
 from task.seeds import stream
 from task.training.trainer import Trainer
+
+
+class Scorer(Protocol):
+    def __call__(
+        self, predictor: Predictor, has_curves: bool = False, by_site: bool = False
+    ) -> tuple[dict[str, Any], OwnScores]: ...
+
+    def of_constant(self, outputs: np.ndarray) -> Arrays: ...
 
 
 @dataclass(frozen=True)
@@ -26,13 +35,19 @@ class Plan:
     """Training examples by client id, in id order, without the newcomers."""
     trainer: Trainer
     aggregator: Aggregator
-    score: Callable[[Predictor], tuple[dict[str, Any], OwnScores]] | None = None
+    score: Scorer | None = None
     """Scores on the server's data. Without it the clients evaluate."""
     server_examples: Callable[[str | None], Examples | None] = lambda path: None
     """Reads a file of unlabelled examples, or gives the server's validation set if it has one."""
     newcomers: Sequence[int] = ()
     """Clients that never train in a round, and are scored after adapting."""
     privacy_key: bytes = field(default=b"", repr=False)
+    names: Mapping[int, str] = field(default_factory=dict)
+    label_counts: Sequence[int] = ()
+    """Over all clients' training rows."""
+
+    def name_of(self, client: int) -> str:
+        return self.names.get(client, str(client))
 
     @property
     def seed(self) -> int:

@@ -4,6 +4,7 @@ A query travels as a Flower evaluation. Under secure aggregation its answers are
 """
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -21,6 +22,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 SCORES, STATISTICS = f"{keys.PREFIX}scores", f"{keys.PREFIX}statistics"
 """The runtime's own questions."""
 _ANSWER = f"{keys.PREFIX}answer"
+_HEADER_BYTES = 2**20
 
 
 class Ask(Protocol):
@@ -53,8 +55,7 @@ def read_answers(
     answers, like = Answers(), {n: np.broadcast_to(0.0, shape) for n, shape in shapes.items()}
     for client, result in sorted(dict(results).items()):
         try:
-            answer = sections_of(result)
-
+            answer = sections_of(result, _HEADER_BYTES + sum(a.nbytes for a in like.values()))
             check_shapes(answer, like)
             check_finite(answer)
             check(answer)
@@ -69,17 +70,21 @@ def as_metrics(answer: Mapping[str, Any]) -> dict[str, Scalar]:
     arrays = {
         n: v.detach().cpu().double() if hasattr(v, "detach") else v for n, v in answer.items()
     }
-    return {_ANSWER: pack({name: np.asarray(v, np.float64) for name, v in arrays.items()})}
+    packed = pack({name: np.asarray(v, np.float64) for name, v in arrays.items()})
+    return {_ANSWER: zlib.compress(packed, 1)}  # a tally is mostly zeros
 
 
 def as_result(answer: Mapping[str, Any]) -> EvaluateRes:
     return EvaluateRes(Status(Code.OK, ""), 0.0, 0, as_metrics(answer))
 
 
-def sections_of(result: EvaluateRes) -> Arrays:
+def sections_of(result: EvaluateRes, most_bytes: int = 0) -> Arrays:
     if not isinstance(packed := result.metrics.get(_ANSWER), bytes):
         raise MalformedError("no answer")
-    return unpack(packed)
+    try:
+        return unpack(zlib.decompressobj().decompress(packed, most_bytes))
+    except zlib.error as error:
+        raise MalformedError(f"unreadable answer ({error})") from None
 
 
 def flattened(answer: Arrays) -> np.ndarray:

@@ -10,11 +10,12 @@ from flwr.common import Scalar
 from conf.errors import BadInputError
 from strategies.base.bench import Instructions
 from strategies.transport.keys import PREFIX
+from strategies.transport.wire import unpack
 from task.data.shares import SPLITS
 from task.files import Arrays
 from task.models.weights import Weights
 from task.objectives.base import Objective
-from task.objectives.scoring import blank_tally, headline_by_owner, tally_of
+from task.objectives.scoring import blank_tally, constant_tally, metric_by_owner, tally_of
 from task.predictor import Predictor
 
 if TYPE_CHECKING:
@@ -23,28 +24,44 @@ if TYPE_CHECKING:
 # The query's arguments.
 WANTS_TALLIES, WANTS_OWN = f"{PREFIX}tallies", f"{PREFIX}own"
 IS_NEW, KEEPS_PREDICTOR = f"{PREFIX}is new", f"{PREFIX}keep"
+WANTS_DETAIL, CONSTANT = f"{PREFIX}detail", f"{PREFIX}constant"
 GLOBAL = f"{PREFIX}global."
 """Prefixes the global predictor's sections, where it is not the weights that were sent."""
 DIGEST_BYTES = 32
 
 
-def blank_answer(objective: Objective, has_tallies: bool) -> Arrays:
-    """For each split, the global model's tally, and its own headline score beside a 1."""
-    tally = blank_tally(objective) if has_tallies else {}
-    answer = {f"{split}.{name}": tally[name] for split in SPLITS for name in tally}
-    return answer | {split: np.zeros(2) for split in SPLITS} | {"digest": np.zeros(DIGEST_BYTES)}
+def blank_answer(objective: Objective, asked: Mapping[str, Scalar]) -> Arrays:
+    """For each split, its own predictor's `metric` beside a 1, and the tallies that are wanted:
+    the global model's on each split, and on the test rows its own predictor's and a constant's."""
+    tallied = [*(SPLITS if asked[WANTS_TALLIES] else ())]
+    tallied += [
+        name for name, key in (("own", WANTS_DETAIL), ("constant", CONSTANT)) if asked.get(key)
+    ]
+    tally = blank_tally(objective) if tallied else {}
+    answer = {f"{kind}.{name}": tally[name] for kind in tallied for name in tally}
+    answer |= {split: np.zeros(2) for split in SPLITS}
+    return answer | {"digest": np.zeros(DIGEST_BYTES), "rows": np.zeros(1 + len(SPLITS))}
+
+
+def _named(kind: str, tally: Arrays) -> Arrays:
+    return {f"{kind}.{name}": sums for name, sums in tally.items()}
 
 
 def score_self(client: "Client", instructions: Instructions, asked: Mapping[str, Scalar]) -> Arrays:
     bench, trainer = client.bench, client.bench.trainer
-    answer, outputs, shared = blank_answer(trainer.objective, bool(asked[WANTS_TALLIES])), {}, None
+    answer, outputs, shared = blank_answer(trainer.objective, asked), {}, None
     held_out = {s: rows for s in SPLITS if not bench.is_silent and len(rows := bench.held_out[s])}
+    answer["rows"] = np.array([len(bench.examples), *(len(bench.held_out[s]) for s in SPLITS)])
+    if isinstance(constant := asked.get(CONSTANT), bytes) and "test" in held_out:
+        same = unpack(constant)[CONSTANT]
+        answer |= _named(
+            "constant", constant_tally(trainer.objective, held_out["test"].labels, same)
+        )
     if asked[WANTS_TALLIES]:
         shared = _global_predictor(client)
         for split, rows in held_out.items():
             outputs[split] = shared.outputs(trainer, rows)
-            tally = tally_of(trainer.objective, rows.labels, outputs[split])
-            answer |= {f"{split}.{name}": sums for name, sums in tally.items()}
+            answer |= _named(split, tally_of(trainer.objective, rows.labels, outputs[split]))
     if not (asked[WANTS_OWN] and len(bench.examples)):
         return answer
     own = (
@@ -55,8 +72,12 @@ def score_self(client: "Client", instructions: Instructions, asked: Mapping[str,
         outputs = {split: own.outputs(trainer, rows) for split, rows in held_out.items()}
     for split, rows in held_out.items():
         owners = np.zeros(len(rows), np.int64)
-        if found := headline_by_owner(trainer.objective, rows.labels, outputs[split], owners):
+        if found := metric_by_owner(trainer.objective, rows.labels, outputs[split], owners):
             answer[split] = np.array([found[0], 1.0])
+    if asked.get(WANTS_DETAIL) and "test" in held_out:
+        answer |= _named(
+            "own", tally_of(trainer.objective, held_out["test"].labels, outputs["test"])
+        )
     if not bench.is_silent:
         answer["digest"] = np.frombuffer(digest, np.uint8)
     if asked[KEEPS_PREDICTOR]:

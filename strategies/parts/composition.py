@@ -1,4 +1,4 @@
-"""Which parts go together. docs/parts.md has the table, and a test keeps it true."""
+"""Which parts go together. docs/reference/parts.md has the table, and a test keeps it true."""
 
 import functools
 import logging
@@ -167,7 +167,7 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
         }
         for key in filter(absences.get, absences):
             yield name, key, "every client must do the whole of every round"
-    metric = config.early_stopping.metric
+    metric = config.early_stopping.metric or "personal"
     if config.early_stopping.patience and not (strategy.has_global_model or "personal" in metric):
         yield name, f"early_stopping.metric={metric}", "it has no global model to score"
 

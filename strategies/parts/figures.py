@@ -6,23 +6,19 @@ from dataclasses import dataclass
 from strategies.base.replies import Reply, mean_statistic
 from strategies.parts.chain import Part, Round
 from strategies.transport import keys
-from task.objectives.scoring import SCORES
+from task.objectives.scoring import DETAILS
 from task.vectors import drift
 
 UPDATE_SCALE = "update_scale"
 """A statistic that an algorithm sends if its `update` is the client's move divided by this."""
 
 
-_OURS = (
+RECORD_KEYS = (
     *("round", "clients", "train_loss", "examples", "bytes_up", "bytes_down", "seconds", "epsilon"),
     *("drift_spread", "drift_cosine", "attackers", "dropped", "stragglers", "state_reset"),
-    "eval_bytes",
+    *("eval_bytes", "distance", "evaluated", "weights_sha256", *DETAILS),
 )
-
-
-def apart_from_ours(key: str, owner: str) -> str:
-    """Return a name for a strategy's or rule's figure that no figure or score of ours has."""
-    return f"{owner}_{key}" if key in _OURS or key.startswith(SCORES) else key
+"""The keys of a round's record that are ours, beside the scores."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from conf.errors import RunFailedError
 from strategies.base.replies import EVERYONE, Reply, Role
 from strategies.parts.aggregator import Aggregator, median
 from strategies.parts.chain import Part, Round
-from strategies.parts.figures import apart_from_ours
+from strategies.parts.figures import RECORD_KEYS
 from strategies.transport import keys
 from task.files import as_json
+from task.objectives.scoring import SCORES
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def pool(
             clients = [str(reply.client) for reply in replies]
             for key, figures in rule.notes.items():
                 each = dict(zip(clients, as_json(np.round(figures, 6)), strict=True))
-                notes[apart_from_ours(key, "rule")] = each
+                notes[f"rule_{key}" if key in RECORD_KEYS or key.startswith(SCORES) else key] = each
         if has_buffers and "buffers" not in sections:
             sections["buffers"] = rule.combine_buffers([r["buffers"] for r in replies], shares)
     if has_buffers and "buffers" not in sections:  # nothing to judge by

@@ -73,6 +73,11 @@ class Introduction(Note):
     """Whether the node has a state folder of its own, unlike a simulated one."""
     data: DataSummary | None
     """Its own data, if it has any."""
+    name: Annotated[str, Field(max_length=255, pattern=r"^[^\x00-\x1f\x7f]*$")] = ""
+
+    @property
+    def who(self) -> str:
+        return who(self.client, self.name)
 
 
 class Join(Note):
@@ -83,13 +88,15 @@ class Join(Note):
     signature: Signature
     class_counts: list[int]
     """Over all clients, if the loss is weighted by them."""
-    fingerprint: str
-    """Of the data that the node must load."""
 
-    def to_record_for(self, client: int, part: int) -> RecordDict:
-        """A simulated node takes `client` as its id. `part` is its part of shared data."""
-        record = ConfigRecord({"json": self._json, "client": client, "part": part})
-        return RecordDict({"Join": record})
+    def to_record_for(self, client: int, part: int, fingerprint: str) -> RecordDict:
+        """A simulated node takes `client` as its id. `part` is its part of shared data, and
+        `fingerprint` is of the data that it must load.
+        """
+        own = ConfigRecord(
+            {"json": self._json, "client": client, "part": part, "data": fingerprint}
+        )
+        return RecordDict({"Join": own})
 
     @functools.cached_property
     def _json(self) -> str:
@@ -101,6 +108,11 @@ class Close(Note):
 
     round: int
     accepted: int
+
+
+def who(client: object, name: str = "") -> str:
+    """Return what messages call a client."""
+    return f"site {name}" if name else f"client {client}"
 
 
 @functools.cache

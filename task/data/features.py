@@ -4,14 +4,14 @@ Cells arrive as float64: a number, or a place in the column's categories, with N
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
 from conf.errors import BadInputError
-from task.data.signature import Column, Notation
+from task.data.signature import Column, Notation, Signature, key
 
 DENSE_CELLS = 2**25
 """Larger one-hot tables are written out a batch at a time."""
@@ -66,10 +66,10 @@ def aligned(cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column]) 
     """
     if [(c.name, c.categories) for c in own] == [(c.name, c.categories) for c in agreed]:
         return cells
-    places = {column.name: place for place, column in enumerate(own)}
+    places = {key(column.name): place for place, column in enumerate(own)}
     moved = np.full((len(cells), len(agreed)), np.nan)
     for values, column in zip(moved.T, agreed, strict=True):
-        if (place := places.get(column.name)) is None:
+        if (place := places.get(key(column.name))) is None:
             continue
         names = own[place].categories
         if names is None and column.categories is None:
@@ -101,6 +101,15 @@ def with_moments(columns: Sequence[Column], sums: np.ndarray) -> list[Column]:
             summary |= {"mean": mean, "sd": sd if sd > ROUNDING * abs(mean) else 0.0}
         summaries.append(column.model_copy(update=summary))
     return summaries
+
+
+def with_statistics(signature: Signature, sums: Callable[[np.ndarray], np.ndarray]) -> Signature:
+    """`sums` gives all sites' `moments` of the features and targets, around the given centres."""
+    columns = [*signature.columns, *signature.targets]
+    for _ in range(2 if any(column.categories is None for column in columns) else 1):
+        columns = with_moments(columns, sums(np.array([column.mean for column in columns])))
+    split = len(signature.columns)
+    return signature.model_copy(update={"columns": columns[:split], "targets": columns[split:]})
 
 
 def scaling(columns: Sequence[Column], standardize: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -11,15 +11,14 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data import features
+from task.data import features, splitting
 from task.data.cache import load_corpus
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
 from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
 
-TEST_SHARE = 0.2
-
+Splits = dict[str, Examples]
 Loaded = TypeVar("Loaded")
 _remembered: ContextVar[dict[tuple[str, str | None], Any] | None] = ContextVar("data", default=None)
 
@@ -45,6 +44,17 @@ class Data:
     def test(self) -> Examples:
         return self.held_out["test"]
 
+    def moments(self, agreed: Signature, centres: np.ndarray) -> np.ndarray:
+        """Of the training rows, for each of the `agreed` features and targets."""
+        raw, own = self.raw.splits["train"], self.raw.signature.columns
+        cells = [features.aligned(raw.take().inputs, own, agreed.columns)] if own else []
+        cells.append(raw.labels if agreed.targets else np.zeros((len(raw), 0)))
+        moments = features.moments(np.hstack(cells), centres)
+        for place, column in enumerate(agreed.columns):
+            if column.categories is not None:  # whose codes mean nothing as numbers
+                moments[1:, place] = 0
+        return moments
+
 
 @contextmanager
 def loading_once() -> Iterator[None]:
@@ -60,7 +70,9 @@ def loading_once() -> Iterator[None]:
 def load_data(settings: schema.DataSettings, agreed: Signature | None = None) -> Data:
     """Load the task, with the labels and scaling `agreed` with other sites, or else its own."""
     task = settings.task
-    read = settings if isinstance(task, schema.Regression) else replace(settings, seed=0)
+    if isinstance(task, schema.UsersData) and task.path is None:
+        raise BadInputError("task.path needs a value, or task.sites for a file from each site")
+    read = settings if isinstance(task, schema.Regression) else replace(settings, seed=0, fold=0)
     corpus = _once(("corpus", task.path), read, lambda: load_corpus(settings))
     own = _once(("data", task.path), settings, lambda: _divided(corpus, settings, None))
     return own if agreed in (None, own.signature) else _divided(corpus, settings, agreed)
@@ -76,15 +88,9 @@ def _once(slot: tuple[str, str | None], key: object, load: Callable[[], Loaded])
 
 
 def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | None) -> Data:
-    task, splits = settings.task, dict(corpus.splits)
-    total = len(splits["train"])
-    if "test" not in splits:
-        splits["train"], splits["test"] = _hold_out(
-            splits["train"], TEST_SHARE, settings.seed, "test"
-        )
-    train, splits["val"] = _hold_out(
-        splits.pop("train"), task.validation, settings.seed, "validation"
-    )
+    task, total = settings.task, len(corpus.splits["train"])
+    splits = _held_out(corpus, settings)
+    train = splits.pop("train")
     if not len(train):
         raise BadInputError(
             f"none of the {total} rows is left for training; add data or lower task.validation"
@@ -98,8 +104,7 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         name: conform(examples, corpus.signature, signature, task)
         for name, examples in {"train": train, **dict(sorted(splits.items()))}.items()
     }
-    strata, labels = objective_for(task, signature).strata, ready["train"].labels
-    ready = {name: replace(e, strata=strata(e.labels, labels)) for name, e in ready.items()}
+    ready = with_strata(ready, task, signature)
     return Data(
         ready.pop("train"),
         ready,
@@ -109,6 +114,11 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         corpus.digest,
         replace(corpus, splits={"train": train}),
     )
+
+
+def with_strata(splits: Splits, task: schema.Task, signature: Signature) -> Splits:
+    strata, labels = objective_for(task, signature).strata, splits["train"].labels
+    return {name: replace(e, strata=strata(e.labels, labels)) for name, e in splits.items()}
 
 
 def conform(examples: Examples, own: Signature, agreed: Signature, task: schema.Task) -> Examples:
@@ -136,15 +146,32 @@ def _summarised(signature: Signature, train: Examples, task: schema.Task) -> Sig
     return signature.model_copy(update=changes)
 
 
-def _hold_out(
-    examples: Examples, share: float, seed: int, purpose: str
-) -> tuple[Examples, Examples]:
-    """Return the rows that are kept and those held out, with each group on one side."""
-    groups = np.arange(len(examples))
-    if examples.groups is not None:
-        groups = np.unique(examples.groups, return_inverse=True)[1]
-    sizes = np.bincount(groups)
-    order = stream(seed, purpose).permutation(len(sizes))
-    count = np.searchsorted(np.cumsum([0, *sizes[order]]), round(share * len(examples)))
-    is_held = np.isin(groups, order[:count])
-    return examples.select(np.flatnonzero(~is_held)), examples.select(np.flatnonzero(is_held))
+def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
+    task, splits, fold = settings.task, dict(corpus.splits), settings.fold
+    is_even = settings.compatibility > 1 and isinstance(task, schema.UsersData | schema.CustomTask)
+    has_classes = objective_kind(task).reads_text
+
+    def move(split: str, is_held: np.ndarray) -> None:
+        rows = splits["train"]
+        splits["train"], splits[split] = (
+            rows.select(np.flatnonzero(m)) for m in (~is_held, is_held)
+        )
+
+    if fold and ("test" in splits or splits["train"].times is not None):
+        raise BadInputError(f"fold={fold} cannot move test rows that a file or task.time decides")
+    if "test" not in splits:
+        rows, random = splits["train"], stream(settings.seed, "test")
+        move(
+            "test",
+            splitting.held_for_test(rows, has_classes, random, fold)
+            if is_even
+            else splitting.held_at_random(rows, 1 / splitting.FOLDS, random, fold),
+        )
+    rows, random = splits["train"], stream(settings.seed, "validation")
+    move(
+        "val",
+        splitting.held_for_validation(rows, task.validation, has_classes, random)
+        if is_even
+        else splitting.held_at_random(rows, task.validation, random),
+    )
+    return splits

@@ -14,7 +14,7 @@ def split_rows(
     partition: schema.Partition, train: Examples, clients: int, seed: int
 ) -> list[np.ndarray]:
     """Return each client's row numbers. A client may be left with none."""
-    return _by_owner(_owners(partition, train, clients, seed), clients)
+    return rows_by_owner(_owners(partition, train, clients, seed), clients)
 
 
 def split_alike(
@@ -39,7 +39,7 @@ def split_alike(
         dealt[random.permutation(rows)] = sharers[
             (_points(len(rows), random) * len(sharers)).astype(int)
         ]
-    return _by_owner(dealt, len(parts))
+    return rows_by_owner(dealt, len(parts))
 
 
 def skew(label_counts: np.ndarray) -> float:
@@ -180,9 +180,9 @@ def _points(count: int, random: Generator) -> np.ndarray:
 def _groups(values: np.ndarray) -> list[np.ndarray]:
     """Return the rows that hold each value, in the values' order."""
     found, codes = np.unique(values, return_inverse=True)
-    return _by_owner(codes, len(found)) if len(found) else []
+    return rows_by_owner(codes, len(found)) if len(found) else []
 
 
-def _by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
+def rows_by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
     sizes = np.bincount(owners, minlength=count)
     return np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])

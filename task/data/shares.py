@@ -1,11 +1,12 @@
 """Each simulated client's share of one data set."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from conf.schema import Partition
+from conf.schema import Natural, Partition
 from task.data.examples import Examples
 from task.data.loading import Data
 from task.data.partitions import split_alike, split_rows
@@ -21,6 +22,21 @@ class Shares:
     partition: Partition
     clients: int
     seed: int
+
+    @property
+    def site_names(self) -> Sequence[str]:
+        return self.data.raw.site_names if isinstance(self.partition, Natural) else ()
+
+    def client_names(self) -> list[str]:
+        """Empty unless each client is one named site."""
+        names = (
+            [self.site_names[site] for site in np.unique(np.asarray(self.data.train.sites))]
+            if self.site_names
+            else []
+        )
+        return (
+            names if len(names) == self.clients and names != [*map(str, range(len(names)))] else []
+        )
 
     @functools.cached_property
     def train(self) -> list[np.ndarray]:

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from conf import schema
 from conf.errors import BadInputError
@@ -14,7 +15,7 @@ from task.data.signature import Signature
 from task.models import vision
 from task.models.dense import FlatLinear, Mlp
 from task.models.probing import size_lazy_layers, study
-from task.models.text import BagClassifier, GruClassifier
+from task.models.text import SHORT_TEXT, BagClassifier, GruClassifier
 from task.models.transformer import TransformerClassifier
 from task.models.weights import Anatomy
 from task.objectives.base import Objective
@@ -37,10 +38,24 @@ def build_model(
     has_bias = not isinstance(settings.task, schema.Regression)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(random.integers(2**63)))
-        model = _construct(settings.model, signature, outputs, has_bias, architecture)
+        model = _construct(settings, signature, outputs, has_bias, architecture)
         size_lazy_layers(model, signature)
     _check_count(sum(weight.numel() for weight in model.parameters() if weight.requires_grad))
     return model
+
+
+def load_initial(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Load the state dict of `init`, which must be this very model's."""
+    own = model.state_dict()
+    for name in sorted(own.keys() | tensors.keys()):
+        theirs, ours = (
+            list(each[name].shape) if name in each else "none" for each in (tensors, own)
+        )
+        if theirs != ours:
+            raise BadInputError(
+                f"init is of another model: for {name} it has {theirs}, and this run's has {ours}"
+            )
+    model.load_state_dict(tensors)
 
 
 def find_anatomy(
@@ -80,13 +95,13 @@ def _takes_head(settings: schema.Model) -> Literal["by name", "among others", No
 
 
 def _construct(
-    settings: schema.Model,
+    training: schema.TrainingSettings,
     signature: Signature,
     outputs: int,
     has_bias: bool,
     architecture: str | None,
 ) -> nn.Module:
-    width = signature.width
+    settings, width = training.model, signature.width
     match settings:
         case schema.Linear():
             return FlatLinear(width, outputs, bias=has_bias)
@@ -95,7 +110,8 @@ def _construct(
             return Mlp(width, hidden, outputs)
         case schema.Bag(embedding=size, embedding_scale=scale):
             _check_count(width * size)
-            return BagClassifier(width, size, scale, outputs)
+            least = SHORT_TEXT if training.compatibility > 1 else 1
+            return BagClassifier(width, size, scale, outputs, least)
         case schema.Gru(embedding=size, embedding_scale=scale, hidden=hidden):
             _check_count(width * size + 3 * hidden * (size + hidden))
             return GruClassifier(width, size, scale, hidden, outputs)

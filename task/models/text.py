@@ -8,6 +8,8 @@ from task.models.packed_gru import pack, packed_gru
 from task.training.devices import upload
 
 INITIAL_SD = 0.1
+SHORT_TEXT = 16
+"""In the mean of fewer tokens, each has so large a share of the gradient that SGD diverges."""
 
 
 class ScaledEmbedding(nn.Embedding):
@@ -29,16 +31,18 @@ class ScaledEmbedding(nn.Embedding):
 
 
 class BagClassifier(nn.Module):
-    """The mean of a text's embeddings, then a linear head."""
+    """The mean of a text's embeddings, padded with zeros to `least` of them, then a linear head."""
 
-    def __init__(self, vocabulary: int, size: int, scale: float, classes: int) -> None:
+    def __init__(self, vocabulary: int, size: int, scale: float, classes: int, least: int) -> None:
         super().__init__()
         self.embedding = ScaledEmbedding(vocabulary, size, scale)
         self.head = nn.Linear(size, classes)
+        self.least = least
 
     def forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
-        places = torch.arange(len(tokens))
-        return self.head(_mean_per_text(self.embedding(tokens), places, offsets))
+        means = _mean_per_text(self.embedding(tokens), torch.arange(len(tokens)), offsets)
+        filled = (offsets.diff() / self.least).clamp(max=1)
+        return self.head(means * upload(filled, means.device)[:, None])
 
 
 class GruClassifier(nn.Module):

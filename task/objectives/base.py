@@ -24,18 +24,28 @@ class Objective(ABC):
     reads_text: ClassVar[bool] = False
     """Whether the label column holds names. Otherwise it holds numbers."""
     headline: ClassVar[str] = "loss"
-    """The score that a run shows, and that methods are compared by."""
+    """The score that a run shows, and that methods are compared by, unless `metric` is set."""
     lower_is_better: ClassVar[Sequence[str]] = ()
     """The scores that are errors. `loss` always is."""
+    number_format: ClassVar[str] = ".8g"
+    """Of the numbers in `columns`, when they are written as text."""
 
     def __init__(
-        self, classes: Sequence[str] = (), targets: Sequence[Column] = (), standardize: bool = False
+        self,
+        classes: Sequence[str] = (),
+        targets: Sequence[Column] = (),
+        standardize: bool = False,
+        has_event: bool = False,
     ) -> None:
         self.classes = classes
         """The label names of all sites, if the labels are text."""
         self.targets = targets
         """The name, mean and deviation of each label column, if the labels are numbers."""
         self.standardize = standardize
+        self.has_event = has_event
+        """Whether `task.positive` has made the second class the event."""
+        self.metric = self.headline
+        """The score that this run follows."""
 
     def __init_subclass__(cls) -> None:
         # A parent's shortcut knows nothing of new code.
@@ -79,6 +89,14 @@ class Objective(ABC):
 
     # The rest have defaults that suit any target.
 
+    def curves(self, tally: Arrays) -> Mapping[str, Any]:
+        """Return curves to plot, each as named columns of numbers."""
+        return {}
+
+    def constant(self, counts: Sequence[int]) -> np.ndarray | None:
+        """Return the outputs that suit every row best, given all clients' `label_counts`."""
+        return None
+
     def shaped(self, outputs: Tensor) -> Tensor:
         """Return a model's outputs with one axis for the rows and a last one for `outputs`."""
         return outputs[:, None] if outputs.ndim == 1 else outputs
@@ -87,7 +105,7 @@ class Objective(ABC):
         """Whether any rows could give a tally that a client has sent."""
         return True
 
-    def is_possible_score(self, headline: float) -> bool:
+    def is_possible_score(self, score: float) -> bool:
         return True
 
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
@@ -137,6 +155,10 @@ class Objective(ABC):
 
     def confidence(self, outputs: Tensor, temperature: float) -> Tensor:
         """For routing between models: return how sure each row's prediction is, from 0 to 1."""
+        raise NotImplementedError
+
+    def probabilities(self, outputs: np.ndarray) -> Mapping[str, np.ndarray]:
+        """For `predict --probabilities`: return a column for each label."""
         raise NotImplementedError
 
     @classmethod

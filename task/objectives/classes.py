@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from task.files import Arrays
+from task.objectives import class_scores
 from task.objectives.base import Objective, mean_by_owner
 from task.training.devices import upload
 from task.vectors import softmax
 
-LOG_ODDS_LIMIT = 16.0
-RANK_CELLS = 2**18
+UNSEEN_COUNT = 0.5
+"""Stands in for a count of 0, whose logarithm would make a loss infinite."""
 
 
 class Classes(Objective):
@@ -21,6 +22,8 @@ class Classes(Objective):
 
     reads_text = True
     headline: ClassVar[str] = "accuracy"
+    lower_is_better: ClassVar[Sequence[str]] = ("brier", "calibration_error")
+    number_format: ClassVar[str] = ".6f"
     _weights: Tensor | None = None
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -31,47 +34,26 @@ class Classes(Objective):
         return nn.functional.cross_entropy(outputs, labels, weights, reduction="sum") / len(labels)
 
     def tally(self, labels: np.ndarray, outputs: np.ndarray) -> Mapping[str, Any]:
-        count = len(self.classes)
-        bins = min(2048, max(64, RANK_CELLS // count))
-        log_p = torch.from_numpy(outputs).double().log_softmax(1)
-        log_odds = (
-            (log_p - torch.log1p(-log_p.exp())).nan_to_num().clamp(-LOG_ODDS_LIMIT, LOG_ODDS_LIMIT)
-        )
-        places = ((log_odds.numpy() / LOG_ODDS_LIMIT + 1) / 2 * (bins - 1)).round().astype(np.int64)
-        places += (2 * np.arange(count) + (labels[:, None] == np.arange(count))) * bins
-        predicted = outputs.argmax(1)
-        groups = (labels, predicted, labels[labels == predicted])
-        return {
-            # For each class: examples that have it, were predicted as it, and both.
-            "counts": np.array([np.bincount(group, minlength=count) for group in groups]),
-            # For each class: a histogram of its log-odds, over other examples and over its own.
-            "ranks": np.bincount(places.ravel(), minlength=2 * count * bins).reshape(count, 2, -1),
-            "loss": -log_p.numpy()[np.arange(len(labels)), labels].sum(),
-        }
+        return class_scores.tally(labels, outputs)
 
     def scores(self, tally: Arrays) -> dict[str, Any]:
-        actual, predicted, correct = tally["counts"]
-        seen = actual + predicted > 0
-        scores = {
-            "accuracy": correct.sum() / actual.sum(),
-            "f1": np.mean(2 * correct[seen] / (actual + predicted)[seen]),
-            "recall": {
-                self.classes[c]: correct[c] / actual[c] for c in np.flatnonzero(actual).tolist()
-            },
-        }
-        others, own = tally["ranks"].swapaxes(0, 1)
-        pairs = others.sum(1) * own.sum(1)
-        if pairs.any():
-            ordered = (own * (others.cumsum(1) - others / 2)).sum(1)
-            scores["auroc"] = np.mean(ordered[pairs > 0] / pairs[pairs > 0])
-        return scores
+        return class_scores.scores(tally, self.classes, self.has_event)
 
     def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
-        chances = torch.from_numpy(outputs).softmax(1).amax(1).tolist()
+        chances = torch.from_numpy(outputs).softmax(1).numpy()
         return {
             "label": [self.classes[best] for best in outputs.argmax(1)],
-            "probability": [f"{chance:.6f}" for chance in chances],
+            "probability": chances.max(1),
+            **({"risk": chances[:, 1]} if self.has_event else {}),
         }
+
+    def curves(self, tally: Arrays) -> Mapping[str, Any]:
+        return class_scores.curves(tally)
+
+    def constant(self, counts: Sequence[int]) -> np.ndarray | None:
+        if len(counts) != len(self.classes):  # private sites do not tell them
+            return None
+        return np.log(np.maximum(counts, UNSEEN_COUNT))
 
     def shaped(self, outputs: Tensor) -> Tensor:
         outputs = super().shaped(outputs)
@@ -89,8 +71,8 @@ class Classes(Objective):
             and actual.sum() == predicted.sum() == tally["rows"]
         )
 
-    def is_possible_score(self, headline: float) -> bool:
-        return self.headline != "accuracy" or 0 <= headline <= 1
+    def is_possible_score(self, score: float) -> bool:
+        return self.metric != "accuracy" or 0 <= score <= 1
 
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.classes))
@@ -123,6 +105,10 @@ class Classes(Objective):
 
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         return softmax(outputs)
+
+    def probabilities(self, outputs: np.ndarray) -> Mapping[str, np.ndarray]:
+        chances = torch.from_numpy(outputs).softmax(1).numpy()
+        return {f"probability_{name}": chances[:, n] for n, name in enumerate(self.classes)}
 
     def confidence(self, outputs: Tensor, temperature: float) -> Tensor:
         return (outputs / temperature).softmax(1).amax(1)

@@ -21,9 +21,12 @@ def objective_kind(task: schema.Task) -> type[Objective]:
     return found
 
 
-def objective_for(task: schema.Task, signature: Signature) -> Objective:
+def objective_for(task: schema.Task, signature: Signature, metric: str | None = None) -> Objective:
     standardize = getattr(task, "standardize", False)
-    return objective_kind(task)(signature.classes, signature.targets, standardize)
+    has_event = isinstance(task, schema.UsersData) and bool(getattr(task, "positive", None))
+    objective = objective_kind(task)(signature.classes, signature.targets, standardize, has_event)
+    objective.metric = metric or objective.headline
+    return objective
 
 
 def require(task: schema.Task, method: str, setting: str, need: str, advice: str = "") -> None:

@@ -44,20 +44,22 @@ class Numbers(Objective):
             "rmse": np.sqrt(np.mean(squared * self.scale**2)),
             "mae": np.mean(absolute * self.scale),
         }
-        if (variance := (mean_square - mean**2).sum()) > 0:
-            scores["r2"] = 1 - squared.sum() / variance
-        return scores
+        variance = (mean_square - mean**2).sum()
+        return scores | {"r2": 1 - squared.sum() / variance if variance > 0 else np.nan}
 
     def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
         names = [f"prediction_{target.name}" for target in self.targets]
         numbers = outputs * self.scale + self.shift
         return dict(zip(names if len(names) > 1 else ["prediction"], numbers.T, strict=True))
 
+    def constant(self, counts: Sequence[int]) -> np.ndarray | None:
+        return self.encode(np.array([target.mean for target in self.targets]))
+
     def is_possible(self, tally: Arrays) -> bool:
         return bool((tally["sums"][:2] >= 0).all())
 
-    def is_possible_score(self, headline: float) -> bool:
-        return self.headline != "rmse" or headline >= 0
+    def is_possible_score(self, score: float) -> bool:
+        return self.metric != "rmse" or score >= 0
 
     def loss_and_slope(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         errors = outputs.sub_(labels)

@@ -1,23 +1,46 @@
 """From a model's outputs to tallies, and from tallies to the keys of a round's record."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from task.data.partitions import rows_by_owner
 from task.files import Arrays, as_json
 from task.objectives.base import Objective
 
 SCORES = ("val_", "test_", "unseen_", "distance", "evaluated", "personal_", "new_", "weights_")
 """How the keys begin that an evaluation adds to a round's record."""
 
+DETAILS = ("sites", "constant", "curves")
+"""The keys that only a run's last evaluation has."""
+TALLY_VALUES = 2**22
+"""Outputs to tally at a time, which bounds the memory that many classes take."""
+
 OwnScores = dict[str, dict[int, float]]
-"""For `val` and `test`, the headline score of each client on its own rows."""
+"""For `val` and `test`, each client's `metric` on its own rows."""
 
 
 def tally_of(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> Arrays:
+    if not len(labels):
+        return blank_tally(objective)
+    size, total = max(1, TALLY_VALUES // (outputs[0].size or 1)), dict[str, np.ndarray]()
+    for start in range(0, len(labels), size):
+        part = np.require(outputs[start : start + size], requirements=["C", "W"])
+        sums = _tally(objective, labels[start : start + size], part)
+        total = {name: np.asarray(total[name] + sums[name]) for name in total} or sums
+    return total
+
+
+def constant_tally(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> Arrays:
+    """Tally a predictor that gives every row the same `outputs`."""
+    same = np.broadcast_to(outputs.astype(np.float32), (len(labels), *outputs.shape))
+    return tally_of(objective, labels, same)
+
+
+def _tally(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> Arrays:
     sums = {"rows": len(labels), **objective.tally(labels, outputs)}
     if "loss" not in sums:
         mean = objective.loss(torch.from_numpy(outputs), torch.tensor(labels))
@@ -28,7 +51,7 @@ def tally_of(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> A
 def made_up_labels(objective: Objective) -> np.ndarray:
     """Return the labels of a few rows, to learn what an Objective makes of any."""
     if objective.reads_text:
-        return objective.encode(np.array(objective.classes[:2], object))
+        return objective.encode(np.array([*objective.classes[:2]], object))
     return objective.encode(np.outer([1.0, 2.0], np.ones(len(objective.targets))))
 
 
@@ -69,18 +92,32 @@ def split_scores(objective: Objective, tallies: Mapping[str, Arrays]) -> dict[st
     }
 
 
-def headline_by_owner(
+def site_scores(objective: Objective, rows: Sequence[float], test: Arrays | None) -> dict[str, Any]:
+    """Describe a site by its training, validation and test `rows`, and its test scores."""
+    counts = {"rows": int(sum(rows)), "train_rows": int(rows[0]), "test_rows": int(rows[-1])}
+    return counts | (split_scores(objective, {"test": test}) if test else {})
+
+
+def curves_of(objective: Objective, tally: Arrays) -> dict[str, Any]:
+    return as_json(objective.curves(tally)) if tally["rows"] else {}
+
+
+def metric_by_owner(
     objective: Objective, labels: np.ndarray, outputs: np.ndarray, owners: np.ndarray
 ) -> dict[int, float]:
-    """Return the headline score over each owner's rows, for the owners that have one."""
-    if (each := objective.headlines(labels, outputs, owners)) is not None:
+    """Return the run's `metric` over each owner's rows, for the owners that have one."""
+    each = (
+        objective.headlines(labels, outputs, owners)
+        if objective.metric == objective.headline
+        else None
+    )
+    if each is not None:
         return {owner: score for owner, score in enumerate(each.tolist()) if not math.isnan(score)}
-    found = {}
-    for owner in np.unique(owners).tolist():
-        rows = owners == owner
-        scores = scores_of(objective, tally_of(objective, labels[rows], outputs[rows]))
-        if objective.headline in scores:
-            found[owner] = scores[objective.headline]
+    found: dict[int, float] = {}
+    for owner, rows in enumerate(rows_by_owner(owners, 0)):
+        if len(rows):
+            scores = scores_of(objective, tally_of(objective, labels[rows], outputs[rows]))
+            found |= {owner: scores[objective.metric]} if objective.metric in scores else {}
     return found
 
 
@@ -89,8 +126,8 @@ def is_error(kind: Objective | type[Objective], name: str) -> bool:
 
 
 def personal_scores(objective: Objective, own: OwnScores) -> dict[str, Any]:
-    """Summarise, for each split, the headline score of the clients that have rows in it."""
-    name, scores = objective.headline, {}
+    """Summarise, for each split, the `metric` of the clients that have rows in it."""
+    name, scores = objective.metric, {}
     for split, prefix in (("val", "val_"), ("test", "")):
         if values := sorted(own[split].values(), reverse=is_error(objective, name)):
             scores[f"{prefix}personal_{name}"] = float(np.mean(values))

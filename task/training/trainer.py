@@ -1,7 +1,7 @@
 """The one local training loop, which every algorithm and engine uses."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from conf.schema import Local, Pictures, Precision, Regression, TrainingSettings
 from task.data.examples import Examples
 from task.data.readers.regression import RIDGE
 from task.data.signature import Signature
-from task.models import build_model, find_anatomy
+from task.models import build_model, find_anatomy, load_initial
 from task.models.groups import Group
 from task.models.weights import Anatomy, Layout, Weights
 from task.objectives.base import Objective
@@ -108,13 +108,14 @@ class Trainer:
         device: str,
         class_counts: Sequence[int] = (),
         model: nn.Module | None = None,
+        tensors: Mapping[str, Tensor] | None = None,
     ) -> "Trainer":
-        """`class_counts` are over the training rows of all clients."""
+        """`class_counts` are over all clients' training rows, and `tensors` those of `init`."""
         configure_process(settings.threads)
         task, local = settings.task, settings.local
         if isinstance(task, Regression):  # the penalty is part of that problem
             local = local.model_copy(update={"weight_decay": local.weight_decay + RIDGE})
-        objective = objective_for(task, signature)
+        objective = objective_for(task, signature, settings.metric)
         if local.class_weights != "none" and class_counts:
             objective.balance(class_counts)
 
@@ -122,6 +123,8 @@ class Trainer:
             return build_model(settings, signature, outputs or objective.outputs, draw=draw)
 
         model = build(None, 0) if model is None else model
+        if tensors is not None:
+            load_initial(model, tensors)
         trainer = cls(
             model,
             local,

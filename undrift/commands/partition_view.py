@@ -8,11 +8,10 @@ from matplotlib.ticker import MaxNLocator
 
 from conf.errors import BadInputError
 from conf.schema import Config
-from server_app.startup.setup import simulated_split
+from server_app.startup.simulation import check_data, simulated_split
 from server_app.storage.run_folder import RunFolder, new_folder
-from task.data.loading import load_data, loading_once
+from task.data.loading import loading_once
 from task.data.partitions import skew
-from undrift.engines.running import client_count
 
 LISTED_CLIENTS, LISTED_CLASSES, NAMED_CLASSES = 30, 12, 40
 
@@ -21,7 +20,7 @@ def show_partition(config: Config) -> None:
     folder = RunFolder(config.out or new_folder("partition"))
     folder.refuse_if_taken()
     with loading_once():
-        clients = list(range(client_count(config, load_data(config.data))))
+        clients = list(range(check_data(config).clients))
         _, roster = simulated_split(config, clients, sites=[])
     counts = np.array(roster.label_counts)
     classes = roster.class_names()
@@ -35,7 +34,9 @@ def show_partition(config: Config) -> None:
     for client, (own, test) in enumerate(
         zip(counts[:LISTED_CLIENTS], roster.test_label_counts, strict=False)
     ):
-        rows.append([*map(str, [client, own.sum(), sum(test), *own[:LISTED_CLASSES]])])
+        rows.append(
+            [*map(str, [roster.name_of(client), own.sum(), sum(test), *own[:LISTED_CLASSES]])]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(*("  ".join(map(str.rjust, row, widths)) for row in rows), sep="\n")
     if len(counts) > LISTED_CLIENTS or len(classes) > LISTED_CLASSES:

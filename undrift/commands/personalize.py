@@ -20,7 +20,7 @@ from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
 from task.data.loading import conform
 from task.data.readers import FILE_KEYS, read_labelled
-from task.export import Outcome, export_model
+from task.export import Outcome, export_model, initial_tensors
 from task.objectives.lookup import objective_kind
 from task.training.trainer import Trainer
 
@@ -43,7 +43,8 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, int
     examples = _read(run, file)
 
     signature, kind, settings = run.roster.signature, *find_strategy(config)
-    trainer = Trainer.for_run(config.training, signature, config.device, run.roster.class_counts())
+    counts, tensors = run.roster.class_counts(), initial_tensors(folder.path, config)
+    trainer = Trainer.for_run(config.training, signature, config.device, counts, tensors=tensors)
     plan = replace(make_plan(run, trainer, None), server_examples=lambda _: examples)
     strategy, client = kind(plan, settings), max(run.roster.clients) + 1
     checkpoint.restore(strategy)

@@ -20,13 +20,13 @@ from conf.overrides import Overrides
 from conf.schema import Config
 from server_app.observers.console import describe_summary, show_log
 from server_app.startup.resuming import identity
-from server_app.startup.setup import check_simulation
+from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.transport.protocol import code_digest
 from task.data.loading import loading_once
 from task.files import write_atomically
 from task.targets import own_digest
-from undrift.engines.running import client_count, run_or_resume
+from undrift.engines.running import run_or_resume
 from undrift.experiments.launching import Launcher
 from undrift.report.gathering import REFUSAL, TRIALS
 
@@ -95,9 +95,9 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
     earlier_rules = rules_of_earlier_runs(jobs[0].get("out"))
     composed, identities = compose_jobs([earlier_rules | job for job in jobs]), []
     for _, config in composed:
-        data = check_simulation(config.model_copy(update={"out": None}))
-        counted = config.model_copy(update={"clients": client_count(config, data)})
-        identities.append(identity(counted, own_digest(config.code_targets), data.fingerprint))
+        checked = check_simulation(config.model_copy(update={"out": None}))
+        counted = config.model_copy(update={"clients": checked.clients})
+        identities.append(identity(counted, own_digest(config.code_targets), checked.fingerprint))
     root = Path(composed[0][1].out or default_folder("multirun", identities))
     RunFolder(root).refuse_if_taken()
 

@@ -74,7 +74,7 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
         raise BadInputError(f"these runs have no {metric}; they have {', '.join(sorted(known))}")
     is_personal = any(summary.get("has_own_models") for summary in summaries)
     names = [
-        *dict.fromkeys(s["headline"] for s in summaries if s.get("headline")),
+        *dict.fromkeys(s["metric"] for s in summaries if s.get("metric")),
         "accuracy",
         "rmse",
     ]
@@ -104,8 +104,8 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
 
 
 def _is_error_in(summary: Mapping[str, Any], key: str) -> bool:
-    if "worst" in key:  # of the headline score, which format 1 does not name
-        return "personal_rmse" in summary or summary.get("headline") in summary.get(
+    if "worst" in key:  # of the run's metric, which format 1 does not name
+        return "personal_rmse" in summary or summary.get("metric") in summary.get(
             "lower_is_better", ()
         )
     return any(key.endswith(f"_{name}") for name in summary.get("lower_is_better", ()))

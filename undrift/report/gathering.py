@@ -21,6 +21,7 @@ _PARTS_OF_A_RUN = ("clients", "server", "wandb", "personal")
 _PROBLEM = (
     "task",
     "partition",
+    "fold",
     "clients",
     "attack",
     "personal.new_clients",
@@ -70,7 +71,7 @@ class Found:
             key: value
             for key, value in self.settings.items()
             if is_problem_key(key) == of_problem
-            and not is_incidental(key)
+            and not is_incidental(key, value)
             and key not in _NO_SETTING
         }
         is_made_up = self.settings["task.name"] == "regression"
@@ -117,7 +118,10 @@ def _with_data_named(runs: Sequence[Found]) -> list[Found]:
     names: dict[str, str] = {}
     named = []
     for run in runs:
+        sites = run.settings.get("task.sites")
         task, path = run.settings["task.name"], run.settings["task.path"]
+        if isinstance(sites, str | list):
+            path = os.path.commonpath(sites) if isinstance(sites, list) else sites.partition("*")[0]
         borrowed = known.get(run.roster.fingerprint) or path or known.get(task, task)
         source = str(run.roster.source or borrowed)
         if source not in names:

@@ -36,7 +36,7 @@ class History:
 
     def __init__(self, method: Method) -> None:
         runs = [run for run in method.runs if run.is_complete] or method.runs
-        self.label, self.seed = method.label, runs[0].seed
+        self.label, self.seed, self.roster = method.label, runs[0].seed, runs[0].roster
         self.records = [RunFolder(run.path).metrics() for run in runs]
         for records in self.records:
             sent = seconds = 0.0
@@ -180,7 +180,8 @@ def _per_client(problem: Problem) -> Iterator[tuple[tuple[str], Figure]]:
     boxes = []
     for number, method in enumerate(problem.methods):
         own = [(run.seed, run.summary.get("personal_by_client") or {}) for run in method.runs]
-        points = {f"client {c}, seed {seed}": v for seed, each in own for c, v in each.items()}
+        who = method.runs[0].roster.who
+        points = {f"{who(int(c))}, seed {seed}": v for seed, each in own for c, v in each.items()}
         if points:
             is_few = len(points) <= 5 * MOST_CLIENTS
             box = {"type": "box", "name": as_label(method.label), "x": _short(points.values())}
@@ -188,7 +189,8 @@ def _per_client(problem: Problem) -> Iterator[tuple[tuple[str], Figure]]:
             hover = {"text": list(map(as_label, points))} if is_few else {}
             boxes.append(box | dots | hover | {"marker": {"color": colour(number), "size": 4}})
     if boxes:
-        name = "RMSE" if "personal_rmse" in problem.methods[0].scores else "accuracy"
+        first = problem.methods[0].runs[0].summary
+        name = title(first.get("metric") or ("rmse" if "personal_rmse" in first else "accuracy"))
         axis = {"autorange": "reversed", "type": "category"}
         yield (
             ("all seeds",),
@@ -202,7 +204,7 @@ def _label_map(roster: Roster) -> Figure:
     heatmap = {
         "type": "heatmap",
         "z": counts.tolist(),
-        "x": list(map(str, roster.clients[:MOST_CLIENTS])),
+        "x": [as_label(roster.name_of(client)) for client in roster.clients[:MOST_CLIENTS]],
         "y": [as_label(name) for name in names[: len(counts)]] if len(counts) > 1 else ["all"],
         "colorscale": [[0, "#ffffff"], [1, COLOURS[0]]],
         "colorbar": {"title": {"text": "rows"}, "thickness": 12},
@@ -229,7 +231,10 @@ def _by_client(histories: Sequence[History], key: str) -> Iterator[tuple[tuple[s
             "zmin": 0,
             "zmax": top,
             "x": [record["round"] for record in records],
-            "y": [client + " (attacker)" * (client in attackers) for client in clients],
+            "y": [
+                as_label(history.roster.name_of(int(c))) + " (attacker)" * (c in attackers)
+                for c in clients
+            ],
             "colorscale": scale,
             "showscale": key != "clusters",
             "colorbar": {"thickness": 12},

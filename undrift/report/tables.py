@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from server_app.observers.console import aligned
 from undrift.cells import as_text
 from undrift.report.findings import Method, Problem
 from undrift.report.statistics import Estimate
@@ -76,11 +77,7 @@ def unfinished(problem: Problem) -> list[str]:
 
 
 def table_text(problem: Problem) -> str:
-    rows = table(problem)
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows
-    ]
+    lines = [aligned(table(problem))]
     return "\n".join([*lines, *(textwrap.shorten(line, 200) for line in unfinished(problem))])
 
 

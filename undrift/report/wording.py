@@ -9,7 +9,9 @@ NAMED = 3
 
 
 def is_error(metric: str) -> bool:
-    return metric.endswith(("rmse", "mae", "loss", "distance", "epsilon", "seconds"))
+    return metric.endswith(
+        ("rmse", "mae", "loss", "brier", "error", "distance", "epsilon", "seconds")
+    )
 
 
 def title(key: str) -> str:
@@ -75,7 +77,7 @@ def _lead(problem: Problem, best: Method, other: Method, tests: dict[str, Paired
 
 
 def is_share(metric: str) -> bool:
-    return metric.endswith(("accuracy", "f1"))
+    return metric.endswith(("accuracy", "f1", "sensitivity", "specificity"))
 
 
 def _amount(metric: str, value: float) -> str:

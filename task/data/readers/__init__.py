@@ -71,12 +71,13 @@ def read_labelled(
     task = settings.task
     if isinstance(task, schema.Regression):
         raise BadInputError("task=regression makes up its data, and reads no file")
-    changes = {"path": str(path.resolve()), "group": None, "subset": None, "time": None}
+    changes = dict[str, str | None](group=None, subset=None, time=None)
     try:
         with tempfile.TemporaryDirectory() as folder:
             if tokenizer:  # the run's own, which needs no hub
                 Path(folder, "tokenizer.json").write_text(tokenizer, "utf-8")
                 changes["tokenizer"] = folder
+            task = schema.with_path(task, str(path.resolve()))
             task = task.model_copy(update={k: v for k, v in changes.items() if hasattr(task, k)})
             own = replace(settings, task=task, site_column=None, is_site=True)
             if isinstance(task, schema.Table):

@@ -18,7 +18,7 @@ from conf.schema import Config
 from server_app.observers.console import show_log
 from server_app.rounds import Record
 from server_app.startup.resuming import identity
-from server_app.startup.setup import check_simulation
+from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_strategy
 from task.files import write_json
@@ -42,18 +42,24 @@ REDRAWS = 200
 def tuning_metric(studies: Sequence[Study]) -> str:
     """Return one validation score that every strategy has."""
     is_personal = any(
-        find_strategy(study.config)[0].client.is_personal
+        (kind := find_strategy(study.config)[0]).client.is_personal
+        or "kept" in kind.parameter_groups.values()
         or study.config.personal.finetune
-        or "personal.finetune" in study.space
+        or study.config.local.own_buffers
+        or study.space.keys() & {"personal.finetune", "local.own_buffers"}
         for study in studies
     )
-    score = objective_kind(studies[0].config.task).headline
+    score = _score(studies[0].config)
     return f"val_personal_{score}" if is_personal else f"val_{score}"
 
 
 def tuning_direction(studies: Sequence[Study]) -> str:
-    kind = objective_kind(studies[0].config.task)
-    return "minimize" if is_error(kind, kind.headline) else "maximize"
+    config = studies[0].config
+    return "minimize" if is_error(objective_kind(config.task), _score(config)) else "maximize"
+
+
+def _score(config: Config) -> str:
+    return config.metric or objective_kind(config.task).headline
 
 
 def trials_for(studies: Sequence[Study], trials: int) -> list[int]:
@@ -71,10 +77,12 @@ class Search:
     def __init__(self, studies: Sequence[Study]) -> None:
         self.studies, self.metric, self._identity = studies, tuning_metric(studies), []
         for study in studies:
-            data = check_simulation(study.config.model_copy(update={"out": None}))
-            if not len(data.validation):
+            checked = check_simulation(study.config.model_copy(update={"out": None}))
+            if not checked.validation_rows:
                 raise BadInputError("a sweep tunes on validation data; raise task.validation")
-            work = identity(study.config, own_digest(study.config.code_targets), data.fingerprint)
+            work = identity(
+                study.config, own_digest(study.config.code_targets), checked.fingerprint
+            )
             described = f"{work} {sorted(study.space.items())}"
             self._identity.append(hashlib.sha256(described.encode()).hexdigest())
         self.root = Path(studies[0].config.out or default_folder("sweep", self._identity))

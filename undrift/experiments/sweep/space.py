@@ -83,7 +83,7 @@ def read_studies(arguments: Sequence[str]) -> list[Study]:
         values = [job[key] for job in jobs]
         if len(values) == 1 or key == "strategy" or is_problem_key(key):
             listed[key] = values
-        elif key in ("seed", "out", "resume", "experiment") or any(
+        elif key in ("seed", "out", "resume", "experiment", "metric") or any(
             isinstance(v, list) for v in values
         ):
             raise BadInputError(f"a sweep cannot search over {key}; give it one value")

@@ -1,0 +1,45 @@
+"""The settings that a run takes from the run folder that `init` names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from conf.errors import BadInputError
+from conf.overrides import Overrides
+from conf.schema import Config, with_path
+from conf.validation import validate
+
+_SOURCES = {"task.path", "task.sites"}
+
+
+def inherited(job: Overrides) -> dict[str, Any]:
+    """Return the earlier run's model and task, and on its own data its split too."""
+    if job.get("init") is None or not (earlier := _config_in(Path(str(job["init"])).expanduser())):
+        return {}
+    if _SOURCES & job.keys() and hasattr(earlier.task, "path"):
+        earlier = earlier.model_copy(update={"task": with_path(earlier.task, None)})
+    keys = ["model"]
+    if not {"task", "experiment", "task._target_"} & job.keys():
+        keys += (
+            ["task"]
+            if _SOURCES & job.keys()
+            else ["task", "partition", "seed", "fold", "compatibility"]
+        )
+    chosen = {key.lstrip("+").removesuffix("._target_") for key in job}
+    return earlier.model_dump(include=set(keys) - chosen)
+
+
+def _config_in(folder: Path) -> Config | None:
+    """A stopped run has only config.yaml, and a site's model folder only model.json."""
+    try:
+        if (folder / "model.json").is_file():
+            stored = json.loads((folder / "model.json").read_bytes())["config"]
+        elif (folder / "config.yaml").is_file():
+            stored = yaml.safe_load((folder / "config.yaml").read_bytes())
+        else:
+            return None
+        return validate(Config, {key: stored[key] for key in Config.model_fields if key in stored})
+    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise BadInputError(f"init={folder} is not a readable run folder: {error!r}") from None

@@ -1,0 +1,81 @@
+"""What a simulation reads and how many clients it has, known before any process starts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conf.errors import BadInputError
+from conf.schema import MAX_CLIENTS, Config, Natural
+from server_app.nodes.roster import Roster, split_roster
+from server_app.storage.run_folder import RunFolder
+from strategies.base.lookup import find_aggregator, find_strategy
+from task.data.loading import Data
+from task.data.overview import show_reading
+from task.data.pooling import joint_digest, load_all, load_sites
+from task.data.shares import Shares
+from task.data.signature import Signature
+from task.data.sites import site_paths, tell_of_papers
+from task.objectives.lookup import objective_for
+from task.training.devices import pick_device
+
+DEFAULT_CLIENTS = 10
+
+
+@dataclass(frozen=True)
+class Checked:
+    clients: int
+    fingerprint: str
+    validation_rows: int
+
+
+def check_simulation(config: Config) -> Checked:
+    """Refuse what a simulation would, before any process is started for it."""
+    find_strategy(config)
+    find_aggregator(config)
+    pick_device(config.device)
+    if config.out and not config.resume:
+        RunFolder(config.out).refuse_if_taken()
+    if config.resume and RunFolder(config.resume).read().roster.sites:
+        raise BadInputError(
+            f"{config.resume} ran on a deployment, whose sites hold its state; "
+            "resume it there, with resume= under `flwr run`"
+        )
+    return check_data(config)
+
+
+def check_data(config: Config) -> Checked:
+    if not config.site_files:
+        data = load_all(config.data)
+        return Checked(_client_count(config, data), data.fingerprint, len(data.validation))
+    paths = site_paths(config.site_files)
+    if config.clients not in (None, 1, len(paths)):
+        raise BadInputError(
+            f"clients={config.clients}, but task.sites has {len(paths)} sites; "
+            "set clients=null, or clients=1 to pool their rows"
+        )
+    tell_of_papers(config.site_files)
+    sites = load_sites(config.data, paths).values()
+    return Checked(
+        config.clients or len(sites),
+        joint_digest(site.fingerprint for site in sites),
+        sum(len(site.validation) for site in sites),
+    )
+
+
+def simulated_split(
+    config: Config, clients: list[int], sites: list[int], agreed: Signature | None = None
+) -> tuple[Shares, Roster]:
+    shares = Shares(load_all(config.data, agreed), config.split, len(clients), config.seed)
+    data = shares.data
+    show_reading(config.data, data.signature, len(data.train), data.raw.notes)
+    strata = objective_for(config.task, data.signature).strata_names()
+    return shares, split_roster(shares, strata, clients, sites)
+
+
+def _client_count(config: Config, data: Data) -> int:
+    if config.clients or (not config.site_column and not isinstance(config.partition, Natural)):
+        return config.clients or DEFAULT_CLIENTS
+    sites = DEFAULT_CLIENTS if data.train.sites is None else len(np.unique(data.train.sites))
+    if sites > MAX_CLIENTS:
+        raise BadInputError(f"there are {sites:,} sites, and the limit is {MAX_CLIENTS:,} clients")
+    return sites

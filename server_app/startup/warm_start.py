@@ -1,0 +1,101 @@
+"""`init`: start from an earlier run's model, with its labels and scaling, or from a file."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from conf.errors import BadInputError
+from conf.schema import Task
+from server_app.nodes.roster import Roster
+from server_app.storage.models import open_model
+from server_app.storage.run_folder import RunFolder
+from task.data.signature import Signature, key
+from task.export import INITIAL, described, read_tensors, write_tensors
+
+log = logging.getLogger("undrift")
+
+# The signature does not hold these, and the model's weights depend on them.
+_ENCODING_KEYS = ("standardize", "center", "target")
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What is known of the run behind `init`."""
+
+    path: Path
+    signature: Signature
+
+    def warn_of_overlap(self, roster: Roster) -> None:
+        folder = RunFolder(self.path)
+        before = folder.read().roster if folder.holds_run() else None
+        if before and before.source == roster.source and before.fingerprint != roster.fingerprint:
+            log.warning(
+                "init was trained on another split of these data, so it has seen some of this "
+                "run's validation and test rows; use its seed"
+            )
+
+
+def copy_initial(init: str, task: Task, out: Path) -> Earlier | None:
+    """Put the weights in the run folder, so that a resume does not need their source."""
+    path = Path(init)
+    if path.is_dir():
+        exported = open_model(path)
+        tensors, folder = exported.model.state_dict(), path
+    else:
+        try:
+            tensors, folder = read_tensors(path), path.parent
+        except (OSError, SafetensorError) as error:
+            raise BadInputError(
+                f"init={init} is no run folder or safetensors file: {error}"
+            ) from None
+    write_tensors(out / INITIAL, tensors)
+    if path.is_dir():
+        config, signature = exported.config, exported.signature
+    elif (
+        path.name in ("model.safetensors", "best.safetensors") and (folder / "model.json").exists()
+    ):
+        config, signature, _ = described(folder)
+    else:
+        return None
+    for name in _ENCODING_KEYS:
+        before, now = getattr(config.task, name, None), getattr(task, name, None)
+        if None not in (before, now) and before != now:
+            raise BadInputError(f"init was trained with task.{name}={before}, not {now}")
+    return Earlier(folder, signature)
+
+
+def check_fit(own: Signature, earlier: Signature) -> None:
+    """Refuse data that the earlier model cannot read or has no outputs for."""
+    if own.encoding != earlier.encoding:
+        raise BadInputError("init was trained with another task.tokenizer or task.max_tokens")
+    if unknown := [name for name in own.classes if name not in earlier.classes]:
+        raise BadInputError(
+            f"the data have the label {unknown[0][:40]!r}, which init does not know; "
+            f"its labels are {', '.join(earlier.classes[:20])}"
+        )
+    kinds = {key(column.name): column.categories is None for column in earlier.columns}
+    names = [key(column.name) for column in own.columns]
+    if (
+        len(own.targets) != len(earlier.targets)
+        or (not kinds and own.shape != earlier.shape)
+        or (kinds and not kinds.keys() & names)
+    ):
+        raise BadInputError(
+            "the examples or their labels are not of the kind that init was trained on"
+        )
+    for column in own.columns:
+        if column.count and kinds.get(key(column.name), column.categories is None) != (
+            column.categories is None
+        ):
+            raise BadInputError(
+                f"column '{column.name}' holds numbers in one of init's data and these, and text "
+                "in the other; see task.categories"
+            )
+    for verb, differing in (
+        ("does not use", set(names) - kinds.keys()),
+        ("finds missing", kinds.keys() - names),
+    ):
+        if differing:
+            log.warning("init %s the columns %s", verb, ", ".join(sorted(differing)))

@@ -1,0 +1,107 @@
+"""Open the model in a folder: a finished run's, a stopped run's, or the best on validation."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from conf.errors import BadInputError
+from server_app.storage.checkpoint import load_checkpoint
+from server_app.storage.run_folder import RunFolder
+from strategies.base.lookup import find_strategy
+from strategies.parts.sharing import groups_of
+from strategies.transport.state_store import StateStore
+from task.export import Exported, import_model, initial_tensors
+from task.predictor import Predictor
+from task.training.trainer import Trainer
+
+log = logging.getLogger("undrift")
+
+
+def open_model(
+    path: Path, best: bool = False, client: int | str | None = None, site: str | None = None
+) -> Exported:
+    """`client` is a number or a site's name, and `site` is always a name."""
+    folder, is_own = RunFolder(path), (client, site) != (None, None)
+    if best and is_own:
+        raise BadInputError(
+            "only the global model is kept from the best round, and no client's own"
+        )
+    summary = folder.summary() or {}
+    is_stopped = folder.holds_run() and summary.get("status") != "completed"
+    if best and not is_stopped and not summary.get("best"):
+        raise _no_best(path)
+    exported = _from_checkpoint(folder, best) if is_stopped else import_model(path, best)
+    if best and not is_stopped:
+        log.info("Using round %d, the best by %s", summary["best"]["round"], summary["best"]["by"])
+    if is_own and (own := _own_predictor(folder, client, site)):
+        return replace(exported, predictor=own, unshared=[])
+    if not (exported.predictor or exported.has_model):
+        raise BadInputError(
+            f"strategy={exported.config.strategy['name']} has no global model; choose a client's "
+            "with --client NAME, or adapt one with `undrift personalize`"
+        )
+    exported.warn_if_incomplete()
+    return exported
+
+
+def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
+    """Any model file in the folder is of an earlier round."""
+    run, checkpoint = folder.read(), load_checkpoint(folder.checkpoint)
+    if checkpoint is None:
+        raise BadInputError(f"{folder.path} holds no model: its run has not finished a round")
+    progress, config, signature = checkpoint.progress, run.config, run.roster.signature
+    if best and not progress.best_model:
+        raise _no_best(folder.path)
+    outcome = checkpoint.best_outcome() if best else checkpoint.outcome()
+    trainer = Trainer.for_run(
+        config.training, signature, "cpu", tensors=initial_tensors(folder.path, config)
+    )
+    if outcome.weights:
+        trainer.layout.write(outcome.weights)
+    groups = groups_of(
+        find_strategy(config)[0].parameter_groups, config.local.own_buffers, trainer.layout
+    )
+    which = f"{progress.best_model['round']}, the best so far" if best else progress.round
+    log.warning("The run has not finished. Using round %s, from its checkpoint", which)
+    return Exported(
+        trainer.model,
+        config,
+        signature,
+        run.tokenizer,
+        outcome.predictor,
+        bool(outcome.weights),
+        sorted(groups.kept.names),
+    )
+
+
+def _no_best(path: Path) -> BadInputError:
+    return BadInputError(
+        f"{path} keeps no best model; that needs a global model, validation rows and no "
+        "privacy.noise"
+    )
+
+
+def _own_predictor(
+    folder: RunFolder, given: int | str | None, site: str | None
+) -> Predictor | None:
+    """Return None for a client that predicts with the global model."""
+    roster, checkpoint = folder.read().roster, load_checkpoint(folder.checkpoint)
+    client = roster.named(site) if site is not None else roster.find(str(given))
+    who = roster.who(client)
+    if client in roster.sites:
+        raise BadInputError(
+            f"{who}'s predictor stays at its site; predict there, from its model folder"
+        )
+    if not roster.rows()[client]:
+        raise BadInputError(f"{who} had no data, so it has no predictor of its own")
+    assert checkpoint
+    store, progress = StateStore.of(folder.path, client), checkpoint.progress
+    predictor = store.predictor(max(1, progress.round))
+    if predictor is None and progress.has_own_models:
+        if (folder.summary() or {}).get("status") == "completed":
+            raise BadInputError(f"{who}'s predictor is missing from {store.folder}")
+        raise BadInputError(
+            "clients make their own predictors when a run ends; to end this one where it is, "
+            f"resume it with rounds={progress.round}"
+        )
+    return predictor

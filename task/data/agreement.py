@@ -1,0 +1,79 @@
+"""Give sites that read their own files one order of labels and columns, or name a misfit."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+from conf.errors import BadInputError
+from conf.validation import listed
+from task.data import features
+from task.data.signature import Column, Signature, find_twins, key, refuse_absent, sort_classes
+
+Held = TypeVar("Held")
+
+
+def agree(sites: Mapping[str, Signature]) -> Signature:
+    """`sites` are by what messages call them. The columns have as yet no statistics."""
+    first = next(iter(sites.values()))
+    refuse_absent(list(sites.values()))
+    if odd := _odd_one(sites, lambda site: site.encoding):
+        raise BadInputError(f"{odd[0]}: its tokenizer differs from {odd[1]}'s")
+    if odd := _odd_one(
+        sites, lambda site: (() if site.columns else tuple(site.shape), len(site.targets))
+    ):
+        raise BadInputError(f"{odd[0]}: its examples differ in shape from {odd[1]}'s")
+    columns = _columns({who: {key(c.name): c for c in site.columns} for who, site in sites.items()})
+    return Signature(
+        classes=_classes({who: site.classes for who, site in sites.items()}),
+        shape=[sum(column.width for column in columns)] if columns else first.shape,
+        encoding=first.encoding,
+        columns=columns,
+        targets=[
+            *map(features.merged, zip(*(site.targets for site in sites.values()), strict=True))
+        ],
+    )
+
+
+def _columns(sites: Mapping[str, Mapping[str, Column]]) -> list[Column]:
+    holders = Counter(name for own in sites.values() for name in own)
+    for who, own in sites.items():
+        if own and len(sites) > 1 and all(holders[name] == 1 for name in own):
+            raise BadInputError(f"{who}: no other site has any of its columns, {listed([*own])}")
+        if lacking := [name for name in holders if name not in own]:
+            logging.getLogger("undrift").warning(
+                "%s lacks the columns %s, which count as missing there", who, listed(lacking)
+            )
+    columns = []
+    for name in holders:
+        held = {who: own[name] for who, own in sites.items() if name in own}
+        kinds = {who: column.categories is None for who, column in held.items() if column.count}
+        if odd := _odd_one(kinds, lambda is_numeric: is_numeric):
+            raise BadInputError(
+                f"{odd[0]}: column '{held[odd[0]].name}' holds numbers at one of it and {odd[1]}, "
+                "and text at the other; mend it, or list it in task.categories"
+            )
+        columns.append(features.merged([*held.values()]))
+    return columns
+
+
+def _classes(sites: Mapping[str, list[str]]) -> list[str]:
+    classes = next(iter(sites.values()))
+    if any(own != classes for own in sites.values()):
+        classes = sort_classes({name for own in sites.values() for name in own})
+    if twins := find_twins(classes):
+        first_at, second_at = (next(who for who in sites if name in sites[who]) for name in twins)
+        raise BadInputError(f"{second_at}: its label {twins[1]!r} is {twins[0]!r} at {first_at}")
+    return classes
+
+
+def _odd_one(
+    sites: Mapping[str, Held], trait: Callable[[Held], Hashable]
+) -> tuple[str, str] | None:
+    """Return a site whose trait is not the commonest, and one whose is."""
+    traits = {who: trait(held) for who, held in sites.items()}
+    if len(counts := Counter(traits.values())) < 2:
+        return None
+    usual = counts.most_common(1)[0][0]
+    odd = next(who for who, own in traits.items() if own != usual)
+    return odd, next(who for who, own in traits.items() if own == usual)

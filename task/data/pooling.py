@@ -1,0 +1,84 @@
+"""The rows of all of `task.sites` in one place, each site split and scaled as in a federation."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from conf import schema
+from conf.errors import BadInputError
+from task.data import features
+from task.data.agreement import agree
+from task.data.examples import Examples
+from task.data.loading import Data, load_data, with_strata
+from task.data.signature import Signature
+from task.data.sites import site_paths
+
+
+def load_all(settings: schema.DataSettings, agreed: Signature | None = None) -> Data:
+    """Return the run's data, whether they come from one source or from a file for each site."""
+    if not (given := schema.site_files_of(settings.task)):
+        return load_data(settings, agreed)
+    paths = site_paths(given)
+    sites = load_sites(settings, paths)
+    agreed = agreed or _scaled(agree({f"site {n}": d.signature for n, d in sites.items()}), sites)
+    parts = list(load_sites(settings, paths, agreed).values())
+    splits = {split: _joined([part.held_out[split] for part in parts]) for split in ("test", "val")}
+    splits = with_strata(
+        {"train": _joined([part.train for part in parts]), **splits}, settings.task, agreed
+    )
+    notes = [f"site {name}: {note}" for name, site in sites.items() for note in site.raw.notes]
+    return replace(
+        parts[0],
+        train=splits.pop("train"),
+        held_out=splits,
+        fingerprint=joint_digest(part.fingerprint for part in parts),
+        source=joint_digest(part.source for part in parts),
+        raw=replace(parts[0].raw, site_names=list(paths), notes=notes),
+    )
+
+
+def load_sites(
+    settings: schema.DataSettings, paths: Mapping[str, Path], agreed: Signature | None = None
+) -> dict[str, Data]:
+    sites = {}
+    for name, path in paths.items():
+        with _at_site(name):
+            task = schema.with_path(settings.task, str(path))
+            sites[name] = load_data(replace(settings, task=task, is_site=True), agreed)
+    return sites
+
+
+def joint_digest(digests: Iterable[str]) -> str:
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+@contextmanager
+def _at_site(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInputError as error:
+        error.args = (f"site {name}: {error}",)
+        raise
+
+
+def _scaled(agreed: Signature, sites: Mapping[str, Data]) -> Signature:
+    return features.with_statistics(
+        agreed,
+        lambda centres: np.sum([site.moments(agreed, centres) for site in sites.values()], 0),
+    )
+
+
+def _joined(parts: Sequence[Examples]) -> Examples:
+    batches, offsets = [part.take() for part in parts], None
+    if batches[0].offsets is not None:
+        offsets = np.concatenate([[0], *(batch.lengths() for batch in batches)]).cumsum()
+    return Examples(
+        np.concatenate([batch.inputs for batch in batches]),
+        np.concatenate([batch.labels for batch in batches]),
+        offsets,
+        sites=np.arange(len(parts)).repeat([*map(len, parts)]),
+    )

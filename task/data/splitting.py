@@ -1,0 +1,113 @@
+"""Hold rows out for testing and validation. A group's rows always stay on one side."""
+
+import numpy as np
+from numpy.random import Generator
+
+from conf.errors import BadInputError
+from task.data.examples import Examples
+from task.data.partitions import rows_by_owner
+
+FOLDS = 5
+
+
+def held_at_random(
+    examples: Examples, share: float, random: Generator, fold: int = 0
+) -> np.ndarray:
+    """Mark the `fold`-th run of shuffled rows. Built-in benchmarks and format 1 split so."""
+    units = _units(examples)
+    sizes = np.bincount(units)
+    order = random.permutation(len(sizes))
+    edges = [round(share * n * len(examples)) for n in (fold, fold + 1)]
+    start, stop = np.searchsorted(np.cumsum([0, *sizes[order]]), edges)
+    return np.isin(units, order[start:stop])
+
+
+def held_for_test(
+    examples: Examples, has_classes: bool, random: Generator, fold: int
+) -> np.ndarray:
+    """Mark a fifth of each class at each site. The five folds mark every row once."""
+    if examples.times is not None:
+        if not (is_held := _latest(examples, 1 / FOLDS)).any():
+            raise BadInputError("task.time has one value, so no rows are later than the rest")
+        return is_held
+    units, classes, order = _lined_up(examples, has_classes, random)
+    folds, sizes = np.empty(len(order), np.int64), np.bincount(classes)[classes]
+    common = order[sizes[order] >= FOLDS]
+    folds[common] = np.arange(len(common)) % FOLDS
+    # Fold 0, the usual one, tests a rare class if that leaves two of it to learn from.
+    rare = order[sizes[order] < FOLDS]
+    rare = rare[np.argsort(classes[rare], kind="stable")]
+    ranks = np.arange(len(rare)) - np.searchsorted(classes[rare], classes[rare])
+    folds[rare] = np.where(sizes[rare] > 2, ranks, 1 + np.arange(len(rare)) % (FOLDS - 1))
+    if len(order) > 2 and folds.all():
+        folds[order] = np.arange(len(order)) % FOLDS
+    return (folds == fold)[units]
+
+
+def held_for_validation(
+    examples: Examples, share: float, has_classes: bool, random: Generator
+) -> np.ndarray:
+    """Mark `share` of each class at each site, but never the only example of a class."""
+    if not round(share * len(examples)):
+        return np.zeros(len(examples), bool)
+    if examples.times is not None:
+        return _latest(examples, share)
+    units, classes, order = _lined_up(examples, has_classes, random)
+    count = max(1, round(share * len(order)))
+    spare = order[~np.isin(order, order[np.unique(classes[order], return_index=True)[1]])]
+    is_held = np.zeros(len(order), bool)
+    if count := min(count, len(spare)):
+        is_held[spare[((np.arange(count) + random.random()) * len(spare) / count).astype(int)]] = (
+            True
+        )
+    return is_held[units]
+
+
+def _units(examples: Examples) -> np.ndarray:
+    """Number what is held out whole: each row's group, or the row."""
+    if examples.groups is None:
+        return np.arange(len(examples))
+    return np.unique(examples.groups, return_inverse=True)[1]
+
+
+def _sites(examples: Examples) -> np.ndarray:
+    if examples.sites is None:
+        return np.zeros(len(examples), np.int64)
+    return np.unique(examples.sites, return_inverse=True)[1]
+
+
+def _lined_up(
+    examples: Examples, has_classes: bool, random: Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each row's unit, each unit's class, and the units by site, then class, then chance.
+
+    Every n-th unit of that line is an even sample. A group's class is its rarest.
+    """
+    units, labels = (
+        _units(examples),
+        examples.labels if has_classes else np.zeros(len(examples), int),
+    )
+    by_rarity = np.lexsort((labels, np.bincount(labels)[labels], units))
+    rarest = by_rarity[np.unique(units[by_rarity], return_index=True)[1]]
+    classes, sites = labels[rarest], _sites(examples)[rarest]
+    shuffled = [random.permutation(codes.max(initial=0) + 1)[codes] for codes in (classes, sites)]
+    return units, classes, np.lexsort((random.random(len(rarest)), *shuffled))
+
+
+def _latest(examples: Examples, share: float) -> np.ndarray:
+    """Mark each site's latest rows, as near `share` as keeps equal times together.
+
+    A group's time is its latest.
+    """
+    assert examples.times is not None
+    units, sites = _units(examples), _sites(examples)
+    times, is_held = (
+        np.full(units.max() + 1, -np.inf),
+        np.zeros(len(times_of := examples.times), bool),
+    )
+    np.maximum.at(times, units, times_of)
+    for rows in rows_by_owner(sites, sites.max() + 1):
+        moments, counts = np.unique(times[units[rows]], return_counts=True)
+        if len(later := len(rows) - np.cumsum(counts)[:-1]):
+            is_held[rows] = times[units[rows]] > moments[np.abs(later - share * len(rows)).argmin()]
+    return np.isin(units, units[is_held])
