@@ -30,7 +30,7 @@ SCORING = Classes(TEXT.classes)
 
 def texts(count=40):
     random = np.random.default_rng(0)
-    lengths = random.integers(1, 9, count)
+    lengths = random.integers(1, 24, count)
     tokens = random.integers(50, size=lengths.sum()).astype(
         np.int32
     )  # the last rows are never read
