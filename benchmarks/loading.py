@@ -3,6 +3,7 @@
 python benchmarks/loading.py
 """
 
+import importlib
 import os
 import resource
 import tempfile
@@ -27,14 +28,17 @@ def write_table(path: Path, rows: int) -> None:
     np.savetxt(path, table, "%.5g", ",", header=header, comments="")
 
 
-def load(path: Path) -> tuple[float, float]:
-    """Return the seconds and peak megabytes of a first load, in this process."""
-    import task.data.readers.table  # noqa: F401  (imports are not what is measured)
+def load(path: Path) -> tuple[float, float, float]:
+    """Return the seconds, CPU seconds and peak megabytes of a first load, in this process."""
+    # Imports are not what is measured, and pyarrow imports pandas when it is first used.
+    for module in ("pandas", "task.data.readers.table", "task.data.readers.text"):
+        importlib.import_module(module)
 
     config = compose(["task=table", f"task.path={path}"])
-    began = time.perf_counter()
+    began, used = time.perf_counter(), time.process_time()
     load_data(config.data)
-    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    return time.perf_counter() - began, time.process_time() - used, peak
 
 
 def main() -> None:
@@ -44,8 +48,8 @@ def main() -> None:
             path = Path(folder, f"{rows}.csv")
             write_table(path, rows)
             with ProcessPoolExecutor(1) as fresh:
-                seconds, megabytes = fresh.submit(load, path).result()
-            print(f"load {rows:>7,} rows: {seconds:5.1f} s, {megabytes:4.0f} MB")
+                seconds, used, megabytes = fresh.submit(load, path).result()
+            print(f"load {rows:>7,} rows: {seconds:5.1f} s, {used:5.1f} CPU s, {megabytes:4.0f} MB")
 
     train, test = (Examples(np.empty(n), np.arange(n) % 10) for n in (60_000, 10_000))
     for name in ("iid", "dirichlet", "classes", "shards", "quantity"):

@@ -20,9 +20,10 @@ from task.data import features
 from task.data.cache import load_corpus
 from task.data.loading import load_data
 from task.data.overview import show_reading
+from task.data.pooling import load_all
 from task.data.readers import delimited, read_corpus, read_labelled, read_new
 from task.data.readers.sheet import Reading
-from task.data.signature import Column, Notation
+from task.data.signature import Column, Notation, Signature
 from undrift.engines.local import LocalGrid
 
 NAN = float("nan")
@@ -315,6 +316,12 @@ def test_answers_line_up_with_rows(new, logged):
     assert "row" in logged.text
 
 
+def test_a_model_that_recorded_no_notation_shows_its_guess(logged):
+    signature = Signature(classes=[], shape=[1], columns=[Column(name="x")])
+    same(read_new(BASE.task, save("x\ty\n80.000\t1\n"), signature, None)[0].inputs, [80])
+    assert "'80.000' is read with the point as the decimal mark" in logged.text
+
+
 def test_a_category_is_found_in_another_spelling_or_counted(logged):
     trained = "flag,zip,sex,bit,label\nTRUE,06000,F,1,a\nFALSE,75001,M,0,b\n"
     inputs = predictor(trained, categories=["zip"])
@@ -393,21 +400,31 @@ def test_every_run_shows_how_each_column_was_read(cli):
         ) in cli(*command, *words)[1]
 
 
+def test_a_setting_that_the_file_leaves_idle_is_named():
+    notes = read({"S": [["k", "label"], ["p", "a"]]}, indicators=["k"], encoding="cp1251").notes
+    assert [note.split(" has no effect")[0] for note in notes] == [
+        "task.encoding",
+        "task.indicators",
+    ]
+
+
 def test_a_missing_number_can_get_an_indicator():
     inputs = predictor("x,k,y,label\n1,p,2,a\n", indicators=["X"])
     same(inputs("x,k,y\n3,p,\n,p,4\n"), [[3, 0, 1, 0], [0, 1, 1, 4]])
 
 
-def test_a_site_whose_column_is_all_missing_agrees_with_the_others():
+def test_a_site_with_empty_columns_and_labels_as_decimals_agrees_with_the_others():
     cells = [lambda n: f"{n % 3},{'pq'[n % 2]}", lambda n: "?,?"]
     paths = [
-        save("".join(f"{n % 5},{cell(n)},{n % 2}\n" for n in range(30)), f"{site}.data")
+        save(
+            "".join(f"{n % 5},{cell(n)},{n % 2}{'.0' * site}\n" for n in range(30)), f"{site}.data"
+        )
         for site, cell in enumerate(cells)
     ]
     sites = [{"partition-id": n, "state": f"s{n}", "data": str(p)} for n, p in enumerate(paths)]
     words = "task=table task.path=x.csv task.columns=[a,b,c,label] task.indicators=true"
     run_on(f"{words} model=linear rounds=1 out=r", LocalGrid(sites))
-    assert '"shape":[6]' in Path("r/partition.json").read_text()
+    assert '"classes":["0","1"],"shape":[6]' in Path("r/partition.json").read_text()
 
 
 def test_sites_must_share_a_unit_but_not_a_decimal_mark():
@@ -422,13 +439,29 @@ def test_sites_must_share_a_unit_but_not_a_decimal_mark():
         features.merged([column(unit="kg"), column(unit="lb")])
 
 
+def test_sites_spellings_of_one_category_are_one():
+    sites = [Column(name="x", count=1, categories=c) for c in (["06000", "7"], ["5", "6000"])]
+    agreed = features.merged(sites)
+    assert agreed.categories == ["5", "6000", "7"]
+    same(features.encode(np.array([[0.0], [1]]), sites[:1], [agreed], False), [0, 1, 0, 0, 0, 1])
+
+
 def test_a_wide_one_hot_table_is_written_out_a_batch_at_a_time(monkeypatch):
     rows = "".join(f"{n / 7},c{n % 20 if n % 9 else ''},{n % 2}\n" for n in range(100))
-    words = f"task=table task.path={save('x,k,label' + chr(10) + rows)} rounds=1 clients=2"
+    save(f"x,k,label\n{rows}", "a.csv"), save(f"x,k,label\n{rows}", "b.csv")
+    words = "task=table task.sites=*.csv clients=2 rounds=1"
     dense = run_on(words)["weights_sha256"]
-    monkeypatch.setattr(features, "DENSE_CELLS", 0)
-    assert isinstance(load_data(compose(words.split()).data).train.inputs, features.SparseRows)
+    monkeypatch.setattr(features, "DENSE_WIDTH", 0)
+    assert isinstance(load_all(compose(words.split()).data).train.inputs, features.SparseRows)
     assert run_on(words)["weights_sha256"] == dense
+
+
+def test_predicting_a_part_at_a_time_gives_the_same_answers(cli, monkeypatch):
+    run_on(f"task=table task.path={save(labels_of('abc' * 4))} clients=1 rounds=0 out=r")
+    whole = cli("predict", "r", "t.csv", "--probabilities")
+    monkeypatch.setattr("undrift.commands.predict.OUTPUTS_AT_ONCE", 15)
+    assert cli("predict", "r", "t.csv", "--probabilities") == whole
+    assert whole[1].count("\n") == 13
 
 
 def test_too_many_classes_for_the_rows_are_refused(monkeypatch):

@@ -9,6 +9,7 @@ from conf.errors import BadInputError
 from conf.validation import listed
 from task.data import features
 from task.data.signature import Column, Signature, find_twins, key, refuse_absent, sort_classes
+from task.data.spellings import common_spellings
 
 Held = TypeVar("Held")
 
@@ -60,7 +61,12 @@ def _columns(sites: Mapping[str, Mapping[str, Column]]) -> list[Column]:
 def _classes(sites: Mapping[str, list[str]]) -> list[str]:
     classes = next(iter(sites.values()))
     if any(own != classes for own in sites.values()):
-        classes = sort_classes({name for own in sites.values() for name in own})
+        renamed = common_spellings([*sites.values()])
+        for name in list(renamed)[:1]:
+            logging.getLogger("undrift").warning(
+                "The sites' labels %r and %r are read as one class", name, renamed[name]
+            )
+        classes = sort_classes({renamed.get(name, name) for own in sites.values() for name in own})
     if twins := find_twins(classes):
         first_at, second_at = (next(who for who in sites if name in sites[who]) for name in twins)
         raise BadInputError(f"{second_at}: its label {twins[1]!r} is {twins[0]!r} at {first_at}")

@@ -12,9 +12,10 @@ import numpy as np
 
 from conf.errors import BadInputError
 from task.data.signature import Column, Notation, Signature, key
+from task.data.spellings import Spellings, common_spellings
 
-DENSE_CELLS = 2**25
-"""Larger one-hot tables are written out a batch at a time."""
+DENSE_CELLS, DENSE_WIDTH = 2**25, 2048
+"""Larger or wider one-hot tables are written out a batch at a time."""
 ROUNDING = 1e-14
 """A deviation below this share of the mean is that of a constant column."""
 
@@ -38,7 +39,8 @@ def merged(summaries: Sequence[Column]) -> Column:
     """Return the column with the categories of all sites, and as yet no statistics."""
     filled = [summary for summary in summaries if summary.count] or summaries[:1]
     names = sorted({name for summary in filled for name in summary.categories or []})
-    categories = None if filled[0].categories is None else names
+    renamed = common_spellings([s.categories or [] for s in filled], Spellings(names).meaning)
+    categories = None if filled[0].categories is None else [n for n in names if n not in renamed]
     changes = {"categories": categories, "notation": _common_notation(filled)}
     return filled[0].model_copy(update=changes | {"count": 0, "mean": 0.0, "sd": 0.0})
 
@@ -75,8 +77,7 @@ def aligned(cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column]) 
         if names is None and column.categories is None:
             values[:] = cells[:, place]
         elif names is not None and column.categories is not None:
-            wanted = {name: code for code, name in enumerate(column.categories)}
-            lookup = np.array([*(wanted.get(name, np.nan) for name in names), np.nan])
+            lookup = np.array([*map(Spellings(column.categories).find, names), None], np.float64)
             values[:] = lookup[np.nan_to_num(cells[:, place], nan=-1).astype(np.int64)]
     return moved
 
@@ -147,8 +148,16 @@ def encode(
         start += column.width
     rows = len(cells)
     sparse = SparseRows(_table(places, rows, np.int32), _table(values, rows, np.float32), width)
-    is_wasteful = rows * width > DENSE_CELLS and width > 4 * len(values)
-    return cast(np.ndarray, sparse) if is_wasteful else sparse[:]
+    is_large = rows * width > DENSE_CELLS or width > DENSE_WIDTH
+    return cast(np.ndarray, sparse) if is_large and width > 4 * len(values) else sparse[:]
+
+
+def concatenated(parts: Sequence[Any]) -> np.ndarray:
+    """Join encoded tables, or any other arrays, without writing out those that are sparse."""
+    if not all(isinstance(part, SparseRows) for part in parts):
+        return np.concatenate([np.asarray(part) for part in parts])
+    places, values = zip(*((part.places, part.values) for part in parts), strict=True)
+    return cast(np.ndarray, SparseRows(np.vstack(places), np.vstack(values), parts[0].width))
 
 
 def _table(columns: Sequence[np.ndarray | int], rows: int, kind: type) -> np.ndarray:

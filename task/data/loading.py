@@ -15,6 +15,7 @@ from task.data import features, splitting
 from task.data.cache import load_corpus
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
+from task.data.spellings import spelt_as
 from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
 
@@ -130,9 +131,8 @@ def conform(examples: Examples, own: Signature, agreed: Signature, task: schema.
     objective = objective_for(task, agreed)
     if not objective.reads_text:
         return replace(examples, labels=objective.encode(examples.labels))
-    return replace(
-        examples, labels=objective.encode(np.array(own.classes, object))[examples.labels]
-    )
+    names = np.array(spelt_as(own.classes, agreed.classes), object)
+    return replace(examples, labels=objective.encode(names)[examples.labels])
 
 
 def _summarised(signature: Signature, train: Examples, task: schema.Task) -> Signature:

@@ -73,11 +73,11 @@ def _scaled(agreed: Signature, sites: Mapping[str, Data]) -> Signature:
 
 
 def _joined(parts: Sequence[Examples]) -> Examples:
-    batches, offsets = [part.take() for part in parts], None
+    batches, offsets = [part if part.rows is None else part.take() for part in parts], None
     if batches[0].offsets is not None:
         offsets = np.concatenate([[0], *(batch.lengths() for batch in batches)]).cumsum()
     return Examples(
-        np.concatenate([batch.inputs for batch in batches]),
+        features.concatenated([batch.inputs for batch in batches]),
         np.concatenate([batch.labels for batch in batches]),
         offsets,
         sites=np.arange(len(parts)).repeat([*map(len, parts)]),

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from task.data.signature import key
 
@@ -26,6 +26,27 @@ def same_number(name: str) -> str:
         return name
     sign, whole, fraction = parts.groups()
     return f"{sign}{whole}.{fraction}" if fraction else sign + whole
+
+
+def common_spellings(
+    files: Sequence[Collection[str]], meaning: Callable[[str], str] = same_number
+) -> dict[str, str]:
+    """Where one file writes 2 and another 2.0, and none has both, map the longer to the shorter."""
+    groups: dict[str, set[str]] = {}
+    for name in sorted(set().union(*files)):
+        groups.setdefault(meaning(name), set()).add(name)
+    held, renamed = [*map(set, files)], dict[str, str]()
+    for group in groups.values():
+        if len(group) > 1 and all(len(group & file) < 2 for file in held):
+            shortest, *others = sorted(group, key=lambda name: (len(name), name))
+            renamed |= dict.fromkeys(others, shortest)
+    return renamed
+
+
+def spelt_as(names: Sequence[str], known: Collection[str]) -> list[str]:
+    """Return labels as the `known` ones write them, which may be 1 for 1.0."""
+    spellings = {same_number(name): name for name in known} | {name: name for name in known}
+    return [spellings.get(name, spellings.get(same_number(name), name)) for name in names]
 
 
 class Spellings:

@@ -14,9 +14,11 @@ from task.data.readers import FILE_KEYS, read_new
 from task.export import Exported
 from task.objectives.lookup import require
 from task.predictor import Predictor
+from task.training.schedule import chunks
 from task.training.trainer import Trainer
 from undrift.cells import as_text
 
+OUTPUTS_AT_ONCE = 2**25
 READING_KEYS = (*FILE_KEYS, "task.id")
 
 
@@ -47,9 +49,22 @@ def predict(
         require(config.task, "probabilities", "--probabilities", "classes")
     examples, copied = read_new(config.task, source, signature, exported.tokenizer)
     trainer = Trainer.for_run(config.training, signature, "auto", model=exported.model)
-    outputs = (exported.predictor or Predictor([trainer.initial])).outputs(trainer, examples)
-    columns = dict(trainer.objective.columns(outputs))
-    details = trainer.objective.probabilities(outputs) if probabilities else {}
+    predictor, objective = exported.predictor or Predictor([trainer.initial]), trainer.objective
+    answers, chances = [], []
+    for rows in chunks(np.arange(len(examples)), max(1, OUTPUTS_AT_ONCE // objective.outputs)):
+        outputs = predictor.outputs(trainer, examples.select(rows))
+        answers.append(objective.columns(outputs))
+        chances.append(objective.probabilities(outputs) if probabilities else {})
+    columns, details = _joined(answers), _joined(chances)
     for name, column in [*dict[str, Any](copied).items(), *details.items()]:
         columns[f"{name}_" if name in columns else name] = column
-    return Predictions(columns, trainer.objective.number_format)
+    return Predictions(columns, objective.number_format)
+
+
+def _joined(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    return {
+        name: np.concatenate([part[name] for part in parts])
+        if isinstance(first, np.ndarray)
+        else [value for part in parts for value in part[name]]
+        for name, first in parts[0].items()
+    }

@@ -12,7 +12,7 @@ from task.data.examples import Corpus, Examples
 from task.data.overview import show_notes
 from task.data.readers.locations import checked, find_sources
 from task.data.signature import Signature, key
-from task.data.spellings import Spellings
+from task.data.spellings import spelt_as
 
 # The readers are imported on use: a process that finds the cache filled needs none of them.
 
@@ -91,11 +91,7 @@ def read_labelled(
             f"the examples in {path} have shape {corpus.signature.shape}, not {signature.shape}"
         )
     show_notes(corpus.notes, path)
-    known = Spellings(signature.classes)  # this file may write 1.0 where the run's wrote 1
-    classes = [
-        name if (place := known.find(name)) is None else signature.classes[place]
-        for name in corpus.signature.classes
-    ]
+    classes = spelt_as(corpus.signature.classes, signature.classes)
     return corpus.splits["train"], corpus.signature.model_copy(update={"classes": classes})
 
 

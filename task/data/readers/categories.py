@@ -27,7 +27,8 @@ def find_categories(sheets: Sheets, title: str, is_listed: bool) -> list[str]:
     first, reading = sheets["train"][0], sheets["train"][0].reading
     found = {name for sheet in sheets["train"] for name in _distinct(sheet, title)[0]}
     others = {name for sheet in sheets.get("test", []) for name in _distinct(sheet, title)[0]}
-    is_coded = all(map(is_number, (found | others).difference(reading.marks.numbers)))
+    filled = (found | others).difference(reading.marks.numbers)
+    is_coded = all(map(is_number, filled)) if filled else found <= {"na", *reading.marks.names}
     is_coded &= not reading.is_first_release
     marks = reading.marks.numbers if is_coded else reading.marks.names
     found.difference_update(marks)

@@ -12,7 +12,7 @@ from task.data.readers.categories import names
 from task.data.readers.marks import Marks
 from task.data.readers.sheet import Sheet, counted, first, is_among
 from task.data.signature import find_twins, key, sort_classes
-from task.data.spellings import Spellings, is_number, is_truth, same_number
+from task.data.spellings import Spellings, common_spellings, is_number, is_truth, same_number
 
 MAX_CLASSES = 10_000
 MAX_ROWS_BY_CLASSES = 2**31
@@ -94,17 +94,7 @@ def _coded(
 
 
 def _spelt_alike(sheet: Sheet, found: list[list[str]]) -> list[list[str]]:
-    """Where one file writes 2 and another 2.0, and none has both, they are one class."""
-    if len(found) == 1:
-        return found
-    spellings: dict[str, set[str]] = {}
-    for name in set().union(*found):
-        spellings.setdefault(same_number(name), set()).add(name)
-    files, renamed = [*map(set, found)], dict[str, str]()
-    for _, group in sorted(spellings.items()):
-        if len(group) > 1 and all(len(group & file) < 2 for file in files):
-            shortest, *others = sorted(group, key=lambda name: (len(name), name))
-            renamed |= dict.fromkeys(others, shortest)
+    renamed = common_spellings(found)
     for name in list(renamed)[:1]:
         sheet.notes.append(
             f"The files' labels {name!r} and {renamed[name]!r} are read as one class"

@@ -26,6 +26,7 @@ def find_styles(columns: Sequence[Numerals], trained: Mapping[str, Notation]) ->
             _check_setting(column, columns, trained.get(column.title))
         return [setting] * len(columns)
     is_usual = sheet.delimiter != ";" and all(n.decimal == "point" for n in trained.values())
+    is_usual &= bool(trained) or not sheet.reading.is_new
     if is_usual and not any("," in column.marks for column in columns):
         return ["point"] * len(columns)
     shown = {style for style in MARKS if any(column.shows(style) for column in columns)}

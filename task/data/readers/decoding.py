@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import logging
 import zlib
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from task.data.readers.locations import MAX_FILE_BYTES
 WINDOWS = "windows-1252"
 _BY_MARK = ("utf-8", "utf-16le", "utf-16be", "utf-32le", "utf-32be")
 
+logging.getLogger("bs4.dammit").disabled = True  # it warns of what becomes an error below
+
 
 def read_utf8(path: Path, encoding: str | None = None) -> tuple[bytes, list[str]]:
     """Return a file's text as UTF-8, and a note if its encoding is a guess.
@@ -23,10 +26,10 @@ def read_utf8(path: Path, encoding: str | None = None) -> tuple[bytes, list[str]
     # Text in these passes for UTF-8.
     is_first = codecs.lookup(other).name.startswith(("utf", "iso2022"))
     order = [other, "utf-8"] if is_first else ["utf-8", other]
-    if not (content := _content(path)):
+    decoded = UnicodeDammit(_content(path), user_encodings=order)
+    text, used = decoded.unicode_markup, decoded.original_encoding
+    if not text:
         return b"", []
-    decoded = UnicodeDammit(content, user_encodings=order)
-    text, used = decoded.unicode_markup or "", decoded.original_encoding
     expected = (*_BY_MARK, decoded.find_codec(other))
     if used not in expected or decoded.contains_replacement_characters or "\0" in text[:16]:
         raise BadInputError(

@@ -81,7 +81,10 @@ def _parse(
         table = pyarrow.csv.read_csv(
             pa.BufferReader(text),
             pyarrow.csv.ReadOptions(
-                column_names=names, skip_rows=last.lines if last else 0, block_size=BLOCK_BYTES
+                column_names=names,
+                skip_rows=last.lines if last else 0,
+                block_size=BLOCK_BYTES,
+                use_threads=False,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter,
@@ -95,14 +98,17 @@ def _parse(
         )
     except pa.ArrowInvalid:
         return None
-    columns = [_stripped(column.combine_chunks()) for column in table.columns]
+    columns, rows = table.columns, len(table)
+    del table  # so that each column's chunks are freed once they are joined
+    for place in range(width):
+        columns[place] = _stripped(columns[place].combine_chunks())
     count = len(header.titles)
     if any(header.titles[width:]) or any(
         pc.any(pc.not_equal(c, "")).as_py() for c in columns[count:]
     ):
         return None
-    columns += [pa.repeat(pa.scalar("", pa.large_string()), len(table))] * (count - width)
-    return Grid(columns[:count], np.arange(len(table)) + (last.number if last else 0) + 1)
+    columns += [pa.repeat(pa.scalar("", pa.large_string()), rows)] * (count - width)
+    return Grid(columns[:count], np.arange(rows) + (last.number if last else 0) + 1)
 
 
 def _stripped(cells: Any) -> Any:

@@ -88,6 +88,10 @@ def read_new_image_column(task: schema.Pictures, sheet: Sheet) -> Examples:
     return unlabelled(_from_sheets([sheet], _form(task)))
 
 
+def is_transposed(task: schema.Pictures) -> bool:
+    return _form(task).transposed
+
+
 def _form(task: schema.Pictures) -> _Form:
     if isinstance(task, schema.Image):
         return _Form(task.channels, task.size, task.image, task.label)

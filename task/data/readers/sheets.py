@@ -18,6 +18,8 @@ from task.data.readers.sheet import Reading, Sheet, as_text, check_width, fault,
 from task.data.readers.workbooks import read_workbook
 from task.data.signature import key
 
+_NOT_TEXT = (".parquet", *WORKBOOKS)
+
 Sheets = Mapping[str, Sequence[Sheet]]
 """By split."""
 
@@ -25,9 +27,10 @@ Sheets = Mapping[str, Sequence[Sheet]]
 def read_sheets(sources: Sources, reading: Reading) -> dict[str, list[Sheet]]:
     if sources.hub:
         return _download(*sources.hub, reading)
-    return {
-        split: [read_sheet(p, reading) for p in paths] for split, paths in sources.files.items()
-    }
+    sheets = {s: [read_sheet(p, reading) for p in paths] for s, paths in sources.files.items()}
+    if reading.encoding and (suffix := format_of(sources.files["train"][0])) in _NOT_TEXT:
+        sheets["train"][0].notes.append(f"task.encoding has no effect on a {suffix} file")
+    return sheets
 
 
 def read_sheet(source: Any, reading: Reading) -> Sheet:
@@ -146,7 +149,11 @@ def _read_json(path: Path, reading: Reading) -> Sheet:
     for title in dict.fromkeys(title for record in records.values() for title in record):
         spellings.setdefault(key(title), []).append(title)
     check_width(path, list(spellings))
-    columns = [_as_texts(_values(records.values(), titles)) for titles in spellings.values()]
+    try:
+        columns = [_as_texts(_values(records.values(), titles)) for titles in spellings.values()]
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise BadInputError(f"{path} has {half}, which is half of a character; remove it") from None
     arrays, typed = [array for array, _ in columns], [flags for _, flags in columns]
     titles = [titles[0] for titles in spellings.values()]
     sheet = make_sheet(path, titles, arrays, np.array(list(records)), reading, typed=typed)

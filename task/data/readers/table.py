@@ -112,6 +112,12 @@ def _find_columns(
         else:
             categories = find_categories(sheets, name, is_listed)
             columns.append(Column(name=name, title=title, categories=categories))
+    for name in sorted(
+        (first.columns.keys() & flagged) - {c.name for c in columns if c.has_indicator}
+    ):
+        first.notes.append(
+            f"task.indicators has no effect on '{name}', which is no numeric feature"
+        )
     if not columns:
         raise BadInputError(f"{first.source} has no column left to use as a feature")
     return columns, numerals
