@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from task.data.examples import Examples
 from task.files import Arrays
 from task.models.weights import Weights
+from task.objectives.base import Objective
 from task.training.trainer import Trainer
 
 
@@ -28,14 +30,20 @@ class Predictor:
         if len(self.models) == 1:
             return trainer.predict(self.models[0], examples)
         each = torch.stack([torch.from_numpy(trainer.predict(m, examples)) for m in self.models])
-        shares = torch.full(each.shape[:2], 1 / len(each))
+        gate = None
         if self.gate is not None:
-            gate = trainer.with_classes(len(each)).predict(self.gate, examples)
-            shares = torch.from_numpy(gate).softmax(1).T
+            gate = torch.from_numpy(trainer.with_classes(len(each)).predict(self.gate, examples))
+        return self.mixed(trainer.objective, each, gate).numpy()
+
+    def mixed(self, objective: Objective, each: Tensor, gate: Tensor | None) -> Tensor:
+        """Return one output from those of `each` model, and of the gate if there is one."""
+        shares = torch.full(each.shape[:2], 1 / len(self.models))
+        if gate is not None:
+            shares = gate.softmax(1).T
         elif self.temperature is not None:
-            confidence = trainer.objective.confidence(each[0], self.temperature)
+            confidence = objective.confidence(each[0], self.temperature)
             shares = torch.stack([confidence, 1 - confidence])
-        return trainer.objective.mix(each, shares).numpy()
+        return objective.mix(each, shares)
 
     def sections(self) -> Arrays:
         named = {str(n): model for n, model in enumerate(self.models)}

@@ -7,12 +7,13 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Set before Flower and Hugging Face are imported, which is when they read these.
+# Set before Flower, Hugging Face and ONNX Runtime are imported, which is when they read these.
 os.environ |= {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
     "WANDB_ERROR_REPORTING": "false",
     "SUBMITIT_LOG_LEVEL": "NOCONFIG",  # or importing it closes the streams that pytest captures
 }

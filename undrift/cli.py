@@ -73,12 +73,16 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("folder", type=Path, metavar="RUN", help="or a site's model folder")
     predict.add_argument("file", type=Path, metavar="FILE")
     predict.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
-    whose = predict.add_mutually_exclusive_group()
-    whose.add_argument("--client", metavar="NAME", help="use its own predictor; by name or number")
-    whose.add_argument("--site", metavar="NAME", help="the same, for a name that is a number")
-    whose.add_argument("--best", action="store_true", help="use the best round on validation")
+    _add_choice_of_model(predict)
     predict.add_argument("--probabilities", action="store_true", help="add one for every class")
     predict.set_defaults(command=_predict)
+
+    export = commands.add_parser("export", help="write a model for other programs to run")
+    export.add_argument("folder", type=Path, metavar="RUN", help="or a site's model folder")
+    export.add_argument("out", type=Path, metavar="OUT", help="the file to write")
+    export.add_argument("--format", choices=["onnx"], default="onnx")
+    _add_choice_of_model(export)
+    export.set_defaults(command=_export)
 
     personalize = commands.add_parser("personalize", help="adapt a run to a new user's data")
     personalize.add_argument("folder", type=Path, metavar="RUN")
@@ -89,6 +93,13 @@ def _parser() -> argparse.ArgumentParser:
     _add_experiments(commands)
     _add_deploy(commands.add_parser("deploy", help="set up and rehearse a real federation"))
     return parser
+
+
+def _add_choice_of_model(command: argparse.ArgumentParser) -> None:
+    whose = command.add_mutually_exclusive_group()
+    whose.add_argument("--client", metavar="NAME", help="use its own predictor; by name or number")
+    whose.add_argument("--site", metavar="NAME", help="the same, for a name that is a number")
+    whose.add_argument("--best", action="store_true", help="use the best round on validation")
 
 
 def _add_experiments(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -164,6 +175,15 @@ def _predict(arguments: argparse.Namespace) -> int:
     overrides = parse(arguments.overrides)[0]
     exported = open_model(arguments.folder, arguments.best, arguments.client, arguments.site)
     predict(exported, arguments.file, overrides, arguments.probabilities).write(sys.stdout)
+    return 0
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from server_app.storage.models import open_model
+    from undrift.commands.export import export
+
+    exported = open_model(arguments.folder, arguments.best, arguments.client, arguments.site)
+    print(export(exported, arguments.out, arguments.format))
     return 0
 
 

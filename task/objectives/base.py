@@ -149,6 +149,10 @@ class Objective(ABC):
         """For `attack=label_flip`: return wrong labels."""
         raise NotImplementedError
 
+    def answer(self, outputs: Tensor) -> Mapping[str, Tensor]:
+        """For `undrift export`: return the named outputs of the exported model."""
+        raise NotImplementedError
+
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         """For distillation: return a teacher's outputs as labels that `loss` takes."""
         raise NotImplementedError
@@ -166,7 +170,11 @@ class Objective(ABC):
         return getattr(cls, method) is not getattr(Objective, method)
 
 
-_SHORTCUTS = {"loss_and_slope": ("loss",), "headlines": ("tally", "scores", "headline")}
+_SHORTCUTS = {
+    "answer": ("columns",),
+    "loss_and_slope": ("loss",),
+    "headlines": ("tally", "scores", "headline"),
+}
 
 
 def mean_by_owner(values: np.ndarray, owners: np.ndarray) -> np.ndarray:

@@ -103,6 +103,9 @@ class Classes(Objective):
     def flipped(self, labels: np.ndarray) -> np.ndarray:
         return len(self.classes) - 1 - labels
 
+    def answer(self, outputs: Tensor) -> Mapping[str, Tensor]:
+        return {"probabilities": outputs.softmax(1)}
+
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         return softmax(outputs)
 

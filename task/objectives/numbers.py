@@ -69,5 +69,9 @@ class Numbers(Objective):
     def headlines(self, labels: np.ndarray, outputs: np.ndarray, owners: np.ndarray) -> Any:
         return np.sqrt(mean_by_owner((((outputs - labels) * self.scale) ** 2).mean(1), owners))
 
+    def answer(self, outputs: Tensor) -> Mapping[str, Tensor]:
+        numbers = outputs * outputs.new_tensor(self.scale) + outputs.new_tensor(self.shift)
+        return {"prediction": numbers[:, 0] if len(self.targets) == 1 else numbers}
+
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         return outputs

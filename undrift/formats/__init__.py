@@ -1,0 +1,1 @@
+"""Formats in which other programs can use a trained model."""

@@ -1,0 +1,153 @@
+"""A reader's preprocessing, as ONNX operators."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from conf import schema
+from task.data import features
+from task.data.readers import digits, images
+from task.data.signature import Column, Signature, key
+from task.data.spellings import FALSE, TRUE, Spellings, is_number
+
+_SPACE = r"[\s\pZ]"
+_GREY = np.array([19595, 38470, 7471], np.float32) / 65536
+"""Pillow's shares of red, green and blue."""
+
+
+class Graph:
+    """Nodes in the making. An argument that is not a name becomes a constant."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def input(self, name: str, kind: int, shape: Sequence[int | str] = ()) -> str:
+        self.inputs.append(helper.make_tensor_value_info(name, kind, ["rows", *shape]))
+        return name
+
+    def add(self, operator: str, *arguments: Any, **attributes: Any) -> str:
+        names = [given if isinstance(given, str) else self._constant(given) for given in arguments]
+        result = f"{self._prefix}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, names, [result], **attributes))
+        return result
+
+    def stack(self, columns: Sequence[str]) -> str:
+        return self.add(
+            "Concat", *(self.add("Unsqueeze", c, np.array([1], np.int64)) for c in columns), axis=1
+        )
+
+    def _constant(self, value: Any) -> str:
+        name = f"{self._prefix}constant/{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+
+def add_inputs(graph: Graph, task: schema.Task, signature: Signature, kind: int) -> str:
+    """Return the name of what the network reads, which has elements of this `kind`."""
+    match task:
+        case schema.Table():
+            return _table(graph, task, signature.columns)
+        case schema.Pictures():
+            return _pictures(graph, task, signature.shape)
+        case schema.Digits():
+            pixels = graph.input("pixels", kind, signature.shape)
+            return graph.add("Div", pixels, np.float32(digits.BRIGHTEST))
+        case _:
+            return graph.input("inputs", kind, signature.shape)
+
+
+def _table(graph: Graph, task: schema.Table, columns: Sequence[Column]) -> str:
+    """As `features.encode`: first the numbers, their indicators and the categories, then sorted."""
+    numeric = [column for column in columns if column.categories is None]
+    cells = {
+        c.name: graph.input(
+            c.title or c.name, TensorProto.FLOAT if c.categories is None else TensorProto.STRING
+        )
+        for c in columns
+    }
+    parts, matches, places = [], list[str](), list[int]()
+    if numeric:
+        raw = graph.stack([cells[column.name] for column in numeric])
+        is_missing = graph.add("IsNaN", raw)
+        for code in (mark for mark in task.missing or () if is_number(mark) and "," not in mark):
+            is_missing = graph.add("Or", is_missing, graph.add("Equal", raw, np.float32(code)))
+        means = np.array([column.mean for column in numeric])
+        filled = graph.add(
+            "Where", is_missing, means, graph.add("Cast", raw, to=TensorProto.DOUBLE)
+        )
+        shift, scale = features.scaling(numeric, task.standardize)
+        parts += [graph.add("Div", graph.add("Sub", filled, shift), scale), is_missing]
+    position = {column.name: place for place, column in enumerate(numeric)}
+    for column in columns:
+        if column.categories is None:
+            places += [position[column.name], len(numeric) + position[column.name]][: column.width]
+            continue
+        for pattern in _patterns(column.categories):
+            places.append(2 * len(numeric) + len(matches))
+            matches.append(graph.add("RegexFullMatch", cells[column.name], pattern=pattern))
+    parts += [graph.stack(matches)] if matches else []
+    joined = graph.add(
+        "Concat", *(graph.add("Cast", p, to=TensorProto.FLOAT) for p in parts), axis=1
+    )
+    return graph.add("Gather", joined, np.array(places, np.int64), axis=1)
+
+
+def _patterns(categories: Sequence[str]) -> list[str]:
+    """Return, in RE2's syntax, the cells that a reader takes for each category."""
+    spellings, patterns = Spellings(categories), []
+    for name in categories:
+        meaning = spellings.meaning(name)
+        if meaning not in spellings.by_meaning:  # another category means the same
+            pattern = _text(name, is_exact=True) + "([.,]0{1,2})?" * name.lstrip("-").isdecimal()
+        elif is_number(meaning):
+            sign, whole, fraction = re.findall(r"(-?)(\d+)\.?(\d*)", meaning)[0]
+            pattern = rf"\+?{sign}0*{whole}" + (f"[.,]{fraction}0*" if fraction else "([.,]0+)?")
+            if spellings.is_binary:
+                pattern = "|".join([pattern, *(TRUE if meaning == "1" else FALSE)])
+        else:
+            pattern = "|".join(dict.fromkeys([_text(name), _text(key(name))]))
+        patterns.append(f"(?i){_SPACE}*({pattern}){_SPACE}*")
+    return patterns
+
+
+def _text(name: str, is_exact: bool = False) -> str:
+    forms = dict.fromkeys([name, unicodedata.normalize("NFD", name)])
+    if is_exact:
+        return f"({'|'.join(map(re.escape, forms))})"
+    return "|".join(f"{_SPACE}+".join(map(re.escape, form.split())) for form in forms)
+
+
+def _pictures(graph: Graph, task: schema.Pictures, shape: list[int]) -> str:
+    """As Pillow converts and resizes: the width first, and to whole numbers after each step."""
+    channels, size, _ = shape
+    given = graph.input("image", TensorProto.UINT8, ["height", "width", "channels"])
+    planes = graph.add(
+        "Transpose", graph.add("Cast", given, to=TensorProto.FLOAT), perm=[0, 3, 1, 2]
+    )
+    planes = graph.add("Expand", planes, np.array([1, 3, 1, 1], np.int64))
+    if channels == 1:
+        shares = graph.add("Mul", planes, _GREY.reshape(3, 1, 1))
+        planes = _rounded(graph, graph.add("ReduceSum", shares, np.array([1], np.int64)))
+    height = graph.add("Shape", planes, start=2, end=3)
+    for sizes in (
+        graph.add("Concat", height, np.array([size], np.int64), axis=0),
+        np.array([size, size], np.int64),
+    ):
+        bicubic = {"mode": "cubic", "cubic_coeff_a": -0.5, "antialias": 1, "exclude_outside": 1}
+        planes = _rounded(graph, graph.add("Resize", planes, "", "", sizes, axes=[2, 3], **bicubic))
+    if images.is_transposed(task):
+        planes = graph.add("Transpose", planes, perm=[0, 1, 3, 2])
+    return planes
+
+
+def _rounded(graph: Graph, planes: str) -> str:
+    whole = graph.add("Floor", graph.add("Add", planes, np.float32(0.5)))
+    return graph.add("Clip", whole, np.float32(0), np.float32(255))
