@@ -154,4 +154,6 @@ def _load(node: Node, join: Join) -> _Holding:
         data = load_all(replace(config.data, is_site=bool(node.data)), join.signature)
     except KeyError:  # a label or column that the run does not know
         raise BadInputError(_OTHER_DATA) from None
-    return _Holding(Shares(data, config.split, config.clients or 1, config.seed), bool(node.data))
+    return _Holding(
+        Shares(data, config.partition, config.clients or 1, config.seed), bool(node.data)
+    )

@@ -78,6 +78,8 @@ def _base(job: Overrides) -> dict[str, Any]:
     for group in ("task", "model", "partition"):
         if {f"{group}._target_", f"+{group}._target_"} & job.keys():
             chosen.setdefault(group, "custom")
+    if job.get("task.sites") is not None:
+        chosen.setdefault("partition", "natural")
     if chosen.get("experiment") is None:
         chosen.pop("experiment", None)
     for group, choice in chosen.items():

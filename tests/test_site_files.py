@@ -134,6 +134,7 @@ def test_a_folder_a_pattern_and_a_list_name_the_same_sites():
     [
         ("clients=2", "task.sites has 3 sites"),
         ("task.path=data/east.csv", "give one or the other"),
+        ("partition=iid", "task.sites replaces partition"),
         ("task.sites=data/*.tsv", "finds nothing"),
         ("task.sites=[data/east.csv,east.csv]", "would both be the site 'east'"),
         ("task.sites=[data/Köln.csv,east.csv]", "site east: "),

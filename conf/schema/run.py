@@ -21,7 +21,6 @@ from conf.schema.local import Local
 from conf.schema.model import Model
 from conf.schema.partition import (
     Length,
-    Natural,
     Partition,
 )
 from conf.schema.parts import (
@@ -168,11 +167,6 @@ class Config(Settings):
         return site_files_of(self.task)
 
     @property
-    def split(self) -> Partition:
-        """`partition`, unless `task.sites` replaces it."""
-        return Natural(name="natural", column=None) if self.site_files else self.partition
-
-    @property
     def site_column(self) -> str | None:
         return getattr(self.partition, "column", None)
 
@@ -229,8 +223,8 @@ class Config(Settings):
         task = self.task
         if isinstance(self.partition, Length) and not isinstance(task, Tokenised):
             raise ValueError(f"partition=length needs text, which task={task.name} is not")
-        if self.site_files and (task.path or self.site_column):
-            other = "task.path" if task.path else "partition.column"
+        if self.site_files and (task.path or self.site_column or self.partition.name != "natural"):
+            other = "task.path" if task.path else "partition"
             raise ValueError(f"task.sites replaces {other}; give one or the other")
         if self.site_column and isinstance(
             task, Digits | AgNews | Corrupted | Regression | CustomTask

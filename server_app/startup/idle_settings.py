@@ -62,10 +62,6 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "max_loss",
             config.attack.name != "none",
         ),
-        "with task.sites, which replaces it": (
-            " ".join(f"partition.{key}" for key in ("name", *config.partition.model_dump())),
-            bool(config.site_files),
-        ),
         "with an Objective whose loss does not call that of Classes": (
             "local.class_weights",
             config.local.class_weights != "none" and not _weighs(strategy.plan.objective),

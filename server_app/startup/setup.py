@@ -104,7 +104,7 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
             source = config.task.path or config.site_files or f"task={config.task.name}"
             raise BadInputError(f"the data ({source}) differ from those that the run began with")
         data = load_all(config.data, roster.signature if config.init else None)
-        shares = Shares(data, config.split, len(roster.clients), config.seed)
+        shares = Shares(data, config.partition, len(roster.clients), config.seed)
     federation = Federation(grid, config, roster, stored.run_id)
     setup = _assemble(replace(stored, config=config), shares, federation)
     federation.await_clients(

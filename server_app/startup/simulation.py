@@ -65,7 +65,7 @@ def check_data(config: Config) -> Checked:
 def simulated_split(
     config: Config, clients: list[int], sites: list[int], agreed: Signature | None = None
 ) -> tuple[Shares, Roster]:
-    shares = Shares(load_all(config.data, agreed), config.split, len(clients), config.seed)
+    shares = Shares(load_all(config.data, agreed), config.partition, len(clients), config.seed)
     data = shares.data
     show_reading(config.data, data.signature, len(data.train), data.raw.notes)
     strata = objective_for(config.task, data.signature).strata_names()
