@@ -5,6 +5,7 @@ defaults:
   - server_opt: sgd
   - codec: none
   - attack: none
+  - refit: none
   - model: linear
   - partition: dirichlet
   - task: digits

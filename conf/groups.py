@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 CONF = Path(__file__).parent
-PARTS = ("strategy", "aggregator", "server_opt", "codec", "attack")
+PARTS = ("strategy", "aggregator", "server_opt", "codec", "attack", "refit")
 GROUPS = (*PARTS, "task", "model", "partition")
 OPEN_GROUPS = ("strategy", "aggregator")
 

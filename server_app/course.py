@@ -4,9 +4,10 @@ import copy
 import logging
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from conf.errors import RunFailedError
 from server_app.observers.console import describe_sites
@@ -14,6 +15,7 @@ from server_app.observers.observer import Observer, notify
 from server_app.rounds import Record, evaluate, play_round, query
 from server_app.startup.setup import Setup
 from server_app.storage.checkpoint import Checkpoint, outcome_of
+from server_app.storage.models import as_trained
 from server_app.storage.progress import CLOSING, Progress
 from server_app.storage.run_folder import RunFolder
 from task.export import export_model, write_outcome
@@ -51,10 +53,8 @@ class Course:
         """Play the rounds that are left, and return any reason why they ended early."""
         config, strategy, progress = self._config, self._strategy, self.progress
         federation = self._setup.federation
-        if strategy.asks("before") and not self._folder.checkpoint.exists():
-            progress.totals = progress.add_traffic(
-                query(strategy.before_rounds, strategy, federation)
-            )
+        if strategy.coordinator.askers("before") and not self._folder.checkpoint.exists():
+            progress.totals = progress.add_traffic(self._query("before"))
             self._save()
         while not (reason := self._reason_to_stop()) and progress.round < config.rounds:
             record = play_round(config, strategy, federation, progress.round + 1, self._save)
@@ -76,7 +76,7 @@ class Course:
             self.progress,
             self._folder.path,
         )
-        if strategy.asks("after"):
+        if is_changed := bool(strategy.coordinator.askers("after")):
             self._finish_by_queries()
         elif not progress.is_closed(self._clients):
             progress.keep_scores(evaluate(strategy, setup.federation, progress.round, True))
@@ -93,14 +93,15 @@ class Course:
         for client, why in sorted(absences.items()):
             who = setup.run.roster.who(client)
             log.warning("The final model missed %s (%s); resume to send it again", who, why)
+        if is_changed and progress.best_model and not final:
+            final = progress.best_model | {"as_trained": True}
         summary = self._folder.finish("completed", reason, final)
         if summary.get("sites") and not all(map(str.isdecimal, summary["sites"])):
             log.info("%s", describe_sites(summary))
-        if (kept := summary["best"]) and kept["round"] != progress.round:
+        if (kept := summary["best"]) and (kept["round"] != progress.round or "as_trained" in kept):
             log.info(
-                "Round %d was best by %s, and is kept too: predict with --best",
-                kept["round"],
-                kept["by"],
+                "Round %d was best by %s, and is kept too%s: predict with --best",
+                *(kept["round"], kept["by"], as_trained(self._config) * is_changed),
             )
         return summary
 
@@ -125,11 +126,19 @@ class Course:
         """The checkpoint gets the final scores, and keeps the weights that rounds go on from."""
         strategy, federation, progress = self._strategy, self._setup.federation, self.progress
         before = copy.deepcopy(Checkpoint.of(progress, strategy, self._best))
-        progress.closing_traffic = query(strategy.after_rounds, strategy, federation)
+        progress.closing_traffic = self._query("after")
         progress.keep_scores(evaluate(strategy, federation, progress.round, is_closing=True))
         if strategy.has_global_model:
             progress.scores["weights_sha256"] = strategy.weights.sha256()
-        replace(before, progress=progress).save(self._folder.checkpoint)
+        if strategy.coordinator.final and (refit := strategy.coordinator.refit):
+            progress.scores["refit"] = refit.figures
+        final = Checkpoint.of(progress, strategy, None)
+        replace(before, progress=progress, final=final).save(self._folder.checkpoint)
+
+    def _query(self, moment: Literal["before", "after"]) -> dict[str, Any]:
+        strategy, started = self._strategy, time.perf_counter()
+        traffic = query(strategy.coordinator.askers(moment), strategy, self._setup.federation)
+        return {**traffic, "seconds": round(time.perf_counter() - started, 4)}
 
     def _reason_to_stop(self) -> str | None:
         config, privacy, progress = self._config, self._strategy.plan.privacy, self.progress

@@ -48,24 +48,23 @@ def play_round(
     train = functools.partial(_train, config, strategy, federation, server_round)
     # Saved first, since clients will delete the versions that the old checkpoint names.
     record = surviving_lost_state(strategy, server_round, train, save)
-    if strategy.asks("between"):
-        traffic = query(strategy.between_rounds, strategy, federation)
+    if askers := strategy.coordinator.askers("between"):
+        traffic = query(askers, strategy, federation)
         record |= {key: record[key] + count for key, count in traffic.items()}
         record |= strategy.coordinator.notes()
     is_last = server_round == config.rounds
     if server_round % config.eval_every == 0 or is_last:
-        record |= evaluate(
-            strategy, federation, server_round, is_last and not strategy.asks("after")
-        )
+        is_closing = is_last and not strategy.coordinator.askers("after")
+        record |= evaluate(strategy, federation, server_round, is_closing)
     if not all(math.isfinite(value) for value in record.values() if isinstance(value, float)):
         raise _diverged(server_round, "the model's loss is not finite")
     return record | {"seconds": round(time.perf_counter() - started, 4)}
 
 
 def query(
-    hook: Callable[[Ask], None], strategy: Strategy, federation: Federation
+    askers: Iterable[Callable[[Ask], None]], strategy: Strategy, federation: Federation
 ) -> dict[str, int]:
-    """Let one of the strategy's hooks query the clients, and return the traffic."""
+    """Let the strategy's hooks and the refit query the clients, and return the traffic."""
     asking = Asking(federation, strategy.plan.config.privacy.secure_aggregation)
 
     def ask(question: str, shapes: Mapping[str, Any], /, **arguments: Any) -> Arrays:
@@ -74,12 +73,13 @@ def query(
 
         return surviving_lost_state(strategy, strategy.round, attempt)["sums"]
 
-    hook(ask)
-    trainable, buffers, counters = strategy.weights
-    floats = (np.asarray(vector, np.float32) for vector in (trainable, buffers))
-    strategy.weights = Weights(next(floats), next(floats), counters)
-    if not np.isfinite(strategy.weights.trainable).all():
-        raise _diverged(strategy.round, "the weights are not finite after its queries")
+    for asker in askers:
+        asker(ask)
+        floats = [np.asarray(vector, np.float32) for vector in strategy.weights[:2]]
+        if any(new is not old for new, old in zip(floats, strategy.weights, strict=False)):
+            strategy.weights = strategy.weights._replace(trainable=floats[0], buffers=floats[1])
+        if not np.isfinite(strategy.weights.trainable).all():
+            raise _diverged(strategy.round, "the weights are not finite after its queries")
     return asking.traffic
 
 

@@ -5,6 +5,8 @@ import torch
 from sklearn.datasets import load_iris
 from torch import nn
 
+import undrift
+
 
 class Awkward(nn.Sequential):
     """Has BatchNorm, dropout, a frozen layer and tied weights."""
@@ -95,3 +97,13 @@ CALLS = []
 def counted():
     CALLS.append(1)
     return iris()
+
+
+class Squashed(nn.Sequential):
+    def __init__(self, in_features, num_classes):
+        super().__init__(nn.Linear(in_features, num_classes), nn.Softmax(1))
+
+
+class Absolute(undrift.Numbers):
+    def loss(self, outputs, labels):
+        return (outputs - labels).abs().mean()

@@ -31,6 +31,7 @@ PARTS = {
     "noise": "privacy.noise=1",
     "masking": "privacy.secure_aggregation=true",
     "sampling": "fraction=0.8",
+    "refit": "refit=ridge",
 }
 
 

@@ -1,4 +1,4 @@
-"""`server_opt.*`, `codec.*` and `attack.*`: what goes with any algorithm."""
+"""`server_opt.*`, `codec.*`, `attack.*` and `refit.*`: what goes with any algorithm."""
 
 from typing import Annotated, Literal
 
@@ -77,10 +77,21 @@ class UpdateAttack(Settings):
     honest one's; for `lie`, the standard deviations below the mean."""
 
 
+class Ridge(Settings):
+    name: Literal["ridge"]
+    when: Literal["after", "before", "both"]
+    """`after` the last round, for the final model alone; `before` the first, so that training
+    starts from a good head; or `both`."""
+    penalty: Positive | None
+    """What the squared weights cost beside the summed squared error, as scikit-learn's `alpha`.
+    With null it is chosen from the same sums, by generalised cross-validation."""
+
+
 ServerOpt = Annotated[
     ServerSgd | ServerMomentum | ServerAdagrad | ServerAdam, Field(discriminator="name")
 ]
 Codec = Annotated[Off | Quantize | Sparsify, Field(discriminator="name")]
 Attack = Annotated[Off | LabelFlip | UpdateAttack, Field(discriminator="name")]
+Refit = Annotated[Off | Ridge, Field(discriminator="name")]
 MEAN = {"name": "mean", "_target_": "strategies.parts.aggregator.Mean"}
 PLAIN_STEP = ServerSgd(name="sgd", lr=1.0)

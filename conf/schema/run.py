@@ -29,6 +29,7 @@ from conf.schema.parts import (
     Attack,
     Codec,
     Off,
+    Refit,
     ServerOpt,
 )
 from conf.schema.personal import Personal
@@ -94,6 +95,8 @@ class Config(Settings):
     """The compression of what clients send."""
     attack: Attack = Off(name="none")
     """A simulated attack by some of the clients."""
+    refit: Refit = Off(name="none")
+    """Solving for the global model's head in closed form, from sums over all clients' rows."""
     task: Task
     """The data, and what is predicted from them."""
     model: Model

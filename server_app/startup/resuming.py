@@ -47,6 +47,7 @@ _ADDED: dict[str, Any] = {
     "metric": None,
     "init": None,
     "fold": 0,
+    "refit.name": "none",
     "task.sites": None,
     "task._sites_": None,
 }

@@ -129,6 +129,8 @@ def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> 
     kind, settings = find_strategy(config)
     strategy = kind(plan, settings)
     refuse_unfit(strategy, bool(roster.sites), has_own_data=not shares)
+    if refit := strategy.coordinator.refit:
+        refit.refuse_unfit(roster.signature)
     return Setup(run, strategy, federation, trainer)
 
 

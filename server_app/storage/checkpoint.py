@@ -16,6 +16,7 @@ from task.models.weights import Weights
 from task.predictor import Predictor
 
 _STATE, _PARTS, _PREDICTOR, _BEST = "state.", "parts.", "predictor.", "best."
+_FINAL = "final."
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Checkpoint:
     """The global model, if that is not the weights alone."""
     best: Outcome | None
     """The best model on validation, if that is of an earlier round."""
+    final: "Checkpoint | None" = None
+    """The same after the queries that end a run, if it has any. Rounds never go on from this."""
 
     @classmethod
     def of(cls, progress: Progress, strategy: Strategy, best: Outcome | None) -> Self:
@@ -62,37 +65,45 @@ class Checkpoint:
             {
                 "progress": asdict(self.progress),
                 "versions": np.array(list(self.versions.items()), dtype=np.int64),
-                **self.weights.sections(),
-                **_above(self.state, _STATE),
+                **self._model(),
                 **_above(self.parts, _PARTS),
-                **_above(self.predictor.sections() if self.predictor else {}, _PREDICTOR),
                 **_above(self.best.sections() if self.best else {}, _BEST),
+                **_above(self.final._model() if self.final else {}, _FINAL),
             },
         )
 
+    def _model(self) -> State:
+        predictor = _above(self.predictor.sections() if self.predictor else {}, _PREDICTOR)
+        return self.weights.sections() | _above(self.state, _STATE) | predictor
+
 
 def outcome_of(strategy: Strategy) -> Outcome:
-    return Outcome.of(strategy.weights, strategy.predictor(), strategy.has_global_model)
+    return Outcome.of(strategy.weights, strategy.coordinator.predictor(), strategy.has_global_model)
 
 
 def load_checkpoint(path: Path) -> Checkpoint | None:
     if not path.exists():
         return None
     stored = load_state(path)
-    format_1_parts = {key: stored[key] for key in stored if key.startswith("moments.")}
-    predictor, best = _below(stored, _PREDICTOR), _below(stored, _BEST)
     try:
-        return Checkpoint(
-            Progress(**stored["progress"]),
-            Weights.from_sections(stored),
-            _below(stored, _STATE),
-            dict(stored["versions"].tolist()),
-            _below(stored, _PARTS) | format_1_parts,
-            Predictor.from_sections(predictor) if predictor else None,
-            Outcome.from_sections(best) if best else None,
-        )
+        return _read(stored)
     except (KeyError, TypeError, ValueError) as error:
         raise BadInputError(f"{path} is damaged: {error}") from None
+
+
+def _read(stored: State) -> Checkpoint:
+    format_1_parts = {key: stored[key] for key in stored if key.startswith("moments.")}
+    predictor, best, final = (_below(stored, prefix) for prefix in (_PREDICTOR, _BEST, _FINAL))
+    return Checkpoint(
+        Progress(**stored["progress"]),
+        Weights.from_sections(stored),
+        _below(stored, _STATE),
+        dict(stored["versions"].tolist()),
+        _below(stored, _PARTS) | format_1_parts,
+        Predictor.from_sections(predictor) if predictor else None,
+        Outcome.from_sections(best) if best else None,
+        _read(final | {key: stored[key] for key in ("progress", "versions")}) if final else None,
+    )
 
 
 def _above(values: State, prefix: str) -> State:

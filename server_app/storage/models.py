@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import BadInputError
+from conf.schema import Config, Ridge
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_strategy
@@ -32,7 +33,9 @@ def open_model(
         raise _no_best(path)
     exported = _from_checkpoint(folder, best) if is_stopped else import_model(path, best)
     if best and not is_stopped:
-        log.info("Using round %d, the best by %s", summary["best"]["round"], summary["best"]["by"])
+        kept = summary["best"]
+        lacking = as_trained(exported.config) if "as_trained" in kept else ""
+        log.info("Using round %d, the best by %s%s", kept["round"], kept["by"], lacking)
     if is_own and (own := _own_predictor(folder, client, site)):
         return replace(exported, predictor=own, unshared=[])
     if not (exported.predictor or exported.has_model):
@@ -44,6 +47,16 @@ def open_model(
     return exported
 
 
+def as_trained(config: Config) -> str:
+    """Say that a round's model lacks what the end of the run does to it."""
+    lacking = "the refit" if _ends_in_refit(config) else "the strategy's last queries"
+    return f", as it was trained, without {lacking}"
+
+
+def _ends_in_refit(config: Config) -> bool:
+    return isinstance(config.refit, Ridge) and config.refit.when != "before"
+
+
 def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
     """Any model file in the folder is of an earlier round."""
     run, checkpoint = folder.read(), load_checkpoint(folder.checkpoint)
@@ -52,17 +65,19 @@ def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
     progress, config, signature = checkpoint.progress, run.config, run.roster.signature
     if best and not progress.best_model:
         raise _no_best(folder.path)
-    outcome = checkpoint.best_outcome() if best else checkpoint.outcome()
+    outcome = checkpoint.best_outcome() if best else (checkpoint.final or checkpoint).outcome()
     trainer = Trainer.for_run(
         config.training, signature, "cpu", tensors=initial_tensors(folder.path, config)
     )
     if outcome.weights:
         trainer.layout.write(outcome.weights)
-    groups = groups_of(
-        find_strategy(config)[0].parameter_groups, config.local.own_buffers, trainer.layout
-    )
+    strategy = find_strategy(config)[0]
+    groups = groups_of(strategy.parameter_groups, config.local.own_buffers, trainer.layout)
     which = f"{progress.best_model['round']}, the best so far" if best else progress.round
-    log.warning("The run has not finished. Using round %s, from its checkpoint", which)
+    lacking = ""
+    if (strategy.asks("after") or _ends_in_refit(config)) and (best or not checkpoint.final):
+        lacking = f"{as_trained(config)}; to end the run here, resume with rounds={progress.round}"
+    log.warning("The run has not finished. Using round %s, from its checkpoint%s", which, lacking)
     return Exported(
         trainer.model,
         config,

@@ -26,7 +26,7 @@ class Progress:
     epsilon: float | None = None
     metric: str | None = None
     lower_is_better: list[str] = field(default_factory=list)
-    closing_traffic: dict[str, int] = field(default_factory=dict)
+    closing_traffic: dict[str, Any] = field(default_factory=dict)
     """Of the queries after the last round, which count only while it is the last."""
     logged: int | None = None
     """The lines of metrics.jsonl. Format 1 does not say, and has no checksum of them."""
@@ -42,7 +42,7 @@ class Progress:
             for key, total in self.totals.items()
         }
 
-    def add_traffic(self, traffic: dict[str, int]) -> dict[str, Any]:
+    def add_traffic(self, traffic: dict[str, Any]) -> dict[str, Any]:
         """Return the totals with `traffic` on top."""
         return self.totals | {key: self.totals[key] + count for key, count in traffic.items()}
 

@@ -1,5 +1,6 @@
 """The NumPyClient behind every algorithm's client. Flower's types and the stored state end here."""
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -11,6 +12,7 @@ from strategies.base import queries, state
 from strategies.base.bench import Instructions, Workbench
 from strategies.base.replies import Role, with_plain_names
 from strategies.base.self_scoring import IS_NEW, score_self
+from strategies.parts import refit
 from strategies.parts.chain import Round
 from strategies.parts.sharing import Sharing
 from strategies.transport import keys
@@ -58,7 +60,9 @@ class ClientRuntime(NumPyClient):
             answer = score_self(client, instructions, config)
         else:
             bench.start = bench.with_kept(Weights.from_sections(self.received))
-            answer = dict(client.answer(question, instructions))
+            is_ours = question in refit.QUESTIONS and bench.config.refit.name != "none"
+            respond = functools.partial(refit.answer, bench) if is_ours else client.answer
+            answer = dict(respond(question, instructions))
         # Flower's slots for a loss and a count stay 0: all is in the answer, which may be masked.
         return 0.0, 0, queries.as_metrics(answer)
 

@@ -1,26 +1,30 @@
 """The server's work around an algorithm: instruct a cohort, check its replies, run the parts."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from flwr.common import FitIns, FitRes, Parameters, parameters_to_ndarrays
 from flwr.server.client_proxy import ClientProxy
 
 from conf.errors import RunFailedError
+from conf.schema import Ridge
 from strategies.base.evaluation import Evaluation
+from strategies.base.queries import Ask
 from strategies.base.replies import Reply, Role, Sections, check_finite, like, with_plain_names
 from strategies.parts.assembly import assemble
 from strategies.parts.chain import Round
 from strategies.parts.figures import RECORD_KEYS
+from strategies.parts.refit import Refit
 from strategies.parts.sharing import groups_of
 from strategies.transport import keys
 from strategies.transport.wire import MalformedError, from_parameters, pack_config, to_parameters
 from task.files import Arrays, State, as_json
 from task.models.weights import Weights
 from task.objectives.scoring import score_names
+from task.predictor import Predictor
 
 if TYPE_CHECKING:
     from strategies.base.strategy import Strategy
@@ -52,6 +56,20 @@ class Coordinator:
         """The parts' memory."""
         self.accepted: list[Reply] = []
         self.rejected: dict[int, MalformedError] = {}
+        self.refit = Refit(strategy, config.refit) if isinstance(config.refit, Ridge) else None
+        self.final: Predictor | None = None
+        """The global model once it has been refitted, after the last round."""
+
+    def predictor(self) -> Predictor:
+        return self.final or self._strategy.predictor()
+
+    def askers(self, moment: Literal["before", "between", "after"]) -> list[Callable[[Ask], None]]:
+        """Return what queries the clients before, between or after the rounds."""
+        strategy, refit = self._strategy, self.refit
+        own = [getattr(strategy, f"{moment}_rounds")] if strategy.asks(moment) else []
+        if not refit or moment == "between" or not refit.is_due(moment):
+            return own
+        return [refit.before, *own] if moment == "before" else [*own, refit.after]
 
     def forget(self) -> None:
         """Start the memory of the algorithm and of every client again, and keep the model."""

@@ -63,7 +63,7 @@ class Evaluation:
             return None
         is_final = self.is_closing and not self.has_own_models
         scores, own = plan.score(
-            self._strategy.predictor(), is_final, is_final and self._fits_sites
+            self._coordinator.predictor(), is_final, is_final and self._fits_sites
         )
         self._sites = scores.pop("sites", {})
         if not self.has_own_models:
@@ -98,7 +98,7 @@ class Evaluation:
         elif not self._coordinator.groups.kept:
             config[keys.VERSION] = 0
         if self._wants_tallies:
-            predictor = strategy.predictor()
+            predictor = self._coordinator.predictor()
             if sections is not None or not predictor.is_only(strategy.weights):
                 sections = strategy.weights.sections() if sections is None else dict(sections)
                 sections |= {self_scoring.GLOBAL + k: v for k, v in predictor.sections().items()}

@@ -29,6 +29,8 @@ def find_strategy(config: Config) -> tuple[type[Strategy], Settings]:
         require(config.task, "balance", "local.class_weights", "classes")
     if config.attack.name == "label_flip":
         require(config.task, "flipped", "attack=label_flip", "classes")
+    if config.refit.name != "none":
+        require(config.task, "regression_targets", "refit=ridge", "targets for least squares")
     found.refuse(config, settings)
     return found, settings
 

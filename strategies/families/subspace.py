@@ -51,7 +51,7 @@ class Subspace(Strategy):
 
     def download(self, server_round: int, client: int) -> Arrays | None:
         held = self.versions.get(client)
-        if held is None or server_round - held > self._window:
+        if held is None or server_round - held > self._window or self.coordinator.final:
             return None
         others = {name: v for name, v in self.weights.sections().items() if name != "trainable"}
         names = [f"step {past}" for past in range(held, server_round)]

@@ -121,7 +121,7 @@ def _parts(config: Config) -> dict[str, str]:
     if config.server_opt != schema.PLAIN_STEP:
         is_sgd = config.server_opt.name == "sgd"
         parts["server_opt"] = "server_opt.lr" if is_sgd else f"server_opt={config.server_opt.name}"
-    for group in ("codec", "attack"):
+    for group in ("codec", "attack", "refit"):
         if (name := getattr(config, group).name) != "none":
             parts[group] = f"{group}={name}"
     for key in ("noise", "secure_aggregation"):
@@ -151,6 +151,8 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
         reasons |= dict.fromkeys(
             _POOLING, "it does not work from a mean of the replies (is_linear)"
         )
+    if not strategy.has_global_model:
+        reasons["refit"] = "it has no global model"
     if strategy.asks():
         reasons["privacy.noise"] = "the noise does not cover the answers to its queries"
     for part, reason in {**reasons, **strategy.refuses}.items():
@@ -178,6 +180,9 @@ def _part_clashes(config: Config) -> Iterator[Clash]:
         ("aggregator", masked): "the rule must see each update, which masking hides",
         ("aggregator", noised): "the noise is sized for a plain sum",
         ("codec", masked): "masked values cannot be compressed",
+        ("refit", "aggregator"): "the head comes from plain sums, which one client could wreck",
+        ("refit", "attack"): "attacks on its sums are not simulated",
+        ("refit", noised): "the noise does not cover its sums",
     }
     if isinstance(config.attack, schema.UpdateAttack):
         reasons["attack", masked] = "forgeries are simulated on replies, which masking hides"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from conf.errors import BadInputError
 from task.objectives.base import Objective
@@ -13,6 +13,12 @@ def predictions(returned: Any, objective: Objective) -> Tensor:
     if not isinstance(returned, Tensor):
         returned = returned[place_of_predictions(returned, objective)]
     return objective.shaped(returned)
+
+
+def features_of(head: nn.Module, entered: Tensor) -> Tensor:
+    """A linear head may flatten what it is given."""
+    is_flattened = isinstance(head, nn.Linear) and entered.shape[-1] != head.in_features
+    return (entered.flatten(1) if is_flattened else entered).float()
 
 
 def place_of_predictions(returned: Any, objective: Objective) -> int | str:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from conf.errors import BadInputError
 from task.data.signature import Signature
-from task.models.outputs import predictions
-from task.models.weights import Anatomy, is_same
+from task.models.outputs import features_of, predictions
+from task.models.weights import Anatomy, Layout, is_same
 from task.objectives.base import Objective
 
 ROWS, TOKENS, PASSES = 4, 5, 2
@@ -45,6 +45,22 @@ def study(build: Callable[[], nn.Module], signature: Signature, objective: Objec
             return Anatomy()
         head = _head(model, predictions(returned, objective), called)
     return Anatomy(head, _constants(model, before))
+
+
+@torch.no_grad()
+def made_up_pass(
+    layout: Layout, signature: Signature, objective: Objective
+) -> tuple[Tensor, Tensor] | None:
+    """Return the outputs for made-up examples and what entered the head, if the model runs."""
+    head, entered = layout.model.get_submodule(layout.head), list[Tensor]()
+    with (
+        torch.random.fork_rng(devices=[]),
+        head.register_forward_pre_hook(lambda _, given: entered.extend(given[:1])),
+    ):
+        returned = _run(layout.model.eval(), signature)
+    if returned is None or not entered:
+        return None
+    return predictions(returned, objective), features_of(head, entered[-1])
 
 
 def _is_lazy(model: nn.Module) -> bool:

@@ -139,6 +139,17 @@ class Objective(ABC):
         """A shortcut: the headline score of each owner's rows at once, or None."""
         return None
 
+    def row_weights(self, labels: Tensor) -> Tensor | None:
+        """For `refit`: return how much each row counts, if not all alike. 0 leaves one out."""
+        return None
+
+    def calibrations(self, means: np.ndarray, explained: float) -> Sequence[tuple[float, Any]]:
+        """For `refit`: return scales and shifts of the regression to try, the most cautious first.
+
+        It has these `means` of the targets, and explains this share of their variance.
+        """
+        return [(1.0, 0.0)]
+
     # Some settings need one of these, and are refused for a target that lacks it.
 
     def balance(self, counts: Sequence[int]) -> None:
@@ -151,6 +162,10 @@ class Objective(ABC):
 
     def answer(self, outputs: Tensor) -> Mapping[str, Tensor]:
         """For `undrift export`: return the named outputs of the exported model."""
+        raise NotImplementedError
+
+    def regression_targets(self, labels: Tensor) -> Tensor:
+        """For `refit`: return what to fit the outputs to by least squares, in their shape."""
         raise NotImplementedError
 
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
@@ -173,6 +188,7 @@ class Objective(ABC):
 _SHORTCUTS = {
     "answer": ("columns",),
     "loss_and_slope": ("loss",),
+    "regression_targets": ("loss",),
     "headlines": ("tally", "scores", "headline"),
 }
 

@@ -15,6 +15,9 @@ from task.vectors import softmax
 
 UNSEEN_COUNT = 0.5
 """Stands in for a count of 0, whose logarithm would make a loss infinite."""
+UNSEEN_SHARE = 1e-6
+SCALES = 2 ** np.arange(-1, 10.1, 0.25)
+"""From a regression on one-hot labels to logits."""
 
 
 class Classes(Objective):
@@ -105,6 +108,18 @@ class Classes(Objective):
 
     def answer(self, outputs: Tensor) -> Mapping[str, Tensor]:
         return {"probabilities": outputs.softmax(1)}
+
+    def regression_targets(self, labels: Tensor) -> Tensor:
+        return nn.functional.one_hot(labels, len(self.classes))
+
+    def row_weights(self, labels: Tensor) -> Tensor | None:
+        return None if self._weights is None else upload(self._weights, labels.device)[labels]
+
+    def calibrations(self, means: np.ndarray, explained: float) -> Sequence[tuple[float, Any]]:
+        """The shift is the same for equally common classes. For two classes it is that of
+        discriminant analysis, which a rare event needs."""
+        prior = np.log(means.clip(UNSEEN_SHARE))
+        return [(scale, prior - scale * (1 - explained) * means) for scale in SCALES]
 
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         return softmax(outputs)

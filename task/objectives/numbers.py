@@ -73,5 +73,8 @@ class Numbers(Objective):
         numbers = outputs * outputs.new_tensor(self.scale) + outputs.new_tensor(self.shift)
         return {"prediction": numbers[:, 0] if len(self.targets) == 1 else numbers}
 
+    def regression_targets(self, labels: Tensor) -> Tensor:
+        return labels
+
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         return outputs

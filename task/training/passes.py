@@ -14,7 +14,7 @@ from conf.schema import Local, Precision
 from task.data.examples import Examples
 from task.models.dense import has_written_gradients, written_gradients
 from task.models.groups import Group
-from task.models.outputs import predictions
+from task.models.outputs import features_of, predictions
 from task.models.weights import Layout, Weights, as_real
 from task.objectives.base import Objective
 from task.training import schedule
@@ -133,8 +133,7 @@ class Passes:
             outputs = self._forward(inputs)
         features = None
         if entered and (self._layout.head or not any(head.children())):
-            is_flattened = isinstance(head, nn.Linear) and entered[-1].shape[-1] != head.in_features
-            features = (entered[-1].flatten(1) if is_flattened else entered[-1]).float()
+            features = features_of(head, entered[-1])
         return Batch(
             inputs[0] if len(inputs) == 1 else tuple(inputs),
             labels,

@@ -47,7 +47,7 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, int
     trainer = Trainer.for_run(config.training, signature, config.device, counts, tensors=tensors)
     plan = replace(make_plan(run, trainer, None), server_examples=lambda _: examples)
     strategy, client = kind(plan, settings), max(run.roster.clients) + 1
-    checkpoint.restore(strategy)
+    (checkpoint.final or checkpoint).restore(strategy)
     parameters = strategy.initialize_parameters(SimpleClientManager())
     strategy.coordinator.evaluation.is_closing = True
     message = strategy.coordinator.evaluation.query(checkpoint.progress.round, client, parameters)

@@ -36,6 +36,7 @@ _UNSAID = {
     "server_opt.name": "sgd",
     "codec.name": "none",
     "attack.name": "none",
+    "refit.name": "none",
     "privacy.noise": None,
     "privacy.secure_aggregation": False,
     "personal.finetune": False,

@@ -1,0 +1,3 @@
+name: ridge
+when: after
+penalty: null
