@@ -46,6 +46,7 @@ early_stopping:
 faults:
   timeout: 3600.0
   connect_timeout: 300.0
+  rejoin_timeout: 0.0
   min_replies: 1
   lost_state: stop
   dropout: 0.0

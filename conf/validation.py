@@ -51,3 +51,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def listed(names: Sequence[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+
+
+def printable(text: str) -> str:
+    """Blank the control characters in another machine's text, which would act on a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

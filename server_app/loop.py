@@ -61,7 +61,7 @@ def run_federation(
 
 def resume_command(folder: RunFolder) -> str:
     if folder.holds_run() and folder.read().roster.sites:
-        return f"add resume={shlex.quote(str(folder.path))} to the overrides of `flwr run`"
+        return f"undrift deploy run FEDERATION resume={shlex.quote(str(folder.path))}"
     return shlex.join(["undrift", "resume", str(folder.path)])
 
 

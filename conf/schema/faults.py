@@ -7,6 +7,7 @@ from pydantic import Field
 from conf.schema.common import (
     BelowOne,
     Count,
+    NonNegative,
     Positive,
     Settings,
     Share,
@@ -21,6 +22,9 @@ class Faults(Settings):
     always waits."""
     connect_timeout: Positive
     """Seconds to wait for nodes that are not connected."""
+    rejoin_timeout: NonNegative = 0.0
+    """Seconds that a run pauses for a deployed site that has left or restarted, so that it can do
+    its part after all. `undrift deploy run` makes it 300 unless you set it."""
     min_replies: Count
     """The fewest usable replies that make a round. With fewer the run fails, and keeps its
     checkpoint."""

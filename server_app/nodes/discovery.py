@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from flwr.app import Error, MessageType
 from flwr.common.constant import ErrorCode
@@ -13,8 +14,9 @@ from pydantic import ValidationError
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
+from conf.validation import listed
 from server_app.nodes.exchange import exchange, reason
-from strategies.transport.protocol import Hello, Introduction, Refusal
+from strategies.transport.protocol import Hello, Introduction, Refusal, own_code, who
 
 log = logging.getLogger("undrift")
 
@@ -29,6 +31,18 @@ ABSENCES = (
 
 Greetings = tuple[dict[int, Introduction], dict[int, Error]]
 """By node id."""
+
+
+class KeyHolder(NamedTuple):
+    """The site that a node's key belongs to. It may have no name."""
+
+    client: int
+    name: str
+
+
+def key_holders(grid: Grid) -> Mapping[int, KeyHolder]:
+    """Return the sites that a run expects by their node ids, where the grid knows them."""
+    return getattr(grid, "key_holders", {})
 
 
 def is_simulation(grid: Grid) -> bool:
@@ -56,7 +70,7 @@ def greet(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
 
 
 def _ask_each(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
-    hello = Hello(config=config).to_record()
+    hello = Hello(config=config, own_code=own_code(config)).to_record()
     answers, errors = exchange(
         grid, dict.fromkeys(nodes, hello), MessageType.QUERY, patience(config)
     )
@@ -66,6 +80,17 @@ def _ask_each(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
             introductions[node] = Introduction.from_record(answer)
         except (KeyError, ValidationError):
             errors[node] = Error(int(Refusal.BAD_INPUT), f"node {node}: its answer is unreadable")
+    for node, holder in key_holders(grid).items():
+        owner, claim = who(*holder), introductions.get(node)
+        if claim and (claim.client, holder.name and claim.name) != holder:
+            errors[node] = Error(
+                int(Refusal.BAD_INPUT),
+                f"{owner}: its key is for partition-id {holder.client}, but its node.toml says "
+                f"{claim.client} and the name '{introductions.pop(node).name}'",
+            )
+        elif (error := errors.get(node)) and error.code not in ABSENCES and holder.name:
+            why = reason(error).removeprefix(f"{owner}: ").removeprefix(f"node {node}: ")
+            errors[node] = Error(int(Refusal.BAD_INPUT), f"{owner}: {why}")
     return introductions, errors
 
 
@@ -78,14 +103,14 @@ def describe(node: int, error: Error) -> str:
     return reason(error) if error.code in list(Refusal) else f"node {node}: {reason(error)}"
 
 
-def wait_until(ready: Callable[[], bool], seconds: float, waiting_for: str) -> bool:
+def wait_until(ready: Callable[[], bool], seconds: float, waiting_for: Callable[[], str]) -> bool:
     start, announced = time.monotonic(), False
     while not ready():
         waited = time.monotonic() - start
         if waited > seconds:
             return False
         if waited > QUIET_SECONDS and not announced:
-            log.info("Waiting up to %g s for %s", seconds, waiting_for)
+            log.info("Waiting up to %g s for %s", seconds, waiting_for())
             announced = True
         time.sleep(POLL_SECONDS)
     return True
@@ -116,11 +141,14 @@ def discover(grid: Grid, config: Config, announced: int | None) -> dict[int, Int
         refuse_other_count(config, found.values())
         return len(found) >= expected()
 
-    if not wait_until(all_found, config.faults.connect_timeout, "the nodes to connect"):
-        raise RunFailedError(
-            f"only clients {sorted(node.client for node in found.values())} of {expected()} "
-            f"connected within faults.connect_timeout={config.faults.connect_timeout:g} s"
-        )
+    def absent() -> str:
+        return listed([who(*site) for node, site in key_holders(grid).items() if node not in found])
+
+    seconds = config.faults.connect_timeout
+    if not wait_until(all_found, seconds, lambda: f"{absent() or 'the nodes'} to connect"):
+        came = f"only clients {sorted(node.client for node in found.values())} of {expected()}"
+        outcome = f"{absent()} did not connect" if absent() else f"{came} connected"
+        raise RunFailedError(f"{outcome} within faults.connect_timeout={seconds:g} s")
     if config.clients and len(found) > config.clients:
         raise BadInputError(f"clients={config.clients}, but {len(found)} nodes are connected")
     return dict(sorted(found.items(), key=lambda item: item[1].client))

@@ -8,7 +8,11 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.superlink.grid import HttpGrid
 
+from conf.validation import printable
+
 PULL_SECONDS = 1.0
+PULL_SHARE = 0.1
+"""A pause between two pulls is this share of the wait so far, up to `PULL_SECONDS`."""
 
 
 def exchange(
@@ -31,7 +35,7 @@ def exchange(
 
 def reason(error: Error) -> str:
     """Return the last line, since Flower and Ray put tracebacks before it."""
-    return (error.reason or "unknown error").strip().splitlines()[-1][:500]
+    return printable(((error.reason or "").strip() or "unknown error").splitlines()[-1][:500])
 
 
 def _watching_restarts(
@@ -41,14 +45,19 @@ def _watching_restarts(
     began = _activations(grid)
     pushed = set(grid.push_messages(messages))
     waiting = [message for message in messages if message.metadata.message_id in pushed]
-    deadline, replies = time.monotonic() + timeout, dict[int, RecordDict | Error]()
-    while waiting and time.monotonic() < deadline:
+    start, replies = time.monotonic(), dict[int, RecordDict | Error]()
+    while waiting and (now := time.monotonic()) < start + timeout:
         restarted = {node for node, at in _activations(grid).items() if at != began.get(node, at)}
         replies |= _by_node(waiting, grid.pull_messages([m.metadata.message_id for m in waiting]))
         for node in restarted & {message.metadata.dst_node_id for message in waiting}:
             replies.setdefault(node, Error(ErrorCode.NODE_UNAVAILABLE, "it restarted"))
-        if waiting := [m for m in waiting if m.metadata.dst_node_id not in replies]:
-            time.sleep(PULL_SECONDS)
+        before, waiting = (
+            len(waiting),
+            [m for m in waiting if m.metadata.dst_node_id not in replies],
+        )
+        if len(waiting) == before:  # our own server has held the pull, and so has paused already
+            pause = min(PULL_SECONDS, PULL_SHARE * max(1, now - start))
+            time.sleep(max(0, now + pause - time.monotonic()))
     return replies
 
 

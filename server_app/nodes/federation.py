@@ -1,6 +1,7 @@
 """The clients of a run as they come and go, and the messages to them."""
 
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -8,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 from flwr.app import ArrayRecord, Error, MessageType, RecordDict
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes
+from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server.client_manager import SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
@@ -16,15 +18,20 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
+from conf.validation import listed
 from server_app.nodes import discovery
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.roster import Roster
-from strategies.transport.protocol import Close, Introduction, Join, Refusal
+from strategies.transport.protocol import Close, Introduction, Join, Refusal, own_code
 from strategies.transport.state_store import StateLostError, StateStore
 from strategies.transport.wire import pack_array
 from task.export import INITIAL, Outcome
 
 log = logging.getLogger("undrift")
+
+MOST_RESENDS = 3
+"""A site that one message keeps killing is left out after this many tries."""
+_DEPARTURES = (ErrorCode.NODE_UNAVAILABLE, ErrorCode.MESSAGE_UNAVAILABLE)
 
 Result = TypeVar("Result")
 Absences = dict[int, str]
@@ -41,6 +48,8 @@ class Federation(SimpleClientManager):
         self._sites = set(roster.sites)
         self._roster, self._join = roster, self._join_for(roster)
         self._strangers: set[int] = set()
+        self._given_up: set[int] = set()
+        """Sites that did not return in time, and that nothing waits for until they do."""
         self._all_answer = True
         self._is_simulation = discovery.is_simulation(grid)
         self._unjoined: set[str] = set()
@@ -90,7 +99,32 @@ class Federation(SimpleClientManager):
             self._refresh(strict)
             return sum(str(client) in self.clients for client in wanted) >= enough
 
-        discovery.wait_until(ready, seconds, "clients to connect")
+        if not strict:
+            self.regroup()
+        discovery.wait_until(
+            ready, seconds, lambda: f"{self._names(self._away()) or 'clients'} to connect"
+        )
+        self._given_up = self._away()
+
+    def regroup(self) -> None:
+        """Give the sites that have left `faults.rejoin_timeout` to come back."""
+        if not (self._sites and (seconds := self._config.faults.rejoin_timeout)):
+            return
+
+        def awaited() -> str:
+            self._refresh(strict=False)
+            self._given_up &= self._away()
+            return self._names(self._away() - self._given_up)
+
+        if names := awaited():
+            discovery.wait_until(lambda: not awaited(), seconds, lambda: f"{names} to come back")
+        self._given_up = self._away()
+
+    def _names(self, clients: Collection[int]) -> str:
+        return listed([self.who(client) for client in sorted(clients)])
+
+    def _away(self) -> set[int]:
+        return {client for client in self._sites if str(client) not in self.clients}
 
     def fit(
         self, instructions: Sequence[tuple[ClientProxy, FitIns]]
@@ -111,6 +145,7 @@ class Federation(SimpleClientManager):
                 StateStore.of(str(self._config.out), client).prune(version, before=last_round + 1)
             return {}
         self._refresh(strict=False)
+        self.regroup()
         final = ArrayRecord([pack_array(outcome.sections())])
         contents = {}
         for client in self._sites | versions.keys():
@@ -123,14 +158,21 @@ class Federation(SimpleClientManager):
     def ask(
         self, contents: Mapping[str, RecordDict], kind: str, read: Callable[[RecordDict], Result]
     ) -> tuple[list[tuple[ClientProxy, Result]], Absences]:
+        faults, began = self._config.faults, time.monotonic()
         answers, errors = self._send(contents, kind)
         self._all_answer &= not errors
-        restarted = [cid for cid, error in errors.items() if error.code == Refusal.NOT_JOINED]
-        if restarted:
-            for cid in restarted:
-                del self.clients[cid], errors[cid]
+        for _ in range(MOST_RESENDS if faults.rejoin_timeout else 1):
+            is_patient = faults.rejoin_timeout and time.monotonic() - began < faults.timeout
+            codes = (Refusal.NOT_JOINED, *(_DEPARTURES if is_patient else ()))
+            if not (again := [cid for cid, error in errors.items() if error.code in codes]):
+                break
+            for cid in again:
+                self.clients.pop(cid, None)
+                del errors[cid]
             self._refresh(strict=False)
-            late, late_errors = self._send({cid: contents[cid] for cid in restarted}, kind)
+            self.regroup()
+            began = time.monotonic()
+            late, late_errors = self._send({cid: contents[cid] for cid in again}, kind)
             answers, errors = answers | late, errors | late_errors
 
         absences = {int(cid): "not connected" for cid in contents if cid not in answers}
@@ -199,7 +241,7 @@ class Federation(SimpleClientManager):
 
     def _refuse_changed(self, who: Introduction) -> None:
         if who.is_site != (who.client in self._sites):
-            home = "the run folder" if who.is_site else "a site; resume with `flwr run` there"
+            home = "the run folder" if who.is_site else "a site; resume it on its deployment"
             raise BadInputError(f"{who.who}: this run keeps its state at {home}")
         if who.data and who.data.fingerprint != self._fingerprint(who.client):
             raise BadInputError(f"{who.who}: its data differ from those that the run began with")
@@ -210,6 +252,7 @@ class Federation(SimpleClientManager):
         return Join(
             run_id=self._run_id,
             config=self._config,
+            own_code=own_code(self._config),
             signature=roster.signature,
             class_counts=counts if len(counts) > 1 else [],
         )

@@ -52,6 +52,7 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "faults.timeout",
             config.engine == "local" and not has_sites,
         ),
+        "in a simulation": ("faults.rejoin_timeout", not has_sites),
         "without privacy.noise": ("privacy.delta", not privacy.noise),
         "without privacy.secure_aggregation": (
             "privacy.secure_range",

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from conf.changes import forbidden_changes, is_free
 from conf.compose import amend, compose_jobs
 from conf.defaults import shipped_block
 from conf.errors import BadInputError
@@ -12,27 +13,6 @@ from conf.schema import Config
 from conf.validation import flatten
 from server_app.storage.run_folder import RunFolder
 from task.targets import find_target
-
-# These cannot alter a round that completes. The data's fingerprint guards the paths.
-FREE_KEYS = (
-    "rounds",
-    "engine",
-    "workers",
-    "max_loss",
-    "task.path",
-    "task.tokenizer",
-    "faults.timeout",
-    "faults.connect_timeout",
-    "faults.min_replies",
-    "faults.lost_state",
-    "privacy.max_epsilon",
-    "privacy.secure_range",
-    "wandb.mode",
-    "wandb.project",
-    "wandb.entity",
-    "wandb.group",
-)
-
 
 # Keys that format 1 lacks, with the values that it stands for. At those, a run is the same run.
 _ADDED: dict[str, Any] = {
@@ -48,6 +28,7 @@ _ADDED: dict[str, Any] = {
     "init": None,
     "fold": 0,
     "refit.name": "none",
+    "faults.rejoin_timeout": 0.0,
     "task.sites": None,
     "task._sites_": None,
 }
@@ -59,31 +40,20 @@ def config_for(overrides: Overrides) -> Config:
     folder = str(Path(str(overrides["resume"])).expanduser().resolve())
     stored = RunFolder(folder).read().config.model_copy(update={"out": folder, "resume": folder})
     config = amend(stored, overrides)
-    before, after = flatten(stored.model_dump()), flatten(config.model_dump())
-    changed = [
-        key
-        for key in before | after
-        if not _is_free(key, before.get(key)) and before.get(key) != after.get(key)
-    ]
-    if changed:
-        key = next((key for key in changed if key in overrides), changed[0])
+    if changed := forbidden_changes(stored, config):
+        key = next((key for key in changed if key in overrides), next(iter(changed)))
+        before, after = changed[key]
         raise BadInputError(
             f"{key.removesuffix('.name')} cannot change in a resumed run: "
-            f"it was {before.get(key)}, not {after.get(key)}"
+            f"it was {before}, not {after}"
         )
     return config
-
-
-def _is_free(key: str, value: object) -> bool:
-    return key in FREE_KEYS or (
-        key in ("task.sites", "task._sites_") and isinstance(value, str | list)
-    )
 
 
 def is_incidental(key: str, value: object = None) -> bool:
     """Whether runs that differ in `key` alone are the same run."""
     return key in ("out", "resume") or (
-        _is_free(key, value) and key not in ("rounds", "privacy.max_epsilon")
+        is_free(key, value) and key not in ("rounds", "privacy.max_epsilon")
     )
 
 

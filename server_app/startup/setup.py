@@ -116,7 +116,8 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
 def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> Setup:
     config, roster = run.config, run.roster
     run = replace(run, privacy_key=RunFolder(str(config.out)).key_for(config.privacy))
-    _check_problem(roster)
+    if config.rounds or not config.init:  # a model may be scored on a site with one class
+        _check_problem(roster)
     # A deployment's server need not have the GPU that its sites train on.
     device = "auto" if roster.sites and config.device == "cuda" else config.device
     tensors = initial_tensors(Path(str(config.out)), config)

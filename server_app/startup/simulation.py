@@ -38,7 +38,7 @@ def check_simulation(config: Config) -> Checked:
     if config.resume and RunFolder(config.resume).read().roster.sites:
         raise BadInputError(
             f"{config.resume} ran on a deployment, whose sites hold its state; "
-            "resume it there, with resume= under `flwr run`"
+            "resume it there, with `undrift deploy run FEDERATION resume=RUN`"
         )
     return check_data(config)
 

@@ -22,6 +22,7 @@ def with_statistics(roster: Roster, federation: Federation, objective: Objective
     def sums(centres: np.ndarray) -> np.ndarray:
         shapes = {"moments": (3, len(centres)), "train": labels, "test": labels}
         query = EvaluateIns(to_parameters({"centres": centres}), {keys.QUERY: queries.STATISTICS})
+        federation.regroup()
         asking = Asking(federation, is_masked=False)
         answers = asking.answers(dict.fromkeys(roster.clients, query), shapes)
         for client, why in asking.absences.items():

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from conf.schema import MAX_CLIENTS, Config, Settings
 from task.data.signature import Signature
+from task.targets import own_digest
 
 _NODE_PACKAGES = ("conf", "task", "strategies", "client_app")
 
@@ -46,10 +47,14 @@ def text_of(kind: type[Note], content: RecordDict) -> str:
     return str(cast(ConfigRecord, content[kind.__name__])["json"])
 
 
-class Hello(Note):
-    """The server asks a node who it is."""
-
+class Proposal(Note):
     config: Config
+    own_code: str = ""
+    """A digest of the server's copy of the user's modules."""
+
+
+class Hello(Proposal):
+    """The server asks a node who it is."""
 
 
 class DataSummary(Settings):
@@ -80,11 +85,10 @@ class Introduction(Note):
         return who(self.client, self.name)
 
 
-class Join(Note):
+class Join(Proposal):
     """The server admits a node to a run."""
 
-    run_id: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
-    config: Config
+    run_id: Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
     signature: Signature
     class_counts: list[int]
     """Over all clients, if the loss is weighted by them."""
@@ -93,9 +97,8 @@ class Join(Note):
         """A simulated node takes `client` as its id. `part` is its part of shared data, and
         `fingerprint` is of the data that it must load.
         """
-        own = ConfigRecord(
-            {"json": self._json, "client": client, "part": part, "data": fingerprint}
-        )
+        own = ConfigRecord({"json": self._json, "code": code_digest(), "data": fingerprint})
+        own.update(client=client, part=part)
         return RecordDict({"Join": own})
 
     @functools.cached_property
@@ -113,6 +116,11 @@ class Close(Note):
 def who(client: object, name: str = "") -> str:
     """Return what messages call a client."""
     return f"site {name}" if name else f"client {client}"
+
+
+def own_code(config: Config) -> str:
+    """Identify the user's modules that must be alike at every site. A loader need not be."""
+    return own_digest(t for t in config.code_targets if t != config.aggregator.get("_target_"))
 
 
 @functools.cache
