@@ -1,1 +1,1 @@
-"""The ClientApp: joins a run, builds the strategy's client and keeps its state."""
+"""The ClientApp, which joins a run and trains, and the policy and audit log of a real site."""

@@ -59,11 +59,7 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
     """
     content, is_query = message.content, message.metadata.message_type == MessageType.QUERY
     if Hello.is_in(content):
-        theirs = content.config_records["Hello"]["code"]
-        if theirs != code_digest():
-            raise BadInputError(
-                f"its code version ({code_digest()}) differs from the server's ({theirs!s})"
-            )
+        refuse_other_code(content.config_records["Hello"])
         config = _read_hello(text_of(Hello, content)).config
         node = Node.of(context).within(config)
         if node.name:
@@ -112,6 +108,13 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     vector = to_limbs(values, float(given.config[keys.MASKING_RANGE]))
     masked = FitRes(result.status, ndarrays_to_parameters([vector]), 1, {})
     return Message(compat.fitres_to_recorddict(masked, False), reply_to=message)
+
+
+def refuse_other_code(note: ConfigRecord) -> None:
+    if (theirs := note.get("code")) != code_digest():
+        raise BadInputError(
+            f"its code version ({code_digest()}) differs from the server's ({theirs!s:.20})"
+        )
 
 
 def _join(context: Context, content: RecordDict) -> None:

@@ -143,6 +143,11 @@ def _prepare(text: str, node: Node) -> _Prepared:
     return _Prepared(join, strategy, settings, trainer, groups)
 
 
+def forget_runs() -> None:
+    """Free the model and the data."""
+    _prepare.cache_clear()
+
+
 def _home(node: Node, join: Join) -> Path:
     return Path(node.state, join.run_id) if node.state else Path(str(join.config.out))
 

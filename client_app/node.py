@@ -36,6 +36,8 @@ class Node:
             raise BadInputError("its node config needs partition-id, a whole number from 0")
         if "data" in given and "state" not in given:
             raise BadInputError("its node config names data, so it must also name a state folder")
+        if any(key.startswith("policy.") for key in given):
+            raise BadInputError("its node config has a policy, which a stock SuperNode cannot keep")
         keys = ("data", "state", "device", "tokenizer", "pretrained", "name")
         return cls(client, nodes, *(str(given[key]) if key in given else None for key in keys))
 

@@ -15,7 +15,7 @@ from task.objectives.base import Objective
 from task.seeds import stream
 from task.vectors import square
 
-_FLIP = f"{PREFIX}flip labels"
+FLIP = f"{PREFIX}flip labels"
 
 
 def draw_attackers(attack: schema.Attack, seed: int, clients: Sequence[int]) -> set[int]:
@@ -32,10 +32,10 @@ class LabelFlip(Part):
     name = "attack"
 
     def instruct(self, round_: Round, client: int) -> dict[str, Scalar]:
-        return {_FLIP: True} if client in self.attackers else {}
+        return {FLIP: True} if client in self.attackers else {}
 
     def prepare(self, examples: Examples, objective: Objective, round_: Round) -> Examples:
-        if _FLIP not in round_.orders:
+        if FLIP not in round_.orders:
             return examples
         return replace(examples, labels=objective.flipped(examples.labels))
 

@@ -58,9 +58,12 @@ class Data:
 
 
 @contextmanager
-def loading_once() -> Iterator[None]:
-    """Within this block, whoever in this process asks for the same data again gets those."""
-    outer = _remembered.get()
+def loading_once(memory: dict[Any, Any] | None = None) -> Iterator[None]:
+    """Within this block, whoever in this process asks for the same data again gets those.
+
+    Blocks that are given the same `memory` count as one.
+    """
+    outer = _remembered.get() if memory is None else memory
     token = _remembered.set({} if outer is None else outer)
     try:
         yield
