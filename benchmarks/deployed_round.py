@@ -1,28 +1,43 @@
-"""Seconds a round on real SuperNodes with TLS: Undrift on `digits` against Flower's no-op round.
+"""Seconds a round on loopback with TLS and keys: our server and nodes beside stock Flower's.
 
-    python benchmarks/deployed_round.py
+    python benchmarks/deployed_round.py [--only WORD]
 
-All three cases run on one deployment of two sites on loopback.
+It takes about ten minutes, and the 20 sites need 8 GB of memory.
 """
 
+import argparse
+import os
 import statistics
 import subprocess
+import sys
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import load_digits
 
-from conf.compose import compose
+from conf.overrides import parse
 from server_app.storage.run_folder import RunFolder
+from task.files import write_atomically
+from undrift.deploy import scripts
 from undrift.deploy.folder import Deployment
-from undrift.deploy.rehearsal import Rehearsal, brought_up
+from undrift.deploy.rehearsal import brought_up, rehearse
+from undrift.deploy.server.training import deployed_config
 from undrift.engines.flower_tools import free_port, write_app
-from undrift.engines.submission import submit
 
-SITES, ROUNDS = 2, 8
+SMALL, LARGE = 650, 25_000_000
+WIDE = """
+from torch import nn
 
-NO_OP = f"""
+class Wide(nn.Sequential):
+    def __init__(self):
+        layers = nn.Linear(64, 4963), nn.Linear(4963, 4963), nn.Linear(4963, 10)
+        super().__init__(nn.Flatten(), *layers)
+"""
+NO_OP = """
 import time
 import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
@@ -34,61 +49,101 @@ client = ClientApp()
 
 @client.train()
 def echo(message, context):
-    return Message(message.content, reply_to=message)
+    [weights] = message.content["weights"].to_numpy_ndarrays()
+    changed = weights + np.float32(context.node_id % 1000)
+    return Message(RecordDict({{"weights": ArrayRecord([changed])}}), reply_to=message)
 
 @server.main()
 def main(grid, context):
-    while len(nodes := list(grid.get_node_ids())) < {SITES}:
+    while len(nodes := list(grid.get_node_ids())) < {sites}:
         time.sleep(0.2)
-    for _ in range({ROUNDS}):
+    for _ in range({rounds}):
+        weights = np.random.default_rng().random({size}, np.float32)  # no two chunks alike
         began = time.perf_counter()
-        content = RecordDict({{"weights": ArrayRecord([np.zeros(650, np.float32)])}})
+        content = RecordDict({{"weights": ArrayRecord([weights])}})
         replies = list(grid.send_and_receive([Message(content, n, "train") for n in nodes]))
         assert all(reply.has_content() for reply in replies)
         print("SECONDS", time.perf_counter() - began)
 """
 
 
-def no_op_rounds(rehearsal: Rehearsal) -> list[float]:
-    app = rehearsal.scratch / "noop"
-    write_app(app, {})
-    (app / "noop.py").write_text(NO_OP)
-    project = (app / "pyproject.toml").read_text()
-    project = project.replace("server_app.app:app", "noop:server")
-    (app / "pyproject.toml").write_text(project.replace("client_app.app:app", "noop:client"))
-    printed = subprocess.check_output(
-        ["flwr", "run", app, "--stream"], env=rehearsal.env, text=True
-    )
+def federation(root: Path, sites: int, is_stock: bool) -> Deployment:
+    names = [f"s{number:02}" for number in range(sites)]
+    made = Deployment.create(root, "127.0.0.1", free_port(), sites if is_stock else names)
+    if not is_stock:
+        return made
+    command = ["flower-superlink", "--enable-supernode-auth", "--ssl-ca-certfile", "ca.crt"]
+    command += ["--ssl-certfile", "server.pem", "--ssl-keyfile", "server.key"]
+    write_atomically(made.server / "start.sh", scripts.start_script(command), scripts.EXECUTABLE)
+    return replace(made, control_port=made.port)
+
+
+def no_op(sites: int, rounds: int, size: int, root: Path) -> list[float]:
+    with brought_up(federation(root / "federation", sites, is_stock=True)) as (rehearsal, _):
+        write_app(app := rehearsal.scratch / "noop", {})
+        (app / "noop.py").write_text(NO_OP.format(sites=sites, rounds=rounds, size=size))
+        project = (app / "pyproject.toml").read_text().replace("server_app.app:app", "noop:server")
+        (app / "pyproject.toml").write_text(project.replace("client_app.app:app", "noop:client"))
+        command = ["flwr", "run", str(app), "--stream"]
+        printed = subprocess.check_output(command, env=rehearsal.env, text=True)
     return [float(line.split()[1]) for line in printed.splitlines() if line.startswith("SECONDS")]
 
 
-def undrift_rounds(rehearsal: Rehearsal, out: Path) -> list[float]:
-    settings = f"strategy=scaffold clients={SITES} rounds={ROUNDS} out={out}"
-    submit(compose(settings.split()), rehearsal.scratch, rehearsal.env, [])
-    return [record["seconds"] for record in RunFolder(out).metrics()]
+def undrift(
+    sites: int, settings: str, root: Path, own_data: bool = False, is_stock: bool = False
+) -> list[float]:
+    deployment = federation(root / "federation", sites, is_stock)
+    table = np.column_stack(load_digits(return_X_y=True))
+    for client, folder in enumerate(map(deployment.site, range(sites))):
+        np.savetxt(folder / "own.csv", table[client::sites], "%d", ",")
+        (folder / "wide.py").write_text(WIDE)
+        with (folder / "node.toml").open("a") as file:
+            file.write(
+                'data = "own.csv"\n' * own_data + 'policy.modules = "wide"\n' * (not is_stock)
+            )
+    sys.path.append(str(deployment.site(0)))
+    rehearse(deployment, deployed_config(parse([*settings.split(), f"out={root / 'run'}"])[0]))
+    return [record["seconds"] for record in RunFolder(root / "run").metrics()]
+
+
+SCAFFOLD = "strategy=scaffold partition=iid"
+HEAVY = "model._target_=wide.Wide partition=iid local.steps=1 local.lr=0.001 eval_every=7 rounds=7"
+CASES: dict[str, Callable[[Path], list[float]]] = {
+    "2 sites, stock, no-op": partial(no_op, 2, 7, SMALL),
+    "2 sites, stock, the server evaluates": partial(
+        undrift, 2, f"{SCAFFOLD} rounds=5", is_stock=True
+    ),
+    "2 sites, stock, the sites evaluate": partial(
+        undrift, 2, f"{SCAFFOLD} rounds=3", own_data=True, is_stock=True
+    ),
+    "2 sites, ours, the server evaluates": partial(undrift, 2, f"{SCAFFOLD} rounds=31"),
+    "2 sites, ours, the sites evaluate": partial(
+        undrift, 2, f"{SCAFFOLD} rounds=31", own_data=True
+    ),
+    "20 sites, stock, no-op": partial(no_op, 20, 3, SMALL),
+    "20 sites, ours, the server evaluates": partial(undrift, 20, f"{SCAFFOLD} rounds=9"),
+    "20 sites, ours, the sites evaluate": partial(
+        undrift, 20, f"{SCAFFOLD} rounds=9", own_data=True
+    ),
+    "100 MB, stock, no-op": partial(no_op, 2, 5, LARGE),
+    "100 MB, ours": partial(undrift, 2, HEAVY),
+}
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
-        deployment = Deployment.create(root / "federation", "127.0.0.1", free_port(), SITES)
-        with brought_up(deployment) as (rehearsal, _):
-            seconds = {"Flower's no-op round": no_op_rounds(rehearsal)}
-            seconds["Undrift, the server evaluates"] = undrift_rounds(rehearsal, root / "shared")
-
-        table = np.column_stack(load_digits(return_X_y=True))
-        for client in range(SITES):
-            np.savetxt(deployment.site(client) / "own.csv", table[client::SITES], "%d", ",")
-            with (deployment.site(client) / "node.toml").open("a") as file:
-                file.write('data = "own.csv"\n')
-        with brought_up(deployment) as (rehearsal, _):
-            seconds["Undrift, the sites evaluate"] = undrift_rounds(rehearsal, root / "own")
-
-    floor = statistics.fmean(seconds["Flower's no-op round"])
-    for case, rounds in seconds.items():
-        mean = statistics.fmean(rounds)
-        spread = f"({min(rounds):.1f} to {max(rounds):.1f})"
-        print(f"{case:<30} {mean:5.1f} s {spread}  {mean / floor:.2f}x")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="the cases with this in their name")
+    only = parser.parse_args().only
+    print(f"{'':38} median  (range)           load before")
+    for name, case in CASES.items():
+        if only in name:
+            load = os.getloadavg()[0]
+            with tempfile.TemporaryDirectory() as root:
+                seconds = case(Path(root))
+            spread = f"({min(seconds):.2f} to {max(seconds):.2f})"
+            print(
+                f"{name:38} {statistics.median(seconds):6.2f}  {spread:17} {load:.1f}", flush=True
+            )
 
 
 if __name__ == "__main__":

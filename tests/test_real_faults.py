@@ -4,18 +4,21 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import REPOSITORY, metrics_of, run_on, summary_of, wait_for
+from guarded import TABLE, add_lines, write_table
+from helpers import REPOSITORY, metrics_of, rounds_logged, run_on, summary_of, wait_for
 from test_faults import assert_variates_agree
 
 from conf.errors import RunFailedError
 from conf.overrides import parse
 from server_app.startup.resuming import config_for
+from task.data.sites import site_paths
 from undrift.deploy.folder import Deployment
 from undrift.deploy.registry import register_sites
 from undrift.deploy.rehearsal import Rehearsal
@@ -72,7 +75,7 @@ class Cluster:
 
 @pytest.fixture
 def cluster(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"))
+    monkeypatch.setenv("PYTHONPATH", f"{REPOSITORY}:{REPOSITORY / 'tests'}")
     monkeypatch.setenv("HOLDS", str(Path.cwd()))
     cluster = Cluster()
     try:
@@ -222,6 +225,69 @@ def test_the_gru_on_three_hosts_that_each_read_their_own_file(news, tokenizer):
         assert summary_of("r")[key] == local[key]
     assert local["test_accuracy"] > 0.6
     assert len(list(deployment.path.glob("site-*/state/*/model/tokenizer.json"))) == 3
+
+
+HEART = (
+    "task=table task.label=num task.positive=[1,2,3,4] task.categories=[cp,restecg,slope,thal] "
+    "task.columns=[age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num]"
+)
+STRANGER = """
+import socket, sys
+from pathlib import Path
+from test_deploy import Deployment, assert_closed_to_strangers
+deployment = Deployment.open(Path("fed"))
+assert_closed_to_strangers(deployment, deployment.address)
+assert socket.socket().connect_ex((deployment.host, deployment.control_port))
+"""
+
+
+@pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
+def test_four_hospitals_lose_nothing_to_kills_and_a_stranger_gets_nowhere(monkeypatch):
+    """Set HEART to a folder with the four processed.*.data files to use those."""
+    monkeypatch.setenv("PYTHONPATH", f"{REPOSITORY}:{REPOSITORY / 'tests'}")
+    real = os.environ.get("HEART")
+    files = site_paths(real or [str(write_table(f"data/{n}.csv", ord(n) % 4)) for n in "abcd"])
+    deployment = Deployment.create(Path("fed"), "10.77.0.1", 9092, [*files][::-1])
+    for name, path in files.items():
+        shutil.copy(path, site := Path(f"fed/site-{name}"))
+        add_lines(site, f'data = "{path.name}"')
+    settings = f"{HEART if real else TABLE} strategy=scaffold metric=auroc rounds=60"
+    env, log = flower_environment(deployment.path / "flwr"), Path("flower.log").resolve()
+
+    with hosts(6) as (server, *others, stranger), contextlib.ExitStack() as running:
+        folders = [deployment.server, *map(deployment.site, range(4))]
+        commands = [
+            [*h, str(f / "start.sh")] for h, f in zip([server, *others], folders, strict=True)
+        ]
+        parts = [running.enter_context(contextlib.ExitStack()) for _ in range(6)]
+        for part, command in zip(parts, commands, strict=False):
+            part.enter_context(supervised(command, log, env))
+        train = [*server, "undrift", "deploy", "run", "fed"]
+        run = parts[5].enter_context(supervised([*train, *settings.split(), "out=r"], log, env))
+
+        def await_more_rounds():
+            wanted = rounds_logged("r") + 2
+            wait_for(lambda: rounds_logged("r") >= wanted or run.poll() is not None, 300)
+            assert run.poll() is None
+
+        for part, command in zip(parts, commands, strict=False):
+            await_more_rounds()
+            part.close()  # SIGKILL
+            part.enter_context(supervised(command, log, env))
+        await_more_rounds()
+        parts[5].close()
+        status = subprocess.check_output([*server, "undrift", "deploy", "status", "fed"], env=env)
+        assert b": interrupted, round " in status
+        subprocess.run([*stranger, sys.executable, "-c", STRANGER], env=env, check=True)
+        for host in others:
+            assert subprocess.check_output([*host, "ss", "-Hltun"]) == b""
+        subprocess.run([*train, "resume=r"], env=env, check=True, timeout=600)
+
+    simulated = run_on(f"{settings} task.sites={real or 'data'} clients=4")
+    for key in ("status", "weights_sha256", "sites", "test_auroc"):
+        assert summary_of("r")[key] == simulated[key]
+    assert [line["clients"] for line in metrics_of("r")] == [[0, 1, 2, 3]] * 60
+    assert "Traceback" not in log.read_text()
 
 
 def test_a_killed_launcher_leaves_no_flower_process_and_the_run_resumes():

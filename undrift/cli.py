@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from conf.errors import BadInputError, UndriftError
 from conf.groups import OPEN_GROUPS, import_from_here
 from server_app.observers.console import show_log
+from undrift.deploy.parser import add_deploy
 
 if TYPE_CHECKING:
     from conf.overrides import Overrides
@@ -91,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     personalize.set_defaults(command=_personalize)
 
     _add_experiments(commands)
-    _add_deploy(commands.add_parser("deploy", help="set up and rehearse a real federation"))
+    add_deploy(commands.add_parser("deploy", help="set up and run a real federation"))
     return parser
 
 
@@ -127,35 +128,6 @@ def _add_experiments(commands: "argparse._SubParsersAction[argparse.ArgumentPars
     commands.add_parser("list", help="strategies, tasks, models and presets").set_defaults(
         command=_list
     )
-
-
-def _add_deploy(deploy: argparse.ArgumentParser) -> None:
-    deploy.set_defaults(command=_deploy)
-    actions = deploy.add_subparsers(required=True, dest="action", metavar="ACTION")
-
-    def action(name: str, purpose: str) -> argparse.ArgumentParser:
-        parser = actions.add_parser(name, help=purpose, description=purpose)
-        parser.add_argument("dir", type=Path, metavar="DIR")
-        return parser
-
-    init = action("init", "write a federation's certificates, keys and start commands")
-    init.add_argument("--sites", type=int, default=3, help="how many (default: 3)")
-    init.add_argument("--host", default="127.0.0.1", help="the server's address, as sites see it")
-    init.add_argument("--port", type=int, default=9092, help="the server's port (default: 9092)")
-    local = action("local", "bring it up on loopback, train, and take it down")
-    local.add_argument("--serve", action="store_true", help="stay up for `flwr run` until Ctrl-C")
-    local.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
-    action("register", "give the running SuperLink the sites' keys")
-    add = action("add", "add a site")
-    add.add_argument("--public-key", type=Path, help="of a key that the site made itself")
-    action("revoke", "shut a site out").add_argument("site", type=int, metavar="SITE")
-
-
-def _deploy(arguments: argparse.Namespace) -> int:
-    from undrift.deploy import commands
-
-    getattr(commands, arguments.action)(arguments)
-    return 0
 
 
 def _partition(arguments: argparse.Namespace) -> int:

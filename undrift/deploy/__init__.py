@@ -1,1 +1,1 @@
-"""`undrift deploy`: write a federation's files, manage its sites, and rehearse it."""
+"""`undrift deploy`: write a federation's files, run its server and sites, and train on it."""

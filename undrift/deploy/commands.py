@@ -1,72 +1,143 @@
-"""The subcommands of `undrift deploy`."""
+"""The subcommands of `undrift deploy`. Each imports what it needs, since PyTorch takes seconds."""
 
 import contextlib
+import json
+import logging
+import os
+import re
 import shlex
+import signal
 import time
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
+from client_app import audit
 from conf.errors import BadInputError, RunFailedError
-from undrift.deploy.folder import Deployment
-from undrift.deploy.registry import register_sites
+from conf.groups import import_from_here
+from undrift.deploy.folder import DESCRIPTION, LOOPBACK, Deployment
+from undrift.deploy.registry import register_sites, stop_runs
+from undrift.deploy.scripts import NODE_COMMAND
+from undrift.deploy.server.journal import POLL_SECONDS, Journal
 from undrift.engines.flower_tools import is_listening, last_lines, wait_for_port
 
+log = logging.getLogger("undrift")
+
 REHEARSAL = ["rounds=2"]
+STOP_SECONDS = 120
 
 
 def init(arguments: Namespace) -> None:
-    try:
+    given = arguments.sites.strip()
+    sites = int(given) if re.fullmatch(r"[-+]?\d{1,9}", given) else _names(given)
+    with _writing(arguments.dir):
         deployment = Deployment.create(
-            arguments.dir, arguments.host, arguments.port, arguments.sites
+            arguments.dir, arguments.host, arguments.port, sites, arguments.control_port
         )
-    except OSError as error:
-        raise BadInputError(f"cannot write {arguments.dir}: {error.strerror}") from None
-    folder = shlex.quote(str(arguments.dir))
+    folder, count = shlex.quote(str(arguments.dir)), len(deployment.clients())
+    site = "site-NAME" if deployment.is_guarded else "site-N"
     print(
-        f"Wrote {deployment.path}: {arguments.sites} sites that connect to "
-        f"{deployment.host}:{deployment.port}.\n\n"
+        f"Wrote {deployment.path}: {count} sites that connect to {deployment.address}.\n\n"
         f"Rehearse here:   undrift deploy local {folder}\n"
         f"On the server:   {folder}/server/start.sh\n"
-        f"On each site:    site-N/start.sh, after naming its data in site-N/node.toml\n"
-        f"Train:           {deployment.run_command(deployment.path / 'flwr')}\n\n"
-        f"Whoever reaches port {deployment.port} can run code on every site. Keep it private."
+        f"On each site:    {site}/start.sh, after naming its data in {site}/node.toml\n"
+        f"Train:           undrift deploy run {folder} KEY=VALUE..."
     )
+    if not deployment.is_guarded:
+        print(
+            "\nWarning: these sites trust the server. They run any code that it sends. For sites "
+            f"under a policy, name them (--sites A,B,C), or: undrift deploy upgrade {folder}"
+        )
 
 
 def add(arguments: Namespace) -> None:
     deployment = Deployment.open(arguments.dir)
-    client = deployment.add_site(arguments.public_key)
+    with _writing(arguments.dir):
+        client = deployment.add_site(arguments.public_key, arguments.name)
     missing = ", and needs the site's own node.key" if arguments.public_key else ""
-    print(f"Site {client}'s folder is {deployment.site(client)}{missing}.")
+    print(f"Site {deployment.name(client)}'s folder is {deployment.site(client)}{missing}.")
     _apply(deployment)
 
 
 def revoke(arguments: Namespace) -> None:
     deployment = Deployment.open(arguments.dir)
-    deployment.revoke_site(arguments.site)
+    with _writing(arguments.dir):
+        deployment.revoke_site(deployment.find(arguments.site))
     print(f"Site {arguments.site}'s key is revoked.")
     _apply(deployment)
 
 
 def register(arguments: Namespace) -> None:
     deployment = Deployment.open(arguments.dir)
-    if not wait_for_port(deployment.port):
-        raise RunFailedError(f"no SuperLink is on port {deployment.port}; run server/start.sh")
-    register_sites(deployment, deployment.port)
+    if not wait_for_port(port := deployment.control_port):
+        raise RunFailedError(f"no SuperLink is on port {port}; run server/start.sh")
+    register_sites(deployment, port)
     # Under systemd only server/ is writable, and an operator's own call refreshes these.
     with contextlib.suppress(OSError):
         deployment.write_flower_files()
-    print(f"The SuperLink accepts sites {list(deployment.keys())}.")
+    print(f"{deployment.accepted}.")
+
+
+def upgrade(arguments: Namespace) -> None:
+    from undrift.deploy.upgrade import upgrade_federation, upgrade_site
+
+    with _writing(arguments.dir):
+        if _is_site(arguments.dir):
+            upgrade_site(arguments.dir)
+            print(f"Upgraded {arguments.dir}. Set the policy in its node.toml, and restart it.")
+            return
+        elsewhere = upgrade_federation(Deployment.open(arguments.dir))
+    print(
+        f"Upgraded {arguments.dir}, with its keys. Restart the server. A site that runs on another "
+        "machine trusts the server until it runs `undrift deploy upgrade SITE_DIR` there."
+    )
+    if elsewhere:
+        print(f"Not here, and so not upgraded: {', '.join(folder.name for folder in elsewhere)}")
+
+
+def serve(arguments: Namespace) -> None:
+    from undrift.deploy.server.superlink import serve
+
+    deployment = Deployment.open(arguments.dir)
+    port, control = (
+        arguments.port or deployment.port,
+        arguments.control_port or deployment.control_port,
+    )
+    if port == control:
+        raise BadInputError("the server needs two ports; see `undrift deploy upgrade`")
+    host = arguments.host or ("127.0.0.1" if deployment.host in LOOPBACK else "0.0.0.0")
+    with contextlib.suppress(KeyboardInterrupt):
+        serve(deployment, host, port, control)
+
+
+def node(arguments: Namespace) -> None:
+    from undrift.deploy.site.node import run_node
+
+    with contextlib.suppress(KeyboardInterrupt):
+        run_node(_enter_site(arguments.dir), arguments.superlink)
+
+
+def check(arguments: Namespace) -> int:
+    from client_app.guard.site_config import read_text
+    from undrift.deploy.site.check import check_site
+
+    if NODE_COMMAND not in read_text(_site(arguments.dir) / "start.sh"):
+        raise BadInputError(
+            "this site runs a stock SuperNode, which trusts the server and has no policy to "
+            f"check; see `undrift deploy upgrade {arguments.dir}`"
+        )
+    return check_site(_site(arguments.dir), arguments.overrides)
 
 
 def local(arguments: Namespace) -> None:
     from conf.overrides import parse
     from server_app.observers.console import describe_summary
-    from server_app.startup.resuming import config_for
     from undrift.deploy.rehearsal import brought_up, rehearse
+    from undrift.deploy.server.training import deployed_config
 
     deployment = Deployment.open(arguments.dir)
     if not arguments.serve:
-        config = config_for(parse(arguments.overrides or REHEARSAL)[0] | {"engine": "flower"})
+        config = deployed_config(parse(arguments.overrides or REHEARSAL)[0], is_patient=False)
         print(describe_summary(rehearse(deployment, config)))
         return
     if arguments.overrides:
@@ -79,10 +150,125 @@ def local(arguments: Namespace) -> None:
         raise RunFailedError(f"Flower stopped:\n{last_lines(rehearsal.scratch / 'flower.log')}")
 
 
+def run(arguments: Namespace, fixed: dict[str, object] | None = None) -> None:
+    deployment = Deployment.open(arguments.dir)
+    wanted = {*map(deployment.find, _names(arguments.sites))} if arguments.sites else None
+
+    from conf.overrides import parse
+    from server_app.observers.console import describe_summary
+    from task.objectives.lookup import objective_kind
+    from undrift.deploy.server.training import deployed_config, train
+
+    overrides = parse(arguments.overrides)[0]
+    for key in overrides.keys() & {*(fixed or ()), *["resume"] * bool(fixed)}:
+        raise BadInputError(f"scoring takes no {key}; to train, use `undrift deploy run`")
+    config = deployed_config(overrides | (fixed or {}))
+    if wanted and config.resume:
+        raise BadInputError("a resumed run keeps its sites, so it takes no --sites")
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal, without nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    metric = config.metric or objective_kind(config.task).headline
+    facts = {"folder": config.out, "rounds": config.rounds, "metric": metric}
+    with Journal(deployment.path).recording(facts):
+        summary = describe_summary(train(deployment, deployment.control_port, config, wanted))
+    print(summary)
+
+
+def score(arguments: Namespace) -> None:
+    from task.export import described
+
+    fixed: dict[str, object] = {"init": str(arguments.model), "rounds": 0}
+    if (arguments.model / "model.json").is_file():
+        arguments.overrides.insert(0, f"metric={described(arguments.model)[0].metric or 'null'}")
+    run(arguments, fixed)
+
+
+def status(arguments: Namespace) -> None:
+    from undrift.deploy.server.status import describe, status_of
+
+    found = status_of(Deployment.open(arguments.dir))
+    print(json.dumps(found, indent=1) if arguments.json else describe(found))
+
+
+def stop(arguments: Namespace) -> None:
+    deployment = Deployment.open(arguments.dir)
+    journal, port = Journal(deployment.path), deployment.control_port
+    if not journal.is_running():
+        stopped = is_listening(port) and stop_runs(deployment, port)
+        print("Stopped the run that `flwr run` began." if stopped else "No run is going.")
+        return
+    journal.ask_to_stop()
+    deadline = time.monotonic() + STOP_SECONDS
+    while journal.is_running():
+        if time.monotonic() > deadline:
+            raise RunFailedError(f"the run has not stopped within {STOP_SECONDS} s")
+        time.sleep(POLL_SECONDS)
+    folder = Path((journal.last() or {})["folder"])
+    resume = shlex.join(["undrift", "deploy", "run", str(arguments.dir), f"resume={folder}"])
+    has_begun = (folder / "config.yaml").exists()
+    print(f"Interrupted. To go on: {resume}" if has_begun else "Stopped before it had begun.")
+
+
+def logs(arguments: Namespace) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    if _is_site(arguments.dir):
+        _show(arguments.dir / audit.AUDIT_LOG, audit.describe, lambda: arguments.follow)
+        return
+    journal = Journal(Deployment.open(arguments.dir).path)
+    if last := journal.last():
+        _show(Path(last["log"]), str.rstrip, lambda: arguments.follow and journal.is_running())
+    else:
+        print("No run yet.")
+
+
+def _show(path: Path, worded: Callable[[str], str], goes_on: Callable[[], bool]) -> None:
+    if not path.exists():
+        print("Nothing is logged yet.")
+        return
+    with path.open(encoding="utf-8", errors="replace") as file:
+        while True:
+            is_last = not goes_on()
+            for line in file:
+                print(worded(line), flush=True)
+            if is_last:
+                return
+            time.sleep(POLL_SECONDS)
+
+
+def _names(given: str) -> list[str]:
+    return [name.strip() for name in given.split(",")]
+
+
+def _is_site(folder: Path) -> bool:
+    return (folder / "node.toml").exists() and not (folder / DESCRIPTION).exists()
+
+
+def _site(folder: Path) -> Path:
+    if not _is_site(folder):
+        raise BadInputError(f"{folder} is no site's folder: it has no node.toml")
+    return folder.resolve()
+
+
+def _enter_site(folder: Path) -> Path:
+    """A site's own modules may lie in its folder."""
+    os.chdir(folder := _site(folder))
+    import_from_here()
+    return folder
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInputError(f"cannot write {folder}: {error.strerror}") from None
+
+
 def _apply(deployment: Deployment) -> None:
-    deployment.write_flower_files()
-    if is_listening(deployment.port):
-        register_sites(deployment, deployment.port)
+    with _writing(deployment.path):
+        deployment.save()
+    if is_listening(deployment.control_port):
+        register_sites(deployment, deployment.control_port)
         print("The running SuperLink has been told.")
     else:
         print(

@@ -1,5 +1,6 @@
 """A federation's certificates and node keys."""
 
+import contextlib
 import datetime
 import ipaddress
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from cryptography.hazmat.primitives.serialization import (
     NoEncryption,
     PrivateFormat,
     PublicFormat,
+    load_ssh_private_key,
     load_ssh_public_key,
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -47,6 +49,13 @@ def write_node_key(path: Path) -> ec.EllipticCurvePublicKey:
     key = _new_key()
     _write_key(path, key, PrivateFormat.OpenSSH)
     return key.public_key()
+
+
+def discard_key(path: Path, public: ec.EllipticCurvePublicKey) -> None:
+    """Delete the private key in `path`, but only if it is that of `public`."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        if load_ssh_private_key(path.read_bytes(), None).public_key() == public:
+            path.unlink()
 
 
 def write_public_key(path: Path, key: ec.EllipticCurvePublicKey) -> None:

@@ -4,17 +4,30 @@ import shlex
 import sysconfig
 from collections.abc import Sequence
 
+import tomli_w
+
 from undrift.engines.flower_tools import QUIET
 
 HOME = "/opt/undrift"
+EXECUTABLE = 0o777
+SERVER_COMMAND, NODE_COMMAND = "undrift deploy serve ..", "undrift deploy node ."
 
-REGISTER = """\
-# The SuperLink starts knowing no keys. Arguments may move it, so then the caller must do this.
-if [ $# -eq 0 ]; then undrift deploy register .. & fi
+POLICY = """
+# The policy: what the server may ask of this site. An edit holds from the next message.
+# Without these lines it may use any column of `data`, with Undrift's own code and default models.
+# policy.labels = ["outcome"]            # the columns that may be predicted
+# policy.features = ["age", "sex"]       # the columns that a model may read
+# policy.split_by = ["patient_id"]       # further columns for task.group and task.time
+# policy.columns = ["age", "sex", "outcome"]  # all their names, if the file has no header
+# policy.min_rows = 10                   # behind any statistic, name of a label, or update
+# policy.secure_aggregation = true       # only masked updates leave
+# policy.min_noise = 1.0                 # the least privacy.noise
+# policy.modules = ["my_strategy"]       # your own code, installed here
+# policy.pretrained = ["FacebookAI/roberta-base"]  # models that may be downloaded
 """
 
 
-def start_script(command: Sequence[str], before: str = "") -> str:
+def start_script(command: Sequence[str]) -> str:
     """Return a script that runs `command` in its own folder. Its arguments override ours."""
     quiet = " ".join(f"{name}={value}" for name, value in QUIET.items())
     words = shlex.join(command).replace(" --", " \\\n  --")
@@ -26,7 +39,7 @@ cd "$(dirname "$0")"
 export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"
 export {quiet}
 export FLWR_HOME="$PWD/.flwr" UNDRIFT_CACHE="${{UNDRIFT_CACHE:-$PWD/cache}}"
-{before}exec {words} "$@"
+exec {words} "$@"
 """
 
 
@@ -37,39 +50,41 @@ def systemd_unit(description: str, folder: str) -> str:
 Description={description}
 Wants=network-online.target
 After=network-online.target
-# Never give up: the SuperLink refuses a killed node for about a minute.
 StartLimitIntervalSec=0
 
 [Service]
 User=undrift
 Environment=PATH={HOME}/.venv/bin:/usr/local/bin:/usr/bin:/bin
-ExecStart={HOME}/{folder}/start.sh
+ExecStart="{HOME}/{folder}/start.sh"
 Restart=always
 RestartSec=10
 NoNewPrivileges=yes
 PrivateTmp=yes
 ProtectSystem=strict
 ProtectHome=yes
-ReadWritePaths={HOME}/{folder}
-Environment=HF_HOME={HOME}/{folder}/cache/huggingface
+ReadWritePaths="{HOME}/{folder}"
+Environment="HF_HOME={HOME}/{folder}/cache/huggingface"
 
 [Install]
 WantedBy=multi-user.target
 """
 
 
-def node_config(client: int) -> str:
+def node_config(client: int, name: str | None = None, server: str | None = None) -> str:
+    """A site with a `name` is a guarded one, which connects to `server`."""
+    own = tomli_w.dumps({"name": name, "server": server}) if name else ""
+    shared = "the built-in digits" if name else "the run's data"
     return f"""\
 # This site's own settings. A run cannot override them. Paths may be relative to this folder.
-partition-id = {client}
+{own}partition-id = {client}
 state = "state"
 device = "auto"  # or cpu, cuda, cuda:N
 
 # The site's data: one file, or a folder with train and test files.
-# Without it, the site takes a share of the run's data, as in a simulation.
+# Without it, the site takes a share of {shared}, as in a simulation.
 # data = "/path/to/data"
 
 # For text tasks on a machine that cannot reach the Hugging Face hub.
 # tokenizer = "/path/to/tokenizer"
 # pretrained = "/path/to/transformer"
-"""
+{POLICY if name else ""}"""

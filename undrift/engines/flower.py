@@ -31,7 +31,7 @@ def run_on_flower(config: Config, clients: int) -> dict[str, Any]:
 def simulation_link(scratch: Path, env: Mapping[str, str]) -> AbstractContextManager[Popen[bytes]]:
     port = flower_tools.free_port()
     connection: dict[str, str | bool] = {"address": f"127.0.0.1:{port}", "insecure": True}
-    command = ["flower-superlink", "--insecure", "--simulation"]
+    command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
     return flower_tools.superlink(command, port, connection, scratch, env)
 
 

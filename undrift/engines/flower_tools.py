@@ -84,10 +84,10 @@ def superlink(
     scratch: Path,
     env: Mapping[str, str],
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a SuperLink for the length of the block, as the default of `flwr` in `scratch`."""
+    """Run a SuperLink that opens `port` during the block, as the default of `flwr` in `scratch`."""
     write_connection(scratch / "flwr", connection)
     log = scratch / "flower.log"
-    with supervised([*command, "--port", str(port)], log, env) as process:
+    with supervised(command, log, env) as process:
         if not wait_for_port(port, lambda: process.poll() is None):
             raise RunFailedError(f"the SuperLink did not start:\n{last_lines(log)}")
         yield process

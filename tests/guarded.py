@@ -1,0 +1,94 @@
+"""Named sites under a policy: their folders, and a grid that reaches them in this process."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas
+from flwr.common.serde import message_from_proto, message_to_proto
+
+from client_app.site import Site
+from undrift.deploy.folder import Deployment
+from undrift.engines.flower_tools import free_port
+from undrift.engines.local import FIRST_NODE_ID, LocalGrid
+
+TABLE = "task=table task.label=outcome task.ignore=[patient] model=linear"
+SECRET = "Zebedee"
+FIRST_SERVER = """\
+# The SuperLink starts knowing no keys. Arguments may move it, so then the caller must do this.
+if [ $# -eq 0 ]; then undrift deploy register .. & fi
+exec flower-superlink --host 127.0.0.1 --port {} --ssl-ca-certfile ca.crt \\
+  --ssl-certfile server.pem --ssl-keyfile server.key --enable-supernode-auth "$@"
+"""
+_RUNS = itertools.count(1)
+
+
+def write_table(path, seed=0):
+    """Sixty patients, of whom one has a name that must not leave."""
+    random = np.random.default_rng(seed)
+    dose = random.normal(seed, 1, 60).round(2)
+    table = {
+        "patient": [SECRET, *["nobody"] * 59],
+        "dose": dose,
+        "ward": [*"abc"] * 20,
+        "outcome": np.where(dose + random.normal(0, 0.5, 60) > seed, "ill", "well"),
+    }
+    Path(path).parent.mkdir(exist_ok=True)
+    pandas.DataFrame(table).to_csv(path, index=False)
+    return Path(path).resolve()
+
+
+def federation(names, policy="", folder="fed", host="127.0.0.1"):
+    """Each site has its own table, which is also in data/ for a simulation."""
+    deployment = Deployment.create(Path(folder), host, free_port(), names, free_port())
+    for client in deployment.clients():
+        data = write_table(Path(folder).parent / f"data/{deployment.name(client)}.csv", client)
+        add_lines(deployment.site(client), f'data = "{data}"', policy)
+    return deployment
+
+
+def numbered(path, host):
+    return Deployment.create(path, host, free_port(), 2, free_port())
+
+
+def first_release(path, host):
+    """Write its scripts and description over a new federation, whose other files are the same."""
+    deployment = numbered(path, host)
+    script = (deployment.server / "start.sh").read_text().partition("exec ")[0]
+    (deployment.server / "start.sh").write_text(script + FIRST_SERVER.format(deployment.port))
+    described = {"format_version": 1, "host": host, "port": deployment.port}
+    (path / "deployment.json").write_text(json.dumps(described))
+    (deployment := Deployment.open(path)).write_flower_files()
+    return deployment
+
+
+def add_lines(site, *lines):
+    with (site / "node.toml").open("a") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def audit_of(site):
+    return [json.loads(line) for line in (site / "audit.jsonl").read_text().splitlines()]
+
+
+def over_the_wire(message):
+    return message_from_proto(message_to_proto(message))
+
+
+class GuardedGrid(LocalGrid):
+    """One of Flower's runs, whose every message takes the path that it takes in a real node."""
+
+    def __init__(self, deployment):
+        super().__init__([{}] * len(deployment.clients()))
+        self.folders = dict(enumerate(map(deployment.site, deployment.clients()), FIRST_NODE_ID))
+        self.sites = {node: Site(folder) for node, folder in self.folders.items()}
+        self.number = next(_RUNS)
+
+    def pull_messages(self, message_ids):
+        return [self.deliver(self._pending.pop(each)) for each in message_ids]
+
+    def deliver(self, message):
+        vars(message.metadata)["_run_id"] = self.number
+        site = self.sites[message.metadata.dst_node_id]
+        return over_the_wire(site.handle(over_the_wire(message)))

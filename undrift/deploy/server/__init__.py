@@ -1,0 +1,1 @@
+"""The server's side of a deployment: the SuperLink, its gate, and the runs on it."""

@@ -1,0 +1,107 @@
+"""The record of `deploy run`s in a federation's logs/, which the other commands read."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from conf.errors import BadInputError, UndriftError
+from task.files import write_json
+
+log = logging.getLogger("undrift")
+
+POLL_SECONDS = 0.2
+
+
+class Journal:
+    def __init__(self, federation: Path) -> None:
+        self._folder = federation / "logs"
+        self._lock, self._stop = self._folder / "run.lock", self._folder / "stop"
+
+    @contextlib.contextmanager
+    def recording(self, facts: dict[str, Any]) -> Iterator[None]:
+        """Be the federation's one run for the length of the block, and keep its log and its end."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self._folder.mkdir(exist_ok=True)
+                self._hold(stack.enter_context(self._lock.open("a")))
+                number = int(path.stem[4:]) + 1 if (path := self._newest()) else 1
+                entry = self._folder / f"run-{number:05}.json"
+                handler = logging.FileHandler(entry.with_suffix(".log"), encoding="utf-8")
+            except OSError as error:
+                raise BadInputError(f"cannot write to {self._folder}: {error.strerror}") from None
+            handler.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
+            log.addHandler(handler)
+            stack.callback(handler.close)
+            stack.callback(log.removeHandler, handler)
+            stack.enter_context(self._obeying_stop())
+            facts = facts | {"started": time.strftime("%Y-%m-%d %H:%M:%S"), "reason": None}
+            write_json(entry, facts | {"status": "running"})
+            end = {"status": "interrupted"}
+            try:
+                yield
+                end = {"status": "completed"}
+            except Exception as error:
+                reason = str(error) if isinstance(error, UndriftError) else repr(error)
+                end = {"status": "failed", "reason": reason}
+                handler.handle(logging.makeLogRecord({"msg": f"error: {reason}"}))
+                raise
+            finally:
+                write_json(entry, facts | end)
+
+    def last(self) -> dict[str, Any] | None:
+        """A run that was killed has left "running" behind, and counts as interrupted."""
+        if not (path := self._newest()):
+            return None
+        is_running, entry = self.is_running(), json.loads(path.read_bytes())
+        if entry["status"] == "running" and not is_running:
+            entry["status"] = "interrupted"
+        return entry | {"log": str(path.with_suffix(".log"))}
+
+    def is_running(self) -> bool:
+        try:
+            with self._lock.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def ask_to_stop(self) -> None:
+        """By a file and not a signal, since the run may be in another container."""
+        try:
+            self._stop.touch()
+        except OSError as error:
+            raise BadInputError(f"cannot write to {self._folder}: {error.strerror}") from None
+
+    def _newest(self) -> Path | None:
+        return max(self._folder.glob(f"run-{'[0-9]' * 5}.json"), default=None)
+
+    def _hold(self, file: Any) -> None:
+        for _ in range(5):  # `is_running` holds it for an instant
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.05)
+        raise BadInputError("a run is going on this federation; wait, or `undrift deploy stop` it")
+
+    @contextlib.contextmanager
+    def _obeying_stop(self) -> Iterator[None]:
+        ended, runner = threading.Event(), threading.get_ident()
+
+        def watch() -> None:
+            while not ended.wait(POLL_SECONDS):
+                if self._stop.exists():
+                    signal.pthread_kill(runner, signal.SIGTERM)
+                    return
+
+        self._stop.unlink(missing_ok=True)
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()

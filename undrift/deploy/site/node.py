@@ -1,0 +1,61 @@
+"""A site's long-lived node. It opens no port, and runs only the code that is installed here."""
+
+import logging
+import time
+from pathlib import Path
+
+import httpx
+from filelock import FileLock, Timeout
+
+from client_app.guard.site_config import SiteConfig
+from client_app.site import Site
+from conf.errors import BadInputError
+from undrift.deploy.site.link import Link, explain
+
+log = logging.getLogger("undrift")
+
+RETRY_SECONDS = 2.0
+BUSY_SECONDS, IDLE_SECONDS = 0.05, 3.0
+"""The least and the most between two pulls. It grows with the time since the last message."""
+
+
+def run_node(folder: Path, address: str | None) -> None:
+    """Serve until a signal, and connect again after any fault."""
+    address = address or SiteConfig.read(folder).server
+    site, link, told = Site(folder), Link(folder, address), ""
+    try:
+        lock = FileLock(folder / ".node.lock", blocking=False).acquire()
+    except Timeout:
+        raise BadInputError(f"a node is already running in {folder}") from None
+    except OSError as error:
+        raise BadInputError(f"cannot write to {folder}: {error.strerror}") from None
+    with lock:
+        while True:
+            try:
+                with link.active():
+                    log.info("%s is connected to %s", site.name, address)
+                    told = ""
+                    _serve(site, link)
+            except BadInputError:
+                raise
+            except Exception as error:  # whatever the server sends, the node stays up
+                if (problem := explain(error)) != told:
+                    log.warning("%s: %s. Trying again", address, told := problem)
+                time.sleep(RETRY_SECONDS)
+
+
+def _serve(site: Site, link: Link) -> None:
+    heard = time.monotonic()
+    while True:
+        asked = time.monotonic()
+        try:
+            if message := link.receive():
+                link.send(site.handle(message))
+                heard = time.monotonic()
+                continue
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != httpx.codes.FORBIDDEN:  # which says the run has ended
+                raise
+        # Our own server holds a pull until there is a message, and so has paused already.
+        pause = min(IDLE_SECONDS, max(BUSY_SECONDS, (asked - heard) / 20))
+        time.sleep(max(0, asked + pause - time.monotonic()))

@@ -1,0 +1,144 @@
+"""What would leave a site in a run, found by putting a server's first message to its rules."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Context, Message, MessageType, Metadata, RecordDict
+from flwr.app.message import make_message
+
+from client_app.guard.request import Request, Session
+from client_app.guard.site_config import SiteConfig
+from client_app.node import Node
+from client_app.policy import RefusedError, enforce
+from conf.compose import compose, compose_jobs
+from conf.errors import BadInputError
+from conf.overrides import Overrides
+from conf.schema import Config
+from conf.validation import listed, printable
+from server_app.observers.console import aligned
+from strategies.base.lookup import find_strategy
+from strategies.parts.sharing import groups_of
+from strategies.transport.protocol import Hello
+from task.data.loading import Data, load_data, loading_once
+from task.data.overview import show_notes
+from task.data.readers.locations import find_sources
+from task.data.readers.sheet import Reading
+from task.data.readers.sheets import read_sheets
+from task.objectives.lookup import objective_for
+from task.training.trainer import Trainer
+
+_HINT = "Add the run's settings, such as task=table task.label=COLUMN, to see what it would learn"
+
+
+def preview(folder: Path, own: SiteConfig, settings: Sequence[str]) -> str:
+    node = Node.of(Context(0, 0, own.node_config(folder), RecordDict(), {}))
+    if node.data and not Path(node.data).exists():
+        raise BadInputError(f"{node.data} does not exist")
+    if settings:
+        return _under(compose(settings), node, own, folder)
+    if not node.data:
+        raise BadInputError(
+            "node.toml names no data, so the site can train only on the built-in digits"
+        )
+    try:
+        config, guess = _guessed(node, own)
+        return (
+            f"with no settings given, read as {guess}\n{_under(config, node, own, folder)}\n{_HINT}"
+        )
+    except BadInputError as error:
+        how = "is refused" if isinstance(error, RefusedError) else "is not read"
+        return f"it is there, but as a plain table it {how} ({error.with_notes()}).\n{_HINT}"
+
+
+def _guessed(node: Node, own: SiteConfig) -> tuple[Config, str]:
+    """Take the data for a table, with all that the policy allows as features."""
+    policy = own.policy
+    task = compose_jobs([{"task": "table", "task.path": node.data}])[0][1].task
+    [sheet, *_] = read_sheets(find_sources(task), Reading(columns=policy.columns))["train"]
+    titles = list(sheet.titles.values())
+    label = policy.labels[0] if policy.labels else titles[-1]
+    allowed = {title.casefold() for title in [label, *(policy.features or titles)]}
+    given: Overrides = {"task": "table", "task.label": label, "task.columns": policy.columns}
+    given["task.ignore"] = [title for title in titles if title.casefold() not in allowed]
+    given |= {
+        "privacy.secure_aggregation": policy.secure_aggregation,
+        "privacy.noise": policy.min_noise,
+    }
+    return compose_jobs([given])[0][1], f"task=table task.label={printable(label)}"
+
+
+def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
+    metadata = Metadata(0, "", 0, 0, "", "", 0, 1, MessageType.QUERY)
+    hello: Message = make_message(metadata, Hello(config=config).to_record())
+    with loading_once():
+        enforce(own.policy, request := Request(hello, Session(), node, own.policy, folder))
+        if not node.data:
+            return "the site has no data of its own, so nothing of any would leave"
+        config = node.with_own_paths(config)
+        data = load_data(replace(config.data, is_site=True))
+    show_notes(data.raw.notes)
+    what, rows = min(((w, n) for w, n in request.rows_behind().items() if n), key=lambda p: p[1])
+    lines = [*_names(data), *_figures(data, config), *_updates(data, config)]
+    lines.append(f"The fewest rows behind anything: {rows}, behind {what}")
+    return f"the policy allows this run. From {node.data} would leave:\n" + textwrap.indent(
+        "\n".join(lines), "  "
+    )
+
+
+def _names(data: Data) -> Iterator[str]:
+    signature = data.signature
+    train, validation, test = map(len, (data.train, data.validation, data.test))
+    yield f"Rows: {train:,} for training, {validation:,} for validation, {test:,} for test"
+    yield f"Digests of the data and of its split: {data.source[:12]}..., {data.fingerprint[:12]}..."
+    if signature.classes:
+        yield f"Labels: {_all(signature.classes)}"
+    if signature.columns:
+        titles = [column.title or column.name for column in signature.columns]
+        yield f"Columns, with any units and decimal marks: {_all(titles)}"
+    else:
+        yield f"The shape of an example: {signature.shape}" + ", and the tokenizer" * bool(
+            data.tokenizer
+        )
+    for column in signature.columns:
+        if column.categories is not None:
+            yield f"Categories of {printable(column.name)}: {_all(column.categories)}"
+    if signature.absent:
+        yield f"That it lacks: {_all(signature.absent)}"
+
+
+def _figures(data: Data, config: Config) -> Iterator[str]:
+    if config.privacy.is_on:
+        yield "No statistics and no scores, since privacy is on"
+        return
+    count, signature = objective_for(config.task, data.signature).label_counts, data.signature
+    if signature.classes:
+        trained, tested = (
+            np.asarray(count(rows.labels)).tolist() for rows in (data.train, data.test)
+        )
+        yield f"Rows of each label: {trained} for training, {tested} for test"
+    table = [["column", "filled", "mean", "deviation"]]
+    for c in [*signature.columns, *signature.targets]:
+        figures = [f"{c.mean:.4g}", f"{c.sd:.4g}"] if c.categories is None else ["", ""]
+        table.append([printable(c.name), f"{c.count:,}", *figures])
+    if len(table) > 1:
+        yield textwrap.indent(aligned(table), "  ")
+    yield "At each evaluation: the loss and tallies of the model's outputs on the held-out rows"
+
+
+def _updates(data: Data, config: Config) -> Iterator[str]:
+    strategy, privacy = find_strategy(config)[0], config.privacy
+    layout = Trainer.for_run(config.training, data.signature, "cpu").layout
+    size = groups_of(strategy.parameter_groups, config.local.own_buffers, layout).shared.size()
+    how = ", clipped" * bool(privacy.noise) + ", masked" * privacy.secure_aggregation
+    sent = [*strategy.sends, *([] if privacy.noise else ["training loss", "count of examples"])]
+    yield f"In each round{how}: {', '.join(sent)}"
+    yield f"  An update has {size:,} values, or more if other sites add labels or categories"
+    if strategy.asks():
+        yield "The sums that the strategy asks for"
+
+
+def _all(names: Sequence[str]) -> str:
+    return printable(listed(names, len(names)))
