@@ -23,11 +23,16 @@ def defaults_of(config: Config) -> dict[str, Any]:
     """Return, by dotted key, the defaults for the groups that `config` has chosen."""
     blocks = config.model_dump()
     chosen = {group: shipped_block(group, str(blocks[group].get("name"))) for group in GROUPS}
-    return flatten(_read("config") | chosen) | {
-        key: flatten(blocks).get(value[2:-1])
-        for key, value in flatten(chosen).items()
-        if isinstance(value, str) and value.startswith("${")
-    }
+    by_task = flatten(_read(f"task/{config.task.name}"))  # which sets other blocks too
+    return (
+        flatten(_read("config") | chosen)
+        | {k: by_task[k] for k in by_task if "." in k}
+        | {
+            key: flatten(blocks).get(value[2:-1])
+            for key, value in flatten(chosen).items()
+            if isinstance(value, str) and value.startswith("${")
+        }
+    )
 
 
 @functools.cache

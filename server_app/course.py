@@ -18,6 +18,7 @@ from server_app.storage.checkpoint import Checkpoint, outcome_of
 from server_app.storage.models import as_trained
 from server_app.storage.progress import CLOSING, Progress
 from server_app.storage.run_folder import RunFolder
+from server_app.storage.tables import write_table
 from task.export import export_model, write_outcome
 
 log = logging.getLogger("undrift")
@@ -89,6 +90,8 @@ class Course:
         signature, tokenizer = setup.run.roster.signature, setup.run.tokenizer
         unshared = strategy.coordinator.groups.kept.names
         export_model(path, outcome, setup.trainer, self._config, signature, tokenizer, unshared)
+        for name, table in strategy.result_tables().items():
+            write_table(path / f"{name}.csv", table)
         absences = setup.federation.close(progress.round, strategy.versions, outcome)
         for client, why in sorted(absences.items()):
             who = setup.run.roster.who(client)
@@ -146,7 +149,7 @@ class Course:
             return f"stopped early: {self._watched} stalled"
         if privacy and progress.round < config.rounds and not privacy.allows(progress.round + 1):
             return "stopped early: another round would pass privacy.max_epsilon"
-        return None
+        return self._strategy.reason_to_stop()
 
     def _refuse_wreck(self) -> None:
         """The last step may ruin a model whose training loss was still small."""

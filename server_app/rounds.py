@@ -47,18 +47,29 @@ def play_round(
     started = time.perf_counter()
     train = functools.partial(_train, config, strategy, federation, server_round)
     # Saved first, since clients will delete the versions that the old checkpoint names.
-    record = surviving_lost_state(strategy, server_round, train, save)
+    if strategy.trains_clients:
+        record = surviving_lost_state(strategy, server_round, train, save)
+    else:
+        record = _without_training(strategy, server_round)
     if askers := strategy.coordinator.askers("between"):
         traffic = query(askers, strategy, federation)
         record |= {key: record[key] + count for key, count in traffic.items()}
+        if not strategy.trains_clients and "train_loss" in strategy.notes:
+            record["train_loss"] = float(strategy.notes.pop("train_loss"))
         record |= strategy.coordinator.notes()
-    is_last = server_round == config.rounds
+    is_last = server_round == config.rounds or bool(strategy.reason_to_stop())
     if server_round % config.eval_every == 0 or is_last:
         is_closing = is_last and not strategy.coordinator.askers("after")
         record |= evaluate(strategy, federation, server_round, is_closing)
     if not all(math.isfinite(value) for value in record.values() if isinstance(value, float)):
         raise _diverged(server_round, "the model's loss is not finite")
     return record | {"seconds": round(time.perf_counter() - started, 4)}
+
+
+def _without_training(strategy: Strategy, server_round: int) -> Record:
+    plan, strategy.round, strategy.notes = strategy.plan, server_round, {}
+    record = {"round": server_round, "clients": plan.active, "train_loss": None}
+    return record | {"examples": sum(plan.rows.values()), "bytes_up": 0, "bytes_down": 0}
 
 
 def query(

@@ -144,6 +144,10 @@ class Toy:
         )
 
 
+def network_for(strategy, model="model=mlp"):
+    return "model=linear" if strategy == "newton" else model
+
+
 def run_on(settings, grid=None, observers=()):
     """Run or resume in this process, and return the summary."""
     config = config_for(parse(settings.split())[0])

@@ -17,12 +17,17 @@ BRIEF = {
 }
 
 
-@pytest.mark.parametrize("name", choices("strategy"))
+@pytest.mark.parametrize("name", [name for name in choices("strategy") if name != "newton"])
 def test_every_registered_strategy_conforms_with_batchnorm_frozen_and_tied_weights(name):
     assert (
         check_conformance(name, {"model._target_": "own_code.Awkward", **BRIEF.get(name, {})})
         is None
     )
+
+
+@pytest.mark.slow
+def test_newton_conforms():
+    assert check_conformance("newton", {"model": "linear", "strategy.penalty": 1.0}) is None
 
 
 @pytest.mark.parametrize(

@@ -223,6 +223,7 @@ def test_a_head_that_is_no_layer_is_refused(cli):
         "strategy.mu_step=1 strategy=fedprox",
         "strategy.ramp_rounds=5 strategy=fedprox",
         "strategy.mu=1 strategy=fedprox strategy.schedule=adaptive",
+        "local.lr=0.5 strategy=newton task=regression",
         "strategy.temperature=2 strategy=fedprism strategy.routing=false",
         "aggregator.neighbours=2 aggregator=crf aggregator.coupling=0",
     ],
@@ -235,7 +236,11 @@ def test_a_setting_with_no_effect_is_named_and_the_run_goes_on(cli, settings):
 
 def test_defaults_and_settings_in_use_get_no_warning(cli):
     used = "local.schedule=cosine local.schedule_floor=0.5 personal.finetune=true personal.epochs=1"
-    for settings in (used, *(f"strategy={name} local.steps=1" for name in shipped("strategy"))):
+    needs = {"fedsub": "local.steps=1", "newton": "task=regression model=linear"}
+    for settings in (
+        used,
+        *(f"strategy={name} {needs.get(name, '')}" for name in shipped("strategy")),
+    ):
         assert (
             "no effect"
             not in cli("run", "model=mlp", "clients=2", "rounds=0", *settings.split())[1]

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import run_on
+from helpers import network_for, run_on
 from test_trainer import SCORING, TURN, text_setup, texts
 
 from conf.compose import compose
@@ -58,7 +58,7 @@ def test_image_models_repeat_bit_for_bit(pictures, model):
 
 @pytest.mark.parametrize("strategy", choices("strategy"))
 def test_every_strategy_scores_as_on_the_cpu(strategy):
-    settings = f"strategy={strategy} model=mlp clients=6 rounds=2 local.steps=5 personal.epochs=1"
+    settings = f"strategy={strategy} {network_for(strategy)} clients=6 rounds=2 local.steps=5 personal.epochs=1"
     gpu, cpu = (run_on(f"{settings} device={device}") for device in ("cuda", "cpu"))
     assert gpu["personal_accuracy"] == pytest.approx(cpu["personal_accuracy"], abs=0.02)
 

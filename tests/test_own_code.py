@@ -46,7 +46,7 @@ def test_running_statistics_are_averaged_unless_clients_keep_their_own():
         np.testing.assert_allclose(kept[:2], 0.75 * means[client], rtol=1e-5)
 
 
-@pytest.mark.parametrize("strategy", choices("strategy"))
+@pytest.mark.parametrize("strategy", [name for name in choices("strategy") if name != "newton"])
 def test_every_strategy_trains_a_batchnorm_resnet(pictures, strategy):
     clusters = ["strategy.clusters=2"] * (strategy in ("fedprism", "fedclust", "ifca"))
     run_on(

@@ -6,7 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import Q2, REPOSITORY, UNEQUAL, Toy, metrics_of, regression, run_on, two_layers
+from helpers import (
+    Q2,
+    REPOSITORY,
+    UNEQUAL,
+    Toy,
+    metrics_of,
+    network_for,
+    regression,
+    run_on,
+    two_layers,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -202,7 +212,10 @@ def test_the_table_of_what_goes_with_what_is_true():
 
 @pytest.mark.parametrize("row", [*choices("strategy"), *PARTS])
 def test_what_the_table_allows_runs(row):
-    small = "model=mlp model.hidden=4 clients=6 rounds=1 local.steps=1 personal.epochs=1"
+    small = (
+        network_for(row, "model=mlp model.hidden=4")
+        + " clients=6 rounds=1 local.steps=1 personal.epochs=1"
+    )
     for (name, part), is_sound in documented().items():
         if name == row and is_sound and part != "sampling":
             fewer = "clients=3" * ("masking" in (row, part))

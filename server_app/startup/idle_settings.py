@@ -44,6 +44,11 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "personal.epochs personal.lr personal.every",
             not is_adapted,
         ),
+        "where clients do not train": (
+            "local.epochs local.steps local.batch_size local.accumulate local.lr local.optimizer "
+            "local.momentum local.clip local.schedule privacy.secure_range precision",
+            not (strategy.trains_clients or is_adapted),
+        ),
         "without faults.stragglers": (
             "faults.straggler_work faults.keep_stragglers",
             not faults.stragglers,

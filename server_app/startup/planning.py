@@ -41,6 +41,7 @@ def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
         run.privacy_key,
         names,
         run.roster.class_counts(),
+        run.roster.signature,
     )
 
 

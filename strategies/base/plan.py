@@ -11,6 +11,7 @@ from conf.schema import Config
 from strategies.parts.aggregator import Aggregator
 from strategies.parts.privacy import Mechanism
 from task.data.examples import Examples
+from task.data.signature import Signature
 from task.files import Arrays
 from task.models.weights import Weights
 from task.objectives.base import Objective
@@ -45,6 +46,7 @@ class Plan:
     names: Mapping[int, str] = field(default_factory=dict)
     label_counts: Sequence[int] = ()
     """Over all clients' training rows."""
+    signature: Signature | None = None
 
     def name_of(self, client: int) -> str:
         return self.names.get(client, str(client))

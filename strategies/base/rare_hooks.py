@@ -8,6 +8,7 @@ import numpy as np
 from conf import schema
 from strategies.base.plan import Plan
 from strategies.base.replies import Reply, weighted_mean
+from task.cells import Table
 from task.models.weights import Weights
 from task.predictor import Predictor
 
@@ -15,8 +16,10 @@ from task.predictor import Predictor
 class RareHooks:
     needs_everyone: ClassVar[bool] = False
     """Whether every client must take part in every round."""
+    trains_clients: ClassVar[bool] = True
+    """With False, a round is the queries of `between_rounds` alone."""
     refuses: ClassVar[Mapping[str, str]] = {}
-    """Why it is unsound with an `aggregator`, `server_opt`, `codec` or `privacy.noise`."""
+    """Why it is unsound with an `aggregator`, `server_opt`, `codec`, `refit` or `privacy.noise`."""
 
     plan: Plan
     weights: Weights
@@ -42,3 +45,11 @@ class RareHooks:
     def predictor(self) -> Predictor:
         """Return the global model."""
         return Predictor([self.weights])
+
+    def reason_to_stop(self) -> str | None:
+        """Say, from `self.state`, why no more rounds are needed."""
+        return None
+
+    def result_tables(self) -> Mapping[str, Table]:
+        """Return tables for the run folder, by the stems of their CSV files."""
+        return {}

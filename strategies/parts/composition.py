@@ -151,6 +151,9 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
         reasons |= dict.fromkeys(
             _POOLING, "it does not work from a mean of the replies (is_linear)"
         )
+    if not strategy.trains_clients:
+        unused = ("aggregator", "server_opt", "codec", "attack", "privacy.noise")
+        reasons = dict.fromkeys(unused, "its clients send no updates")
     if not strategy.has_global_model:
         reasons["refit"] = "it has no global model"
     if strategy.asks():

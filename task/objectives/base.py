@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,21 @@ from task.data.signature import Column
 from task.files import Arrays
 
 TENTHS = 10
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """How to read the coefficients of a linear model that minimises a negative log-likelihood."""
+
+    outcomes: Sequence[str]
+    """A name for each output. With one too few, the first output is a reference that stays 0."""
+    ratio: str = ""
+    """What the exponential of a coefficient is called, if it means anything."""
+    has_noise: bool = False
+    """Whether the loss is half the squared error, whose variance must be estimated."""
+    scale: Any = 1.0
+    shift: Any = 0.0
+    """In the data's units, an output is `output * scale + shift`."""
 
 
 class Objective(ABC):
@@ -168,6 +184,10 @@ class Objective(ABC):
         """For `refit`: return what to fit the outputs to by least squares, in their shape."""
         raise NotImplementedError
 
+    def likelihood(self) -> Likelihood:
+        """For the intervals of `strategy=newton`, if `loss` is a negative log-likelihood."""
+        raise NotImplementedError
+
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         """For distillation: return a teacher's outputs as labels that `loss` takes."""
         raise NotImplementedError
@@ -189,6 +209,7 @@ _SHORTCUTS = {
     "answer": ("columns",),
     "loss_and_slope": ("loss",),
     "regression_targets": ("loss",),
+    "likelihood": ("loss",),
     "headlines": ("tally", "scores", "headline"),
 }
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from task.files import Arrays
 from task.objectives import class_scores
-from task.objectives.base import Objective, mean_by_owner
+from task.objectives.base import Likelihood, Objective, mean_by_owner
 from task.training.devices import upload
 from task.vectors import softmax
 
@@ -33,7 +33,7 @@ class Classes(Objective):
         if self._weights is None:
             return nn.functional.cross_entropy(outputs, labels)
         # Over the batch size, not the batch's weights, which would cancel in a one-class batch.
-        weights = upload(self._weights, outputs.device)
+        weights = upload(self._weights, outputs.device).to(outputs.dtype)
         return nn.functional.cross_entropy(outputs, labels, weights, reduction="sum") / len(labels)
 
     def tally(self, labels: np.ndarray, outputs: np.ndarray) -> Mapping[str, Any]:
@@ -120,6 +120,11 @@ class Classes(Objective):
         discriminant analysis, which a rare event needs."""
         prior = np.log(means.clip(UNSEEN_SHARE))
         return [(scale, prior - scale * (1 - explained) * means) for scale in SCALES]
+
+    def likelihood(self) -> Likelihood:
+        return Likelihood(
+            [f"{name} vs {self.classes[0]}" for name in self.classes[1:]], "odds_ratio"
+        )
 
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         return softmax(outputs)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from task.data import features
 from task.files import Arrays
-from task.objectives.base import Objective, mean_by_owner
+from task.objectives.base import Likelihood, Objective, mean_by_owner
 
 
 class Numbers(Objective):
@@ -75,6 +75,10 @@ class Numbers(Objective):
 
     def regression_targets(self, labels: Tensor) -> Tensor:
         return labels
+
+    def likelihood(self) -> Likelihood:
+        names = [target.title or target.name for target in self.targets]
+        return Likelihood(names, has_noise=True, scale=self.scale, shift=self.shift)
 
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         return outputs

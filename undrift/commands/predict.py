@@ -10,13 +10,13 @@ import numpy as np
 from conf.compose import amend
 from conf.errors import BadInputError
 from conf.overrides import Overrides
+from task.cells import as_text
 from task.data.readers import FILE_KEYS, read_new
 from task.export import Exported
 from task.objectives.lookup import require
 from task.predictor import Predictor
 from task.training.schedule import chunks
 from task.training.trainer import Trainer
-from undrift.cells import as_text
 
 OUTPUTS_AT_ONCE = 2**25
 READING_KEYS = (*FILE_KEYS, "task.id")

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from server_app.observers.console import aligned
-from undrift.cells import as_text
+from task.cells import as_text
 from undrift.report.findings import Method, Problem
 from undrift.report.statistics import Estimate
 from undrift.report.wording import is_error, is_share, title

@@ -1,6 +1,10 @@
 """Text that is written into a spreadsheet's cell."""
 
 import re
+from collections.abc import Mapping, Sequence
+
+Table = Mapping[str, Sequence[str] | Sequence[float]]
+"""Columns by their titles. NaN is an empty cell."""
 
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@\t\r]")
 

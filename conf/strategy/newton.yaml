@@ -1,0 +1,3 @@
+name: newton
+_target_: strategies.newton.Newton
+penalty: 0.0

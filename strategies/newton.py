@@ -1,0 +1,205 @@
+"""Newton's method on a linear model, which gives the pooled fit (GLORE; Wu et al., 2012).
+
+client:  sends its summed loss, and that sum's gradient g and Hessian H in the coefficients b
+server:  b <- b - (H + penalty)^-1 (g + penalty * b), from b = 0, halved while the loss rises
+
+The derivatives are those of the Objective's own loss. They travel as queries, in float64.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conf import schema
+from conf.errors import BadInputError, RunFailedError
+from conf.validation import listed
+from strategies.base.client import Client
+from strategies.base.plan import Plan
+from strategies.base.queries import Ask
+from strategies.base.replies import Reply
+from strategies.base.strategy import Strategy
+from strategies.families.terms import Terms
+from task.cells import Table
+from task.files import Arrays
+from task.models.head import LinearHead
+
+log = logging.getLogger("undrift")
+
+MOST_COEFFICIENTS, CHUNK_VALUES = 4096, 2**22
+CONVERGED, NEARLY = 1e-10, 1e-3
+"""Of the Newton decrement, which is the squared distance to the optimum in standard errors."""
+HALVINGS, ROUNDING, VAST = 30, 1e-12, 1e30
+
+
+class NewtonClient(Client):
+    def answer(self, question: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        free = torch.tensor(arguments["coefficients"])
+        size, sums = max(1, CHUNK_VALUES // free.numel()), dict[str, Tensor]()
+        for batch in self.batches(self.global_weights):
+            inputs = torch.nn.functional.pad(batch.features.cpu().double(), (0, 1), value=1.0)
+            for rows in zip(inputs.split(size), batch.labels.cpu().split(size), strict=True):
+                sums = {k: v + sums.get(k, 0) for k, v in self._derivatives(free, *rows).items()}
+        sums["hessian"] = sums["hessian"][*torch.tril_indices(*sums["hessian"].shape)]
+        if all(value.abs().max() < VAST for value in sums.values()):
+            return sums
+        return {k: torch.full_like(v, VAST * (k == "loss")) for k, v in sums.items()}  # overshot
+
+    @torch.enable_grad()
+    def _derivatives(self, free: Tensor, inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        objective, outputs = self.bench.trainer.objective, (inputs @ free.T).requires_grad_()
+        whole = torch.nn.functional.pad(outputs, (objective.outputs - len(free), 0))
+        labels = labels.double() if labels.is_floating_point() else labels
+        loss = objective.loss(whole, labels) * len(labels)
+        [slopes] = torch.autograd.grad(loss, outputs, create_graph=True)
+        blocks = []
+        for slope in slopes.sum(0):  # a row's loss depends on its own outputs alone
+            [bends] = torch.autograd.grad(slope, outputs, retain_graph=True, materialize_grads=True)
+            blocks.append(inputs.T @ (bends[:, :, None] * inputs[:, None]).flatten(1))
+        slopes = slopes.detach()
+        return {
+            "loss": loss.detach()[None],
+            "gradient": slopes.T @ inputs,
+            "hessian": torch.cat(blocks),
+            "squares": slopes.square().sum(0),
+        }
+
+
+class Newton(Strategy):
+    client = NewtonClient
+    trains_clients, needs_everyone = False, True
+    refuses: ClassVar[Mapping[str, str]] = {"refit": "it solves for the whole model itself"}
+
+    class Settings(schema.Settings):
+        penalty: schema.NonNegative
+        """The summed loss gains `penalty / 2` times the squared coefficients, but for the
+        intercept, as with scikit-learn's `1 / C`. With 0 the fit is maximum likelihood."""
+
+    @classmethod
+    def refuse(cls, config: schema.Config, settings: Any) -> None:
+        if not isinstance(config.model, schema.Linear):
+            raise BadInputError(
+                f"strategy=newton needs model=linear, not model={config.model.name}; to solve for "
+                "a network's head, use refit=ridge"
+            )
+
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        super().__init__(plan, settings)
+        self._head = head = LinearHead.of(plan.trainer.layout, "strategy=newton")
+        self._rows = sum(plan.rows.values())
+        self._penalty = settings.penalty + self._rows * plan.trainer.local.weight_decay
+        self._terms = Terms(plan, head.width, head.has_bias)
+        if (count := len(self._terms.outcomes) * (head.width + 1)) > MOST_COEFFICIENTS:
+            raise BadInputError(
+                f"strategy=newton can fit {MOST_COEFFICIENTS:,} coefficients, and this model has "
+                f"{count:,}; use refit=ridge, or another strategy"
+            )
+
+    def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
+        raise NotImplementedError("its clients never train")
+
+    def before_rounds(self, ask: Ask) -> None:
+        zeros = torch.zeros(len(self._terms.outcomes), len(self._terms.names), dtype=torch.float64)
+        sums = self._sums(ask, zeros)
+        products = self._hessian(sums)[0, :, 0]
+        self.state["is_fitted"] = self._terms.independent(products, bool(self._penalty))
+        self._accept(zeros, sums)
+
+    def between_rounds(self, ask: Ask) -> None:
+        start, step = (torch.tensor(self.state[name]) for name in ("coefficients", "step"))
+        for halvings in range(HALVINGS):
+            sums = self._sums(ask, tried := start + step / 2**halvings)
+            if self._cost(tried, sums) <= self.state["cost"] + ROUNDING * abs(self.state["cost"]):
+                self._accept(tried, sums)
+                self.notes["train_loss"] = sums["loss"][0] / self._rows
+                self.notes["decrement"] = self.state["decrement"]
+                return
+        raise RunFailedError("no Newton step lowers the loss, which may not be smooth and convex")
+
+    def reason_to_stop(self) -> str | None:
+        if self.round and self.state["is_separated"].any():
+            return "converged, but for terms that separate the rows"
+        is_close = self.round and self.state["decrement"] < CONVERGED * max(1, self._noise)
+        return "converged" if is_close else None
+
+    def result_tables(self) -> Mapping[str, Table]:
+        state, terms = self.state, self._terms
+        if not self.reason_to_stop():
+            log.warning("Newton has not converged, so there is no fit yet; resume with more rounds")
+        if aliased := terms.aliased(state["is_fitted"]):
+            log.warning(
+                "Left out, as constant or collinear with earlier terms: %s", listed(aliased)
+            )
+        if separated := [terms.names[n] for n in np.flatnonzero(state["is_separated"].any(0))]:
+            log.warning(
+                "These terms predict some rows perfectly, so they have no finite estimate: %s. "
+                "strategy.penalty=1 gives one",
+                listed(separated),
+            )
+        return {"coefficients": terms.table(state, self._penalty, bool(self.reason_to_stop()))}
+
+    @property
+    def _noise(self) -> float:
+        """The mean squared slope, which is large for numbers that are not standardised."""
+        return float(self.state["squares"].max()) / self._rows
+
+    def _sums(self, ask: Ask, coefficients: Tensor) -> Arrays:
+        free = coefficients @ self._terms.to_model.T
+        triangle = free.numel() * (free.numel() + 1) // 2
+        shapes: dict[str, Any] = {
+            "gradient": tuple(free.shape),
+            "hessian": triangle,
+            "squares": len(free),
+        }
+        return ask("derivatives", {"loss": 1, **shapes}, coefficients=free)
+
+    def _hessian(self, sums: Arrays) -> Tensor:
+        """Return it by outcome and term, twice over."""
+        shape, basis = sums["gradient"].shape, self._terms.to_model
+        lower = torch.zeros(2 * [sums["gradient"].size], dtype=torch.float64)
+        lower[*torch.tril_indices(*lower.shape)] = torch.from_numpy(sums["hessian"])
+        whole = (lower + lower.tril(-1).T).view(*shape, *shape)
+        return torch.einsum("ia,cidj,jb->cadb", basis, whole, basis)
+
+    def _cost(self, coefficients: Tensor, sums: Arrays) -> float:
+        flat = coefficients.ravel()
+        return float(sums["loss"][0] + self._penalty / 2 * flat @ self._terms.stiffness @ flat)
+
+    def _accept(self, coefficients: Tensor, sums: Arrays) -> None:
+        """Move there, and prepare the next step."""
+        terms, state, size = self._terms, self.state, coefficients.numel()
+        stiffness = self._penalty * terms.stiffness
+        gradient = (torch.from_numpy(sums["gradient"]) @ terms.to_model).ravel()
+        gradient += stiffness @ coefficients.ravel()
+        is_fitted = torch.tensor(state["is_fitted"]).repeat(len(coefficients))
+        covariance = _inverse(self._hessian(sums).reshape(size, size) + stiffness, is_fitted)
+        step, variances = -covariance @ gradient, terms.variances(covariance)
+        decrement = -float(step @ gradient)
+        # Along a separating direction, every step multiplies the variance by e and gains nothing.
+        is_growing = variances > 2 * state.get("variances", np.inf)
+        state |= {
+            "coefficients": coefficients.numpy(),
+            "step": step.view_as(coefficients).numpy(),
+            "cost": self._cost(coefficients, sums),
+            "decrement": decrement,
+            "variances": variances,
+            "squares": sums["squares"],
+            "is_separated": is_growing & (decrement < NEARLY) & (not self._penalty),
+        }
+        rows = (terms.to_model @ coefficients.T).numpy()
+        rows = np.pad(rows, [(0, 0), (self.plan.objective.outputs - len(coefficients), 0)])
+        self.weights = self._head.written(self.weights, rows)
+
+
+def _inverse(matrix: Tensor, is_used: Tensor) -> Tensor:
+    """Return the inverse of the rows and columns that are used, among zeros."""
+    places, inverse = (is_used.nonzero(), is_used.nonzero().T), torch.zeros_like(matrix)
+    used = matrix[places]
+    factor, failure = torch.linalg.cholesky_ex(used + ROUNDING / 100 * used.diag().abs().diag())
+    if failure or not len(used):
+        raise RunFailedError("the loss does not curve upwards, so Newton's method cannot fit it")
+    inverse[places] = torch.cholesky_inverse(factor)
+    return inverse
