@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 from cryptography import x509
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.config import parse_config_args
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 from guarded import SECRET, TABLE, add_lines, federation, first_release, numbered
@@ -20,10 +21,17 @@ from helpers import rounds_logged, run_on, summary_of, wait_for
 
 from client_app.guard.site_config import SiteConfig
 from conf.compose import compose
-from undrift.deploy import commands, credentials
+from conf.overrides import parse
+from server_app.nodes.discovery import ABSENCES
+from server_app.nodes.exchange import exchange
+from undrift.deploy import credentials, operating
 from undrift.deploy.connecting import TAKE_RUN
 from undrift.deploy.folder import Deployment
-from undrift.deploy.rehearsal import brought_up
+from undrift.deploy.registry import stop_runs
+from undrift.deploy.rehearsal import Rehearsal, brought_up
+from undrift.deploy.server.grid import OwnGrid
+from undrift.deploy.server.training import bundle, deployed_config, train
+from undrift.deploy.site.link import Link
 from undrift.engines.flower_tools import flower_environment, free_port, is_listening
 from undrift.engines.processes import supervised
 from undrift.engines.submission import submit
@@ -116,6 +124,8 @@ def test_check_shows_what_would_leave_and_which_rule_would_refuse(cli, monkeypat
     status, printed = cli("deploy", "check", site, "task=table", "task.label=outcome")
     assert (status, "FAILED: refused by its rule policy.features" in printed) == (2, True)
     assert not (site / "audit.jsonl").exists()
+    add_lines(site, "policy.secure_aggregation = true")
+    assert "needs the public keys of 3 or more sites" in cli("deploy", "check", site)[1]
 
 
 def assert_closed_to_strangers(deployment, address):
@@ -139,7 +149,7 @@ def test_a_federation_of_our_own_nodes_is_run_stopped_resumed_and_scored(cli):
 
     def stop_in_round_3():
         wait_for(lambda: rounds_logged("r") >= 2)
-        commands.stop(Namespace(dir=folder))
+        operating.stop(Namespace(dir=folder))
 
     assert (status()["server"]["running"], status()["run"]) == (False, None)
     with contextlib.ExitStack() as running, ThreadPoolExecutor() as pool:
@@ -288,3 +298,56 @@ def test_a_stock_supernode_works_beside_our_own_under_flwr_run_too(cli):
     assert summary_of("r")["weights_sha256"] == summary_of("local")["weights_sha256"] == expected
     assert [(deployment.site(n) / "audit.jsonl").exists() for n in range(2)] == [False, True]
     assert not [*deployment.site(1).rglob("*.fab"), *deployment.site(1).rglob("pyproject.toml")]
+
+
+@pytest.mark.slow
+def test_our_nodes_mask_under_their_floor_and_tokenise_with_their_own_files(cli, news, tokenizer):
+    own = f'tokenizer = "{tokenizer}"\npolicy.secure_aggregation = true'
+    deployment = Deployment.create(Path("fed"), "127.0.0.1", free_port(), ["a", "b", "c"])
+    for client in range(3):
+        shutil.copytree(news, f"data/{client}")
+        add_lines(deployment.site(client), f'data = "{news}"', own)
+    settings = "task=ag_news model=bag privacy.secure_aggregation=true clients=3 rounds=2"
+    assert cli("deploy", "local", "fed", *settings.split(), "out=r")[0] == 0
+    simulated = run_on(f"{settings} task.sites=data task.tokenizer={tokenizer}")
+    assert summary_of("r")["weights_sha256"] == simulated["weights_sha256"]
+
+
+@pytest.mark.slow
+def test_a_site_cannot_pose_as_another_and_half_a_reply_holds_nothing_up():
+    deployment = federation(["honest", "rogue"])
+    rehearsal = Rehearsal(deployment, Path.cwd(), free_port())
+    with rehearsal.server(), contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        address = f"127.0.0.1:{rehearsal.sites_port}"
+        honest, rogue = (Link(deployment.site(client), address) for client in range(2))
+        for link in (honest, rogue):
+            stack.enter_context(link.active())
+        grid = OwnGrid(deployment, rehearsal.port, bundle(deployment, compose([])), None)
+        stack.enter_context(grid.running())
+        victim, own = grid.key_holders
+        asked = pool.submit(exchange, grid, dict.fromkeys((victim, own), RecordDict()), "query", 99)
+        theirs, mine = honest.receive(), rogue.receive()
+
+        order = Message(RecordDict(), victim, "train")
+        for forged in (Message(RecordDict(), reply_to=theirs), order):
+            with pytest.raises(httpx.HTTPStatusError, match="401"):
+                rogue.send(forged)
+        honest.send(Message(RecordDict({"a": ConfigRecord()}), reply_to=theirs))
+        rogue._fleet.PushObject = None  # as if it were killed before it had sent the content
+        with pytest.raises(TypeError):
+            rogue.send(Message(RecordDict(), reply_to=mine))
+        stack.enter_context(Link(deployment.site(1), address).active())
+        answers, errors = asked.result(timeout=30)
+    assert ([*answers[victim]], errors[own].code in ABSENCES) == (["a"], True)
+
+
+@pytest.mark.slow
+def test_a_stop_through_flower_interrupts_the_run_too():
+    deployment = federation(["a"])
+    config = deployed_config(parse([*TABLE.split(), "rounds=9999", "out=r"])[0])
+    with brought_up(deployment) as (rehearsal, _), ThreadPoolExecutor() as pool:
+        run = pool.submit(train, deployment, rehearsal.port, config)
+        wait_for(lambda: rounds_logged("r"))
+        assert stop_runs(deployment, rehearsal.port) == 1
+        assert isinstance(run.exception(timeout=60), KeyboardInterrupt)
+    assert summary_of("r")["status"] == "interrupted"

@@ -1,35 +1,21 @@
-"""The subcommands of `undrift deploy`. Each imports what it needs, since PyTorch takes seconds."""
+"""The subcommands of `undrift deploy` that write a federation's files and manage its keys."""
 
 import contextlib
-import json
-import logging
-import os
 import re
 import shlex
-import signal
-import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from client_app import audit
 from conf.errors import BadInputError, RunFailedError
-from conf.groups import import_from_here
-from undrift.deploy.folder import DESCRIPTION, LOOPBACK, Deployment
-from undrift.deploy.registry import register_sites, stop_runs
-from undrift.deploy.scripts import NODE_COMMAND
-from undrift.deploy.server.journal import POLL_SECONDS, Journal
-from undrift.engines.flower_tools import is_listening, last_lines, wait_for_port
-
-log = logging.getLogger("undrift")
-
-REHEARSAL = ["rounds=2"]
-STOP_SECONDS = 120
+from undrift.deploy.folder import Deployment, is_site, names_in
+from undrift.deploy.registry import register_sites
+from undrift.engines.flower_tools import is_listening, wait_for_port
 
 
 def init(arguments: Namespace) -> None:
     given = arguments.sites.strip()
-    sites = int(given) if re.fullmatch(r"[-+]?\d{1,9}", given) else _names(given)
+    sites = int(given) if re.fullmatch(r"[-+]?\d{1,9}", given) else names_in(given)
     with _writing(arguments.dir):
         deployment = Deployment.create(
             arguments.dir, arguments.host, arguments.port, sites, arguments.control_port
@@ -82,7 +68,7 @@ def upgrade(arguments: Namespace) -> None:
     from undrift.deploy.upgrade import upgrade_federation, upgrade_site
 
     with _writing(arguments.dir):
-        if _is_site(arguments.dir):
+        if is_site(arguments.dir):
             upgrade_site(arguments.dir)
             print(f"Upgraded {arguments.dir}. Set the policy in its node.toml, and restart it.")
             return
@@ -93,167 +79,6 @@ def upgrade(arguments: Namespace) -> None:
     )
     if elsewhere:
         print(f"Not here, and so not upgraded: {', '.join(folder.name for folder in elsewhere)}")
-
-
-def serve(arguments: Namespace) -> None:
-    from undrift.deploy.server.superlink import serve
-
-    deployment = Deployment.open(arguments.dir)
-    port, control = (
-        arguments.port or deployment.port,
-        arguments.control_port or deployment.control_port,
-    )
-    if port == control:
-        raise BadInputError("the server needs two ports; see `undrift deploy upgrade`")
-    host = arguments.host or ("127.0.0.1" if deployment.host in LOOPBACK else "0.0.0.0")
-    with contextlib.suppress(KeyboardInterrupt):
-        serve(deployment, host, port, control)
-
-
-def node(arguments: Namespace) -> None:
-    from undrift.deploy.site.node import run_node
-
-    with contextlib.suppress(KeyboardInterrupt):
-        run_node(_enter_site(arguments.dir), arguments.superlink)
-
-
-def check(arguments: Namespace) -> int:
-    from client_app.guard.site_config import read_text
-    from undrift.deploy.site.check import check_site
-
-    if NODE_COMMAND not in read_text(_site(arguments.dir) / "start.sh"):
-        raise BadInputError(
-            "this site runs a stock SuperNode, which trusts the server and has no policy to "
-            f"check; see `undrift deploy upgrade {arguments.dir}`"
-        )
-    return check_site(_site(arguments.dir), arguments.overrides)
-
-
-def local(arguments: Namespace) -> None:
-    from conf.overrides import parse
-    from server_app.observers.console import describe_summary
-    from undrift.deploy.rehearsal import brought_up, rehearse
-    from undrift.deploy.server.training import deployed_config
-
-    deployment = Deployment.open(arguments.dir)
-    if not arguments.serve:
-        config = deployed_config(parse(arguments.overrides or REHEARSAL)[0], is_patient=False)
-        print(describe_summary(rehearse(deployment, config)))
-        return
-    if arguments.overrides:
-        raise BadInputError("--serve takes no settings; give them to `flwr run`")
-    with contextlib.suppress(KeyboardInterrupt), brought_up(deployment) as (rehearsal, processes):
-        command = deployment.run_command(rehearsal.scratch / "flwr")
-        print(f"Up until Ctrl-C. To train:\n{command}", flush=True)
-        while all(process.poll() is None for process in processes):
-            time.sleep(0.5)
-        raise RunFailedError(f"Flower stopped:\n{last_lines(rehearsal.scratch / 'flower.log')}")
-
-
-def run(arguments: Namespace, fixed: dict[str, object] | None = None) -> None:
-    deployment = Deployment.open(arguments.dir)
-    wanted = {*map(deployment.find, _names(arguments.sites))} if arguments.sites else None
-
-    from conf.overrides import parse
-    from server_app.observers.console import describe_summary
-    from task.objectives.lookup import objective_kind
-    from undrift.deploy.server.training import deployed_config, train
-
-    overrides = parse(arguments.overrides)[0]
-    for key in overrides.keys() & {*(fixed or ()), *["resume"] * bool(fixed)}:
-        raise BadInputError(f"scoring takes no {key}; to train, use `undrift deploy run`")
-    config = deployed_config(overrides | (fixed or {}))
-    if wanted and config.resume:
-        raise BadInputError("a resumed run keeps its sites, so it takes no --sites")
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal, without nohup
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
-    metric = config.metric or objective_kind(config.task).headline
-    facts = {"folder": config.out, "rounds": config.rounds, "metric": metric}
-    with Journal(deployment.path).recording(facts):
-        summary = describe_summary(train(deployment, deployment.control_port, config, wanted))
-    print(summary)
-
-
-def score(arguments: Namespace) -> None:
-    from task.export import described
-
-    fixed: dict[str, object] = {"init": str(arguments.model), "rounds": 0}
-    if (arguments.model / "model.json").is_file():
-        arguments.overrides.insert(0, f"metric={described(arguments.model)[0].metric or 'null'}")
-    run(arguments, fixed)
-
-
-def status(arguments: Namespace) -> None:
-    from undrift.deploy.server.status import describe, status_of
-
-    found = status_of(Deployment.open(arguments.dir))
-    print(json.dumps(found, indent=1) if arguments.json else describe(found))
-
-
-def stop(arguments: Namespace) -> None:
-    deployment = Deployment.open(arguments.dir)
-    journal, port = Journal(deployment.path), deployment.control_port
-    if not journal.is_running():
-        stopped = is_listening(port) and stop_runs(deployment, port)
-        print("Stopped the run that `flwr run` began." if stopped else "No run is going.")
-        return
-    journal.ask_to_stop()
-    deadline = time.monotonic() + STOP_SECONDS
-    while journal.is_running():
-        if time.monotonic() > deadline:
-            raise RunFailedError(f"the run has not stopped within {STOP_SECONDS} s")
-        time.sleep(POLL_SECONDS)
-    folder = Path((journal.last() or {})["folder"])
-    resume = shlex.join(["undrift", "deploy", "run", str(arguments.dir), f"resume={folder}"])
-    has_begun = (folder / "config.yaml").exists()
-    print(f"Interrupted. To go on: {resume}" if has_begun else "Stopped before it had begun.")
-
-
-def logs(arguments: Namespace) -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
-    if _is_site(arguments.dir):
-        _show(arguments.dir / audit.AUDIT_LOG, audit.describe, lambda: arguments.follow)
-        return
-    journal = Journal(Deployment.open(arguments.dir).path)
-    if last := journal.last():
-        _show(Path(last["log"]), str.rstrip, lambda: arguments.follow and journal.is_running())
-    else:
-        print("No run yet.")
-
-
-def _show(path: Path, worded: Callable[[str], str], goes_on: Callable[[], bool]) -> None:
-    if not path.exists():
-        print("Nothing is logged yet.")
-        return
-    with path.open(encoding="utf-8", errors="replace") as file:
-        while True:
-            is_last = not goes_on()
-            for line in file:
-                print(worded(line), flush=True)
-            if is_last:
-                return
-            time.sleep(POLL_SECONDS)
-
-
-def _names(given: str) -> list[str]:
-    return [name.strip() for name in given.split(",")]
-
-
-def _is_site(folder: Path) -> bool:
-    return (folder / "node.toml").exists() and not (folder / DESCRIPTION).exists()
-
-
-def _site(folder: Path) -> Path:
-    if not _is_site(folder):
-        raise BadInputError(f"{folder} is no site's folder: it has no node.toml")
-    return folder.resolve()
-
-
-def _enter_site(folder: Path) -> Path:
-    """A site's own modules may lie in its folder."""
-    os.chdir(folder := _site(folder))
-    import_from_here()
-    return folder
 
 
 @contextlib.contextmanager

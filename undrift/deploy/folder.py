@@ -220,6 +220,14 @@ class Deployment:
         return sorted(int(path.stem) for path in paths if path.stem.isdecimal())
 
 
+def is_site(folder: Path) -> bool:
+    return (folder / "node.toml").exists() and not (folder / DESCRIPTION).exists()
+
+
+def names_in(given: str) -> list[str]:
+    return [name.strip() for name in given.split(",")]
+
+
 def port_beside(port: int) -> int:
     return port + 1 if port < 2**16 - 1 else port - 1
 

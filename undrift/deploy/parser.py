@@ -55,6 +55,7 @@ def add_deploy(deploy: argparse.ArgumentParser) -> None:
 
 
 def _deploy(arguments: argparse.Namespace) -> int:
-    from undrift.deploy import commands
+    from undrift.deploy import commands, operating
 
-    return int(getattr(commands, arguments.action)(arguments) or 0)
+    action = getattr(commands, arguments.action, None) or getattr(operating, arguments.action)
+    return int(action(arguments) or 0)

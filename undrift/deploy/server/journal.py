@@ -7,7 +7,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,8 @@ class Journal:
         self._lock, self._stop = self._folder / "run.lock", self._folder / "stop"
 
     @contextlib.contextmanager
-    def recording(self, facts: dict[str, Any]) -> Iterator[None]:
-        """Be the federation's one run for the length of the block, and keep its log and its end."""
+    def recording(self, facts: dict[str, Any]) -> Iterator[Callable[[str], object]]:
+        """Be the federation's one run during the block. Yields a way to add a line to its log."""
         with contextlib.ExitStack() as stack:
             try:
                 self._folder.mkdir(exist_ok=True)
@@ -44,13 +44,17 @@ class Journal:
             facts = facts | {"started": time.strftime("%Y-%m-%d %H:%M:%S"), "reason": None}
             write_json(entry, facts | {"status": "running"})
             end = {"status": "interrupted"}
+
+            def note(text: str) -> object:
+                return handler.handle(logging.makeLogRecord({"msg": text}))
+
             try:
-                yield
+                yield note
                 end = {"status": "completed"}
             except Exception as error:
                 reason = str(error) if isinstance(error, UndriftError) else repr(error)
                 end = {"status": "failed", "reason": reason}
-                handler.handle(logging.makeLogRecord({"msg": f"error: {reason}"}))
+                note(f"error: {reason}")
                 raise
             finally:
                 write_json(entry, facts | end)

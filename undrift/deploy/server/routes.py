@@ -85,7 +85,9 @@ class Routes:
     async def _activate(self, asked: Any, _: Request) -> Message:
         """A node that was killed takes its place again at once, and not after a minute."""
         node = self._state.get_node_id_by_public_key(asked.public_key)
-        if node and asked.heartbeat_interval >= HEARTBEAT_MIN_INTERVAL:
+        if node:
+            if not asked.heartbeat_interval >= HEARTBEAT_MIN_INTERVAL:  # as in `deploy check`
+                raise HTTPException(400)
             self._part_with(node)
             log.info("%s has connected", self._state.get_node_info(node_ids=[node])[0].name)
         return fleet.activate_node(asked, self._state)

@@ -36,6 +36,8 @@ def deployed_config(overrides: Overrides, is_patient: bool = True) -> Config:
     is_new = not overrides.get("resume")
     defaults = {"faults.rejoin_timeout": REJOIN_SECONDS} if is_patient and is_new else {}
     config = config_for(defaults | overrides | {"engine": "flower"})
+    for key in sorted(overrides.keys() & {"engine", "workers"}):
+        log.warning("%s has no effect in a deployment", key)
     find_strategy(config)
     find_aggregator(config)
     if config.out and not config.resume:

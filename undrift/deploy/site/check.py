@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 import httpx
 from cryptography import x509
 
-from client_app.guard.site_config import AUTHORITY, SiteConfig
+from client_app.guard.site_config import AUTHORITY, PEERS, SiteConfig
 from conf.errors import BadInputError, RunFailedError, UndriftError
+from strategies.parts.composition import FEWEST_MASKED
 from task.training.devices import pick_device
 from undrift.deploy.site.link import Link, explain
 from undrift.deploy.site.preview import preview
@@ -23,7 +25,8 @@ def check_site(folder: Path, settings: Sequence[str]) -> int:
     sys.path.append(str(folder))  # where its node will look for own modules
     os.environ.setdefault("UNDRIFT_CACHE", str(folder / "cache"))
     checks: dict[str, Callable[[], str]] = {
-        "policy": lambda: _policy(own),
+        "policy": lambda: _policy(folder, own),
+        "disk": lambda: _disk(folder, own),
         "device": lambda: _device(own),
         "certificate": lambda: _certificate(folder / AUTHORITY),
         "connection": lambda: _connection(folder, own.server),
@@ -38,10 +41,24 @@ def check_site(folder: Path, settings: Sequence[str]) -> int:
     return status
 
 
-def _policy(own: SiteConfig) -> str:
+def _policy(folder: Path, own: SiteConfig) -> str:
+    if own.policy.secure_aggregation and len([*(folder / PEERS).glob("*.pub")]) < FEWEST_MASKED:
+        raise BadInputError(
+            f"policy.secure_aggregation needs the public keys of {FEWEST_MASKED} or more sites "
+            f"in {folder / PEERS}"
+        )
     given = own.policy.model_dump(exclude_defaults=True)
     rules = ", ".join(f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in given.items())
     return rules or "only Undrift's code and default models; any column; no floor"
+
+
+def _disk(folder: Path, own: SiteConfig) -> str:
+    state = Path(str(own.node_config(folder)["state"]))
+    nearest = next(path for path in (state, *state.parents) if path.exists())
+    for path in (folder, nearest):
+        if not (path.is_dir() and os.access(path, os.W_OK)):
+            raise BadInputError(f"this user cannot write in {path}")
+    return f"{shutil.disk_usage(nearest).free / 1e9:,.1f} GB free for {state}"
 
 
 def _device(own: SiteConfig) -> str:
