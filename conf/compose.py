@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.errors import BadInputError
-from conf.groups import CONF, GROUPS, PARTS, choices, own_choices, shipped
+from conf.groups import CONF, GROUPS, PARTS, choices, is_reserved, own_choices
 from conf.inheritance import inherited
 from conf.overrides import PATH_KEYS, Overrides, parse
 from conf.schema import Config, is_hub_id
@@ -104,9 +104,8 @@ def _shipped_part(group: str, choice: str) -> dict[str, Any]:
 
 
 def _part(group: str, choice: str) -> dict[str, Any]:
-    if choice in shipped(group):
-        return _shipped_part(group, choice)
-    return _read_part(own_choices(group)[choice], choice)
+    own = None if is_reserved(group, choice) else own_choices(group).get(choice)
+    return _read_part(own, choice) if own else _shipped_part(group, choice)
 
 
 def _read_part(path: Path, choice: str) -> dict[str, Any]:

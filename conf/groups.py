@@ -7,6 +7,16 @@ CONF = Path(__file__).parent
 PARTS = ("strategy", "aggregator", "server_opt", "codec", "attack", "refit")
 GROUPS = (*PARTS, "task", "model", "partition")
 OPEN_GROUPS = ("strategy", "aggregator")
+_FIRST_STRATEGIES = {
+    *("fedamp", "fedavg", "fedbabu", "fedbe", "fedclust", "fedhb_mixture", "fedhb_niw", "fednova"),
+    *("fedpa", "fedper", "fedprism", "fedprox", "fedsub", "ifca", "local", "pfedme", "scaffold"),
+    *("scaffold_prox", "ssf"),
+}
+
+
+def is_reserved(group: str, choice: str) -> bool:
+    """A strategy that shipped later gives way to a user's own, which may be the older one."""
+    return choice in (_FIRST_STRATEGIES if group == "strategy" else shipped(group))
 
 
 def shipped(group: str) -> list[str]:
@@ -23,7 +33,7 @@ def own_choices(group: str) -> dict[str, Path]:
                     first = file.readline(100).removeprefix(b"\xef\xbb\xbf")
             except OSError:  # not ours to read, so not one of ours
                 continue
-            if first.split() == header:
+            if first.split() == header and not is_reserved(group, path.stem):
                 found.setdefault(path.stem, path)
     return found
 

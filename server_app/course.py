@@ -169,6 +169,6 @@ class Course:
         if loss > config.max_loss:
             raise RunFailedError(
                 f"training diverged: after round {self.progress.round} the held-out loss "
-                f"{loss:.3g} is over max_loss={config.max_loss:g}; lower local.lr, "
-                "or set local.clip"
+                f"{loss:.3g} is over max_loss={config.max_loss:g}; "
+                + ", or ".join(self._strategy.remedies)
             )

@@ -9,6 +9,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError, UndriftError
+from conf.groups import is_reserved, shipped
 from conf.schema import Config
 from conf.validation import listed
 from server_app.course import Course, Stopper
@@ -20,6 +21,7 @@ from server_app.storage.progress import Progress
 from server_app.storage.run_folder import RunFolder, Status, new_folder
 from strategies.base.lookup import find_strategy
 from task.data.loading import loading_once
+from task.targets import is_ours
 
 log = logging.getLogger("undrift")
 
@@ -85,6 +87,10 @@ def _announce(setup: Setup, progress: Progress) -> None:
         f", after round {progress.round}" if progress.round else "",
         config.out,
     )
+    name, target = config.strategy["name"], config.strategy["_target_"]
+    is_hidden = name in shipped("strategy") and not is_reserved("strategy", name)
+    if is_hidden and not is_ours(type(setup.strategy)):
+        log.info("That is your own %s, and not the built-in %s", target, name)
     if names := setup.run.roster.names:
         log.info(
             "Sites, with their training rows: %s",

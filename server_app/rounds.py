@@ -62,7 +62,7 @@ def play_round(
         is_closing = is_last and not strategy.coordinator.askers("after")
         record |= evaluate(strategy, federation, server_round, is_closing)
     if not all(math.isfinite(value) for value in record.values() if isinstance(value, float)):
-        raise _diverged(server_round, "the model's loss is not finite")
+        raise _diverged(strategy, server_round, "the model's loss is not finite")
     return record | {"seconds": round(time.perf_counter() - started, 4)}
 
 
@@ -90,7 +90,9 @@ def query(
         if any(new is not old for new, old in zip(floats, strategy.weights, strict=False)):
             strategy.weights = strategy.weights._replace(trainable=floats[0], buffers=floats[1])
         if not np.isfinite(strategy.weights.trainable).all():
-            raise _diverged(strategy.round, "the weights are not finite after its queries")
+            raise _diverged(
+                strategy, strategy.round, "the weights are not finite after its queries"
+            )
     return asking.traffic
 
 
@@ -185,29 +187,32 @@ def _stop_if_diverged(config: Config, strategy: Strategy, server_round: int) -> 
     sound = len(accepted)
     broken = sum(isinstance(error, NotFiniteError) for error in rejected.values())
     if broken > sound:
-        raise _diverged(server_round, f"{broken} of {broken + sound} replies are not finite")
+        raise _diverged(
+            strategy, server_round, f"{broken} of {broken + sound} replies are not finite"
+        )
     if not np.isfinite(strategy.weights.trainable).all():
-        raise _diverged(server_round, "the weights are not finite")
+        raise _diverged(strategy, server_round, "the weights are not finite")
     # Under attack, a wrecked model is the result.
     if sound and config.max_loss and config.attack.name == "none" and not config.privacy.noise:
         loss = statistics.median_low(float(reply[keys.LOSS]) for reply in accepted)
         if loss > config.max_loss:
             over = f"the loss {loss:.3g} is over max_loss={config.max_loss:g}"
-            raise _diverged(server_round, over)
+            raise _diverged(strategy, server_round, over)
         # A network whose units have all died has a small loss, however large its weights are.
         largest, limit = _largest(strategy.weights), max(MAX_GROWTH, config.max_loss)
         if largest > limit and largest > limit * _largest(strategy.plan.initial):
-            raise _diverged(server_round, f"a weight has grown to {largest:.3g}, past max_loss")
+            raise _diverged(
+                strategy, server_round, f"a weight has grown to {largest:.3g}, past max_loss"
+            )
 
 
 def _largest(weights: Weights) -> float:
     return float(np.abs(weights.trainable).max())
 
 
-def _diverged(server_round: int, sign: str) -> RunFailedError:
-    return RunFailedError(
-        f"training diverged in round {server_round}: {sign}; lower local.lr, or set local.clip"
-    )
+def _diverged(strategy: Strategy, server_round: int, sign: str) -> RunFailedError:
+    remedies = ", or ".join(strategy.remedies)
+    return RunFailedError(f"training diverged in round {server_round}: {sign}; {remedies}")
 
 
 def _bytes(pairs: Iterable[tuple[ClientProxy, FitIns | FitRes]]) -> int:

@@ -12,6 +12,6 @@ class FedPerClient(Client):
 
 
 class FedPer(FedAvg):
-    client = FedPerClient
+    client: ClassVar[type[Client]] = FedPerClient
     parameter_groups: ClassVar[Mapping[str, str]] = {"head": "kept"}
     has_global_model = False

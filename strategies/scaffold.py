@@ -8,21 +8,28 @@ server:  x as in FedAvg;  c <- c + sum of population_share * (c_i' - c_i)
 For plain SGD `reach` is the paper's steps * lr. With momentum it is the distance that those
 steps really cover along a unit gradient, which keeps c_i a mean of the client's gradients.
 
+`damping` and `layers` (FedPVR; Li et al., 2023) apply only part of c - c_i. Option 2 then
+subtracts only that part from the mean step, so that c_i is still a mean of gradients.
+
 A robust rule's errors would pile up in that sum and move the fixed point. So under one, clients
 send c_i' - c, and the server's c follows the rule's estimate of the c_i' themselves.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from flwr.common import Scalar
+from pydantic import Field
 
 from conf import schema
+from conf.errors import BadInputError
 from strategies.base.client import Client, Instructions
+from strategies.base.plan import Plan
 from strategies.base.replies import Reply, Role
 from strategies.fedavg import FedAvg
 from task.files import Arrays, State
+from task.models.groups import Group
 from task.models.weights import Weights
 from task.training.sgd import Correction
 from task.training.trainer import Trained
@@ -31,11 +38,19 @@ from task.vectors import weighted_sum
 
 class ScaffoldClient(Client):
     def correction(self, instructions: Instructions) -> Correction:
-        return Correction(offset=instructions["variate"] - self.state.get("variate", 0))
+        return Correction(offset=self._applied(instructions["variate"]))
+
+    def _applied(self, server: np.ndarray) -> np.ndarray:
+        offset = self.settings.damping * (server - self.state.get("variate", 0))
+        if not self.settings.layers:
+            return offset
+        layers = self.group(*self.settings.layers)
+        return layers.put(np.zeros_like(offset), layers.take(offset))
 
     def variate_change(self, start: Weights, trained: Trained, server: np.ndarray) -> np.ndarray:
         if self.settings.option == 2:
-            return trained.update / -trained.reach - server
+            withheld = server - self.state.get("variate", 0) - self._applied(server)
+            return trained.update / -trained.reach - server + withheld
         gradient = self.full_gradient(start)
         return gradient - self.state.get("variate", 0)
 
@@ -55,11 +70,28 @@ class Scaffold(FedAvg):
     client: ClassVar[type[Client]] = ScaffoldClient
     needs_sgd = is_linear = True
     sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "variate_change": Role.VARIATE}
+    remedies: ClassVar[Sequence[str]] = (
+        *FedAvg.remedies,
+        "set strategy.damping=0.5",
+        "set strategy.layers=head",
+    )
 
     class Settings(schema.Settings):
         option: Literal[1, 2]
         """How a client finds its new control variate. 1 takes an extra pass for the gradient at the
         global model; 2 reuses the local steps."""
+        damping: Annotated[float, Field(ge=0, le=1)] = 1.0
+        """The share of the correction that is applied. 1 is the paper's, and 0.5 can stop a
+        collapse in long rounds."""
+        layers: schema.Titles | None = None
+        """The parameter groups that are corrected, such as `head`; the rest train as in FedAvg.
+        With null, all are."""
+
+    def __init__(self, plan: Plan, settings: Any) -> None:
+        super().__init__(plan, settings)
+        layers = getattr(settings, "layers", None)
+        if layers and not Group.named(plan.trainer.layout, *layers).size():
+            raise BadInputError(f"strategy.layers={','.join(layers)} has no trainable weights")
 
     def initial_state(self) -> State:
         return {"variate": np.zeros_like(self.weights.trainable)}

@@ -9,6 +9,7 @@ import torch
 
 from conf import schema
 from strategies.base.client import Instructions
+from strategies.fedavg import FedAvg
 from strategies.scaffold import Scaffold, ScaffoldClient
 from task.models.weights import Weights
 from task.training.sgd import Correction
@@ -35,6 +36,7 @@ class ScaffoldProxClient(ScaffoldClient):
 
 class ScaffoldProx(Scaffold):
     client = ScaffoldProxClient
+    remedies = FedAvg.remedies
 
     class Settings(schema.Settings):
         mu: schema.NonNegative

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from flwr.common import parameters_to_ndarrays
 from flwr.server import Server, SimpleClientManager
@@ -13,6 +14,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from conf.compose import compose
+from conf.groups import choices, is_reserved
 from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.startup.resuming import config_for
@@ -142,6 +144,14 @@ class Toy:
         return user.personalise(
             open_message(user, parameters_to_ndarrays(message.parameters), message.config)
         )
+
+
+def each_strategy(without=()):
+    """The quick tests of the later strategies are their oracles."""
+    names = [name for name in choices("strategy") if name not in without]
+    return [
+        pytest.param(n, marks=() if is_reserved("strategy", n) else pytest.mark.slow) for n in names
+    ]
 
 
 def network_for(strategy, model="model=mlp"):

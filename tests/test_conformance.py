@@ -1,7 +1,7 @@
 import own_strategies
 import pytest
+from helpers import each_strategy
 
-from conf.groups import choices
 from conf.overrides import parse
 from undrift import check_conformance
 
@@ -17,7 +17,7 @@ BRIEF = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in choices("strategy") if name != "newton"])
+@pytest.mark.parametrize("name", each_strategy(without=["newton"]))
 def test_every_registered_strategy_conforms_with_batchnorm_frozen_and_tied_weights(name):
     assert (
         check_conformance(name, {"model._target_": "own_code.Awkward", **BRIEF.get(name, {})})

@@ -68,9 +68,14 @@ def test_every_relative_link_resolves():
 
 @pytest.mark.parametrize(
     ("guide", "example"),
-    [("own-strategy", "fedlc.py"), ("own-strategy", "moon.py"), ("own-objective", "counts.py")],
+    [
+        ("own-strategy", "examples/fedrs.py"),
+        ("own-strategy", "strategies/moon.py"),
+        ("own-strategy", "strategies/fedsam.py"),
+        ("own-objective", "examples/counts.py"),
+    ],
 )
 def test_a_guide_quotes_its_example_as_it_is(guide, example):
     text = (REPOSITORY / f"docs/guides/{guide}.md").read_text(encoding="utf-8")
-    quoted = re.search(rf"(?s)examples/{example}\):\s+```python\n(.*?)```", text)[1]
-    assert quoted in (REPOSITORY / "examples" / example).read_text(encoding="utf-8")
+    quoted = re.search(rf"(?s){example}\):\s+```python\n(.*?)```", text)[1]
+    assert quoted in (REPOSITORY / example).read_text(encoding="utf-8")

@@ -61,36 +61,17 @@ def network():
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3))
 
 
-def test_the_examples_are_short():
-    lines = {
-        n: (REPOSITORY / f"examples/{n}.py").read_text().split("\n") for n in ("fedlc", "moon")
-    }
-    assert [
-        sum(map(bool, each)) <= most for each, most in zip(lines.values(), (15, 30), strict=True)
-    ] == [True] * 2
+def test_a_loss_of_ones_own_takes_few_lines():
+    files = {"examples/fedrs.py": 15, "strategies/fedlc.py": 25, "strategies/moon.py": 40}
+    for name, most in files.items():
+        assert sum(map(bool, (REPOSITORY / name).read_text().split("\n"))) <= most
 
 
-def test_fedlc_descends_on_the_calibrated_loss():
-    toy, inputs, labels = classified("strategy=fedlc", network())
+def test_the_example_descends_on_its_restricted_loss():
+    toy, inputs, labels = classified("strategy=fedrs", network())
     model = network()
-    loss = nn.functional.cross_entropy(model(inputs) - torch.tensor([8**-0.25, 1, 100]), labels)
+    loss = nn.functional.cross_entropy(model(inputs) * torch.tensor([1, 1, 0.5]), labels)
     np.testing.assert_allclose(toy.run(), stepped(model, loss), atol=1e-6)
-
-
-def test_moon_contrasts_with_the_global_and_the_previous_features():
-    toy, inputs, labels = classified("strategy=moon server_opt.lr=0.5 strategy.mu=5", network())
-    model, previous = network(), network()
-    nn.utils.vector_to_parameters(torch.tensor(toy.run()), model.parameters())
-    nn.utils.vector_to_parameters(
-        torch.tensor(toy.state(0)["previous"].trainable), previous.parameters()
-    )
-    features = model[:2](inputs)
-    near, far = (
-        torch.cosine_similarity(features, m[:2](inputs).detach()) / 0.5 for m in (model, previous)
-    )
-    contrast = nn.functional.cross_entropy(torch.stack([near, far], 1), torch.zeros(9).long())
-    end = stepped(model, nn.functional.cross_entropy(model(inputs), labels) + 5 * contrast)
-    np.testing.assert_allclose(toy.run(), (flat(model) + end) / 2, atol=1e-6)
 
 
 @pytest.mark.parametrize("model", ["linear", "mlp"])
@@ -145,9 +126,8 @@ def test_scaffolds_extra_pass_uses_the_clients_loss(monkeypatch):
     np.testing.assert_allclose(toy.variate(0), -20 * step, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["fedlc", "moon"])
-def test_the_examples_conform(name):
-    assert undrift.check_conformance(name) is None
+def test_the_example_conforms():
+    assert undrift.check_conformance("fedrs") is None
 
 
 def test_groups_by_kind_and_by_pattern():

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import data_for, metrics_of, run_on
+from helpers import data_for, each_strategy, metrics_of, run_on
 from safetensors.torch import load_file
 
-from conf.groups import choices
 from strategies.transport.state_store import StateStore
 
 
@@ -46,7 +45,7 @@ def test_running_statistics_are_averaged_unless_clients_keep_their_own():
         np.testing.assert_allclose(kept[:2], 0.75 * means[client], rtol=1e-5)
 
 
-@pytest.mark.parametrize("strategy", [name for name in choices("strategy") if name != "newton"])
+@pytest.mark.parametrize("strategy", each_strategy(without=["newton"]))
 def test_every_strategy_trains_a_batchnorm_resnet(pictures, strategy):
     clusters = ["strategy.clusters=2"] * (strategy in ("fedprism", "fedclust", "ifca"))
     run_on(

@@ -1,4 +1,4 @@
-"""`undrift new`, the guide's example, and the Python API."""
+"""`undrift new`, and the Python API."""
 
 import runpy
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import Q2, REPOSITORY, Toy, metrics_of, summary_of
+from helpers import metrics_of, summary_of
 
 import undrift
 
@@ -45,15 +45,6 @@ def test_a_broken_yaml_gets_one_message(cli):
     Path("odd.yaml").write_text("# @package strategy\n_target_: [a\n")
     status, printed = cli("run", "strategy=odd")
     assert (status, printed.count("\n"), "odd.yaml" in printed) == (2, 1, True)
-
-
-def test_feddyn_is_short_reaches_the_optimum_and_conforms():
-    sys.path.append(str(REPOSITORY / "examples"))
-    assert (REPOSITORY / "examples/feddyn.py").read_text().count("\n") < 60
-    assert Toy("strategy=feddyn strategy.alpha=1 local.steps=5", Q2).run(60) == pytest.approx(
-        0.75, abs=1e-5
-    )
-    undrift.check_conformance("feddyn")
 
 
 def test_the_python_api_runs_loads_and_compares():

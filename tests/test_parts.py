@@ -11,6 +11,7 @@ from helpers import (
     REPOSITORY,
     UNEQUAL,
     Toy,
+    each_strategy,
     metrics_of,
     network_for,
     regression,
@@ -210,7 +211,7 @@ def test_the_table_of_what_goes_with_what_is_true():
     assert found == table
 
 
-@pytest.mark.parametrize("row", [*choices("strategy"), *PARTS])
+@pytest.mark.parametrize("row", [*each_strategy(), *PARTS])
 def test_what_the_table_allows_runs(row):
     small = (
         network_for(row, "model=mlp model.hidden=4")

@@ -28,6 +28,8 @@ _ADDED: dict[str, Any] = {
     "init": None,
     "fold": 0,
     "refit.name": "none",
+    "strategy.damping": 1.0,
+    "strategy.layers": None,
     "faults.rejoin_timeout": 0.0,
     "task.sites": None,
     "task._sites_": None,

@@ -42,6 +42,10 @@ class Client(Personalising, ClientRuntime):
         """Return what to add to every local gradient."""
         return Correction()
 
+    def local_round(self, start: Weights, correction: Correction) -> Trained:
+        """Train for the round, in more than one phase if need be."""
+        return self.train(start, correction)
+
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
         """Return the sections that the strategy's `sends` names, and update `self.state`."""
         return {"update": trained.update}
@@ -72,19 +76,30 @@ class Client(Personalising, ClientRuntime):
         """Yield its training rows under `weights`, in evaluation mode and without gradients."""
         return self.bench.trainer.batches(weights, self.bench.examples)
 
+    def group(self, *names: str) -> Group:
+        """Return the tensors that are in any of these parameter groups."""
+        return Group.named(self.bench.trainer.layout, *names)
+
     def train(
-        self, start: Weights, correction: Correction | None = None, frozen: str | None = None
+        self,
+        start: Weights,
+        correction: Correction | None = None,
+        frozen: str | None = None,
+        epochs: int | None = None,
     ) -> Trained:
-        """Train for one round, with the parameter group `frozen` held still too."""
-        bench, still = self.bench, self.bench.groups.frozen
+        """Train for one round or for `epochs`, with the parameter group `frozen` held still too."""
+        bench, still, local = self.bench, self.bench.groups.frozen, self.bench.trainer.local
         if frozen:
             layout = bench.trainer.layout
             still = Group(layout, still.names | Group.named(layout, frozen).names)
+        if epochs:
+            local = local.model_copy(update={"epochs": epochs, "steps": None})
         return bench.trainer.train(
             start,
             bench.examples,
             self.turn,
             correction or Correction(),
+            local,
             loss=self._own_loss(),
             frozen=still,
         )

@@ -93,7 +93,7 @@ def _take_turn(
     bench, start = client.bench, client.own_start(instructions)
     round_ = Round(client.turn.round, bench.groups.shared.of(start), orders)
     bench.examples = bench.chain.prepare(bench.examples, bench.trainer.objective, round_)
-    trained = client.train(start, client.correction(instructions))
+    trained = client.local_round(start, client.correction(instructions))
     report = trained.weights.sections() if client.shares_buffers else {}
     report.pop("trainable", None)
     given = client.report(start, trained, instructions)

@@ -20,6 +20,8 @@ class RareHooks:
     """With False, a round is the queries of `between_rounds` alone."""
     refuses: ClassVar[Mapping[str, str]] = {}
     """Why it is unsound with an `aggregator`, `server_opt`, `codec`, `refit` or `privacy.noise`."""
+    remedies: ClassVar[Sequence[str]] = ("lower local.lr", "set local.clip")
+    """What a run that diverges suggests."""
 
     plan: Plan
     weights: Weights

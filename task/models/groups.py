@@ -38,8 +38,8 @@ class Group:
             ]
 
     @classmethod
-    def named(cls, layout: Layout, name: str) -> Self:
-        return cls(layout, _members(layout, name))
+    def named(cls, layout: Layout, *names: str) -> Self:
+        return cls(layout, {member for name in names for member in _members(layout, name)})
 
     def __bool__(self) -> bool:
         return bool(self.names)

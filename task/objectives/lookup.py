@@ -29,6 +29,15 @@ def objective_for(task: schema.Task, signature: Signature, metric: str | None = 
     return objective
 
 
+def require_classes(task: schema.Task, setting: str) -> None:
+    """Refuse `setting` unless each row has one class, and the outputs are their logits."""
+    if not issubclass(objective_kind(task), Classes):
+        raise BadInputError(
+            f"{setting} needs one class for each row, which task.target={schema.target_of(task)} "
+            "does not have"
+        )
+
+
 def require(task: schema.Task, method: str, setting: str, need: str, advice: str = "") -> None:
     """Refuse `setting` if the task's Objective lacks the optional `method`."""
     if not objective_kind(task).offers(method):

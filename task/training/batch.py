@@ -19,6 +19,7 @@ class Batch:
     """The task's own mean loss."""
     _features: Tensor | None = field(repr=False)
     _rerun: Callable[[Weights], "Batch"] = field(repr=False)
+    _judge: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
 
     @property
     def features(self) -> Tensor:
@@ -29,6 +30,10 @@ class Batch:
                 "name one with model.head"
             )
         return self._features
+
+    def loss_of(self, outputs: Tensor) -> Tensor:
+        """Return the task's own mean loss, had these been the outputs."""
+        return self._judge(outputs, self.labels)
 
     def frozen(self, weights: Weights) -> "Batch":
         """Return these rows under other weights, in evaluation mode and without gradients."""

@@ -141,6 +141,7 @@ class Passes:
             self.objective.loss(outputs, labels),
             features,
             functools.partial(self._frozen_batch, inputs, labels),
+            self.objective.loss,
         )
 
     @torch.no_grad()

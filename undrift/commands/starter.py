@@ -7,7 +7,7 @@ from pathlib import Path
 from string import Template
 
 from conf.errors import BadInputError
-from conf.groups import shipped
+from conf.groups import is_reserved
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
 
@@ -24,7 +24,7 @@ def start(group: str, name: str) -> list[Path]:
     files[Path(f"test_{name}.py")] = f"test_{group}.py"
     for path in filter(Path.exists, files):
         raise BadInputError(f"{path} already exists")
-    if name in (*shipped(group), "null") or importlib.util.find_spec(name):
+    if is_reserved(group, name) or name == "null" or importlib.util.find_spec(name):
         raise BadInputError(f"'{name}' is taken, by a {group} or a Python module; choose another")
     if not Path("pyproject.toml").exists():
         files[Path("pyproject.toml")] = "pyproject.toml"

@@ -1,0 +1,3 @@
+name: ditto
+_target_: strategies.ditto.Ditto
+strength: 0.1

@@ -1,0 +1,2 @@
+name: fedbn
+_target_: strategies.fedbn.FedBn

@@ -1,0 +1,3 @@
+name: feddecorr
+_target_: strategies.feddecorr.FedDecorr
+beta: 0.1

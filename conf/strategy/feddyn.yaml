@@ -1,0 +1,3 @@
+name: feddyn
+_target_: strategies.feddyn.FedDyn
+alpha: 0.1

@@ -1,0 +1,3 @@
+name: fedlc
+_target_: strategies.fedlc.FedLc
+tau: 1.0

@@ -1,0 +1,3 @@
+name: fedrep
+_target_: strategies.fedrep.FedRep
+head_epochs: 1

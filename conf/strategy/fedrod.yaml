@@ -1,0 +1,2 @@
+name: fedrod
+_target_: strategies.fedrod.FedRod

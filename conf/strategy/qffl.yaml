@@ -1,0 +1,3 @@
+name: qffl
+_target_: strategies.qffl.QFfl
+q: 0.1

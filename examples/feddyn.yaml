@@ -1,3 +1,0 @@
-# @package strategy
-_target_: feddyn.FedDyn
-alpha: 0.1

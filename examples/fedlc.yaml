@@ -1,3 +1,0 @@
-# @package strategy
-_target_: fedlc.FedLc
-tau: 1.0

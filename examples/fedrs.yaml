@@ -1,0 +1,3 @@
+# @package strategy
+_target_: fedrs.FedRs
+alpha: 0.5

@@ -1,0 +1,26 @@
+"""FedLC (Zhang et al., 2022): train with the logits of a client's rare labels lowered.
+
+client:  loss(logit_c - tau * n_c^(-1/4)), where n_c is its own count of class c
+server:  as FedAvg
+"""
+
+from torch import Tensor
+
+from conf import schema
+from strategies.base.client import Client
+from strategies.families.losses import ABSENT, OnLogits
+from task.training.batch import Batch
+
+
+class FedLcClient(Client):
+    def loss(self, batch: Batch) -> Tensor:
+        margins = self.settings.tau * self.label_counts.clamp(min=ABSENT) ** -0.25
+        return batch.loss_of(batch.outputs - margins)
+
+
+class FedLc(OnLogits):
+    client = FedLcClient
+
+    class Settings(schema.Settings):
+        tau: schema.NonNegative
+        """How far the logits of a client's rare labels are lowered in training."""
