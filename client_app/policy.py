@@ -126,8 +126,10 @@ def _layout(policy: Policy, request: "Request") -> Reasons:
     """Other names for the columns would get round the lists, and no line ends would make the
     whole file a column's name."""
     task = request.config.task
-    if policy.limits_columns and not isinstance(task, schema.UsersData):
+    if policy.limits_columns and not isinstance(task, schema.OwnFiles):
         yield f"task={task.name} has no named columns to check against the policy"
+    if policy.limits_columns and isinstance(task, schema.Generate) and not _learnt(task):
+        yield "the run must name its columns, with task.text, task.response or task.messages"
     if policy.limits_columns or policy.columns:
         given = getattr(task, "columns", None)
         if [*map(key, given or ())] != [*map(key, policy.columns or ())]:
@@ -140,15 +142,23 @@ def _layout(policy: Policy, request: "Request") -> Reasons:
 
 @rule("policy.labels")
 def _labels(policy: Policy, request: "Request") -> Reasons:
-    if title := _outside([getattr(request.config.task, "label", None)], policy.labels):
+    if title := _outside(_learnt(request.config.task), policy.labels):
         yield f"the column {title} may not be a label"
+
+
+def _learnt(task: schema.Task) -> list[str | None]:
+    if isinstance(task, schema.Generate):
+        return [*filter(None, [*(task.text or ()), task.response, task.messages])]
+    return [*task.labels] if isinstance(task, schema.OwnFiles) else []
 
 
 @rule("policy.features")
 def _named_features(policy: Policy, request: "Request") -> Reasons:
     task = request.config.task
-    named = [*getattr(task, "text", ()), getattr(task, "image", None)]
-    if titles := _outside([*named, *getattr(task, "categories", ())], policy.features):
+    lists = ("text", "prompt", "features", "categories")
+    named = [title for setting in lists for title in getattr(task, setting, None) or ()]
+    named += [getattr(task, setting, None) for setting in ("image", "messages")]
+    if titles := _outside(named, policy.features):
         yield f"these columns may not be features: {titles}"
 
 

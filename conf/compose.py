@@ -15,6 +15,7 @@ from conf.errors import BadInputError
 from conf.groups import CONF, GROUPS, PARTS, choices, is_reserved, own_choices
 from conf.inheritance import inherited
 from conf.overrides import PATH_KEYS, Overrides, parse
+from conf.pretrained import fit_to_task, own_optimiser
 from conf.schema import Config, is_hub_id
 from conf.validation import flatten, suggestion, validate
 
@@ -40,7 +41,7 @@ def compose_jobs(jobs: Sequence[Overrides]) -> list[tuple[Overrides, Config]]:
     composed = {}
     for job, base in zip(jobs, bases, strict=True):
         applied = _applicable(job, base)
-        config = _apply(base, applied)
+        config = _apply(base, own_optimiser(base, applied) | applied)
         composed[config.model_dump_json()] = (applied, config)
     return list(composed.values())
 
@@ -80,6 +81,8 @@ def _base(job: Overrides) -> dict[str, Any]:
             chosen.setdefault(group, "custom")
     if job.get("task.sites") is not None:
         chosen.setdefault("partition", "natural")
+    if "task" in (earlier := inherited(job)):  # for what that task's file sets in other groups
+        chosen["task"] = earlier["task"]["name"]
     if chosen.get("experiment") is None:
         chosen.pop("experiment", None)
     for group, choice in chosen.items():
@@ -95,7 +98,8 @@ def _base(job: Overrides) -> dict[str, Any]:
         # Choosing a group drops the preset's settings for it.
         plain = _hydra_compose(tuple(chosen.items()))
         base = base | {group: plain[group] for group in chosen}
-    return copy.deepcopy(base | parts | inherited(job))
+    fit_to_task(base := copy.deepcopy(base | parts))
+    return base | earlier
 
 
 @functools.cache

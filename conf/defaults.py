@@ -19,6 +19,11 @@ def shipped_block(group: str, choice: str) -> dict[str, Any]:
     return block.get(group, block)  # a task's file sets other groups too
 
 
+def shipped_root() -> dict[str, Any]:
+    """Return the settings that are in no group."""
+    return _read("config")
+
+
 def defaults_of(config: Config) -> dict[str, Any]:
     """Return, by dotted key, the defaults for the groups that `config` has chosen."""
     blocks = config.model_dump()

@@ -28,6 +28,10 @@ PATH_KEYS = (
 COLUMN_KEYS = (
     "task.label",
     "task.text",
+    "task.prompt",
+    "task.response",
+    "task.messages",
+    "task.features",
     "task.group",
     "task.id",
     "task.time",
@@ -38,6 +42,8 @@ COLUMN_KEYS = (
     "task.indicators",
     "task.columns",
     "task.missing",
+    "model.revision",
+    "model.freeze",
     "partition.column",
 )
 _WORDS = ("null", "true", "false", "inf", "nan")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from task.models.weights import Weights
     from task.objectives.base import Objective
     from task.objectives.classes import Classes
+    from task.objectives.labels import Labels
     from task.objectives.numbers import Numbers
     from task.predictor import Predictor
     from task.training.batch import Batch
@@ -34,6 +35,7 @@ __all__ = [
     "Correction",
     "FedAvg",
     "FedAvgClient",
+    "Labels",
     "MalformedError",
     "Numbers",
     "Objective",
@@ -63,6 +65,7 @@ _HOMES = {
     "Correction": "task.training.sgd",
     "FedAvg": "strategies.fedavg",
     "FedAvgClient": "strategies.fedavg",
+    "Labels": "task.objectives.labels",
     "MalformedError": "strategies.transport.wire",
     "Numbers": "task.objectives.numbers",
     "Objective": "task.objectives.base",

@@ -63,7 +63,9 @@ class Run:
                 self.path, best, None if is_named else client, str(client) if is_named else None
             )
             columns = predict(exported, source, parse(arguments)[0], probabilities).columns
-        return pandas.DataFrame(columns, getattr(source, "index", None))
+        frame = pandas.DataFrame(columns)
+        index = getattr(source, "index", ())  # a forecast has a row for each series instead
+        return frame.set_axis(index) if len(index) == len(frame) else frame
 
 
 def run(*arguments: str, **settings: Any) -> Run:

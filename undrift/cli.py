@@ -80,8 +80,9 @@ def _parser() -> argparse.ArgumentParser:
 
     export = commands.add_parser("export", help="write a model for other programs to run")
     export.add_argument("folder", type=Path, metavar="RUN", help="or a site's model folder")
-    export.add_argument("out", type=Path, metavar="OUT", help="the file to write")
-    export.add_argument("--format", choices=["onnx"], default="onnx")
+    export.add_argument("out", type=Path, metavar="OUT", help="the file or folder to write")
+    export.add_argument("--format", choices=["onnx", "huggingface"], default="onnx")
+    export.add_argument("--adapter", action="store_true", help="keep LoRA apart from the model")
     _add_choice_of_model(export)
     export.set_defaults(command=_export)
 
@@ -155,7 +156,7 @@ def _export(arguments: argparse.Namespace) -> int:
     from undrift.commands.export import export
 
     exported = open_model(arguments.folder, arguments.best, arguments.client, arguments.site)
-    print(export(exported, arguments.out, arguments.format))
+    print(export(exported, arguments.out, arguments.format, arguments.adapter))
     return 0
 
 

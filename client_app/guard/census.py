@@ -26,7 +26,7 @@ class Census:
     def of(cls, data: Data, task: Task) -> Self:
         fewest = {"its training data": len(data.train)}
         fewest |= {what: len(data.held_out[split]) for split, what in _SPLITS.items()}
-        count = objective_for(task, data.signature).label_counts
+        count = objective_for(task, data.signature).support
         trained, *held = (count(rows.labels) for rows in (data.train, data.validation, data.test))
         if data.signature.classes:
             # The name of a label that only held-out rows have would leave too.

@@ -9,6 +9,7 @@ from typing import Any
 from client_app.node import Node
 from conf.defaults import shipped_block
 from conf.groups import GROUPS, shipped
+from conf.pretrained import IMAGE_MODEL, LANGUAGE_MODEL
 from conf.schema import TARGETS, Config, target_of
 from conf.validation import flatten
 from task.targets import find_target
@@ -62,6 +63,9 @@ class NamedCode:
         ):
             if name is not None and not own and name not in _default_downloads():
                 yield setting, name
+        # Anyone can open a pull request on a hub model, and that is a revision of it.
+        if (revision := _field(model, "revision")) and not node.pretrained:
+            yield "model.pretrained@revision", f"{_field(model, 'pretrained')}@{revision}"
 
 
 def _field(block: Any, name: str) -> str | None:
@@ -97,4 +101,5 @@ def _shipped_targets(group: str) -> list[str | None]:
 @functools.cache
 def _default_downloads() -> list[str]:
     fallback = shipped_block("task", "text")["tokenizer"].rstrip("}").rpartition(",")[2]
-    return [shipped_block("model", "transformer")["pretrained"], fallback]
+    usual = shipped_block("model", "transformer")["pretrained"]
+    return [usual, IMAGE_MODEL, LANGUAGE_MODEL["pretrained"], fallback]

@@ -2,3 +2,9 @@ name: transformer
 pretrained: distilbert/distilbert-base-uncased
 train: all
 lora_rank: 8
+revision: null
+pooling: auto
+freeze: []
+dropout: true
+gradient_checkpointing: false
+image_size: null

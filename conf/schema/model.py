@@ -9,6 +9,7 @@ from conf.schema.common import (
     Positive,
     Settings,
     Title,
+    Titles,
     Width,
 )
 
@@ -61,6 +62,23 @@ class Transformer(_Model):
     """What is trained: every weight, the head alone, or LoRA adapters and the head."""
     lora_rank: Annotated[int, Field(ge=1, le=1024)]
     """The rank of the LoRA adapters."""
+    revision: Title | None = None
+    """The branch, tag or commit to take from the hub. With null it is the main branch. The run
+    records the commit, and keeps to it."""
+    pooling: Literal["auto", "mean", "cls"] = "cls"
+    """How a text becomes one vector. `mean` averages its tokens. `cls` uses the architecture's own
+    head, which reads the first token, or a decoder's last. `auto` is `mean` for a sentence encoder
+    that declares it."""
+    freeze: Titles = []  # noqa: RUF012
+    """Modules that neither train nor travel, by a part of their names, such as
+    `[embeddings,layer.0]`. With `lora_A`, averaging LoRA adapters is exact."""
+    dropout: bool = True
+    """Whether dropout layers act in training. `model.train=head` never has dropout."""
+    gradient_checkpointing: bool = False
+    """Whether activations are computed again in the backward pass, which takes less memory and more
+    time."""
+    image_size: Annotated[int, Field(ge=16, le=1024)] | None = None
+    """The side, in pixels, at which the model reads images. With null it is the model's own."""
 
 
 class CustomModel(Custom):

@@ -6,19 +6,27 @@ from pydantic import Field
 
 from conf.schema.common import (
     BelowOne,
+    Count,
     Positive,
     Settings,
     Share,
 )
 
 
-class ServerSgd(Settings):
+class _Scheduled(Settings):
+    warmup_rounds: Annotated[int, Field(ge=0, le=10**9)] = 0
+    """The server's learning rate rises in a line over this many rounds."""
+    decay_rounds: Count | None = None
+    """It then falls in a line, to reach zero after this round. With null it stays."""
+
+
+class ServerSgd(_Scheduled):
     name: Literal["sgd"]
     lr: Positive
     """The server's learning rate, which multiplies its step."""
 
 
-class ServerMomentum(Settings):
+class ServerMomentum(_Scheduled):
     name: Literal["momentum"]
     lr: Positive
     """The server's learning rate, which multiplies its step."""
@@ -26,7 +34,7 @@ class ServerMomentum(Settings):
     """The momentum of the server's step."""
 
 
-class ServerAdagrad(Settings):
+class ServerAdagrad(_Scheduled):
     name: Literal["adagrad"]
     lr: Positive
     """The server's learning rate, which multiplies its step."""
@@ -34,7 +42,7 @@ class ServerAdagrad(Settings):
     """Added to the root of the second moment before dividing, like Adam's epsilon."""
 
 
-class ServerAdam(Settings):
+class ServerAdam(_Scheduled):
     name: Literal["adam", "yogi"]
     lr: Positive
     """The server's learning rate, which multiplies its step."""

@@ -1,6 +1,6 @@
 """All of a run's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -18,7 +18,7 @@ from conf.schema.common import (
 from conf.schema.early_stopping import EarlyStopping
 from conf.schema.faults import Faults
 from conf.schema.local import Local
-from conf.schema.model import Model
+from conf.schema.model import Model, Transformer
 from conf.schema.partition import (
     Length,
     Partition,
@@ -40,6 +40,7 @@ from conf.schema.task import (
     Corrupted,
     CustomTask,
     Digits,
+    Generate,
     Pictures,
     Regression,
     Task,
@@ -61,6 +62,8 @@ class DataSettings:
     fold: int = 0
     is_site: bool = False
     """Whether these are one site's data, which may lack a column or label that a setting names."""
+    revision: str | None = None
+    """Of the tokenizer, where it is the pretrained model's own."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,10 @@ class Config(Settings):
 
     @property
     def data(self) -> DataSettings:
-        return DataSettings(self.task, self.site_column, self.seed, self.compatibility, self.fold)
+        data = DataSettings(self.task, self.site_column, self.seed, self.compatibility, self.fold)
+        model, tokenizer = self.model, getattr(self.task, "tokenizer", None)
+        is_own = isinstance(model, Transformer) and model.pretrained == tokenizer
+        return replace(data, revision=getattr(model, "revision", None)) if is_own else data
 
     @property
     def training(self) -> TrainingSettings:
@@ -209,10 +215,15 @@ class Config(Settings):
     @model_validator(mode="after")
     def _model_fits_task(self) -> Self:
         task, fitting = self.task, ["linear", "mlp", "custom"]
-        if isinstance(task, Tokenised):
+        if isinstance(task, Generate):
+            fitting = ["transformer"]
+            if getattr(self.model, "train", None) == "head":
+                raise ValueError("task=generate adds no head; use model.train=lora or all")
+        elif isinstance(task, Tokenised):
             fitting = ["gru", "bag", "transformer", "custom"]
         elif isinstance(task, Pictures | CustomTask):
             fitting += ["lenet", "cnn", "resnet20", "resnet110", "mobilenet"]
+            fitting += ["transformer"] * isinstance(task, Pictures)
         elif isinstance(task, Regression):
             fitting = ["linear"]
         if self.model.name not in fitting:

@@ -4,10 +4,11 @@ import codecs
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from conf.schema.common import (
     MAX_CLIENTS,
+    MAX_WIDTH,
     BelowOne,
     Custom,
     Settings,
@@ -21,13 +22,15 @@ def is_hub_id(path: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path))
 
 
-TARGETS = ("class", "number")
+_CHOSEN = ("class", "number", "labels")
+TARGETS = (*_CHOSEN, "series", "generate")
+"""Those that ship. The last two come with their tasks."""
 
 
 def _known_target(target: str) -> str:
-    if target not in TARGETS and not re.fullmatch(r"\w+([.:]\w+)+", target):
+    if target not in _CHOSEN and not re.fullmatch(r"\w+([.:]\w+)+", target):
         raise ValueError(
-            f"task.target={target} should be {', '.join(TARGETS)}, or an Objective's MODULE.CLASS"
+            f"task.target={target} should be {', '.join(_CHOSEN)}, or an Objective's MODULE.CLASS"
         )
     return target
 
@@ -44,6 +47,12 @@ def _known_encoding(name: str) -> str:
             f"task.encoding={name} is not a known encoding, such as cp1251 or shift_jis"
         ) from None
     return name
+
+
+def _given(label: object) -> object:
+    if label in (None, []):
+        raise ValueError("task.label needs a value")
+    return label
 
 
 class _Task(Settings):
@@ -76,19 +85,30 @@ class Pictures(_FromFiles):
     """Whether pixels are scaled to [-1, 1], and not to [0, 1]."""
 
 
-class UsersData(_FromFiles):
+class OwnFiles(_FromFiles):
     path: str | None
     """Your data: a file, a folder or a Hugging Face hub id."""
     subset: str | None
     """The subset of a hub data set, if it needs one."""
-    label: Title
-    """The column to predict."""
-    target: Target
-    """What is predicted: `class` classifies, `number` regresses, and `MODULE.CLASS` names an
-    Objective of your own."""
     group: Title | None
     """A column, such as a patient id, whose rows stay together when validation and test rows are
     held out."""
+    time: Title | None = None
+    """A column of dates or numbers, by which the last rows are held out. It is no feature."""
+
+    @property
+    def labels(self) -> list[str]:
+        """The columns to predict."""
+        label = getattr(self, "label", [])
+        return label if isinstance(label, list) else [label]
+
+
+class UsersData(OwnFiles):
+    label: Annotated[Title | list[Title], BeforeValidator(_given)]
+    """The column to predict. With `task.target=labels` it may be a list of columns of 0 and 1."""
+    target: Target
+    """What is predicted: `class` classifies, `number` regresses, `labels` gives a row any number of
+    labels, and `MODULE.CLASS` names an Objective of your own."""
     standardize: bool
     """Whether a table's numeric features, and a numeric target, are scaled to mean 0 and standard
     deviation 1."""
@@ -96,27 +116,19 @@ class UsersData(_FromFiles):
     """The label, or list of labels, that is the event. All others become the other class."""
     id: Title | None = None
     """A column that is no feature, and is copied to the predictions."""
-    time: Title | None = None
-    """A column of dates or numbers, by which the last rows are held out. It is no feature."""
 
     @model_validator(mode="after")
     def _event_is_a_class(self) -> Self:
-        if self.positive and self.target == "number":
-            raise ValueError("task.positive names a class, but task.target=number has none")
+        if self.positive and self.target in ("number", "labels"):
+            raise ValueError(f"task.positive names a class, but task.target={self.target} has none")
         return self
 
 
-class Columnar(UsersData):
-    decimal: Literal["auto", "point", "comma"]
-    """The decimal mark of the file's numbers. `auto` works it out from the cells, and stops if they
-    are ambiguous."""
+class _Delimited(OwnFiles):
     columns: Annotated[Titles, Field(min_length=1)] | None = None
     """The names of the columns, for files with no header."""
     encoding: Annotated[Title, AfterValidator(_known_encoding)] | None = None
     """The encoding of text that is not UTF-8, UTF-16 or Windows-1252, such as `cp1251`."""
-    missing: Titles | None = None
-    """What marks a missing value, besides an empty cell, such as `[?,-9]`. With null it is `NA`,
-    `NULL`, `?` and the like."""
 
     @model_validator(mode="after")
     def _columns_differ(self) -> Self:
@@ -125,9 +137,23 @@ class Columnar(UsersData):
             raise ValueError("task.columns needs a name for every column, as in [age,sex,label]")
         for name in (name for place, name in enumerate(names) if name in names[:place]):
             raise ValueError(f"task.columns has '{name}' twice")
-        if names and " ".join(self.label.split()).casefold() not in names:
-            raise ValueError(f"task.label={self.label} is not among task.columns")
+        for label in self.labels if names else ():
+            if " ".join(label.split()).casefold() not in names:
+                raise ValueError(f"task.label={label} is not among task.columns")
         return self
+
+
+class _WithNumbers(_Delimited):
+    decimal: Literal["auto", "point", "comma"]
+    """The decimal mark of the file's numbers. `auto` works it out from the cells, and stops if they
+    are ambiguous."""
+    missing: Titles | None = None
+    """What marks a missing value, besides an empty cell, such as `[?,-9]`. With null it is `NA`,
+    `NULL`, `?` and the like."""
+
+
+class Columnar(UsersData, _WithNumbers):
+    pass
 
 
 class Digits(_FromFiles):
@@ -177,6 +203,50 @@ class Table(Columnar):
     is all of them."""
 
 
+class Series(_WithNumbers):
+    name: Literal["series"]
+    label: Title
+    """The column of numbers to forecast."""
+    time: Title
+    """The column of dates or numbers that orders the rows. The last rows are held out."""
+    group: Title | None
+    """A column that names each row's series, if a file has several."""
+    features: Titles
+    """Other columns whose past values the model reads too."""
+    window: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+    """How many past steps the model reads."""
+    horizon: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+    """How many steps it forecasts."""
+    standardize: bool
+    """Whether the series and its features are scaled to mean 0 and standard deviation 1."""
+
+
+class Generate(_Delimited, Tokenised):
+    name: Literal["generate"]
+    text: Annotated[Titles, Field(min_length=1)] | None
+    """The column of plain text to learn, or a list of columns to join."""
+    prompt: Annotated[Titles, Field(min_length=1)] | None
+    """The column of prompts, or a list of columns to join. A name may go on into a JSON cell, as
+    `instances.0.input` does."""
+    response: Title | None
+    """The column of responses. Only their tokens are learnt."""
+    messages: Title | None
+    """The column of chats, each a list of messages with a `role` and a `content`. Only the
+    assistant's tokens are learnt."""
+    id: Title | None
+    """A column that is copied to the predictions."""
+    max_new_tokens: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+    """The most tokens that `undrift predict` writes for a prompt."""
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if self.response and not self.prompt:
+            raise ValueError("task.response needs task.prompt")
+        if sum(map(bool, (self.text, self.prompt, self.messages))) > 1:
+            raise ValueError("give only one of task.text, task.prompt and task.messages")
+        return self
+
+
 class Image(UsersData, Pictures):
     name: Literal["image"]
     image: Title
@@ -197,17 +267,29 @@ class CustomTask(Custom):
     validation: BelowOne
     """The share of the training rows that is held out for validation."""
     target: Target
-    """What is predicted: `class` classifies, `number` regresses, and `MODULE.CLASS` names an
-    Objective of your own."""
+    """What is predicted: `class` classifies, `number` regresses, `labels` gives a row any number of
+    labels, and `MODULE.CLASS` names an Objective of your own."""
 
 
 Task = Annotated[
-    Digits | AgNews | ImageBenchmark | Corrupted | Regression | Text | Table | Image | CustomTask,
+    Digits
+    | AgNews
+    | ImageBenchmark
+    | Corrupted
+    | Regression
+    | Text
+    | Table
+    | Image
+    | Series
+    | Generate
+    | CustomTask,
     Field(discriminator="name"),
 ]
 
 
 def target_of(task: Task) -> str:
+    if isinstance(task, Series | Generate):
+        return task.name
     return getattr(task, "target", "number" if isinstance(task, Regression) else "class")
 
 

@@ -68,7 +68,8 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
     metric = summary.get("metric")
     parts += headline(summary, ["test"], metric)
     if (constant := (summary.get("constant") or {}).get(f"test_{metric}")) is not None:
-        parts.append(f"a constant predictor {constant:.4f}")
+        kind = "the last value" if "test_last_value_rmse" in summary else "a constant predictor"
+        parts.append(f"{kind} {constant:.4f}")
     if summary["test_f1"] is not None and metric != "f1":
         parts.append(f"F1 {summary['test_f1']:.4f}")
     recall = summary.get("test_recall") or {}

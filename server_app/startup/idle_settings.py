@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 
 import torch
 
@@ -78,6 +79,20 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "model.lora_rank",
             getattr(config.model, "train", "") != "lora",
         ),
+        "with model.train=head": (
+            "model.dropout model.gradient_checkpointing",
+            getattr(config.model, "train", "") == "head",
+        ),
+        "on a model in a folder": (
+            "model.revision",
+            os.path.isabs(str(getattr(config.model, "pretrained", ""))),
+        ),
+        "with a pretrained model, which has its own normalisation": (
+            "task.center",
+            isinstance(config.model, schema.Transformer),
+        ),
+        "on images": ("model.pooling", isinstance(task, schema.Pictures)),
+        "on text": ("model.image_size", isinstance(task, schema.Tokenised)),
         "unless task.path is on the Hugging Face hub": ("task.subset", not is_on_hub),
         "where no numbers are read": (
             "task.standardize task.decimal",

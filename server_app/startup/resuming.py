@@ -17,6 +17,14 @@ from task.targets import find_target
 # Keys that format 1 lacks, with the values that it stands for. At those, a run is the same run.
 _ADDED: dict[str, Any] = {
     "model.head": None,
+    "model.revision": None,
+    "model.pooling": "cls",
+    "model.freeze": [],
+    "model.dropout": True,
+    "model.gradient_checkpointing": False,
+    "model.image_size": None,
+    "server_opt.warmup_rounds": 0,
+    "server_opt.decay_rounds": None,
     "task.positive": None,
     "task.id": None,
     "task.time": None,

@@ -15,6 +15,7 @@ from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
 from server_app.nodes.roster import Roster, agree_roster, names_of
 from server_app.startup.idle_settings import warn_of_idle_settings
+from server_app.startup.pinning import with_origin
 from server_app.startup.planning import make_plan
 from server_app.startup.simulation import simulated_split
 from server_app.startup.statistics import with_statistics
@@ -54,6 +55,7 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     config = config.model_copy(update={"clients": len(nodes)})
     run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
     shares, roster, tokenizer = _gather(config, list(nodes.values()), earlier)
+    roster = with_origin(config, roster)
     federation = Federation(grid, config, roster, run_id)
     if is_asked := not shares and not config.privacy.is_on:
         federation.admit(nodes)
@@ -61,7 +63,8 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     if not shares:
         show_reading(config.data, roster.signature, sum(roster.rows().values()))
     if earlier:
-        roster = roster.model_copy(update={"signature": earlier.signature})
+        signature = earlier.signature.model_copy(update={"origin": roster.signature.origin})
+        roster = roster.model_copy(update={"signature": signature})
         earlier.warn_of_overlap(roster)
     setup = _assemble(StoredRun(config, roster, run_id, tokenizer, own_code), shares, federation)
     warn_of_idle_settings(config, setup.strategy, bool(roster.sites))
@@ -105,8 +108,10 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
             raise BadInputError(f"the data ({source}) differ from those that the run began with")
         data = load_all(config.data, roster.signature if config.init else None)
         shares = Shares(data, config.partition, len(roster.clients), config.seed)
+    if not roster.signature.origin:  # format 1 has none
+        roster = with_origin(config, roster)
     federation = Federation(grid, config, roster, stored.run_id)
-    setup = _assemble(replace(stored, config=config), shares, federation)
+    setup = _assemble(replace(stored, config=config, roster=roster), shares, federation)
     federation.await_clients(
         roster.clients, len(roster.clients), config.faults.connect_timeout, strict=True
     )

@@ -16,7 +16,19 @@ class ServerOptimiser(Part):
     name = "moments"
 
     def step(self, step: np.ndarray, state: State) -> np.ndarray:
-        return server_step(self.rule, state, step)
+        rule = self.rule
+        if rule.warmup_rounds or rule.decay_rounds:
+            state["steps"] = count = state.get("steps", 0) + 1
+            rule = rule.model_copy(update={"lr": rule.lr * _share_of_rate(rule, count)})
+        return server_step(rule, state, step)
+
+
+def _share_of_rate(rule: schema.ServerOpt, count: int) -> float:
+    if count <= rule.warmup_rounds:
+        return count / rule.warmup_rounds
+    if not rule.decay_rounds:
+        return 1.0
+    return max(0, rule.decay_rounds + 1 - count) / max(1, rule.decay_rounds - rule.warmup_rounds)
 
 
 def server_step(rule: schema.ServerOpt, moments: Arrays, update: np.ndarray) -> np.ndarray:

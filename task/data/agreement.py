@@ -25,15 +25,16 @@ def agree(sites: Mapping[str, Signature]) -> Signature:
     ):
         raise BadInputError(f"{odd[0]}: its examples differ in shape from {odd[1]}'s")
     columns = _columns({who: {key(c.name): c for c in site.columns} for who, site in sites.items()})
-    return Signature(
+    agreed = Signature(
         classes=_classes({who: site.classes for who, site in sites.items()}),
-        shape=[sum(column.width for column in columns)] if columns else first.shape,
+        shape=first.shape,
         encoding=first.encoding,
-        columns=columns,
+        steps=first.steps,
         targets=[
             *map(features.merged, zip(*(site.targets for site in sites.values()), strict=True))
         ],
     )
+    return agreed.with_columns(columns) if columns else agreed
 
 
 def _columns(sites: Mapping[str, Mapping[str, Column]]) -> list[Column]:

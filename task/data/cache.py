@@ -20,9 +20,9 @@ from task.files import checksum, write_json
 from task.objectives.lookup import objective_kind
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 3
+READER_VERSION = 4
 # These act after the cache, so changing them reads nothing again.
-_LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center"}
+_LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center", "max_new_tokens"}
 
 
 def cache_folder() -> Path:
@@ -54,14 +54,15 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
 
 def _key(settings: schema.DataSettings, sources: Sources) -> str:
     """Hash the contents of the files, so an edit is noticed and a move is not."""
-    task = settings.task
+    task, kind = settings.task, objective_kind(settings.task)
     described = [READER_VERSION, task.model_dump(exclude=_LATER_SETTINGS), settings.site_column]
-    described += [objective_kind(task).reads_text, settings.compatibility, settings.is_site]
-    digest = hashlib.sha256(json.dumps([*described, sources.hub]).encode())
+    described += [kind.reads_text, kind.reads_lists, settings.compatibility, settings.is_site]
+    digest = hashlib.sha256(json.dumps([*described, sources.hub, settings.revision]).encode())
     files = dict(sources.files)
     if isinstance(task, schema.Tokenised):
         folder = Path(task.tokenizer)
         files["tokenizer"] = sorted([*folder.glob("tokenizer*.json"), *folder.glob("vocab.*")])
+        files["template"] = sorted(folder.glob("chat_template.*"))
     for split, paths in files.items():
         digest.update(split.encode())
         for path in paths:

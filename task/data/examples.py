@@ -25,6 +25,8 @@ class Examples:
     """Which stored examples these are. None is all of them."""
     times: np.ndarray | None = None
     """From `task.time`: float64 keys, of which a later row has a larger one."""
+    stretches: np.ndarray | None = None
+    """For a series: a number that rows share while their times follow with no gap."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -41,6 +43,7 @@ class Examples:
             groups=None if self.groups is None else self.groups[rows],
             strata=None if self.strata is None else self.strata[rows],
             times=None if self.times is None else self.times[rows],
+            stretches=None if self.stretches is None else self.stretches[rows],
             rows=rows if self.rows is None else self.rows[rows],
         )
 

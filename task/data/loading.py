@@ -16,6 +16,7 @@ from task.data.cache import load_corpus
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
 from task.data.spellings import spelt_as
+from task.data.windows import require_windows, windows_of
 from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
 
@@ -74,7 +75,7 @@ def loading_once(memory: dict[Any, Any] | None = None) -> Iterator[None]:
 def load_data(settings: schema.DataSettings, agreed: Signature | None = None) -> Data:
     """Load the task, with the labels and scaling `agreed` with other sites, or else its own."""
     task = settings.task
-    if isinstance(task, schema.UsersData) and task.path is None:
+    if isinstance(task, schema.OwnFiles) and task.path is None:
         raise BadInputError("task.path needs a value, or task.sites for a file from each site")
     read = settings if isinstance(task, schema.Regression) else replace(settings, seed=0, fold=0)
     corpus = _once(("corpus", task.path), read, lambda: load_corpus(settings))
@@ -104,10 +105,18 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         digest.update(np.asarray(examples.rows).tobytes())
 
     signature = agreed or _summarised(corpus.signature, train, task)
+    splits = {"train": train, **dict(sorted(splits.items()))}
     ready = {
-        name: conform(examples, corpus.signature, signature, task)
-        for name, examples in {"train": train, **dict(sorted(splits.items()))}.items()
+        name: conform(rows, corpus.signature, signature, task) for name, rows in splits.items()
     }
+    notes = corpus.notes
+    if isinstance(task, schema.Series):
+        require_windows(ready, splits, task, settings.is_site)
+        notes = notes + [
+            f"The {len(splits[name]):,} {name} rows hold no whole window, so they are not scored"
+            for name in ready
+            if len(splits[name]) and not len(ready[name])
+        ]
     ready = with_strata(ready, task, signature)
     return Data(
         ready.pop("train"),
@@ -116,7 +125,7 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         corpus.tokenizer,
         digest.hexdigest(),
         corpus.digest,
-        replace(corpus, splits={"train": train}),
+        replace(corpus, splits={"train": train}, notes=notes),
     )
 
 
@@ -133,7 +142,8 @@ def conform(examples: Examples, own: Signature, agreed: Signature, task: schema.
         examples = replace(examples, inputs=inputs, rows=None)
     objective = objective_for(task, agreed)
     if not objective.reads_text:
-        return replace(examples, labels=objective.encode(examples.labels))
+        examples = replace(examples, labels=objective.encode(examples.labels))
+        return windows_of(examples, task) if isinstance(task, schema.Series) else examples
     names = np.array(spelt_as(own.classes, agreed.classes), object)
     return replace(examples, labels=objective.encode(names)[examples.labels])
 
@@ -142,8 +152,9 @@ def _summarised(signature: Signature, train: Examples, task: schema.Task) -> Sig
     """Take scaling and categories from the training rows alone."""
     changes: dict[str, object] = {"classes": objective_kind(task).names(signature.classes)}
     if signature.columns:
-        columns = features.summarise(train.take().inputs, signature.columns)
-        changes |= {"columns": columns, "shape": [sum(column.width for column in columns)]}
+        signature = signature.with_columns(
+            features.summarise(train.take().inputs, signature.columns)
+        )
     if signature.targets:
         changes["targets"] = features.summarise(train.labels, signature.targets)
     return signature.model_copy(update=changes)
@@ -151,7 +162,7 @@ def _summarised(signature: Signature, train: Examples, task: schema.Task) -> Sig
 
 def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
     task, splits, fold = settings.task, dict(corpus.splits), settings.fold
-    is_even = settings.compatibility > 1 and isinstance(task, schema.UsersData | schema.CustomTask)
+    is_even = settings.compatibility > 1 and isinstance(task, schema.OwnFiles | schema.CustomTask)
     has_classes = objective_kind(task).reads_text
 
     def move(split: str, is_held: np.ndarray) -> None:

@@ -25,6 +25,12 @@ def show_reading(
         if isinstance(task, schema.Table):
             log.info("%s", _table(task, settings.site_column, signature, rows))
         warnings += _doubts_of_labels(task, signature.classes) + _doubts_of_columns(signature)
+    elif isinstance(task, schema.Series):
+        kinds = (f"{_short(c.title or c.name)} ({_kind(c)})" for c in signature.columns)
+        log.info(
+            "Forecasting %d steps of %s from the last %d of: %s",
+            *(task.horizon, task.label, task.window, ", ".join(kinds)),
+        )
     show_notes(warnings)
 
 
@@ -58,7 +64,8 @@ def _table(task: schema.Table, site: str | None, signature: Signature, rows: int
     ):
         if title:
             roles[key(title)] = (title, f"{role}, not a feature")
-    lines += [(title, "", role) for title, role in [(task.label, label), *roles.values()]]
+    roles = {"": (", ".join(task.labels), label)} | roles
+    lines += [(title, "", role) for title, role in roles.values()]
     lines = [(_short(title, 30), missing, kind) for title, missing, kind in lines]
     first, second = (max(len(line[n]) for line in lines) for n in (0, 1))
     return "\n".join(f"{title:{first}}  {share:>{second}}  {kind}" for title, share, kind in lines)
@@ -96,7 +103,10 @@ def _doubts_of_labels(task: schema.UsersData, classes: list[str]) -> list[str]:
     parts = {name: {part.strip() for part in name.split(",")} for name in classes if "," in name}
     lists = [name for name in parts if parts[name] <= known]
     if lists and 2 * len(lists) > len(parts):
-        return [f"Labels such as {lists[0][:40]!r} are each one class, not a list of several"]
+        return [
+            f"Labels such as {lists[0][:40]!r} are each one class, not a list of several; for "
+            "that, set task.target=labels"
+        ]
     doubts = []
     if twins := Spellings(classes).twins():
         doubts.append(

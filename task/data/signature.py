@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
 
 from conf.errors import BadInputError
 from conf.schema import Settings
@@ -43,6 +45,20 @@ class Column(Settings):
         return self.model_copy(update={"count": min(1, self.count), "mean": 0.0, "sd": 0.0})
 
 
+class Origin(Settings):
+    """The pretrained model as a run first found it."""
+
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")] | None = None
+    """Its commit on the hub. None for a folder."""
+    digest: str = ""
+    """Of its frozen weights. Empty where `init` replaces them."""
+    pooling: Literal["mean", "cls"] = "cls"
+    image_size: Annotated[int, Field(ge=0, le=4096)] = 0
+    mean: list[float] = []  # noqa: RUF012
+    std: list[float] = []  # noqa: RUF012
+    stop_tokens: list[int] = []  # noqa: RUF012
+
+
 class Signature(Settings):
     classes: list[str]
     """Empty where the target is a number."""
@@ -56,10 +72,17 @@ class Signature(Settings):
     """The numbers to predict."""
     absent: list[str] = []  # noqa: RUF012
     """What the settings name and one site's data lack, such as `task.positive=4`."""
+    steps: int = 0
+    """The rows of a series in one example."""
+    origin: Origin | None = None
 
     @property
     def width(self) -> int:
         return math.prod(self.shape)
+
+    def with_columns(self, columns: Sequence[Column]) -> Self:
+        shape = [*filter(None, [self.steps]), sum(column.width for column in columns)]
+        return self.model_copy(update={"columns": list(columns), "shape": shape})
 
     def identity(self) -> str:
         """Return the fields that a digest covers. Stored runs hold digests, so none may join."""

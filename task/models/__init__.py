@@ -14,9 +14,9 @@ from conf.errors import BadInputError
 from task.data.signature import Signature
 from task.models import vision
 from task.models.dense import FlatLinear, Mlp
+from task.models.pretrained import build_pretrained
 from task.models.probing import size_lazy_layers, study
 from task.models.text import SHORT_TEXT, BagClassifier, GruClassifier
-from task.models.transformer import TransformerClassifier
 from task.models.weights import Anatomy
 from task.objectives.base import Objective
 from task.seeds import stream
@@ -66,6 +66,8 @@ def find_anatomy(
     if isinstance(block, schema.CustomModel) and settings.compatibility > 1:
         build = functools.partial(build_model, settings, signature, objective.outputs)
         anatomy = study(build, signature, objective)
+    if isinstance(settings.task, schema.Generate):  # whose last layer is often its first too
+        anatomy = Anatomy(head="")
     head, taken = getattr(block, "head", None), _takes_head(block)
     if head is None or taken == "by name":
         return anatomy
@@ -130,12 +132,7 @@ def _construct(
             build = {"lenet": vision.lenet, "cnn": vision.cnn, "mobilenet": vision.mobilenet}[name]
             return build(signature.shape, outputs, norm)
         case schema.Transformer():
-            model = TransformerClassifier(settings, outputs, architecture)
-            if model.vocabulary < width:
-                raise BadInputError(
-                    f"task.tokenizer has more tokens than {settings.pretrained} knows"
-                )
-            return model
+            return build_pretrained(training, signature, outputs, architecture)
         case schema.CustomModel():
             return _custom(settings, signature, outputs)
 

@@ -1,7 +1,8 @@
 """The base of every kind of target."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from task.data.examples import Examples
 from task.data.signature import Column
 from task.files import Arrays
 
@@ -30,6 +32,22 @@ class Likelihood:
     """In the data's units, an output is `output * scale + shift`."""
 
 
+@dataclass(frozen=True)
+class Request:
+    """New examples to predict, and the means to."""
+
+    examples: Examples
+    compute: Callable[[], np.ndarray]
+    model: Callable[[], Any]
+    """Returns the network, with the weights of the first of the predictor's `models`."""
+    models: int
+    tokenizer: str | None
+
+    @functools.cached_property
+    def outputs(self) -> np.ndarray:
+        return self.compute()
+
+
 class Objective(ABC):
     """One kind of target: its labels, its loss, its scores, and how a prediction is written.
 
@@ -39,12 +57,16 @@ class Objective(ABC):
 
     reads_text: ClassVar[bool] = False
     """Whether the label column holds names. Otherwise it holds numbers."""
+    reads_lists: ClassVar[bool] = False
+    """Whether a row has any number of those names."""
     headline: ClassVar[str] = "loss"
     """The score that a run shows, and that methods are compared by, unless `metric` is set."""
     lower_is_better: ClassVar[Sequence[str]] = ()
     """The scores that are errors. `loss` always is."""
     number_format: ClassVar[str] = ".8g"
     """Of the numbers in `columns`, when they are written as text."""
+    task: Any
+    """The run's `task.*` settings."""
 
     def __init__(
         self,
@@ -105,6 +127,10 @@ class Objective(ABC):
 
     # The rest have defaults that suit any target.
 
+    def respond(self, request: Request) -> Mapping[str, Sequence[Any] | np.ndarray]:
+        """Return `columns`, for a target whose predictions need more than the outputs."""
+        return self.columns(request.outputs)
+
     def curves(self, tally: Arrays) -> Mapping[str, Any]:
         """Return curves to plot, each as named columns of numbers."""
         return {}
@@ -127,6 +153,10 @@ class Objective(ABC):
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
         """Return how many rows have each label, or one count of all rows."""
         return np.array([len(labels)])
+
+    def support(self, labels: np.ndarray) -> np.ndarray:
+        """Return how many rows have each label, where a row may count for several."""
+        return self.label_counts(labels)
 
     def strata(self, labels: np.ndarray, training: np.ndarray) -> np.ndarray:
         """Number each row's kind, which skewed partitions deal out unevenly."""
@@ -180,6 +210,10 @@ class Objective(ABC):
         """For `undrift export`: return the named outputs of the exported model."""
         raise NotImplementedError
 
+    def for_transformers(self) -> tuple[dict[str, Any], Any, Any]:
+        """For `--format huggingface`: return config keys, and the outputs' scale and shift."""
+        raise NotImplementedError
+
     def regression_targets(self, labels: Tensor) -> Tensor:
         """For `refit`: return what to fit the outputs to by least squares, in their shape."""
         raise NotImplementedError
@@ -207,6 +241,7 @@ class Objective(ABC):
 
 _SHORTCUTS = {
     "answer": ("columns",),
+    "for_transformers": ("columns",),
     "loss_and_slope": ("loss",),
     "regression_targets": ("loss",),
     "likelihood": ("loss",),

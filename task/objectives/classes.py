@@ -109,6 +109,10 @@ class Classes(Objective):
     def answer(self, outputs: Tensor) -> Mapping[str, Tensor]:
         return {"probabilities": outputs.softmax(1)}
 
+    def for_transformers(self) -> tuple[dict[str, Any], Any, Any]:
+        names = dict(enumerate(self.classes))
+        return {"problem_type": "single_label_classification", "id2label": names}, 1.0, 0.0
+
     def regression_targets(self, labels: Tensor) -> Tensor:
         return nn.functional.one_hot(labels, len(self.classes))
 

@@ -5,10 +5,19 @@ from conf.errors import BadInputError
 from task.data.signature import Signature
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
+from task.objectives.forecasts import Forecasts
+from task.objectives.labels import Labels
 from task.objectives.numbers import Numbers
+from task.objectives.tokens import Tokens
 from task.targets import find_target
 
-SHIPPED: dict[str, type[Objective]] = {"class": Classes, "number": Numbers}
+SHIPPED: dict[str, type[Objective]] = {
+    "class": Classes,
+    "number": Numbers,
+    "labels": Labels,
+    "series": Forecasts,
+    "generate": Tokens,
+}
 
 
 def objective_kind(task: schema.Task) -> type[Objective]:
@@ -25,7 +34,7 @@ def objective_for(task: schema.Task, signature: Signature, metric: str | None = 
     standardize = getattr(task, "standardize", False)
     has_event = isinstance(task, schema.UsersData) and bool(getattr(task, "positive", None))
     objective = objective_kind(task)(signature.classes, signature.targets, standardize, has_event)
-    objective.metric = metric or objective.headline
+    objective.metric, objective.task = metric or objective.headline, task
     return objective
 
 
@@ -41,7 +50,8 @@ def require_classes(task: schema.Task, setting: str) -> None:
 def require(task: schema.Task, method: str, setting: str, need: str, advice: str = "") -> None:
     """Refuse `setting` if the task's Objective lacks the optional `method`."""
     if not objective_kind(task).offers(method):
+        target = schema.target_of(task)
+        chosen = f"task={target}" if target == task.name else f"task.target={target}"
         raise BadInputError(
-            f"{setting} needs {need}, which task.target={schema.target_of(task)} does not have "
-            f"(Objective.{method}){advice}"
+            f"{setting} needs {need}, which {chosen} does not have (Objective.{method}){advice}"
         )

@@ -73,6 +73,10 @@ class Numbers(Objective):
         numbers = outputs * outputs.new_tensor(self.scale) + outputs.new_tensor(self.shift)
         return {"prediction": numbers[:, 0] if len(self.targets) == 1 else numbers}
 
+    def for_transformers(self) -> tuple[dict[str, Any], Any, Any]:
+        names = dict(enumerate(target.name for target in self.targets))
+        return {"problem_type": "regression", "id2label": names}, self.scale, self.shift
+
     def regression_targets(self, labels: Tensor) -> Tensor:
         return labels
 

@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,10 +16,12 @@ from task.data.examples import Examples
 from task.models.dense import has_written_gradients, written_gradients
 from task.models.groups import Group
 from task.models.outputs import features_of, predictions
+from task.models.pretrained.base import Pretrained
 from task.models.weights import Layout, Weights, as_real
 from task.objectives.base import Objective
 from task.training import schedule
 from task.training.batch import Batch, Loss
+from task.training.features import FeatureFeeder, Features
 from task.training.feeding import Feeder, evaluation_order
 
 FP16_LOSS_SCALE = 2.0**14
@@ -33,6 +36,8 @@ class Passes:
     ) -> None:
         self._layout, self._model, self.objective = layout, layout.model, objective
         self._feeder, self._precision = feeder, precision
+        if isinstance(self._model, Pretrained) and self._model.head_layers:
+            self._feeder = FeatureFeeder(feeder.device, feeder.pixels, self._model, self._autocast)
         self._batch_norms = {
             name: module
             for name, module in self._model.named_modules()
@@ -123,6 +128,8 @@ class Passes:
         return rewind
 
     def _forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        if isinstance(inputs, Features):
+            return predictions(cast(Pretrained, self._model).from_features(*inputs), self.objective)
         with self._autocast():
             returned = self._model(*inputs)
         return predictions(returned, self.objective).float()
@@ -134,8 +141,9 @@ class Passes:
         features = None
         if entered and (self._layout.head or not any(head.children())):
             features = features_of(head, entered[-1])
+        given = inputs.original() if isinstance(inputs, Features) else inputs
         return Batch(
-            inputs[0] if len(inputs) == 1 else tuple(inputs),
+            given[0] if len(given) == 1 else tuple(given),
             labels,
             outputs,
             self.objective.loss(outputs, labels),
@@ -160,7 +168,9 @@ class Passes:
     def _batch_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
         labels = self._feeder.upload(examples.labels[rows])
         inputs = self._feeder.inputs(examples, rows, self._augmentation)
-        if self.is_written:
+        if self.is_written or (
+            isinstance(inputs, Features) and inputs.is_linear and not self._loss
+        ):
             loss, gradients = written_gradients(
                 self._detached, inputs[0], lambda out: self.objective.loss_and_slope(out, labels)
             )

@@ -15,6 +15,7 @@ from task.data.readers.regression import RIDGE
 from task.data.signature import Signature
 from task.models import build_model, find_anatomy, load_initial
 from task.models.groups import Group
+from task.models.pretrained.base import Pretrained
 from task.models.weights import Anatomy, Layout, Weights
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
@@ -122,7 +123,7 @@ class Trainer:
         def build(outputs: int | None, draw: int) -> nn.Module:
             return build_model(settings, signature, outputs or objective.outputs, draw=draw)
 
-        model = build(None, 0) if model is None else model
+        is_own, model = model is None, build(None, 0) if model is None else model
         if tensors is not None:
             load_initial(model, tensors)
         trainer = cls(
@@ -135,6 +136,8 @@ class Trainer:
             find_anatomy(settings, signature, objective, model),
         )
         trainer.build = build
+        if is_own and isinstance(model, Pretrained):
+            model.share_frozen()
         return trainer
 
     def with_classes(self, count: int) -> "Trainer":

@@ -1,11 +1,13 @@
 """`undrift predict`: label new examples with a run's model."""
 
 import csv
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
 import numpy as np
+from torch import nn
 
 from conf.compose import amend
 from conf.errors import BadInputError
@@ -13,13 +15,21 @@ from conf.overrides import Overrides
 from task.cells import as_text
 from task.data.readers import FILE_KEYS, read_new
 from task.export import Exported
+from task.objectives.base import Request
 from task.objectives.lookup import require
 from task.predictor import Predictor
 from task.training.schedule import chunks
 from task.training.trainer import Trainer
 
 OUTPUTS_AT_ONCE = 2**25
-READING_KEYS = (*FILE_KEYS, "task.id")
+READING_KEYS = (
+    *FILE_KEYS,
+    "task.id",
+    "task.max_new_tokens",
+    "task.text",
+    "task.prompt",
+    "task.messages",
+)
 
 
 @dataclass(frozen=True)
@@ -50,11 +60,18 @@ def predict(
     examples, copied = read_new(config.task, source, signature, exported.tokenizer)
     trainer = Trainer.for_run(config.training, signature, "auto", model=exported.model)
     predictor, objective = exported.predictor or Predictor([trainer.initial]), trainer.objective
+
+    def first_model() -> nn.Module:
+        trainer.layout.write(predictor.models[0])
+        return trainer.model
+
     answers, chances = [], []
     for rows in chunks(np.arange(len(examples)), max(1, OUTPUTS_AT_ONCE // objective.outputs)):
-        outputs = predictor.outputs(trainer, examples.select(rows))
-        answers.append(objective.columns(outputs))
-        chances.append(objective.probabilities(outputs) if probabilities else {})
+        part = examples.select(rows)
+        compute = functools.partial(predictor.outputs, trainer, part)
+        request = Request(part, compute, first_model, len(predictor.models), exported.tokenizer)
+        answers.append(objective.respond(request))
+        chances.append(objective.probabilities(request.outputs) if probabilities else {})
     columns, details = _joined(answers), _joined(chances)
     for name, column in [*dict[str, Any](copied).items(), *details.items()]:
         columns[f"{name}_" if name in columns else name] = column

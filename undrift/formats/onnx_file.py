@@ -25,6 +25,8 @@ def write(exported: Exported, out: Path) -> str:
         raise BadInputError(
             f"task={task.name} cannot be exported to ONNX, which has no tokenizer; "
             "tables and images can"
+            + ". Try --format huggingface"
+            * isinstance(exported.config.model, schema.Transformer)
         )
     require(task, "answer", "ONNX export", "its prediction as tensors")
     model = trace(exported)

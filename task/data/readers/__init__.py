@@ -33,18 +33,22 @@ def read_corpus(settings: schema.DataSettings) -> Corpus:
             from task.data.readers import custom
 
             return custom.read_custom(task)
-    from task.data.readers import ag_news, digits, images, table, text
+    from task.data.readers import ag_news, conversations, digits, images, series, table, text
 
     sources = find_sources(task)
     match task:
         case schema.Digits():
             return digits.read_digits(sources)
         case schema.AgNews():
-            return ag_news.read_ag_news(task, sources, settings.compatibility)
+            return ag_news.read_ag_news(task, sources, settings)
         case schema.Text():
             return text.read_text(task, sources, settings)
         case schema.Table():
             return table.read_features(task, sources, settings)
+        case schema.Series():
+            return series.read_series(task, sources, settings)
+        case schema.Generate():
+            return conversations.read_conversations(task, sources, settings)
         case _:
             return images.read_images(task, sources, settings)
 
@@ -66,12 +70,14 @@ def read_labelled(
     settings: schema.DataSettings, path: Path, signature: Signature, tokenizer: str | None
 ) -> tuple[Examples, Signature]:
     """Return a new user's examples as their source gives them, for the model of `signature`."""
-    from task.data.readers import table
+    from task.data.readers import conversations, series, table
 
     task = settings.task
     if isinstance(task, schema.Regression):
         raise BadInputError("task=regression makes up its data, and reads no file")
-    changes = dict[str, str | None](group=None, subset=None, time=None)
+    changes = dict[str, str | None](subset=None)
+    if not isinstance(task, schema.Series):  # elsewhere they only decide what is held out
+        changes |= {"group": None, "time": None}
     try:
         with tempfile.TemporaryDirectory() as folder:
             if tokenizer:  # the run's own, which needs no hub
@@ -82,6 +88,10 @@ def read_labelled(
             own = replace(settings, task=task, site_column=None, is_site=True)
             if isinstance(task, schema.Table):
                 corpus = table.read_features(task, find_sources(task), own, signature)
+            elif isinstance(task, schema.Series):
+                corpus = series.read_series(task, find_sources(task), own, signature)
+            elif isinstance(task, schema.Generate):
+                corpus = conversations.read_conversations(task, find_sources(task), own, tokenizer)
             else:
                 corpus = read_corpus(own)
     except OSError as error:
@@ -117,15 +127,23 @@ def _read_new_file(
 def _read_new_sheet(
     task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
 ) -> tuple[Examples, Copied]:
-    from task.data.readers import images, table, text
+    from task.data.readers import conversations, images, series, table, text
     from task.data.readers.sheet import Reading
     from task.data.readers.sheets import read_sheet
 
-    if not isinstance(task, schema.Table | schema.Text | schema.Pictures):
+    if not isinstance(task, schema.OwnFiles | schema.Pictures):
         raise BadInputError(f"task={task.name} has no named columns, so it predicts from a file")
     wanted = task.text if isinstance(task, schema.Text) else [c.name for c in signature.columns]
-    sheet = read_sheet(source, Reading.of(task, wanted, is_new=True))
+    copied: Copied = {}
+    if isinstance(task, schema.Generate):
+        sheet = conversations.open_texts(task, source, is_new=True)
+    else:
+        sheet = read_sheet(source, Reading.of(task, wanted, is_new=True))
     match task:
+        case schema.Generate():
+            examples = conversations.read_prompts(task, sheet, str(tokenizer))
+        case schema.Series():
+            examples, copied = series.read_latest(task, sheet, signature)
         case schema.Table():
             examples = table.read_new_features(task, sheet, signature)
         case schema.Text():
@@ -136,4 +154,4 @@ def _read_new_sheet(
         sheet.notes.append(f"The file has no column '{title}' (task.id) to copy")
         title = None
     show_notes(sheet.notes, sheet.source)
-    return examples, {title: sheet.texts(title).to_pylist()} if title else {}
+    return examples, {title: sheet.texts(title).to_pylist()} if title else copied

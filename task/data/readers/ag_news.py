@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conf.schema import AgNews
+from conf.schema import AgNews, DataSettings
 from task.data.examples import Corpus
 from task.data.overview import show_notes
 from task.data.readers.locations import Sources
@@ -21,13 +21,13 @@ _LAYOUT = "class, title, description"
 Articles = tuple[list[str], list[int]]
 
 
-def read_ag_news(task: AgNews, sources: Sources, compatibility: int) -> Corpus:
-    notes: list[str] = []
+def read_ag_news(task: AgNews, sources: Sources, settings: DataSettings) -> Corpus:
+    notes, compatibility = list[str](), settings.compatibility
     articles = {s: _read_files(p, compatibility, notes) for s, p in sources.files.items()} or {
         split: (sheet.texts("text").to_pylist(), sheet.column("label").to_pylist())
         for split, (sheet,) in read_sheets(sources, Reading()).items()
     }
-    encoder = TextEncoder.for_task(task)
+    encoder = TextEncoder.for_task(task, settings.revision)
     splits = {
         split: replace(encoder.encode(texts), labels=np.array(labels, np.int64))
         for split, (texts, labels) in articles.items()

@@ -10,6 +10,7 @@ import numpy as np
 from conf.errors import BadInputError
 from conf.schema import CustomTask
 from task.data.examples import Corpus, Examples, unlabelled
+from task.data.nested import as_cell
 from task.data.signature import Column, Signature, key, sort_classes
 from task.objectives.lookup import objective_kind
 from task.targets import call_target, find_target
@@ -25,6 +26,8 @@ def read_custom(task: CustomTask) -> Corpus:
         splits = {split: _examples(*map(np.asarray, arrays)) for split, arrays in given.items()}
         if len({examples.inputs.shape[1:] for examples in splits.values()}) > 1:
             raise ValueError("train and test differ in shape")
+        if objective_kind(task).reads_lists:
+            splits = {s: replace(e, labels=_label_sets(e.labels)) for s, e in splits.items()}
         return _with_classes(splits) if reads_text else _with_numbers(splits)
     except (TypeError, ValueError) as error:
         raise BadInputError(
@@ -78,6 +81,15 @@ def _examples(inputs: np.ndarray, labels: np.ndarray, sites: Any = None) -> Exam
     if sites is not None and sites.dtype == object:  # whose bytes are addresses, not names
         sites = sites.astype(str)
     return Examples(_inputs(inputs), labels, sites=sites)
+
+
+def _label_sets(labels: np.ndarray) -> np.ndarray:
+    """Rows of 0 and 1 have labels named by their places. Texts already list theirs."""
+    if labels.ndim == 1:
+        return labels
+    if labels.ndim > 2 or not np.isin(labels, (0, 1)).all():
+        raise ValueError("the labels are not rows of 0 and 1")
+    return np.array([as_cell([*map(str, np.flatnonzero(row))]) for row in labels])
 
 
 def _with_classes(splits: dict[str, Examples]) -> Corpus:

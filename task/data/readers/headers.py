@@ -132,7 +132,7 @@ def _given(head: list[Row], names: list[str], reading: Reading) -> Header:
 
     last = head[titles - 1] if titles else None
     used = max(n for r in head[titles:] for n, cell in enumerate(r.cells, start=1) if cell)
-    unlabelled = [name for name in names if key(name) != key(reading.label)]
+    unlabelled = [name for name in names if key(name) not in map(key, reading.labels)]
     may_lack_label = reading.is_new and used <= len(unlabelled) < len(names)
     if may_lack_label and len(cells) == len(unlabelled):
         if unlabelled != names[:-1]:

@@ -29,7 +29,7 @@ class _Form:
     channels: int
     size: int
     image: str = "image"
-    label: str = "label"
+    labels: Sequence[str] = ("label",)
     transposed: bool = False
     """EMNIST is published mirrored across its diagonal."""
 
@@ -40,15 +40,15 @@ _FORMS = {
     "emnist": _Form(1, 28, transposed=True),
     "svhn": _Form(3, 32),
     "cifar10": _Form(3, 32, "img"),
-    "cifar100": _Form(3, 32, "img", "fine_label"),
-    "cifar100_c": _Form(3, 32, "img", "fine_label"),
+    "cifar100": _Form(3, 32, "img", ["fine_label"]),
+    "cifar100_c": _Form(3, 32, "img", ["fine_label"]),
 }
 
 
 def read_images(task: schema.Pictures, sources: Sources, settings: schema.DataSettings) -> Corpus:
     form = _form(task)
     pixels, sheets = {}, {}
-    reading = Reading.of(task, [form.label], settings.compatibility)
+    reading = Reading.of(task, form.labels, settings.compatibility)
     if sources.is_class_folders:
         for split, root in sources.class_roots.items():
             files = sources.files[split]
@@ -68,7 +68,7 @@ def read_images(task: schema.Pictures, sources: Sources, settings: schema.DataSe
         sheets,
         Signature(classes=[], shape=[form.channels, form.size, form.size]),
         settings,
-        form.label,
+        form.labels,
     )
     return corrupt_corpus(corpus, task) if isinstance(task, schema.Corrupted) else corpus
 
@@ -94,7 +94,7 @@ def is_transposed(task: schema.Pictures) -> bool:
 
 def _form(task: schema.Pictures) -> _Form:
     if isinstance(task, schema.Image):
-        return _Form(task.channels, task.size, task.image, task.label)
+        return _Form(task.channels, task.size, task.image, task.labels)
     return _FORMS[task.name]
 
 

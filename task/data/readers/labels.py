@@ -10,6 +10,7 @@ from conf.errors import BadInputError
 from task.data.examples import Corpus, Examples
 from task.data.readers.classes import as_event, read_classes, read_names
 from task.data.readers.kinds import find_numerals
+from task.data.readers.label_sets import read_label_sets
 from task.data.readers.numbers import read_numbers
 from task.data.readers.sheet import Sheet
 from task.data.readers.sheets import Sheets, every, notes_of
@@ -23,13 +24,19 @@ def labelled(
     sheets: Sheets,
     signature: Signature,
     settings: schema.DataSettings,
-    label: str,
+    labels: Sequence[str],
     targets: Sequence[np.ndarray] = (),
 ) -> Corpus:
     """Join each split's `inputs` to its columns. `targets` are numeric labels already read."""
     task, parts, site_names = settings.task, every(sheets), list[str]()
     absent, fields = list(signature.absent), dict[str, Sequence[np.ndarray]]()
-    if not objective_kind(task).reads_text:
+    kind, label = objective_kind(task), labels[0]
+    if len(labels) > 1 and not kind.reads_lists:
+        raise BadInputError("task.label lists several columns, which needs task.target=labels")
+    if kind.reads_lists:
+        cells, fields["labels"] = read_label_sets(parts, labels)
+        signature = signature.model_copy(update={"classes": cells})
+    elif not kind.reads_text:
         fields["labels"] = _targets(parts, label, targets)
         signature = signature.model_copy(update={"targets": [Column(name=key(label))]})
     else:

@@ -29,7 +29,7 @@ class Reading:
 
     wanted: Sequence[str] = ()
     """Columns whose names show which row is the header."""
-    label: str = ""
+    labels: Sequence[str] = ()
     columns: Sequence[str] | None = None
     encoding: str | None = None
     marks: Marks = field(default_factory=Marks)
@@ -38,6 +38,10 @@ class Reading:
     """Whether these are rows to predict, of which even an empty one keeps its place."""
     is_first_release: bool = False
     """Whether a stored run needs the arrays that it began with, even where those are misread."""
+
+    @property
+    def label(self) -> str:
+        return self.labels[0] if self.labels else ""
 
     @classmethod
     def of(
@@ -52,7 +56,7 @@ class Reading:
             usual = marks.FIRST_RELEASE
         return cls(
             wanted,
-            getattr(task, "label", ""),
+            getattr(task, "labels", ()),
             getattr(task, "columns", None),
             getattr(task, "encoding", None),
             usual if given is None else Marks.given(given),

@@ -31,7 +31,18 @@ def read_features(
     trained: Signature | None = None,
 ) -> Corpus:
     """With `trained`, read that model's columns and no others."""
-    sheets = read_sheets(sources, Reading.of(task, [task.label], settings.compatibility))
+    sheets = read_sheets(sources, Reading.of(task, task.labels, settings.compatibility))
+    return from_sheets(task, sheets, settings, trained)
+
+
+def from_sheets(
+    task: schema.Table,
+    sheets: Sheets,
+    settings: schema.DataSettings,
+    trained: Signature | None = None,
+    chosen: Sequence[str] = (),
+) -> Corpus:
+    """The features are those `chosen`, or else every column that has no other role."""
     parts, absent = every(sheets), list[str]()
     if sum(len(sheet) * len(sheet.columns) for sheet in parts) > MAX_CELLS:
         raise BadInputError(f"{parts[0].source} is over the limit of {MAX_CELLS:,} cells")
@@ -39,9 +50,9 @@ def read_features(
         columns, numerals = trained.columns, [_numerals(s, trained.columns) for s in parts]
     else:
         absent = _absent(task, parts[0], settings.is_site)
-        columns, numerals = _find_columns(task, sheets, settings.site_column)
+        columns, numerals = _find_columns(task, sheets, settings.site_column, chosen)
     if not objective_kind(task).reads_text:  # the features help to show its decimal mark
-        labels = find_numerals(parts, key(task.label), is_sure=True)
+        labels = find_numerals(parts, key(task.labels[0]), is_sure=True)
         for own, target in zip(numerals, labels, strict=True):
             own.append(target)
     notations = {c.name: c.notation for c in columns if c.notation}
@@ -57,17 +68,22 @@ def read_features(
     cells = iter([_cells(sheet, columns, own) for sheet, own in zip(parts, numbers, strict=True)])
     inputs = {s: unlabelled(_joined([next(cells) for _ in own])) for s, own in sheets.items()}
     signature = Signature(classes=[], shape=[len(columns)], columns=columns, absent=absent)
-    targets = [own[key(task.label)].values for own in numbers if key(task.label) in own]
-    return labelled(inputs, sheets, signature, settings, task.label, targets)
+    label = key(task.labels[0])
+    targets = [own[label].values for own in numbers if label in own]
+    return labelled(inputs, sheets, signature, settings, task.labels, targets)
 
 
 def read_new_features(task: schema.Table, sheet: Sheet, signature: Signature) -> Examples:
+    cells, columns = read_new_cells(sheet, signature), signature.columns
+    return unlabelled(features.encode(cells, columns, columns, task.standardize))
+
+
+def read_new_cells(sheet: Sheet, signature: Signature) -> np.ndarray:
     columns = signature.columns
     notations = {column.name: column.notation for column in columns if column.notation}
     numbers = read_numbers(_numerals(sheet, columns), notations)
     note_totals(sheet, {title: read.values for title, read in numbers.items()})
-    cells = _cells(sheet, columns, numbers)
-    return unlabelled(features.encode(cells, columns, columns, task.standardize))
+    return _cells(sheet, columns, numbers)
 
 
 def _absent(task: schema.Table, sheet: Sheet, is_site: bool) -> list[str]:
@@ -87,17 +103,17 @@ def _absent(task: schema.Table, sheet: Sheet, is_site: bool) -> list[str]:
 
 
 def _find_columns(
-    task: schema.Table, sheets: Sheets, site: str | None
+    task: schema.Table, sheets: Sheets, site: str | None, chosen: Sequence[str]
 ) -> tuple[list[Column], list[list[Numerals]]]:
     """Return the features, and for each sheet those of them that are numbers."""
     parts, first = every(sheets), sheets["train"][0]
-    needed = [task.label, *filter(None, [site, task.group, task.time])]
-    for title in needed:
+    needed = [*task.labels, *filter(None, [site, task.group, task.time])]
+    for title in (*needed, *chosen):
         first.column(title)
     excluded = {*map(key, [*needed, *task.ignore, task.id or ""])}
     flagged = [] if isinstance(task.indicators, bool) else [*map(key, task.indicators)]
     columns, numerals = [], [list[Numerals]() for _ in parts]
-    for name in (name for name in first.columns if name not in excluded):
+    for name in chosen or (name for name in first.columns if name not in excluded):
         if name.startswith(("unnamed_", "unnamed: ")):
             raise BadInputError(
                 f"{first.source} has a column with no name, perhaps of row numbers; "

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
 
 from conf import schema
 from conf.errors import BadInputError
+from task import hub
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
@@ -29,21 +30,8 @@ class TextEncoder:
         self._tokenizer = tokenizers.Tokenizer.from_str(description)
 
     @classmethod
-    def for_task(cls, task: schema.Tokenised) -> Self:
-        import transformers  # slow to import, and not needed once the cache is filled
-
-        transformers.logging.set_verbosity_error()
-        try:
-            loaded = transformers.AutoTokenizer.from_pretrained(
-                task.tokenizer, trust_remote_code=False
-            )
-            backend = loaded.backend_tokenizer
-        except Exception as error:  # the hub's client has no one base class for its failures
-            raise BadInputError(
-                f"cannot load the tokenizer {task.tokenizer} ({type(error).__name__}). Without the "
-                "Hugging Face hub, put its tokenizer.json and tokenizer_config.json in a folder, "
-                "and pass task.tokenizer=FOLDER"
-            ) from None
+    def for_task(cls, task: schema.Tokenised, revision: str | None = None) -> Self:
+        backend = load_tokenizer(task.tokenizer, revision).backend_tokenizer
         backend.no_padding()
         backend.enable_truncation(task.max_tokens)
         return cls(backend.to_str())
@@ -62,21 +50,39 @@ class TextEncoder:
         return unlabelled(np.concatenate(tokens), np.cumsum([0, *map(len, tokens)]))
 
 
+def load_tokenizer(name: str, revision: str | None) -> Any:
+    offline = (
+        "put its tokenizer.json and tokenizer_config.json in a folder, and pass "
+        "task.tokenizer=FOLDER"
+    )
+    with hub.explained("the tokenizer", name, offline):
+        loaded = hub.library().AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+        # From a config.json alone, transformers makes one that reads every word as unknown.
+        words = loaded.backend_tokenizer.get_vocab().keys() - {*loaded.all_special_tokens, "▁"}
+    if not words:
+        raise BadInputError(
+            f"{name} has no tokenizer files; add them, or name a tokenizer with task.tokenizer"
+        )
+    return loaded
+
+
 def read_text(task: schema.Text, sources: Sources, settings: schema.DataSettings) -> Corpus:
     sheets = read_sheets(
-        sources, Reading.of(task, [task.label, *task.text], settings.compatibility)
+        sources, Reading.of(task, [*task.labels, *task.text], settings.compatibility)
     )
     texts = {
         split: [text for sheet in parts for text in joined(sheet, task.text)]
         for split, parts in sheets.items()
     }
-    encoder = TextEncoder.for_task(task)
+    encoder = TextEncoder.for_task(task, settings.revision)
     corpus = labelled(
         {split: encoder.encode(split_texts) for split, split_texts in texts.items()},
         sheets,
         encoder.signature([]),
         settings,
-        task.label,
+        task.labels,
     )
     return replace(corpus, tokenizer=encoder.description)
 

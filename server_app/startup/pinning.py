@@ -1,0 +1,46 @@
+"""Record which pretrained model a run starts from, so that every node and every resume has it."""
+
+import logging
+from pathlib import Path
+
+from conf.schema import Config, Transformer
+from server_app.nodes.roster import Roster
+from task.models import build_model
+from task.models.pretrained.base import Pretrained
+from task.objectives.lookup import objective_for
+
+log = logging.getLogger("undrift")
+
+STEEP_RATE = 0.05
+
+
+def with_origin(config: Config, roster: Roster) -> Roster:
+    settings, signature = config.model, roster.signature
+    if not isinstance(settings, Transformer):
+        return roster
+    model = build_model(config.training, signature, objective_for(config.task, signature).outputs)
+    assert isinstance(model, Pretrained)
+    origin = model.origin
+    if config.init:  # whose weights replace them all
+        origin = origin.model_copy(update={"digest": ""})
+    facts = [f"revision {origin.revision[:12]}"] if origin.revision else []
+    facts += ["mean pooling"] * (getattr(model, "pooling", "") == "mean")
+    facts.append(f"{config.local.optimizer} at local.lr={config.local.lr:g}")
+    log.info("%s: %s", settings.pretrained, ", ".join(facts))
+    _warn(config, settings, getattr(model, "positions", None))
+    return roster.model_copy(update={"signature": signature.model_copy(update={"origin": origin})})
+
+
+def _warn(config: Config, settings: Transformer, positions: int | None) -> None:
+    if positions and (most := getattr(config.task, "max_tokens", 0)) > positions:
+        log.warning(
+            "task.max_tokens=%d is more than the %d positions of %s, so texts are cut to those",
+            *(most, positions, Path(settings.pretrained).name),
+        )
+    is_rescaled = config.server_opt.name not in ("sgd", "momentum")
+    if settings.train != "head" and config.local.lr >= STEEP_RATE and not is_rescaled:
+        log.warning(
+            "local.lr=%g will probably wreck a pretrained model; try 5e-5 with AdamW, or 0.003 "
+            "with SGD",
+            config.local.lr,
+        )

@@ -1,0 +1,159 @@
+"""`task=generate`: which tokens are learnt, their loss, LoRA's exact form, and generation."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from conftest import TOPICS
+from helpers import data_for, run_on
+from tiny_models import tiny
+
+import undrift
+from conf.compose import compose
+from conf.errors import BadInputError
+from task.data.tokenizing import open_tokenizer
+from task.objectives.scoring import scores_of, tally_of
+from task.training.sgd import Correction
+from task.training.trainer import Trainer, Turn
+
+# Fillers of the tests' vocabulary stand for the roles, and for the end of a turn.
+TEMPLATE = (
+    "{% for m in messages %}{{ 'says' if m.role == 'assistant' else 'today' }} {{ m.content }} "
+    "after {% endfor %}{{ 'says' if add_generation_prompt }}"
+)
+PAIRS = [{"prompt": topic[0], "response": " ".join(topic[1:])} for topic in TOPICS]
+
+
+@pytest.fixture
+def chatty(tokenizer):
+    settings = tiny("llama", tokenizer)
+    loaded = transformers.PreTrainedTokenizerFast.from_pretrained(tokenizer, eos_token="after")
+    loaded.chat_template = TEMPLATE
+    loaded.save_pretrained("tiny")
+    return f"task=generate {settings}"
+
+
+def write(rows, path="rows.jsonl"):
+    Path(path).write_text("\n".join(map(json.dumps, rows)))
+    return f"task.path={path}"
+
+
+def marked(settings):
+    """Return the first row, with its learnt tokens in capitals."""
+    data = data_for(*settings.split())
+    words = open_tokenizer(data.tokenizer).convert_ids_to_tokens
+    tokens = data.train.take(np.zeros(1, int)).inputs.tolist()
+    return " ".join(words(t).upper() if t >= 0 else words(~t) for t in tokens)
+
+
+def test_only_what_the_assistant_writes_is_learnt(chatty, tokenizer):
+    expected = "today treaty after says MINISTER BORDER ELECTION AFTER"
+    assert marked(f"{chatty} {write(PAIRS[:1] * 5)}") == expected
+    nested = [{"ask": "treaty", "cases": [{"in": "", "out": "minister border election"}]}] * 5
+    named = "task.prompt=[ask,cases.0.in] task.response=cases.0.out"
+    assert marked(f"{chatty} {write(nested)} {named}") == expected
+
+    turns = zip(
+        ["user", "assistant"] * 3, ["goal", "coach", "bank", "profit", "chip"], strict=False
+    )
+    chats = write([{"messages": [{"role": r, "content": c} for r, c in turns]}] * 5)
+    assert marked(f"{chatty} {chats}") == (
+        "today goal after says COACH AFTER today bank after says PROFIT AFTER"
+    )
+    Path("lines.txt").write_bytes(b"\xef\xbb\xbf" + b"big robot orbit\r\n\r\n" * 5)
+    assert marked(f"{chatty} task.path=lines.txt") == "big ROBOT ORBIT AFTER"
+    Path("tiny/chat_template.jinja").unlink()
+    assert marked(f"{chatty} {write(PAIRS[:1] * 5)}") == "treaty MINISTER BORDER ELECTION AFTER"
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "cause"),
+    [
+        ({"question": "a"}, "", "Name yours with task.messages"),
+        ({"messages": [{"from": "human"}]}, "", "row 1: 'messages' must list messages"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "", "no message is the assistant's"),
+        ({"prompt": "a", "response": ""}, "", "row 1: column 'response' is empty"),
+        (PAIRS[0], "task.prompt=prompt.0.a", "there is no 'prompt.0.a'"),
+        (PAIRS[0], "task.max_tokens=4", "no response that begins within task.max_tokens=4"),
+        (PAIRS[0], "task.max_tokens=4000", "has 2048 positions"),
+        (PAIRS[0], "model.train=head", "adds no head"),
+        (PAIRS[0], "refit=ridge", "task=generate does not have"),
+    ],
+)
+def test_what_cannot_be_learnt_is_refused(chatty, row, settings, cause):
+    with pytest.raises(BadInputError, match=cause):
+        run_on(f"{chatty} {write([row] * 5)} {settings}")
+
+
+def trainer_for(settings):
+    config, data = compose(settings.split()), data_for(*settings.split())
+    return Trainer.for_run(config.training, data.signature, "cpu"), data.train
+
+
+def test_the_loss_is_that_of_transformers_alone_or_in_a_padded_batch(chatty):
+    rows = [pair | {"prompt": "big " * n + pair["prompt"]} for n, pair in enumerate(PAIRS * 2)]
+    trainer, train = trainer_for(f"{chatty} {write(rows)}")
+    outputs, batch = trainer.predict(trainer.initial, train), train.take()
+    tokens, offsets = torch.tensor(batch.inputs).long(), torch.tensor(batch.offsets)
+    assert np.allclose(trainer.model._losses(tokens, offsets).detach(), outputs[:, 0], atol=1e-4)
+
+    padded = torch.nn.utils.rnn.pad_sequence(tokens.split(offsets.diff().tolist()), True, -1)
+    plain = transformers.AutoModelForCausalLM.from_pretrained("tiny")
+    loss = plain(torch.maximum(padded, ~padded), labels=padded.where(padded >= 0, -100)).loss.item()
+    scores = scores_of(trainer.objective, tally_of(trainer.objective, train.labels, outputs))
+    assert scores == pytest.approx({"loss": loss, "perplexity": np.exp(loss)}, rel=1e-4)
+
+
+def test_checkpointing_changes_nothing_and_bf16_halves_only_what_is_frozen(chatty):
+    settings, updates = f"{chatty} {write(PAIRS * 2)} local.lr=0.1", []
+    for extra in ("", "model.gradient_checkpointing=true", "precision=bf16"):
+        trainer, train = trainer_for(f"{settings} {extra}")
+        updates.append(trainer.train(trainer.initial, train, Turn(0, 1, 0), Correction()).update)
+    assert np.array_equal(updates[0], updates[1])
+    assert np.corrcoef(updates[0], updates[2])[0, 1] > 0.99
+    kinds = {(weight.requires_grad, weight.dtype) for weight in trainer.model.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+@pytest.mark.parametrize(("freeze", "is_exact"), [("[]", False), ("lora_A", True)])
+def test_with_a_frozen_the_mean_of_the_adapters_is_the_mean_of_the_models(chatty, freeze, is_exact):
+    settings = f"{chatty} {write(PAIRS * 2)} model.freeze={freeze} local.lr=0.3 local.steps=3"
+    trainer, train = trainer_for(settings)
+    ends = [
+        trainer.train(trainer.initial, train.select(rows), Turn(0, 1, 0), Correction()).weights
+        for rows in (np.arange(2), np.arange(2, 4))
+    ]
+
+    def change(trainable):
+        trainer.layout.write(trainer.initial._replace(trainable=trainable))
+        return trainer.model.network.model.layers[0].mlp.down_proj.get_delta_weight("default")
+
+    first, second = (end.trainable for end in ends)
+    mean = (change(first) + change(second)) / 2
+    assert torch.allclose(change((first + second) / 2), mean, atol=1e-6) == is_exact
+
+
+def test_sites_teach_answers_that_predict_and_the_exports_all_give(cli, chatty):
+    Path("sites").mkdir()
+    for n in range(2):
+        write(PAIRS[n::2] * 10, f"sites/{n}.jsonl")
+    settings = f"{chatty} task.sites=sites local.optimizer=adamw local.lr=0.02 local.steps=2"
+    settings += " local.batch_size=2 eval_every=100 task.validation=0"
+    undrift.run(*settings.split(), rounds=2, out="r")
+    run = undrift.run(resume="r", rounds=20)
+    assert run.summary["test_perplexity"] == pytest.approx(np.exp(run.summary["test_loss"]))
+    write([{"prompt": pair["prompt"]} for pair in PAIRS], "new.jsonl")
+    expected = [pair["response"] for pair in PAIRS]
+    assert run.predict("new.jsonl")["response"].tolist() == expected
+    assert run.predict("new.jsonl", "task.max_new_tokens=1")["response"][0] == "minister"
+
+    for folder, *flags in (["merged"], ["adapter", "--adapter"]):
+        assert cli("export", "r", folder, "--format", "huggingface", *flags)[0] == 0
+        writer = transformers.pipeline("text-generation", folder)
+        chats = [[{"role": "user", "content": pair["prompt"]}] for pair in PAIRS]
+        answers = writer(chats, do_sample=False, max_new_tokens=3)
+        assert [a[0]["generated_text"][-1]["content"].strip() for a in answers] == expected
+    assert not Path("adapter/model.safetensors").exists()
