@@ -58,7 +58,7 @@ def test_a_path_is_taken_as_typed(name):
         ("++round=1", "did you mean rounds?"),
         ("stratgy=scaffold", "did you mean strategy?"),
         ("strategy=scafold", "did you mean scaffold?"),
-        ("strategy.mu=1", "strategy.mu is a setting of strategy=fednova, fedprox"),
+        ("strategy.mu=1", "strategy.mu is a setting of strategy=fedacg, fednova, fedprox"),
         ("-m strategy=fedavg,scaffold strategy.mu=1", "strategy.mu is a setting of"),
         ("+strategy.nu=1", "unknown key strategy.nu"),
         ("strategy=fedprox strategy.mu=-1", "strategy.mu=-1 should be greater than or equal to 0"),
