@@ -10,7 +10,7 @@ from flwr.app import ConfigRecord, RecordDict
 
 from client_app.node import Node
 from conf.errors import BadInputError
-from conf.schema import Config, Settings
+from conf.schema import Config, Settings, schema_of
 from strategies.base.bench import Workbench
 from strategies.base.client import Client
 from strategies.base.lookup import find_strategy
@@ -106,8 +106,11 @@ class Member:
     def statistics(self, centres: np.ndarray) -> Arrays:
         """Return its label counts, and the moments of its columns around `centres`."""
         data, count = self._holding.shares.data, self._run.trainer.objective.label_counts
+        is_public = schema_of(self.config.task)
         return {
-            "moments": data.moments(self._run.join.signature, centres),
+            "moments": np.zeros((3, 0))
+            if is_public
+            else data.moments(self._run.join.signature, centres),
             "train": count(data.train.labels),
             "test": count(data.test.labels),
         }

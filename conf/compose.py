@@ -17,6 +17,7 @@ from conf.inheritance import inherited
 from conf.overrides import PATH_KEYS, Overrides, parse
 from conf.pretrained import fit_to_task, own_optimiser
 from conf.schema import Config, is_hub_id
+from conf.schema_file import schema_text
 from conf.validation import flatten, suggestion, validate
 
 CHOICES = (*GROUPS, "experiment")
@@ -162,6 +163,8 @@ def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
     except OmegaConfBaseException as error:
         raise BadInputError(f"cannot resolve a setting: {str(error).splitlines()[0]}") from None
     _fix_paths(values)
+    if (task := values["task"]).get("schema") is not None and task["name"] != "custom":
+        task["schema"] = schema_text(task["schema"])
     local = values["local"]
     if local["schedule"] != "constant" and local["schedule_rounds"] is None:
         # Stored with the run, so that adding rounds later cannot bend the schedule.

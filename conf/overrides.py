@@ -91,7 +91,7 @@ def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
     is_hydras = is_swept or text[:1] in ("'", '"', "[") or text == "null"
     is_hydras |= key == "task.indicators" and text.lower() in ("true", "false")
     is_hydras |= key == "task.sites" and text.isdecimal()  # for task=regression it is a count
-    if key in PATH_KEYS + COLUMN_KEYS and not is_hydras:
+    if key in (*PATH_KEYS, *COLUMN_KEYS, "task.schema") and not is_hydras:
         if not text:
             raise BadInputError(f"{key} needs a value")
         return key, [text]

@@ -70,6 +70,10 @@ def _parser() -> argparse.ArgumentParser:
     partition.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     partition.set_defaults(command=_partition)
 
+    draft = commands.add_parser("schema", help="draft a task.schema from data that are public")
+    draft.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    draft.set_defaults(command=_schema)
+
     predict = commands.add_parser("predict", help="label new examples, as CSV on standard output")
     predict.add_argument("folder", type=Path, metavar="RUN", help="or a site's model folder")
     predict.add_argument("file", type=Path, metavar="FILE")
@@ -136,6 +140,14 @@ def _partition(arguments: argparse.Namespace) -> int:
     from undrift.commands.partition_view import show_partition
 
     show_partition(compose(arguments.overrides))
+    return 0
+
+
+def _schema(arguments: argparse.Namespace) -> int:
+    from conf.compose import compose
+    from undrift.commands.schema_draft import draft
+
+    print(draft(compose(arguments.overrides)), end="")
     return 0
 
 

@@ -60,6 +60,7 @@ from conf.schema.parts import (
 )
 from conf.schema.personal import Personal
 from conf.schema.privacy import Privacy
+from conf.schema.public import Facts, Schema
 from conf.schema.run import Config, DataSettings, TrainingSettings
 from conf.schema.task import (
     TARGETS,
@@ -81,6 +82,7 @@ from conf.schema.task import (
     Tokenised,
     UsersData,
     is_hub_id,
+    schema_of,
     site_files_of,
     target_of,
     with_path,
@@ -114,6 +116,7 @@ __all__ = [
     "Digits",
     "Dirichlet",
     "EarlyStopping",
+    "Facts",
     "Faults",
     "Generate",
     "Gru",
@@ -142,6 +145,7 @@ __all__ = [
     "Refit",
     "Regression",
     "Ridge",
+    "Schema",
     "Series",
     "ServerAdagrad",
     "ServerAdam",
@@ -166,6 +170,7 @@ __all__ = [
     "Wandb",
     "Width",
     "is_hub_id",
+    "schema_of",
     "site_files_of",
     "target_of",
     "with_path",

@@ -4,7 +4,7 @@ import codecs
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from conf.schema.common import (
     MAX_CLIENTS,
@@ -15,6 +15,7 @@ from conf.schema.common import (
     Title,
     Titles,
 )
+from conf.schema.public import Facts, Schema, parsed, plain
 
 
 def is_hub_id(path: str) -> bool:
@@ -104,6 +105,8 @@ class OwnFiles(_FromFiles):
 
 
 class UsersData(OwnFiles):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     label: Annotated[Title | list[Title], BeforeValidator(_given)]
     """The column to predict. With `task.target=labels` it may be a list of columns of 0 and 1."""
     target: Target
@@ -116,6 +119,30 @@ class UsersData(OwnFiles):
     """The label, or list of labels, that is the event. All others become the other class."""
     id: Title | None = None
     """A column that is no feature, and is copied to the predictions."""
+    # Under another name, since pydantic's classes have a `schema` of their own.
+    schema_: str | None = Field(default=None, alias="schema")
+    """A YAML file of public ranges, categories and labels, from which the run scales and encodes
+    without asking the data. Its columns are a table's features."""
+
+    @property
+    def public(self) -> Schema | None:
+        """What `task.schema` holds."""
+        return None if self.schema_ is None else parsed(self.schema_)
+
+    @property
+    def label_facts(self) -> Facts | None:
+        """The schema's `labels`, or else its entry for the label's column."""
+        if not self.public or self.public.labels or len(self.labels) > 1:
+            return self.public.labels if self.public else None
+        columns = {plain(title): facts for title, facts in self.public.columns.items()}
+        return columns.get(plain(self.labels[0]))
+
+    @model_validator(mode="after")
+    def _schema_fits(self) -> Self:
+        titles = {*map(plain, self.public.columns if self.public else ())}
+        if not isinstance(self, Table) and titles - {*map(plain, self.labels)}:
+            raise ValueError("task.schema has columns, which are for task=table; keep its labels")
+        return self
 
     @model_validator(mode="after")
     def _event_is_a_class(self) -> Self:
@@ -291,6 +318,10 @@ def target_of(task: Task) -> str:
     if isinstance(task, Series | Generate):
         return task.name
     return getattr(task, "target", "number" if isinstance(task, Regression) else "class")
+
+
+def schema_of(task: Task) -> Schema | None:
+    return task.public if isinstance(task, UsersData) else None
 
 
 def site_files_of(task: Task) -> str | list[str] | None:

@@ -14,6 +14,7 @@ task:
   time: null
   group: null
   standardize: true
+  schema: null
   image: image
   size: 32
   channels: 3

@@ -14,6 +14,7 @@ task:
   time: null
   group: null
   standardize: true
+  schema: null
   text: text
   decimal: auto
   columns: null

@@ -94,6 +94,7 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
         "on images": ("model.pooling", isinstance(task, schema.Pictures)),
         "on text": ("model.image_size", isinstance(task, schema.Tokenised)),
         "unless task.path is on the Hugging Face hub": ("task.subset", not is_on_hub),
+        "with task.schema, which lists the categories": ("task.categories", schema.schema_of(task)),
         "where no numbers are read": (
             "task.standardize task.decimal",
             not (is_table or has_targets),

@@ -32,6 +32,7 @@ _ADDED: dict[str, Any] = {
     "task.encoding": None,
     "task.missing": None,
     "task.indicators": False,
+    "task.schema": None,
     "metric": None,
     "init": None,
     "fold": 0,
@@ -53,6 +54,8 @@ def config_for(overrides: Overrides) -> Config:
     if changed := forbidden_changes(stored, config):
         key = next((key for key in changed if key in overrides), next(iter(changed)))
         before, after = changed[key]
+        if key == "task.schema":
+            raise BadInputError(f"{key} cannot change in a resumed run, which has its own copy")
         raise BadInputError(
             f"{key.removesuffix('.name')} cannot change in a resumed run: "
             f"it was {before}, not {after}"

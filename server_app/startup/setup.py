@@ -29,11 +29,11 @@ from strategies.transport.protocol import Introduction
 from task.data.loading import Data
 from task.data.overview import show_reading
 from task.data.pooling import load_all
+from task.data.public import with_schema
 from task.data.shares import Shares
 from task.export import initial_tensors
 from task.models.outputs import place_of_predictions
 from task.objectives.base import Objective
-from task.objectives.lookup import objective_for
 from task.objectives.scoring import score_names
 from task.targets import own_digest
 from task.training.trainer import Trainer
@@ -59,7 +59,7 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     federation = Federation(grid, config, roster, run_id)
     if is_asked := not shares and not config.privacy.is_on:
         federation.admit(nodes)
-        roster = with_statistics(roster, federation, objective_for(config.task, roster.signature))
+        roster = with_statistics(roster, federation, config)
     if not shares:
         show_reading(config.data, roster.signature, sum(roster.rows().values()))
     if earlier:
@@ -81,6 +81,7 @@ def _gather(
     """Return the server's data if it has any, who takes part, and the tokenizer."""
     if summaries := [node.data for node in nodes if node.data]:
         roster = agree_roster(nodes)
+        roster = roster.model_copy(update={"signature": with_schema(roster.signature, config.data)})
         if roster.sites:
             log.info(
                 "The sites keep their own data, so task.path, task.sites and partition are not used"

@@ -4,6 +4,7 @@ import numpy as np
 from flwr.common import EvaluateIns
 
 from conf.errors import RunFailedError
+from conf.schema import Config, schema_of
 from server_app.nodes.asking import Asking
 from server_app.nodes.federation import Federation
 from server_app.nodes.roster import Roster
@@ -12,11 +13,12 @@ from strategies.transport import keys
 from strategies.transport.wire import to_parameters
 from task.data import features
 from task.files import Arrays
-from task.objectives.base import Objective
+from task.objectives.lookup import objective_for
 from task.objectives.scoring import made_up_labels
 
 
-def with_statistics(roster: Roster, federation: Federation, objective: Objective) -> Roster:
+def with_statistics(roster: Roster, federation: Federation, config: Config) -> Roster:
+    objective, signature = objective_for(config.task, roster.signature), roster.signature
     labels, by_client = objective.label_counts(made_up_labels(objective)).shape, dict[int, Arrays]()
 
     def sums(centres: np.ndarray) -> np.ndarray:
@@ -30,9 +32,13 @@ def with_statistics(roster: Roster, federation: Federation, objective: Objective
         by_client.update(answers.by_client)
         return answers.total(shapes)["moments"]
 
+    if schema_of(config.task):
+        sums(np.zeros(0))  # for the label counts alone
+    else:
+        signature = features.with_statistics(signature, sums)
     return roster.model_copy(
         update={
-            "signature": features.with_statistics(roster.signature, sums),
+            "signature": signature,
             "label_counts": [_counts(by_client[client], "train") for client in roster.clients],
             "test_label_counts": [_counts(by_client[client], "test") for client in roster.clients],
         }

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from conf.errors import BadInputError
-from conf.schema import Task
+from conf.schema import Task, schema_of
 from server_app.nodes.roster import Roster
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder
@@ -63,6 +63,8 @@ def copy_initial(init: str, task: Task, out: Path) -> Earlier | None:
         before, now = getattr(config.task, name, None), getattr(task, name, None)
         if None not in (before, now) and before != now:
             raise BadInputError(f"init was trained with task.{name}={before}, not {now}")
+    if schema_of(task) not in (None, schema_of(config.task)):
+        log.warning("init brings its own labels, categories and scaling, in place of task.schema's")
     return Earlier(folder, signature)
 
 

@@ -59,7 +59,9 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
         raise BadInputError(f"{parts['attack']} is for simulation, and these are real sites")
     is_scaled = isinstance(config.task, schema.Table) or bool(plan.objective.targets)
     figures = {
-        "task.standardize": is_scaled and getattr(config.task, "standardize", False),
+        "task.standardize": is_scaled
+        and getattr(config.task, "standardize", False)
+        and not schema.schema_of(config.task),
         "local.class_weights": config.local.class_weights != "none",
         "early_stopping.patience": config.early_stopping.patience,
     }

@@ -120,6 +120,11 @@ def scaling(columns: Sequence[Column], standardize: bool) -> tuple[np.ndarray, n
     return shift, scale
 
 
+def bounds_of(columns: Sequence[Column]) -> np.ndarray:
+    """Return the least values of the columns, and the greatest."""
+    return np.array([column.bounds or (-np.inf, np.inf) for column in columns]).T
+
+
 def encode(
     cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column], standardize: bool
 ) -> np.ndarray:
@@ -128,6 +133,8 @@ def encode(
     An empty number becomes the mean. An empty or unknown category sets none of its columns.
     """
     cells, width = aligned(cells, own, agreed), sum(column.width for column in agreed)
+    if any(column.bounds for column in agreed):
+        cells = cells.clip(*bounds_of(agreed))
     if width == len(agreed) and all(column.categories is None for column in agreed):
         shift, scale = scaling(agreed, standardize)
         filled = np.where(np.isnan(cells), [column.mean for column in agreed], cells)

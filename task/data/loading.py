@@ -11,7 +11,7 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data import features, splitting
+from task.data import features, public, splitting
 from task.data.cache import load_corpus
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
@@ -104,8 +104,9 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
     for examples in (train, splits["val"]):
         digest.update(np.asarray(examples.rows).tobytes())
 
-    signature = agreed or _summarised(corpus.signature, train, task)
-    splits = {"train": train, **dict(sorted(splits.items()))}
+    signature = agreed or _summarised(corpus.signature, train, settings)
+    learnt = public.with_clipped_labels(train, signature.targets)
+    splits = {"train": learnt, **dict(sorted(splits.items()))}
     ready = {
         name: conform(rows, corpus.signature, signature, task) for name, rows in splits.items()
     }
@@ -148,8 +149,10 @@ def conform(examples: Examples, own: Signature, agreed: Signature, task: schema.
     return replace(examples, labels=objective.encode(names)[examples.labels])
 
 
-def _summarised(signature: Signature, train: Examples, task: schema.Task) -> Signature:
-    """Take scaling and categories from the training rows alone."""
+def _summarised(signature: Signature, train: Examples, settings: schema.DataSettings) -> Signature:
+    """Take scaling and categories from the schema, or else from the training rows alone."""
+    if schema.schema_of(task := settings.task):
+        return public.with_schema(signature, settings)
     changes: dict[str, object] = {"classes": objective_kind(task).names(signature.classes)}
     if signature.columns:
         signature = signature.with_columns(

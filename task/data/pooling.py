@@ -10,7 +10,7 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data import features
+from task.data import features, public
 from task.data.agreement import agree
 from task.data.examples import Examples
 from task.data.loading import Data, load_data, with_strata
@@ -24,7 +24,7 @@ def load_all(settings: schema.DataSettings, agreed: Signature | None = None) -> 
         return load_data(settings, agreed)
     paths = site_paths(given)
     sites = load_sites(settings, paths)
-    agreed = agreed or _scaled(agree({f"site {n}": d.signature for n, d in sites.items()}), sites)
+    agreed = agreed or _agreed(settings, sites)
     parts = list(load_sites(settings, paths, agreed).values())
     splits = {split: _joined([part.held_out[split] for part in parts]) for split in ("test", "val")}
     splits = with_strata(
@@ -65,7 +65,10 @@ def _at_site(name: str) -> Iterator[None]:
         raise
 
 
-def _scaled(agreed: Signature, sites: Mapping[str, Data]) -> Signature:
+def _agreed(settings: schema.DataSettings, sites: Mapping[str, Data]) -> Signature:
+    agreed = agree({f"site {name}": data.signature for name, data in sites.items()})
+    if schema.schema_of(settings.task):
+        return public.with_schema(agreed, settings)
     return features.with_statistics(
         agreed,
         lambda centres: np.sum([site.moments(agreed, centres) for site in sites.values()], 0),

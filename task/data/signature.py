@@ -35,6 +35,8 @@ class Column(Settings):
     notation: Notation | None = None
     has_indicator: bool = False
     """Whether a second feature follows this number, which is 1 where it is missing."""
+    bounds: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """From `task.schema`, which also gives the mean and deviation. Numbers are clipped to it."""
 
     @property
     def width(self) -> int:

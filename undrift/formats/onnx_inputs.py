@@ -83,6 +83,9 @@ def _table(graph: Graph, task: schema.Table, columns: Sequence[Column]) -> str:
         filled = graph.add(
             "Where", is_missing, means, graph.add("Cast", raw, to=TensorProto.DOUBLE)
         )
+        if any(column.bounds for column in numeric):
+            low, high = features.bounds_of(numeric)
+            filled = graph.add("Min", graph.add("Max", filled, low), high)
         shift, scale = features.scaling(numeric, task.standardize)
         parts += [graph.add("Div", graph.add("Sub", filled, shift), scale), is_missing]
     position = {column.name: place for place, column in enumerate(numeric)}

@@ -52,16 +52,19 @@ def find_categories(sheets: Sheets, title: str, is_listed: bool) -> list[str]:
     return sorted(found)
 
 
-def read_codes(sheet: Sheet, title: str, categories: Sequence[str]) -> np.ndarray:
+def read_codes(
+    sheet: Sheet, title: str, categories: Sequence[str], is_declared: bool = False
+) -> np.ndarray:
     """Return each cell's place among the categories, with NaN where it is missing or unknown."""
     found, places = _distinct(sheet, title, categories)
     known, marks = Spellings(categories), sheet.reading.marks.numbers
     codes = np.array([known.find(name) for name in found], np.float64)
     is_unknown = np.isnan(codes) & [name not in marks for name in found]
     if count := int(is_unknown[places].sum()):
+        unknown = "task.schema does not list" if is_declared else "training did not see"
         sheet.notes.append(
-            f"Column '{title}' has {counted(count, 'cell')} with a value that training did not "
-            f"see, such as {found[is_unknown.argmax()][:40]!r}, which the model takes as missing"
+            f"Column '{title}' has {counted(count, 'cell')} with a value that {unknown}, "
+            f"such as {found[is_unknown.argmax()][:40]!r}, which the model takes as missing"
         )
     return codes[places]
 

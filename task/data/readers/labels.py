@@ -7,12 +7,14 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
+from task.data import public
 from task.data.examples import Corpus, Examples
-from task.data.readers.classes import as_event, read_classes, read_names
+from task.data.readers.classes import Coded, as_event, read_classes, read_names
 from task.data.readers.kinds import find_numerals
 from task.data.readers.label_sets import read_label_sets
 from task.data.readers.numbers import read_numbers
-from task.data.readers.sheet import Sheet
+from task.data.readers.oddities import note_outside
+from task.data.readers.sheet import Sheet, counted
 from task.data.readers.sheets import Sheets, every, notes_of
 from task.data.readers.times import read_times
 from task.data.signature import Column, Signature, key, name_sites
@@ -31,22 +33,39 @@ def labelled(
     task, parts, site_names = settings.task, every(sheets), list[str]()
     absent, fields = list(signature.absent), dict[str, Sequence[np.ndarray]]()
     kind, label = objective_kind(task), labels[0]
+    declared = task if isinstance(task, schema.UsersData) and task.public else None
+    is_listed = None
     if len(labels) > 1 and not kind.reads_lists:
         raise BadInputError("task.label lists several columns, which needs task.target=labels")
     if kind.reads_lists:
         cells, fields["labels"] = read_label_sets(parts, labels)
+        if declared:
+            cells, others = public.listed_sets(cells, public.label_names(declared))
+            if others:
+                parts[0].notes.append(
+                    f"Leaving out {counted(len(others), 'label')} that task.schema does not list, "
+                    f"such as {others[0][:40]!r}"
+                )
         signature = signature.model_copy(update={"classes": cells})
     elif not kind.reads_text:
         fields["labels"] = _targets(parts, label, targets)
         signature = signature.model_copy(update={"targets": [Column(name=key(label))]})
+        if bounds := public.with_schema(signature, settings).targets[0].bounds:
+            note_outside(parts[0], label, np.concatenate(fields["labels"]), bounds)
     else:
         positive = getattr(task, "positive", None)
-        classes, fields["labels"] = read_classes(parts, label, is_event=bool(positive))
+        classes, fields["labels"] = read_classes(parts, label, is_event=bool(positive or declared))
+        if declared and (declared.label_facts or not positive):
+            classes, fields["labels"] = _as_listed(parts, declared, classes, fields["labels"])
+            is_listed = [codes >= 0 for codes in fields["labels"]]
         if positive:
             is_event, lacking = as_event(parts[0], classes, positive, settings.is_site)
-            absent += [f"task.positive={name}" for name in lacking]
+            if declared:  # which labels a site has is then its secret
+                parts[0].notes.extend(f"No row has task.positive={name}" for name in lacking)
+            else:
+                absent += [f"task.positive={name}" for name in lacking]
             fields["labels"] = [is_event[codes] for codes in fields["labels"]]
-            classes = [f"not {'|'.join(positive)}", "|".join(positive)]
+            classes = public.event_names(positive)
         signature = signature.model_copy(update={"classes": classes})
     if site := settings.site_column:
         spellings, codes = read_names(parts, site)
@@ -65,13 +84,39 @@ def labelled(
     splits, start = {}, 0
     for split, own in sheets.items():
         joined = {f: np.concatenate(a[start : start + len(own)]) for f, a in fields.items()}
-        splits[split], start = replace(inputs[split], **joined), start + len(own)
+        splits[split] = replace(inputs[split], **joined)
+        if is_listed and not (kept := np.concatenate(is_listed[start : start + len(own)])).all():
+            splits[split] = splits[split].select(np.flatnonzero(kept))
+        start += len(own)
     if group and "test" in splits:
         sides = [np.asarray(splits[split].groups) for split in ("train", "test")]
         if shared := len(np.intersect1d(sides[0], sides[1])):
             raise BadInputError(f"{shared} values of '{group}' are in both train and test")
     signature = signature.model_copy(update={"absent": absent})
     return Corpus(splits, signature, site_names=site_names, notes=notes_of(sheets))
+
+
+def _as_listed(
+    sheets: Sequence[Sheet], task: schema.UsersData, found: list[str], codes: Sequence[np.ndarray]
+) -> Coded:
+    """Return the schema's labels, and each row's place among them or else -1."""
+    names = public.label_names(task)
+    for label in task.positive or ():
+        if public.listed_labels([label], names) < 0:
+            raise BadInputError(f"task.positive={label} is not among task.schema's labels")
+    places, rows = public.listed_labels(found, names), np.bincount(np.concatenate(codes))
+    example = f"such as {found[places.argmin()][:40]!r}"
+    if (places < 0).all():
+        error = BadInputError(
+            f"no row has any of task.schema's labels in column '{task.labels[0]}'"
+        )
+        error.add_note(f"it has others, {example}")
+        raise error
+    if count := int(rows[places < 0].sum()):
+        sheets[0].notes.append(
+            f"Leaving out {counted(count, 'row')} whose label task.schema does not list, {example}"
+        )
+    return names, [places[own] for own in codes]
 
 
 def _targets(sheets: Sequence[Sheet], title: str, read: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -1,13 +1,13 @@
 """Notice what is in many tables and is seldom meant as data: row numbers, and a row of totals."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from task.data.readers.sheet import TOTAL, Sheet, first
+from task.data.readers.sheet import TOTAL, Sheet, counted, first
 from task.data.signature import key
 
 FEWEST_ROWS = 10
@@ -64,3 +64,12 @@ def _total(sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> int | None:
         if place is not None and (flags.true_count == 1 or place >= len(sheet) - LAST_ROWS):
             return place
     return None
+
+
+def note_outside(sheet: Sheet, title: str, values: np.ndarray, bounds: Sequence[float]) -> None:
+    low, high = bounds
+    if count := int(((values < low) | (values > high)).sum()):
+        sheet.notes.append(
+            f"Column '{title}' has {counted(count, 'number')} outside task.schema's range of "
+            f"{low:g} to {high:g}, which the model takes as the nearer end"
+        )

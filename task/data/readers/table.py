@@ -7,7 +7,8 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data import features
+from conf.validation import listed
+from task.data import features, public
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.readers.categories import find_categories, read_codes
 from task.data.readers.kinds import find_numerals
@@ -15,10 +16,10 @@ from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
 from task.data.readers.numbers import Numbers, read_numbers
 from task.data.readers.numerals import Numerals
-from task.data.readers.oddities import note_oddities, note_totals
+from task.data.readers.oddities import note_oddities, note_outside, note_totals
 from task.data.readers.sheet import Reading, Sheet
 from task.data.readers.sheets import Sheets, every, read_sheets
-from task.data.signature import Column, Signature, key
+from task.data.signature import Column, Notation, Signature, key
 from task.objectives.lookup import objective_kind
 
 MAX_CELLS = 2**30
@@ -48,6 +49,11 @@ def from_sheets(
         raise BadInputError(f"{parts[0].source} is over the limit of {MAX_CELLS:,} cells")
     if trained:
         columns, numerals = trained.columns, [_numerals(s, trained.columns) for s in parts]
+    elif task.public:
+        columns = public.columns_of(task, settings.site_column)
+        absent = _absent(task, parts[0], settings.is_site, columns)
+        numerals = [_numerals(sheet, columns) for sheet in parts]
+        _note_unlisted(task, parts[0], settings.site_column)
     else:
         absent = _absent(task, parts[0], settings.is_site)
         columns, numerals = _find_columns(task, sheets, settings.site_column, chosen)
@@ -55,17 +61,21 @@ def from_sheets(
         labels = find_numerals(parts, key(task.labels[0]), is_sure=True)
         for own, target in zip(numerals, labels, strict=True):
             own.append(target)
-    notations = {c.name: c.notation for c in columns if c.notation}
-    numbers = [read_numbers(own, notations) for own in numerals]
+    numbers = [read_numbers(own, _notations(columns)) for own in numerals]
     if not trained:
         note_oddities(parts[0], {title: read.values for title, read in numbers[0].items()})
         columns = [
             c.model_copy(update={"notation": numbers[0][c.name].notation})
-            if c.name in numbers[0]
+            if c.name in numbers[0] and not task.public
             else c
             for c in columns
         ]
-    cells = iter([_cells(sheet, columns, own) for sheet, own in zip(parts, numbers, strict=True)])
+    cells = iter(
+        [
+            _cells(sheet, columns, own, bool(task.public))
+            for sheet, own in zip(parts, numbers, strict=True)
+        ]
+    )
     inputs = {s: unlabelled(_joined([next(cells) for _ in own])) for s, own in sheets.items()}
     signature = Signature(classes=[], shape=[len(columns)], columns=columns, absent=absent)
     label = key(task.labels[0])
@@ -80,25 +90,40 @@ def read_new_features(task: schema.Table, sheet: Sheet, signature: Signature) ->
 
 def read_new_cells(sheet: Sheet, signature: Signature) -> np.ndarray:
     columns = signature.columns
-    notations = {column.name: column.notation for column in columns if column.notation}
-    numbers = read_numbers(_numerals(sheet, columns), notations)
+    numbers = read_numbers(_numerals(sheet, columns), _notations(columns))
     note_totals(sheet, {title: read.values for title, read in numbers.items()})
     return _cells(sheet, columns, numbers)
 
 
-def _absent(task: schema.Table, sheet: Sheet, is_site: bool) -> list[str]:
+def _notations(columns: Sequence[Column]) -> dict[str, Notation]:
+    """A schema knows a column's unit, and not how any file wrote its numbers."""
+    return {c.name: c.notation for c in columns if c.notation and not c.bounds}
+
+
+def _note_unlisted(task: schema.Table, sheet: Sheet, site: str | None) -> None:
+    assert task.public
+    named = [*task.public.columns, *task.labels, *task.ignore, task.id, task.group, task.time, site]
+    known = {key(title) for title in named if title}
+    if others := [sheet.titles.get(name, name) for name in sheet.columns if name not in known]:
+        sheet.notes.append(f"These columns are not in task.schema, so not used: {listed(others)}")
+
+
+def _absent(
+    task: schema.Table, sheet: Sheet, is_site: bool, declared: Sequence[Column] = ()
+) -> list[str]:
     """Return the settings that name a column which this site lacks. Only a site may lack one."""
     named = {
-        "ignore": task.ignore,
-        "categories": task.categories,
-        "indicators": [] if isinstance(task.indicators, bool) else task.indicators,
+        "task.ignore=": task.ignore,
+        "task.categories=": task.categories,
+        "task.indicators=": [] if isinstance(task.indicators, bool) else task.indicators,
+        "task.schema's column ": [column.title for column in declared],
     }
     absent = []
     for setting, titles in named.items():
         for title in (title for title in titles if key(title) not in sheet.columns):
             if not is_site:
                 sheet.column(title)
-            absent.append(f"task.{setting}={title}")
+            absent.append(setting + title)
     return absent
 
 
@@ -152,10 +177,14 @@ def _numerals(sheet: Sheet, columns: Sequence[Column]) -> list[Numerals]:
 
 def _is_binary(column: Column) -> bool:
     """Whether training saw only 0 and 1, which its mean and deviation tell."""
+    if column.bounds:
+        return column.bounds == [0, 1]
     return math.isclose(column.sd**2, column.mean * (1 - column.mean), abs_tol=1e-9)
 
 
-def _cells(sheet: Sheet, columns: Sequence[Column], numbers: dict[str, Numbers]) -> np.ndarray:
+def _cells(
+    sheet: Sheet, columns: Sequence[Column], numbers: dict[str, Numbers], is_declared: bool = False
+) -> np.ndarray:
     cells = np.empty((len(columns), len(sheet)))
     for values, column in zip(cells, columns, strict=True):
         if column.name not in sheet.columns:
@@ -165,8 +194,10 @@ def _cells(sheet: Sheet, columns: Sequence[Column], numbers: dict[str, Numbers])
             )
         elif column.categories is None:
             values[:] = numbers[column.name].values
+            if column.bounds:
+                note_outside(sheet, column.name, values, column.bounds)
         else:
-            values[:] = read_codes(sheet, column.name, column.categories)
+            values[:] = read_codes(sheet, column.name, column.categories, is_declared)
     return np.ascontiguousarray(cells.T)
 
 

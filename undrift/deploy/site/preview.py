@@ -16,7 +16,7 @@ from client_app.policy import RefusedError, enforce
 from conf.compose import compose, compose_jobs
 from conf.errors import BadInputError
 from conf.overrides import Overrides
-from conf.schema import Config
+from conf.schema import Config, schema_of
 from conf.validation import listed, printable
 from server_app.observers.console import aligned
 from strategies.base.lookup import find_strategy
@@ -81,18 +81,23 @@ def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
         data = load_data(replace(config.data, is_site=True))
     show_notes(data.raw.notes)
     what, rows = min(((w, n) for w, n in request.rows_behind().items() if n), key=lambda p: p[1])
-    lines = [*_names(data), *_figures(data, config), *_updates(data, config)]
+    lines = [*_names(data, config), *_figures(data, config), *_updates(data, config)]
     lines.append(f"The fewest rows behind anything: {rows}, behind {what}")
     return f"the policy allows this run. From {node.data} would leave:\n" + textwrap.indent(
         "\n".join(lines), "  "
     )
 
 
-def _names(data: Data) -> Iterator[str]:
+def _names(data: Data, config: Config) -> Iterator[str]:
     signature = data.signature
     train, validation, test = map(len, (data.train, data.validation, data.test))
     yield f"Rows: {train:,} for training, {validation:,} for validation, {test:,} for test"
     yield f"Digests of the data and of its split: {data.source[:12]}..., {data.fingerprint[:12]}..."
+    if signature.absent:
+        yield f"That it lacks: {_all(signature.absent)}"
+    if schema_of(config.task):
+        yield "No names of labels or categories, since task.schema gives them"
+        return
     if signature.classes:
         yield f"Labels: {_all(signature.classes)}"
     if signature.columns:
@@ -105,8 +110,6 @@ def _names(data: Data) -> Iterator[str]:
     for column in signature.columns:
         if column.categories is not None:
             yield f"Categories of {printable(column.name)}: {_all(column.categories)}"
-    if signature.absent:
-        yield f"That it lacks: {_all(signature.absent)}"
 
 
 def _figures(data: Data, config: Config) -> Iterator[str]:
@@ -123,7 +126,7 @@ def _figures(data: Data, config: Config) -> Iterator[str]:
     for c in [*signature.columns, *signature.targets]:
         figures = [f"{c.mean:.4g}", f"{c.sd:.4g}"] if c.categories is None else ["", ""]
         table.append([printable(c.name), f"{c.count:,}", *figures])
-    if len(table) > 1:
+    if len(table) > 1 and not schema_of(config.task):
         yield textwrap.indent(aligned(table), "  ")
     yield "At each evaluation: the loss and tallies of the model's outputs on the held-out rows"
 

@@ -1,0 +1,50 @@
+"""Read the YAML that `task.schema` names."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from conf.errors import BadInputError
+from conf.schema import Schema
+
+MAX_BYTES = 2**23
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every value as it is typed, so that the categories `no` and `007` stay names."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):  # YAML would keep the last in silence
+            [(name, _)] = Counter(key.value for key, _ in node.value).most_common(1)
+            raise BadInputError(f"task.schema has '{name[:40]}' twice")
+        return mapping
+
+
+def schema_text(given: object) -> str:
+    """Return a schema as a config holds it, from a path, or from the schema itself."""
+    if isinstance(given, str):
+        try:
+            source = given if given.startswith("{") else _content(Path(given).expanduser())
+            given = yaml.load(source, _TextLoader)
+        except (yaml.YAMLError, RecursionError) as error:
+            raise BadInputError(
+                f"task.schema is not YAML in UTF-8 or UTF-16: {' '.join(str(error).split())[:300]}"
+            ) from None
+    try:
+        return Schema.of(given).text()
+    except ValueError as error:
+        raise BadInputError(str(error)) from None
+
+
+def _content(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInputError(f"cannot read task.schema={path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise BadInputError(f"task.schema={path} is over the limit of {MAX_BYTES >> 20} MiB")
+    return content
