@@ -10,21 +10,24 @@ from flwr.client import Client
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
-from flwr.common import EvaluateIns, FitRes, ndarrays_to_parameters
+from flwr.common import Code, EvaluateIns, FitRes, Status, ndarrays_to_parameters
 from flwr.compat.common import recorddict_compat as compat
 
 from client_app.member import Member
 from client_app.node import Node
 from conf.errors import BadInputError, UndriftError
 from strategies.base import queries
-from strategies.transport import keys
-from strategies.transport.limbs import to_limbs
+from strategies.base.masked_scores import packing_for
+from strategies.transport import keys, sketch
 from strategies.transport.protocol import Close, Hello, Join, Refusal, code_digest, text_of, who
 from strategies.transport.state_store import StateLostError
 from strategies.transport.wire import from_parameters, unpack
 from task.export import Outcome
+from task.files import Arrays
+from task.objectives.base import Objective
 
 _read_hello = functools.lru_cache(maxsize=1)(Hello.model_validate_json)
+_read_join = functools.lru_cache(maxsize=1)(Join.model_validate_json)
 
 
 def client_fn(context: Context) -> Client:
@@ -78,13 +81,13 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
 
 def masking_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Under secure aggregation, let no report leave unmasked."""
-    if Member.of(Node.of(context), context.state).config.privacy.secure_aggregation:
+    if _join_in(context.state).config.privacy.secure_aggregation:
         return secaggplus_mod(message, context, call_next)
     return call_next(message, context)
 
 
 def query_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """Answer the query for statistics, and turn the answer to a masked query into limbs."""
+    """Answer the runtime's own queries, and turn the answer to a masked query into limbs."""
     content, is_masked = message.content, message.metadata.message_type == MessageType.TRAIN
     orders: Mapping[str, object] = content.config_records.get(
         "fitins.config" if is_masked else "evaluateins.config", {}
@@ -92,22 +95,43 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     question = orders.get(keys.QUERY)
     if question is None or (question == queries.SCORES and not is_masked):
         return call_next(message, context)
-    member = Member.of(Node.of(context), context.state)
-    if member.config.privacy.noise or is_masked != member.config.privacy.secure_aggregation:
+    join = _join_in(context.state)
+    if not _may_answer(join, question, is_masked):
         raise BadInputError(f"the run's privacy settings forbid this answer to '{question!s}'")
     given = (compat.recorddict_to_fitins if is_masked else compat.recorddict_to_evaluateins)(
         content, True
     )
-    if question == queries.STATISTICS:
-        result = queries.as_result(member.statistics(from_parameters(given.parameters)["centres"]))
-    else:
-        result = member.client().to_client().evaluate(EvaluateIns(given.parameters, given.config))
+    answer, objective = _answer(context, join, EvaluateIns(given.parameters, given.config))
     if not is_masked:
+        result = queries.as_result(answer)
         return Message(compat.evaluateres_to_recorddict(result), reply_to=message)
-    values = queries.flattened(queries.sections_of(result))
-    vector = to_limbs(values, float(given.config[keys.MASKING_RANGE]))
-    masked = FitRes(result.status, ndarrays_to_parameters([vector]), 1, {})
+    vector = packing_for(question, float(given.config[keys.MASKING_RANGE]), objective).vector(
+        answer
+    )
+    masked = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([vector]), 1, {})
     return Message(compat.fitres_to_recorddict(masked, False), reply_to=message)
+
+
+def _may_answer(join: Join, question: object, is_masked: bool) -> bool:
+    privacy = join.config.privacy
+    if question == queries.NAMES:
+        return is_masked and join.awaits_names and join.config.masks_names
+    return privacy.masks_figures if is_masked else not privacy.is_on
+
+
+def _answer(context: Context, join: Join, query: EvaluateIns) -> tuple[Arrays, Objective | None]:
+    node, question = Node.of(context), query.config[keys.QUERY]
+    if question == queries.NAMES:
+        names = node.within(join.config).names(join.config)
+        return {"names": sketch.sketch_of(names, int(query.config[keys.WIDTH]))}, None
+    member = Member.of(node, context.state)
+    if question == queries.STATISTICS:
+        answer = member.statistics(from_parameters(query.parameters)["centres"])
+    elif question == queries.SCORES:
+        answer = member.masked_scores(query)
+    else:
+        answer = queries.sections_of(member.client().to_client().evaluate(query))
+    return answer, member.objective
 
 
 def refuse_other_code(note: ConfigRecord) -> None:
@@ -117,12 +141,17 @@ def refuse_other_code(note: ConfigRecord) -> None:
         )
 
 
+def _join_in(content: RecordDict) -> Join:
+    return _read_join(text_of(Join, content))
+
+
 def _join(context: Context, content: RecordDict) -> None:
     """In a simulation, the invitation may come with the node's first instruction."""
     invitation = cast(ConfigRecord, content["Join"])
     if not Node.of(context).state:
         context.node_config["partition-id"] = cast(int, invitation["client"])
-    Member.of(Node.of(context), content)
+    if not _join_in(content).awaits_names:
+        Member.of(Node.of(context), content)
     context.state["Join"] = invitation
 
 

@@ -7,13 +7,16 @@ from typing import Self, cast
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
+from flwr.common import EvaluateIns
 
 from client_app.node import Node
 from conf.errors import BadInputError
 from conf.schema import Config, Settings, schema_of
+from strategies.base import masked_scores, queries
 from strategies.base.bench import Workbench
 from strategies.base.client import Client
 from strategies.base.lookup import find_strategy
+from strategies.base.self_scoring import IS_NEW
 from strategies.base.strategy import Strategy
 from strategies.parts.sharing import groups_of
 from strategies.transport.protocol import Join, text_of
@@ -23,6 +26,7 @@ from task.data.shares import Shares
 from task.export import INITIAL, Outcome, export_model, initial_tensors
 from task.files import Arrays, write_atomically
 from task.models.groups import Groups
+from task.objectives.base import Objective
 from task.training.trainer import Trainer
 
 _OTHER_DATA = "its data differ from those that the run began with"
@@ -103,6 +107,18 @@ class Member:
         bench.held_out, bench.is_silent = held_out, is_own and self.config.privacy.is_on
         return run.strategy.client(bench, run.settings)
 
+    @property
+    def objective(self) -> Objective:
+        return self._run.trainer.objective
+
+    def masked_scores(self, query: EvaluateIns) -> Arrays:
+        """Return its share of the sum of all sites' scores. It must not leave unmasked."""
+        (client := self.client()).bench.is_silent = False
+        answer = queries.sections_of(client.to_client().evaluate(query))
+        masked_scores.keep_own_scores(self.store, self.objective, answer)
+        is_new = bool(query.config.get(IS_NEW))
+        return masked_scores.summand(answer, is_new, self.config.personal.new_clients)
+
     def statistics(self, centres: np.ndarray) -> Arrays:
         """Return its label counts, and the moments of its columns around `centres`."""
         data, count = self._holding.shares.data, self._run.trainer.objective.label_counts
@@ -135,6 +151,8 @@ class Member:
 @functools.lru_cache(maxsize=1)
 def _prepare(text: str, node: Node) -> _Prepared:
     join = Join.model_validate_json(text)
+    if join.awaits_names:
+        raise BadInputError("the run's labels and categories are not agreed yet")
     config = node.with_own_paths(join.config)
     strategy, settings = find_strategy(config)
     tensors = initial_tensors(_home(node, join), config)

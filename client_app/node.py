@@ -10,7 +10,9 @@ from conf.errors import BadInputError
 from conf.schema import Config, with_path
 from strategies.transport.protocol import DataSummary, Introduction, who
 from task.data.loading import Data, load_data
+from task.data.names import entries_of, without_names
 from task.data.overview import show_notes
+from task.data.signature import Signature
 from task.data.sites import site_paths
 from task.training.devices import pick_device
 
@@ -62,9 +64,9 @@ class Node:
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
         if self.data:
-            data = load_data(replace(self.with_own_paths(config).data, is_site=True))
+            data = self._own_data(config)
             show_notes(data.raw.notes, who(self.client, self.name or ""))
-            summary = _summarise(data)
+            summary = _summarise(data, config)
         return Introduction(
             client=self.client,
             nodes=self.nodes,
@@ -72,6 +74,13 @@ class Node:
             data=summary,
             name=self.name or "",
         )
+
+    def names(self, config: Config) -> list[str]:
+        """Return the labels and categories that `introduce` has held back."""
+        return entries_of(_told(self._own_data(config), config))
+
+    def _own_data(self, config: Config) -> Data:
+        return load_data(replace(self.with_own_paths(config).data, is_site=True))
 
     def with_own_paths(self, config: Config) -> Config:
         if self.data:
@@ -91,14 +100,19 @@ class Node:
         return config.model_copy(update=changes)
 
 
-def _summarise(data: Data) -> DataSummary:
-    """Tell the names of labels, columns and categories, and only the row counts."""
+def _told(data: Data, config: Config) -> Signature:
+    """Return the names of labels, columns and categories, and no figures."""
     columns = {
         key: [column.without_statistics() for column in getattr(data.signature, key)]
         for key in ("columns", "targets")
     }
+    return data.signature.model_copy(update=columns)
+
+
+def _summarise(data: Data, config: Config) -> DataSummary:
+    signature = _told(data, config)
     return DataSummary(
-        signature=data.signature.model_copy(update=columns),
+        signature=without_names(signature) if config.masks_names else signature,
         rows=len(data.train),
         test_rows=len(data.test),
         tokenizer=data.tokenizer,

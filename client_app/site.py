@@ -15,7 +15,7 @@ from client_app.member import forget_runs
 from client_app.node import Node
 from client_app.policy import RefusedError, enforce, kept_here
 from conf.errors import BadInputError, RunFailedError, UndriftError
-from conf.schema import Config, with_path
+from conf.schema import Config, schema_of, with_path
 from conf.validation import printable
 from strategies.transport import keys
 from strategies.transport.protocol import Join, Proposal, Refusal, own_code, who
@@ -133,6 +133,8 @@ def _described(request: Request) -> dict[str, Any]:
     is_masked = request.is_expected and request.config.privacy.secure_aggregation
     if is_masked and request.masking.stage and request.kind != "masking":
         sent += ", masked"
+    if request.kind == "hello" and (request.config.masks_names or schema_of(request.config.task)):
+        sent = "columns and row counts"
     entry: dict[str, Any] = {"asked": request.kind, "sent": sent}
     if request.run_id:
         entry["run"] = request.run_id

@@ -17,7 +17,7 @@ from conf.errors import RunFailedError
 from conf.schema import Config
 from server_app.nodes.asking import Asking, ask_for, in_batches
 from server_app.nodes.federation import Federation
-from server_app.nodes.secure_exchange import SecureExchange
+from server_app.nodes.masked_rounds import evaluate_masked, train_masked
 from server_app.nodes.trouble import draw_trouble
 from server_app.recovery import surviving_lost_state
 from strategies.base.queries import Ask
@@ -112,6 +112,8 @@ def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> 
     _, central = strategy.evaluate(server_round, parameters) or (0, {})
     asked, asking, results = evaluation.evaluators(server_round), Asking(federation, False), []
     absences = {client: "not connected" for client in asked if str(client) not in federation.all()}
+    if evaluation.is_masked and asked:
+        return evaluate_masked(strategy, federation, server_round, parameters, absences)
     for batch in in_batches(asked, strategy, federation):
         group, present = SimpleClientManager(), federation.all()
         group.clients = {name: present[name] for name in map(str, batch) if name in present}
@@ -141,9 +143,7 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
         if int(proxy.cid) in trouble.slow:
             instruction.config[keys.WORK] = faults.straggler_work
     if config.privacy.secure_aggregation:
-        values = coordinator.chain.describe(coordinator.expected())[keys.MASKED].size
-        masked = SecureExchange(federation, values, trouble.lost)
-        masked.run(server_round, instructions)
+        masked = train_masked(strategy, federation, instructions, trouble, needed)
         results, absences = masked.results, masked.absences
         traffic = {"bytes_up": masked.bytes_up, "bytes_down": masked.bytes_down}
     else:

@@ -60,7 +60,8 @@ class Server:
 
     def invitation(self, config, run_id="ab", **changes):
         data = Introduction.from_record(self.hello(config)).data
-        join = Join(run_id=run_id, config=config, signature=data.signature, class_counts=[])
+        signature = data.signature.model_copy(update={"classes": ["ill", "well"]})  # if masked
+        join = Join(run_id=run_id, config=config, signature=signature, class_counts=[])
         return join.model_copy(update=changes).to_record_for(0, 0, data.fingerprint)
 
     def fit(self, orders=None):
@@ -323,6 +324,12 @@ def test_under_masking_nothing_leaves_in_the_clear(masking):
     asked = EvaluateIns(to_parameters({"centres": np.zeros(2)}), {keys.QUERY: queries.STATISTICS})
     reply = masking.send(compat.evaluateins_to_recorddict(asked, True), MessageType.EVALUATE)
     assert "privacy settings forbid" in reply.reason
+    config = config_of(f"{TABLE} privacy.secure_aggregation=true")
+    masking.send(masking.invitation(config, awaits_names=True))
+    for question, refusal in ((queries.NAMES, "settings forbid"), (queries.SCORES, "not agreed")):
+        asked = EvaluateIns(to_parameters({}), {keys.QUERY: question, keys.WIDTH: 128})
+        reply = masking.send(compat.evaluateins_to_recorddict(asked, True), MessageType.EVALUATE)
+        assert refusal in reply.reason
 
 
 @pytest.mark.parametrize(("shares", "threshold"), [(3, 1), (2, 2), (4, 2)])
@@ -336,6 +343,14 @@ def test_both_secrets_of_a_site_are_never_given(masking):
     for active, dead in (([own, 7], [7]), ([7, 8], [own]), ([own, own], [])):
         lists = {Key.ACTIVE_NODE_ID_LIST: active, Key.DEAD_NODE_ID_LIST: dead}
         masking.assert_refused(masking.mask(Stage.UNMASK, lists), "sound masking", "both secrets")
+
+
+def test_a_site_takes_no_part_in_a_sum_of_two(masking):
+    for stage, given in (
+        (Stage.COLLECT_MASKED_VECTORS, {Key.SOURCE_LIST: [7, 7], Key.CIPHERTEXT_LIST: [b"", b""]}),
+        (Stage.UNMASK, {Key.ACTIVE_NODE_ID_LIST: [masking.node, 7], Key.DEAD_NODE_ID_LIST: [8]}),
+    ):
+        masking.assert_refused(masking.mask(stage, given), "sound masking", "3 or more sites")
 
 
 def test_the_server_cannot_pose_as_the_other_sites(masking):

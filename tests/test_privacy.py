@@ -130,8 +130,10 @@ def test_a_value_out_of_range_stops_the_run_instead_of_being_clipped():
     assert run_on("resume=r privacy.secure_range=1e4")["status"] == "completed"
 
 
-@pytest.mark.parametrize("switch", ["privacy.noise=1", "privacy.secure_aggregation=true"])
-def test_sites_under_privacy_send_no_counts_or_scores(switch):
+@pytest.mark.parametrize(
+    "switch", ["privacy.noise=1", "privacy.noise=1 privacy.secure_aggregation=true"]
+)
+def test_sites_under_noise_send_no_counts_or_scores(switch):
     sites = [
         {
             "partition-id": n,

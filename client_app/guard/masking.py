@@ -21,7 +21,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_messa
 
 from client_app.guard.site_config import NODE_KEY, PEERS
 from conf.errors import BadInputError
-from strategies.parts.composition import FEWEST_MASKED
+from strategies.parts.masking import FEWEST_MASKED
 
 _MARK = b"undrift-signature "
 
@@ -45,10 +45,15 @@ class MaskingStep:
             shares, threshold = self.given[Key.SHARE_NUMBER], self.given[Key.THRESHOLD]
             if shares < FEWEST_MASKED or 2 * threshold <= shares:
                 yield f"a mask must be shared by {FEWEST_MASKED} or more, and need most of them"
+        is_collecting = self.stage == Stage.COLLECT_MASKED_VECTORS
+        if is_collecting and len({self.node_id, *self.given[Key.SOURCE_LIST]}) < FEWEST_MASKED:
+            yield f"a sum must be of {FEWEST_MASKED} or more sites"
         if self.stage == Stage.UNMASK:
             active, dead = self.given[Key.ACTIVE_NODE_ID_LIST], self.given[Key.DEAD_NODE_ID_LIST]
             if len({*active, *dead}) < len(active) + len(dead) or self.node_id not in active:
                 yield "the server asks for both secrets of one site, which would unmask it"
+            if len(active) < FEWEST_MASKED:
+                yield f"a sum must be of {FEWEST_MASKED} or more sites"
 
     def unknown_peers(self, folder: Path) -> Iterator[str]:
         if self.stage != Stage.SHARE_KEYS:

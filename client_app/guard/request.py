@@ -25,7 +25,7 @@ from task.data.loading import load_data
 from task.training.schedule import step_count
 
 _ORDERS = {MessageType.TRAIN: "fitins.config", MessageType.EVALUATE: "evaluateins.config"}
-_QUESTIONS = {queries.SCORES: "scores", queries.STATISTICS: "statistics"}
+_QUESTIONS = {queries.SCORES: "scores", queries.STATISTICS: "statistics", queries.NAMES: "names"}
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Session:
 
 
 class Request:
-    """`kind` is hello, join, close, update, scores, statistics, query or masking."""
+    """`kind` is hello, join, close, names, update, scores, statistics, query or masking."""
 
     def __init__(
         self, message: Message, session: Session, node: Node, policy: Policy, folder: Path

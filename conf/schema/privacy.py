@@ -31,6 +31,11 @@ class Privacy(Settings):
     def is_on(self) -> bool:
         return self.noise is not None or self.secure_aggregation
 
+    @property
+    def masks_figures(self) -> bool:
+        """Whether sites give their statistics and scores, masked. Noise would not cover them."""
+        return self.secure_aggregation and self.noise is None
+
     @model_validator(mode="after")
     def _has_noise_to_count(self) -> Self:
         if self.noise is None and (self.max_epsilon or self.clip != 1):

@@ -45,6 +45,7 @@ from conf.schema.task import (
     Regression,
     Task,
     Tokenised,
+    schema_of,
     site_files_of,
     target_of,
 )
@@ -175,6 +176,11 @@ class Config(Settings):
     @property
     def site_column(self) -> str | None:
         return getattr(self.partition, "column", None)
+
+    @property
+    def masks_names(self) -> bool:
+        """Whether sites tell their labels and categories only as part of a masked sum."""
+        return self.privacy.secure_aggregation and not schema_of(self.task)
 
     @property
     def data(self) -> DataSettings:

@@ -11,11 +11,14 @@ from conf.errors import RunFailedError
 from server_app.nodes.federation import Absences, Federation
 from server_app.nodes.secure_exchange import SecureExchange
 from strategies.base import queries
+from strategies.base.masked_scores import packing_for
 from strategies.base.replies import EVERYONE
 from strategies.base.strategy import Strategy
+from strategies.parts.masking import FEWEST_MASKED
 from strategies.transport import keys, limbs
 from strategies.transport.wire import pack_config, payload_bytes
 from task.files import Arrays
+from task.objectives.base import Objective
 
 log = logging.getLogger("undrift")
 
@@ -30,12 +33,32 @@ class Asking:
         self.traffic = {"bytes_up": 0, "bytes_down": 0}
         self.absences: Absences = {}
 
-    def answers(self, asked: Mapping[int, EvaluateIns], shapes: queries.Shapes) -> queries.Answers:
+    def from_everyone(
+        self, query: EvaluateIns, shapes: queries.Shapes, what: str
+    ) -> queries.Answers:
+        federation = self._federation
+        federation.regroup()
+        asked = dict.fromkeys(federation.everyone, query)
+        answers = self.answers(asked, shapes, len(asked))
+        for client, why in self.absences.items():
+            raise RunFailedError(f"{federation.who(client)} sent no {what}: {why}")
+        if not answers.by_client:
+            raise RunFailedError(f"too few sites stayed to unmask the sum of their {what}")
+        return answers
+
+    def answers(
+        self, asked: Mapping[int, EvaluateIns], shapes: queries.Shapes, fewest: int
+    ) -> queries.Answers:
+        """A masked sum of under `fewest` answers is never unmasked."""
         present = self._federation.all()
         self.absences |= {client: "not connected" for client in asked if str(client) not in present}
         instructions = [(present[str(c)], ins) for c, ins in asked.items() if str(c) in present]
         if self._is_masked:
-            return self._masked(instructions, shapes)
+            return (
+                self.masked(instructions, shapes, fewest)
+                if len(instructions) >= fewest
+                else queries.Answers()
+            )
         results = self.results(instructions)
         answers = queries.read_answers(((int(proxy.cid), res) for proxy, res in results), shapes)
         self.absences |= {client: str(error) for client, error in answers.rejected.items()}
@@ -48,11 +71,19 @@ class Asking:
         self.traffic["bytes_up"] += sum(payload_bytes(res) for _, res in results)
         return results
 
-    def _masked(self, instructions: Instructions, shapes: queries.Shapes) -> queries.Answers:
+    def masked(
+        self,
+        instructions: Instructions,
+        shapes: queries.Shapes,
+        fewest: int,
+        objective: Objective | None = None,
+    ) -> queries.Answers:
+        if not instructions:
+            return queries.Answers()
         base = limbs.limb_range(len(instructions))
         orders = {keys.MASKING_WEIGHT: 1, keys.MASKING_RANGE: base}
-        values = len(queries.flattened(queries.Answers().total(shapes))) * limbs.limb_count(base)
-        exchange = SecureExchange(self._federation, values, lost=())
+        packing = packing_for(instructions[0][1].config[keys.QUERY], base, objective)
+        exchange = SecureExchange(self._federation, sum(packing.sizes(shapes).values()), fewest)
         exchange.run(
             1, [(p, FitIns(ins.parameters, ins.config | orders)) for p, ins in instructions]
         )
@@ -62,8 +93,7 @@ class Asking:
         if not exchange.results:
             return queries.Answers()
         [mean] = parameters_to_ndarrays(exchange.results[0][1].parameters)
-        total = limbs.from_limbs(mean * len(exchange.results), base)
-        return queries.Answers({EVERYONE: queries.unflattened(total, shapes)})
+        return queries.Answers({EVERYONE: packing.arrays(mean * len(exchange.results), shapes)})
 
 
 def ask_for(
@@ -80,21 +110,23 @@ def ask_for(
     parameters = strategy.initialize_parameters(federation)
     shared = {keys.QUERY: question, **pack_config(arguments)}
     total, answered, asking.absences = queries.Answers().total(shapes), 0, {}
+    needed = len(plan.active) if strategy.needs_everyone else plan.config.faults.min_replies
     is_whole = plan.config.privacy.secure_aggregation
     for batch in in_batches(plan.active, strategy, federation, is_whole):
         asked = {
             c: EvaluateIns(parameters, shared | coordinator.address(strategy.round, c))
             for c in batch
         }
-        answers = asking.answers(asked, shapes)
+        answers = asking.answers(asked, shapes, needed)
         total = {name: total[name] + sums for name, sums in answers.total(shapes).items()}
         answered += (
             len(batch) - len(asking.absences.keys() & set(batch)) if answers.by_client else 0
         )
-    needed = len(plan.active) if strategy.needs_everyone else plan.config.faults.min_replies
     causes = "; ".join(
         f"{federation.who(c)}: {why}" for c, why in sorted(asking.absences.items())[:5]
     )
+    if is_whole and not answered:
+        needed = max(needed, FEWEST_MASKED)
     if answered < needed:
         raise RunFailedError(
             f"the query '{question}' had {answered} usable answers, and needs {needed} ({causes})"

@@ -41,8 +41,11 @@ Absences = dict[int, str]
 class Federation(SimpleClientManager):
     """Holds a proxy for each client that is connected and has joined, under its partition id."""
 
-    def __init__(self, grid: Grid, config: Config, roster: Roster, run_id: str) -> None:
+    def __init__(
+        self, grid: Grid, config: Config, roster: Roster, run_id: str, awaits_names: bool = False
+    ) -> None:
         super().__init__()
+        self._awaits_names = awaits_names
         self._grid, self._config, self._run_id = grid, config, run_id
         self._places = {client: place for place, client in enumerate(roster.clients)}
         self._sites = set(roster.sites)
@@ -58,6 +61,10 @@ class Federation(SimpleClientManager):
     @property
     def is_simulated(self) -> bool:
         return not self._sites
+
+    @property
+    def everyone(self) -> list[int]:
+        return self._roster.clients
 
     def who(self, client: int) -> str:
         return self._roster.who(client)
@@ -255,6 +262,7 @@ class Federation(SimpleClientManager):
             own_code=own_code(self._config),
             signature=roster.signature,
             class_counts=counts if len(counts) > 1 else [],
+            awaits_names=self._awaits_names,
         )
 
     def _fingerprint(self, client: int) -> str:

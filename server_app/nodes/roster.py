@@ -36,6 +36,9 @@ class Roster(Settings):
     strata: list[str] = []  # noqa: RUF012
     names: list[str] = []  # noqa: RUF012
     """Empty where the clients have only their numbers."""
+    pooled_counts: list[list[int]] = []  # noqa: RUF012
+    """Under secure aggregation: all sites' training rows by label, and their test rows. A site's
+    own counts are then only its number of rows."""
 
     def all_names(self) -> dict[int, str]:
         return dict(zip(self.clients, self.names or map(str, self.clients), strict=True))
@@ -77,8 +80,11 @@ class Roster(Settings):
         tenths = [f"tenth {n + 1}" for n in range(TENTHS)]  # format 1 does not list those
         return self.strata or self.signature.classes or tenths
 
-    def class_counts(self) -> list[int]:
-        return [sum(column) for column in zip(*self.label_counts, strict=True)]
+    def class_counts(self, of_test: bool = False) -> list[int]:
+        if self.pooled_counts:
+            return self.pooled_counts[of_test]
+        counts = self.test_label_counts if of_test else self.label_counts
+        return [sum(column) for column in zip(*counts, strict=True)]
 
 
 def split_roster(

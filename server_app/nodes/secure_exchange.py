@@ -1,6 +1,7 @@
 """A round's fit messages through Flower's SecAgg+ workflow, which returns only their mean."""
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -17,39 +18,74 @@ from flwr.server.workflow.constant import Key as WorkflowKey
 from conf.errors import RunFailedError
 from server_app.nodes.federation import Absences, Federation
 from server_app.observers.console import muted
-from strategies.parts.composition import FEWEST_MASKED
+from strategies.parts.masking import FEWEST_MASKED
 from strategies.transport import keys
 from strategies.transport.limbs import MODULUS_BITS
 from strategies.transport.wire import record_bytes
 
 MOST_SHARES = 11
 """Past this many clients, each shares its keys with ten neighbours instead of everyone."""
+STAGES = Stage.all()
+
+Instructions = Sequence[tuple[ClientProxy, FitIns]]
+
+
+class _BrokenOffError(Exception):
+    """Flower's workflow cannot go on with these clients, or must not."""
 
 
 class SecureExchange:
     """Stands in for both the Grid and the Strategy of one SecAgg+ run."""
 
-    def __init__(self, federation: Federation, values: int, lost: Collection[int]) -> None:
-        """`values` is the length of a masked vector, and the replies of `lost` never arrive."""
-        self._federation, self._lost = federation, lost
+    def __init__(
+        self,
+        federation: Federation,
+        values: int,
+        fewest: int,
+        lost: Mapping[int, int] | None = None,
+    ) -> None:
+        """`values` is the length of a masked vector, and no sum of under `fewest` is unmasked.
+
+        Each client in `lost` is simulated to fall silent from that one of the `STAGES` on.
+        """
+        self._federation, self._fewest, self._lost = (
+            federation,
+            max(fewest, FEWEST_MASKED),
+            lost or {},
+        )
         self._blanks = [ndarray_to_bytes(np.zeros(size, np.int64)) for size in (1, values)]
         self._headers = [blank[: -bytes_to_ndarray(blank).nbytes] for blank in self._blanks]
         self.results: list[tuple[ClientProxy, FitRes]] = []
         self.absences: Absences = {}
         self.bytes_up = self.bytes_down = 0
 
-    def run(self, server_round: int, instructions: Sequence[tuple[ClientProxy, FitIns]]) -> None:
-        count = len(instructions)
+    def run(self, server_round: int, instructions: Instructions) -> None:
+        """Afterwards `absences` has those who fell silent too early to be in the sum."""
+        # Both stay as they are, so that the sum is rounded alike whenever a client leaves.
+        levels = 2 ** (MODULUS_BITS - len(instructions).bit_length())  # the sum cannot wrap
+        heaviest = max((int(ins.config[keys.MASKING_WEIGHT]) for _, ins in instructions), default=1)
+        while len(instructions) >= FEWEST_MASKED:
+            with contextlib.suppress(_BrokenOffError):
+                self._attempt(server_round, instructions, levels, heaviest)
+            stayed = [order for order in instructions if int(order[0].cid) not in self.absences]
+            # Once secrets are given up for one sum, a second sum could be subtracted from it.
+            if self._stage == Stage.UNMASK or not self._fewest <= len(stayed) < len(instructions):
+                break
+            instructions = stayed
+        for proxy, _ in self.results:
+            self.absences.pop(int(proxy.cid), None)
+
+    def _attempt(
+        self, server_round: int, instructions: Instructions, levels: int, heaviest: int
+    ) -> None:
         self._clients = {proxy.node_id: proxy.cid for proxy, _ in instructions}
-        if count < FEWEST_MASKED:
-            return
-        shares = min(count, MOST_SHARES)
+        self._stage, self._shares = Stage.SETUP, min(len(instructions), MOST_SHARES)
         workflow = SecAggPlusWorkflow(
-            shares,
-            shares // 2 + 1,
-            max_weight=float(max(int(ins.config[keys.MASKING_WEIGHT]) for _, ins in instructions)),
+            self._shares,
+            self._shares // 2 + 1,
+            max_weight=float(heaviest),
             clipping_range=float(instructions[0][1].config[keys.MASKING_RANGE]),
-            quantization_range=2 ** (MODULUS_BITS - count.bit_length()),  # the sum cannot wrap
+            quantization_range=levels,
             modulus_range=2**MODULUS_BITS,
         )
         state = RecordDict()
@@ -64,31 +100,43 @@ class SecureExchange:
                 workflow(cast(Any, self), context)
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise RunFailedError(f"secure aggregation met an unreadable reply: {error!r}") from None
-        if not self.results:
-            halted = "too few clients stayed for secure aggregation"
-            self.absences = dict.fromkeys(map(int, self._clients.values()), halted) | self.absences
 
     def send_and_receive(self, messages: Sequence[Message], timeout: None) -> list[Message]:
         asked = {self._clients[m.metadata.dst_node_id]: m for m in messages}
-        is_masking = any(
-            _stage(m.content)[Key.STAGE] == Stage.COLLECT_MASKED_VECTORS for m in messages
-        )
+        self._stage = str(_stage(messages[0].content)[Key.STAGE])
+        is_masking = self._stage == Stage.COLLECT_MASKED_VECTORS
         contents = {cid: RecordDict(dict(message.content)) for cid, message in asked.items()}
         for content in contents.values():  # Flower shares one record, and its mod edits it
             content[RECORD_KEY_CONFIGS] = ConfigRecord(dict(_stage(content)), False)
         self.bytes_down += sum(map(record_bytes, contents.values()))
         answers, absences = self._federation.ask(contents, MessageType.TRAIN, lambda answer: answer)
         self.absences |= absences
-        replies = []
+        replies, silent = [], self._silent([int(proxy.cid) for proxy, _ in answers])
+        self.absences |= dict.fromkeys(silent, "simulated")
         for proxy, answer in answers:
-            if is_masking and int(proxy.cid) in self._lost:
+            if int(proxy.cid) in silent:
                 continue
             self.bytes_up += record_bytes(answer)
             if is_masking and not self._is_sound(answer):
                 self.absences[int(proxy.cid)] = "its masked reply is unreadable"
             else:
                 replies.append(Message(answer, reply_to=asked[proxy.cid]))
+        # Flower asks later for the secrets of a client that left before it had shared any.
+        needed = {Stage.UNMASK: 0, Stage.COLLECT_MASKED_VECTORS: self._fewest}
+        if len(replies) < needed.get(self._stage, len(asked)):
+            raise _BrokenOffError
         return replies
+
+    def _silent(self, clients: Sequence[int]) -> list[int]:
+        if self._stage != Stage.UNMASK:
+            return [
+                c for c in clients if self._lost.get(c, len(STAGES)) <= STAGES.index(self._stage)
+            ]
+        # A dropout this late is in the sum all the same. It strikes if the majority can spare it.
+        gone = len(self._clients) - len(clients)
+        return (
+            [*clients[-1:]] if self._lost and 2 * (self._shares - gone - 1) > self._shares else []
+        )
 
     def _is_sound(self, answer: RecordDict) -> bool:
         """Compare .npy headers, since loading by one would allocate whatever size it claims."""

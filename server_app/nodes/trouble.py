@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from conf.schema import Faults
 from task.seeds import stream
 
+REPORTING = 2
+"""The stage of secure aggregation, counted from 0, in which a client sends its masked report."""
+
 
 @dataclass(frozen=True)
 class Trouble:
     lost: dict[int, str]
     """Clients whose reply will not arrive, and why."""
     slow: list[int]
+    stages: dict[int, int]
+    """Under secure aggregation, the stage in which each lost client falls silent."""
 
 
 def draw_trouble(faults: Faults, seed: int, server_round: int, cohort: Sequence[int]) -> Trouble:
@@ -28,4 +33,5 @@ def draw_trouble(faults: Faults, seed: int, server_round: int, cohort: Sequence[
     if not faults.keep_stragglers:
         lost |= dict.fromkeys(slow, "simulated straggler")
     lost.pop(order[-1] if order else -1, None)
-    return Trouble(lost, sorted(slow))
+    stages = {c: REPORTING if c in slow else int(random.integers(REPORTING + 1)) for c in lost}
+    return Trouble(lost, sorted(slow), stages)

@@ -15,6 +15,7 @@ from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
 from server_app.nodes.roster import Roster, agree_roster, names_of
 from server_app.startup.idle_settings import warn_of_idle_settings
+from server_app.startup.naming import with_masked_names
 from server_app.startup.pinning import with_origin
 from server_app.startup.planning import make_plan
 from server_app.startup.simulation import simulated_split
@@ -54,10 +55,10 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     nodes = discover(grid, config, announced)
     config = config.model_copy(update={"clients": len(nodes)})
     run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
-    shares, roster, tokenizer = _gather(config, list(nodes.values()), earlier)
+    shares, roster, tokenizer = _gather(grid, config, run_id, nodes, earlier)
     roster = with_origin(config, roster)
     federation = Federation(grid, config, roster, run_id)
-    if is_asked := not shares and not config.privacy.is_on:
+    if is_asked := not shares and (config.privacy.masks_figures or not config.privacy.is_on):
         federation.admit(nodes)
         roster = with_statistics(roster, federation, config)
     if not shares:
@@ -76,12 +77,15 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
 
 
 def _gather(
-    config: Config, nodes: list[Introduction], earlier: Earlier | None
+    grid: Grid, config: Config, run_id: str, found: dict[int, Introduction], earlier: Earlier | None
 ) -> tuple[Shares | None, Roster, str | None]:
     """Return the server's data if it has any, who takes part, and the tokenizer."""
+    nodes = list(found.values())
     if summaries := [node.data for node in nodes if node.data]:
         roster = agree_roster(nodes)
         roster = roster.model_copy(update={"signature": with_schema(roster.signature, config.data)})
+        if config.masks_names:
+            roster = with_masked_names(grid, config, roster, run_id, found)
         if roster.sites:
             log.info(
                 "The sites keep their own data, so task.path, task.sites and partition are not used"
@@ -181,9 +185,9 @@ def _check_problem(roster: Roster) -> None:
     classes = roster.signature.classes if roster.class_names() == roster.signature.classes else []
     if not roster.signature.width:
         raise BadInputError("the data have no feature that holds anything")
-    if not classes or len(roster.label_counts[0]) != len(classes):
+    if not classes or len(roster.class_counts()) != len(classes):
         return
-    trained, tested = np.sum(roster.label_counts, 0) > 0, np.sum(roster.test_label_counts, 0) > 0
+    trained, tested = (np.array(roster.class_counts(of_test)) > 0 for of_test in (False, True))
     if trained.sum() < 2:
         raise BadInputError("the training data have only one class")
     unlearnt = ", ".join([repr(classes[n]) for n in np.flatnonzero(tested & ~trained)][:10])

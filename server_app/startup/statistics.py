@@ -3,12 +3,13 @@
 import numpy as np
 from flwr.common import EvaluateIns
 
-from conf.errors import RunFailedError
 from conf.schema import Config, schema_of
 from server_app.nodes.asking import Asking
 from server_app.nodes.federation import Federation
 from server_app.nodes.roster import Roster
 from strategies.base import queries
+from strategies.base.replies import EVERYONE
+from strategies.parts.composition import refuse_too_few_to_mask
 from strategies.transport import keys
 from strategies.transport.wire import to_parameters
 from task.data import features
@@ -18,17 +19,16 @@ from task.objectives.scoring import made_up_labels
 
 
 def with_statistics(roster: Roster, federation: Federation, config: Config) -> Roster:
+    if config.privacy.secure_aggregation:
+        refuse_too_few_to_mask(len(roster.clients))
     objective, signature = objective_for(config.task, roster.signature), roster.signature
     labels, by_client = objective.label_counts(made_up_labels(objective)).shape, dict[int, Arrays]()
 
     def sums(centres: np.ndarray) -> np.ndarray:
         shapes = {"moments": (3, len(centres)), "train": labels, "test": labels}
         query = EvaluateIns(to_parameters({"centres": centres}), {keys.QUERY: queries.STATISTICS})
-        federation.regroup()
-        asking = Asking(federation, is_masked=False)
-        answers = asking.answers(dict.fromkeys(roster.clients, query), shapes)
-        for client, why in asking.absences.items():
-            raise RunFailedError(f"{roster.who(client)} sent no statistics of its data: {why}")
+        asking = Asking(federation, config.privacy.secure_aggregation)
+        answers = asking.from_everyone(query, shapes, "statistics of its data")
         by_client.update(answers.by_client)
         return answers.total(shapes)["moments"]
 
@@ -36,6 +36,9 @@ def with_statistics(roster: Roster, federation: Federation, config: Config) -> R
         sums(np.zeros(0))  # for the label counts alone
     else:
         signature = features.with_statistics(signature, sums)
+    if EVERYONE in by_client:
+        pooled = [_counts(by_client[EVERYONE], split) for split in ("train", "test")]
+        return roster.model_copy(update={"signature": signature, "pooled_counts": pooled})
     return roster.model_copy(
         update={
             "signature": signature,

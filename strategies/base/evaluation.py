@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
 
-from strategies.base import queries, self_scoring
+from strategies.base import masked_scores, queries, self_scoring
 from strategies.base.client import Client
 from strategies.transport import keys
+from strategies.transport.state_store import StateStore
 from strategies.transport.wire import MalformedError, pack, pack_config
 from task.data.shares import SPLITS
 from task.files import Arrays
@@ -49,7 +50,9 @@ class Evaluation:
         self._own: OwnScores = {split: {} for split in SPLITS}
         self._sites: dict[str, Any] = {}
         self._is_central = plan.score is not None and not keeps
-        is_withheld = plan.score is None and plan.config.privacy.is_on
+        self.is_masked = plan.score is None and plan.config.privacy.masks_figures
+        """Whether `scores` gets one result, which is the sum of all sites' answers."""
+        is_withheld = plan.score is None and plan.config.privacy.is_on and not self.is_masked
         self._wants_tallies = strategy.has_global_model and not (self._is_central or is_withheld)
         self._is_instructed = (
             client.is_personal or client.starting_weights is not Client.starting_weights
@@ -124,11 +127,17 @@ class Evaluation:
         size = sum(sums.size for sums in blank_tally(plan.objective).values())
         return max(size, LEAST_TALLY) * (len(plan.rows) + len(plan.newcomers)) <= MOST_TALLIED
 
+    def shapes(self) -> queries.Shapes:
+        blank = self_scoring.blank_answer(self._plan.objective, self._wanted())
+        blank = masked_scores.summand(blank) if self.is_masked else blank
+        return {name: array.shape for name, array in blank.items()}
+
     def scores(self, results: Iterable[tuple[int, EvaluateRes]]) -> dict[str, Any]:
         """Return the clients' scores, joined with those that `on_server` found for them."""
         objective, results = self._plan.objective, list(results)
-        blank = self_scoring.blank_answer(objective, self._wanted()) if results else {}
-        shapes = {name: array.shape for name, array in blank.items()}
+        shapes = self.shapes() if results else {}
+        if self.is_masked and results:
+            return self._of_sum(queries.read_answers(results, shapes, self._check_tallies))
         total, answers, self.rejected = queries.Answers().total(shapes), {}, {}
         for result in sorted(dict(results).items()):  # one at a time, since tallies are large
             read = queries.read_answers([result], shapes, self._check)
@@ -144,6 +153,23 @@ class Evaluation:
         scores |= self._personal(answers)
         return scores | (self._details(pooled) if self.is_closing else {})
 
+    def _of_sum(self, answers: queries.Answers) -> dict[str, Any]:
+        plan, objective = self._plan, self._plan.objective
+        if answers.rejected:
+            return {}
+        [total] = answers.by_client.values()
+        pooled = _tallies(total)
+        scores = split_scores(objective, {s: pooled[s] for s in SPLITS if s in pooled})
+        scores |= masked_scores.mean_scores(objective, total)
+        if not self.is_closing:
+            return scores
+        for client in sorted(
+            [*plan.rows, *plan.newcomers]
+        ):  # only simulated ones leave theirs here
+            if own := masked_scores.kept_scores(StateStore.of(str(plan.config.out), client)):
+                self._sites[plan.name_of(client)] = own
+        return scores | {"personal_by_client": {}} | self._details(pooled)
+
     def _details(self, pooled: dict[str, Arrays]) -> dict[str, Any]:
         plan, objective, details = self._plan, self._plan.objective, dict[str, Any]()
         if self._fits_sites:
@@ -158,11 +184,14 @@ class Evaluation:
             details["constant"] = split_scores(objective, {"test": pooled["constant"]})
         return details
 
+    def _check_tallies(self, answer: Arrays) -> None:
+        for tally in _tallies(answer).values():
+            if tally["rows"] < 0 or not self._plan.objective.is_possible(tally):
+                raise MalformedError("impossible counts")
+
     def _check(self, answer: Arrays) -> None:
         objective = self._plan.objective
-        for tally in _tallies(answer).values():
-            if tally["rows"] < 0 or not objective.is_possible(tally):
-                raise MalformedError("impossible counts")
+        self._check_tallies(answer)
         for score, count in (answer[split] for split in SPLITS):
             if count not in (0, 1) or not objective.is_possible_score(score):
                 raise MalformedError("impossible counts")

@@ -3,7 +3,6 @@
 A query travels as a Flower evaluation. Under secure aggregation its answers are masked.
 """
 
-import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from task.files import Arrays
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-SCORES, STATISTICS = f"{keys.PREFIX}scores", f"{keys.PREFIX}statistics"
+SCORES, STATISTICS, NAMES = (keys.PREFIX + name for name in ("scores", "statistics", "names"))
 """The runtime's own questions."""
 _ANSWER = f"{keys.PREFIX}answer"
 _HEADER_BYTES = 2**20
@@ -85,13 +84,3 @@ def sections_of(result: EvaluateRes, most_bytes: int = 0) -> Arrays:
         return unpack(zlib.decompressobj().decompress(packed, most_bytes))
     except zlib.error as error:
         raise MalformedError(f"unreadable answer ({error})") from None
-
-
-def flattened(answer: Arrays) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *(answer[name].ravel() for name in sorted(answer))])
-
-
-def unflattened(vector: np.ndarray, shapes: Shapes) -> Arrays:
-    names = sorted(shapes)
-    parts = np.split(vector, np.cumsum([math.prod(shapes[name]) for name in names]))
-    return {name: part.reshape(shapes[name]) for name, part in zip(names, parts, strict=False)}

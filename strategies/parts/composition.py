@@ -13,12 +13,12 @@ from strategies.base.client import Client, is_loss_hook
 from strategies.base.linearity import keeps_linear_promise
 from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
+from strategies.parts.masking import FEWEST_MASKED
 from task.models.groups import Group
 from task.targets import is_ours
 
 log = logging.getLogger("undrift")
 
-FEWEST_MASKED = 3
 _POOLING = ("aggregator", "privacy.noise", "privacy.secure_aggregation")
 
 Clash = tuple[str, str, str]
@@ -29,6 +29,14 @@ def refuse_unsound(config: Config, strategy: type[Strategy]) -> None:
     """Raise for the first clash that the settings alone show."""
     for first, second, reason in (*_strategy_clashes(config, strategy), *_part_clashes(config)):
         raise BadInputError(f"{first} cannot go with {second}: {reason}")
+
+
+def refuse_too_few_to_mask(clients: int) -> None:
+    if clients < FEWEST_MASKED:
+        raise BadInputError(
+            f"privacy.secure_aggregation needs {FEWEST_MASKED} replies in a round, but there may "
+            f"be only {clients}"
+        )
 
 
 def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> None:
@@ -66,7 +74,7 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
         "early_stopping.patience": config.early_stopping.patience,
     }
     for key in filter(figures.get, figures):
-        if has_own_data and config.privacy.is_on:
+        if has_own_data and config.privacy.is_on and not config.privacy.masks_figures:
             raise BadInputError(
                 f"{key} needs figures from the sites' data, which privacy does not cover and so "
                 "withholds; turn it off"

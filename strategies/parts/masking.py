@@ -15,6 +15,8 @@ from strategies.transport import keys
 from task.files import Arrays, State
 from task.seeds import stream
 
+FEWEST_MASKED = 3
+"""From a sum of two, each of them could work out the other."""
 # Losses, counters and statistics are divided by this, to lie in the range of the weights.
 NUMBER_SCALE = 256.0
 _MOST_EXAMPLES = f"{keys.PREFIX}most examples"

@@ -8,6 +8,8 @@ VERSION = f"{PREFIX}state"
 """The round whose stored state the client must start from."""
 WORK = f"{PREFIX}work"
 QUERY = f"{PREFIX}query"
+WIDTH = f"{PREFIX}width"
+"""Of the table that answers the query for names."""
 MASKING_WEIGHT, MASKING_RANGE = f"{PREFIX}weight", f"{PREFIX}range"
 
 # In a report.

@@ -92,6 +92,8 @@ class Join(Proposal):
     signature: Signature
     class_counts: list[int]
     """Over all clients, if the loss is weighted by them."""
+    awaits_names: bool = False
+    """Whether the signature has no labels or categories yet, so that only those can be asked."""
 
     def to_record_for(self, client: int, part: int, fingerprint: str) -> RecordDict:
         """A simulated node takes `client` as its id. `part` is its part of shared data, and

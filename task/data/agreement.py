@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from conf.errors import BadInputError
@@ -62,16 +62,20 @@ def _columns(sites: Mapping[str, Mapping[str, Column]]) -> list[Column]:
 def _classes(sites: Mapping[str, list[str]]) -> list[str]:
     classes = next(iter(sites.values()))
     if any(own != classes for own in sites.values()):
-        renamed = common_spellings([*sites.values()])
-        for name in list(renamed)[:1]:
-            logging.getLogger("undrift").warning(
-                "The sites' labels %r and %r are read as one class", name, renamed[name]
-            )
-        classes = sort_classes({renamed.get(name, name) for own in sites.values() for name in own})
+        classes = common_classes([*sites.values()])
     if twins := find_twins(classes):
         first_at, second_at = (next(who for who in sites if name in sites[who]) for name in twins)
         raise BadInputError(f"{second_at}: its label {twins[1]!r} is {twins[0]!r} at {first_at}")
     return classes
+
+
+def common_classes(sites: Sequence[list[str]]) -> list[str]:
+    renamed = common_spellings(sites)
+    for name in list(renamed)[:1]:
+        logging.getLogger("undrift").warning(
+            "The sites' labels %r and %r are read as one class", name, renamed[name]
+        )
+    return sort_classes({renamed.get(name, name) for own in sites for name in own})
 
 
 def _odd_one(

@@ -38,11 +38,16 @@ def summarise(cells: np.ndarray, columns: Sequence[Column]) -> list[Column]:
 def merged(summaries: Sequence[Column]) -> Column:
     """Return the column with the categories of all sites, and as yet no statistics."""
     filled = [summary for summary in summaries if summary.count] or summaries[:1]
-    names = sorted({name for summary in filled for name in summary.categories or []})
-    renamed = common_spellings([s.categories or [] for s in filled], Spellings(names).meaning)
-    categories = None if filled[0].categories is None else [n for n in names if n not in renamed]
+    names = common_categories([summary.categories or [] for summary in filled])
+    categories = None if filled[0].categories is None else names
     changes = {"categories": categories, "notation": _common_notation(filled)}
     return filled[0].model_copy(update=changes | {"count": 0, "mean": 0.0, "sd": 0.0})
+
+
+def common_categories(sites: Sequence[Sequence[str]]) -> list[str]:
+    names = sorted({name for own in sites for name in own})
+    renamed = common_spellings(sites, Spellings(names).meaning)
+    return [name for name in names if name not in renamed]
 
 
 def _common_notation(columns: Sequence[Column]) -> Notation | None:

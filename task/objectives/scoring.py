@@ -18,6 +18,7 @@ DETAILS = ("sites", "constant", "curves")
 """The keys that only a run's last evaluation has."""
 TALLY_VALUES = 2**22
 """Outputs to tally at a time, which bounds the memory that many classes take."""
+LARGE_TALLY = 1024
 
 OwnScores = dict[str, dict[int, float]]
 """For `val` and `test`, each client's `metric` on its own rows."""
@@ -63,6 +64,15 @@ def _made_up_tally(objective: Objective) -> Arrays:
 
 def blank_tally(objective: Objective) -> Arrays:
     return {name: np.zeros_like(sums) for name, sums in _made_up_tally(objective).items()}
+
+
+def histograms_of(objective: Objective) -> set[str]:
+    """Return the names of a tally's large arrays of counts."""
+    labels = made_up_labels(objective)
+    with np.errstate(all="ignore"):
+        sums = objective.tally(labels, np.zeros((len(labels), objective.outputs), np.float32))
+    arrays = {name: np.asarray(value) for name, value in sums.items()}
+    return {name for name, a in arrays.items() if a.dtype.kind in "iu" and a.size >= LARGE_TALLY}
 
 
 def score_names(objective: Objective) -> list[str]:

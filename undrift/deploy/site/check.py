@@ -13,7 +13,7 @@ from cryptography import x509
 
 from client_app.guard.site_config import AUTHORITY, PEERS, SiteConfig
 from conf.errors import BadInputError, RunFailedError, UndriftError
-from strategies.parts.composition import FEWEST_MASKED
+from strategies.parts.masking import FEWEST_MASKED
 from task.training.devices import pick_device
 from undrift.deploy.site.link import Link, explain
 from undrift.deploy.site.preview import preview

@@ -98,8 +98,9 @@ def _names(data: Data, config: Config) -> Iterator[str]:
     if schema_of(config.task):
         yield "No names of labels or categories, since task.schema gives them"
         return
+    masked = ", masked" * config.masks_names
     if signature.classes:
-        yield f"Labels: {_all(signature.classes)}"
+        yield f"Labels{masked}: {_all(signature.classes)}"
     if signature.columns:
         titles = [column.title or column.name for column in signature.columns]
         yield f"Columns, with any units and decimal marks: {_all(titles)}"
@@ -109,11 +110,13 @@ def _names(data: Data, config: Config) -> Iterator[str]:
         )
     for column in signature.columns:
         if column.categories is not None:
-            yield f"Categories of {printable(column.name)}: {_all(column.categories)}"
+            yield f"Categories of {printable(column.name)}{masked}: {_all(column.categories)}"
 
 
 def _figures(data: Data, config: Config) -> Iterator[str]:
-    if config.privacy.is_on:
+    if config.privacy.masks_figures:
+        yield "Masked, so that the server learns only the sums over all sites:"
+    elif config.privacy.is_on:
         yield "No statistics and no scores, since privacy is on"
         return
     count, signature = objective_for(config.task, data.signature).label_counts, data.signature

@@ -1,0 +1,43 @@
+"""Under secure aggregation, learn the sites' labels and categories from one masked sum."""
+
+from collections.abc import Mapping
+
+from flwr.common import EvaluateIns
+from flwr.serverapp import Grid
+
+from conf.errors import BadInputError, RunFailedError
+from conf.schema import Config
+from server_app.nodes.asking import Asking
+from server_app.nodes.federation import Federation
+from server_app.nodes.roster import Roster
+from strategies.base import queries
+from strategies.parts.composition import refuse_too_few_to_mask
+from strategies.transport import keys, sketch
+from strategies.transport.protocol import Introduction
+from strategies.transport.wire import MalformedError, to_parameters
+from task.data.names import with_names
+
+
+def with_masked_names(
+    grid: Grid, config: Config, roster: Roster, run_id: str, nodes: Mapping[int, Introduction]
+) -> Roster:
+    refuse_too_few_to_mask(len(nodes))
+    federation = Federation(grid, config, roster, run_id, awaits_names=True)
+    federation.admit(nodes)
+    asking, width = Asking(federation, is_masked=True), sketch.LEAST_WIDTH
+    while True:
+        query = EvaluateIns(to_parameters({}), {keys.QUERY: queries.NAMES, keys.WIDTH: width})
+        shapes = {"names": sketch.shape_of(width)}
+        sums = asking.from_everyone(query, shapes, "labels or categories").total(shapes)["names"]
+        try:
+            if (holders := sketch.read_sketch(sums)) is not None:
+                signature = with_names(roster.signature, holders, len(nodes))
+                return roster.model_copy(update={"signature": signature})
+        except (MalformedError, ValueError):
+            raise RunFailedError("a site's masked labels or categories are unreadable") from None
+        if width == sketch.MOST_WIDTH:
+            raise BadInputError(
+                "the sites' labels and categories are too many to mask, or one site's are "
+                "unreadable; use task.schema"
+            )
+        width = sketch.next_width(sums)
