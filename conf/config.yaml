@@ -24,6 +24,7 @@ local:
   epochs: 1
   steps: null
   batch_size: 16
+  batch_share: null
   accumulate: 1
   lr: 0.1
   optimizer: sgd

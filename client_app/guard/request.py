@@ -22,7 +22,7 @@ from strategies.parts.attacks import FLIP
 from strategies.transport import keys
 from strategies.transport.protocol import Close, Hello, Join, Proposal
 from task.data.loading import load_data
-from task.training.schedule import step_count
+from task.training.schedule import step_count, step_size
 
 _ORDERS = {MessageType.TRAIN: "fitins.config", MessageType.EVALUATE: "evaluateins.config"}
 _QUESTIONS = {queries.SCORES: "scores", queries.STATISTICS: "statistics", queries.NAMES: "names"}
@@ -113,7 +113,7 @@ class Request:
         """Return the fewest rows behind each thing that this run would learn."""
         census, local = self.census, self.config.local
         steps = step_count(local, census.training_rows, float(self.orders.get(keys.WORK, 1)))
-        seen = min(census.training_rows, steps * local.batch_size * local.accumulate)
+        seen = min(census.training_rows, steps * step_size(local, census.training_rows))
         return census.fewest | {"an update; see local.steps and local.batch_size": seen}
 
 

@@ -16,17 +16,18 @@ model:
   dropout: false
 partition:
   alpha: 0.1
-rounds: 500
+rounds: 400
 local:
   epochs: null
   steps: 1
-  batch_size: 8
+  batch_size: 64
+  batch_share: 0.002
   lr: 1.0
 server_opt:
   lr: 3.0e-3
   tau: 1.0e-6
-  warmup_rounds: 50
+  warmup_rounds: 30
   decay_rounds: ${rounds}
-eval_every: 500
+eval_every: ${rounds}
 precision: bf16
 workers: 2

@@ -24,6 +24,9 @@ class Local(Settings):
     other."""
     batch_size: Count
     """Examples in a batch."""
+    batch_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Limits a client's batch to this share of its rows, and at least one. With `local.steps=1`,
+    small clients then do no more work than their weight in the mean is worth."""
     accumulate: Count
     """Gradient accumulation: the number of batches whose mean gradient makes one step."""
     lr: Annotated[float, Field(gt=0, le=1e38)]

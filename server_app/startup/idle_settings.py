@@ -47,7 +47,8 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
         ),
         "where clients do not train": (
             "local.epochs local.steps local.batch_size local.accumulate local.lr local.optimizer "
-            "local.momentum local.clip local.schedule privacy.secure_range precision",
+            "local.batch_share local.momentum local.clip local.schedule privacy.secure_range "
+ "precision",
             not (strategy.trains_clients or is_adapted),
         ),
         "without faults.stragglers": (

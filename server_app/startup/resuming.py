@@ -16,6 +16,7 @@ from task.targets import find_target
 
 # Keys that format 1 lacks, with the values that it stands for. At those, a run is the same run.
 _ADDED: dict[str, Any] = {
+    "local.batch_share": None,
     "model.head": None,
     "model.revision": None,
     "model.pooling": "cls",

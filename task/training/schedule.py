@@ -23,12 +23,18 @@ def step_count(local: Local, rows: int, work: float = 1.0) -> int:
 
 
 def epoch_steps(local: Local, rows: int) -> int:
-    return math.ceil(rows / (local.batch_size * local.accumulate))
+    return math.ceil(rows / step_size(local, rows))
+
+
+def step_size(local: Local, rows: int) -> int:
+    """Return the examples in a full step of a client that has `rows`."""
+    wanted = max(1, round(local.batch_share * rows)) if local.batch_share else local.batch_size
+    return min(wanted, local.batch_size) * local.accumulate
 
 
 def step_rows(local: Local, rows: int, random: np.random.Generator) -> Iterator[np.ndarray]:
     """Yield each step's rows, through one shuffled epoch after another."""
-    size = local.batch_size * local.accumulate
+    size = step_size(local, rows)
     while True:
         yield from chunks(random.permutation(rows), size)
 
