@@ -55,6 +55,11 @@ faults:
   straggler_work: 0.5
   keep_stragglers: true
 
+clock:
+  spread: null
+  speed: 1000.0
+  bandwidth: 1.0e7
+
 privacy:
   noise: null
   clip: 1.0

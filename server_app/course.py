@@ -10,6 +10,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from conf.errors import RunFailedError
+from server_app.nodes.clock import seconds_of_round
+from server_app.nodes.flights import in_flight
 from server_app.observers.console import describe_sites
 from server_app.observers.observer import Observer, notify
 from server_app.rounds import Record, evaluate, play_round, query
@@ -59,7 +61,7 @@ class Course:
             self._save()
         while not (reason := self._reason_to_stop()) and progress.round < config.rounds:
             record = play_round(config, strategy, federation, progress.round + 1, self._save)
-            progress.advance(record)
+            progress.advance(record := self._timed(record))
             if progress.is_scored(self._clients):
                 self._watch()
             record = {key: value for key, value in record.items() if key not in CLOSING}
@@ -92,7 +94,9 @@ class Course:
         export_model(path, outcome, setup.trainer, self._config, signature, tokenizer, unshared)
         for name, table in strategy.result_tables().items():
             write_table(path / f"{name}.csv", table)
-        absences = setup.federation.close(progress.round, strategy.versions, outcome)
+        busy = in_flight(strategy)
+        settled = {client: v for client, v in strategy.versions.items() if client not in busy}
+        absences = setup.federation.close(progress.round, settled, outcome)
         for client, why in sorted(absences.items()):
             who = setup.run.roster.who(client)
             log.warning("The final model missed %s (%s); resume to send it again", who, why)
@@ -107,6 +111,13 @@ class Course:
                 *(kept["round"], kept["by"], as_trained(self._config) * is_changed),
             )
         return summary
+
+    def _timed(self, record: Record) -> Record:
+        is_timed = self._config.clock.spread is not None and self._setup.federation.is_simulated
+        if not is_timed or "virtual_seconds" in record:
+            return record
+        seconds = (self.progress.virtual_seconds or 0) + seconds_of_round(self._strategy, record)
+        return record | {"virtual_seconds": seconds}
 
     def _save(self) -> None:
         Checkpoint.of(self.progress, self._strategy, self._best).save(self._folder.checkpoint)

@@ -5,7 +5,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from flwr.server.client_proxy import ClientProxy
 from conf.errors import RunFailedError
 from conf.schema import Config
 from server_app.nodes.asking import Asking, ask_for, in_batches
-from server_app.nodes.federation import Federation
+from server_app.nodes.federation import Absences, Federation
+from server_app.nodes.flights import fill_buffer
 from server_app.nodes.masked_rounds import evaluate_masked, train_masked
 from server_app.nodes.trouble import draw_trouble
 from server_app.recovery import surviving_lost_state
@@ -45,7 +46,13 @@ def play_round(
 ) -> Record:
     """`save` writes the last round's checkpoint again, which a reset of the state needs."""
     started = time.perf_counter()
-    train = functools.partial(_train, config, strategy, federation, server_round)
+    train = functools.partial(
+        _train_buffered if strategy.buffer_size() else _train,
+        config,
+        strategy,
+        federation,
+        server_round,
+    )
     # Saved first, since clients will delete the versions that the old checkpoint names.
     if strategy.trains_clients:
         record = surviving_lost_state(strategy, server_round, train, save)
@@ -152,8 +159,51 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
         traffic = {"bytes_up": _bytes(results), "bytes_down": _bytes(instructions)}
     _, metrics = strategy.aggregate_fit(server_round, results, [])
 
+    dropped = _review(strategy, federation, cohort, absences, trouble.lost, needed)
     accepted = [reply.client for reply in coordinator.accepted]
-    reasons = {**absences, **coordinator.rejected, **trouble.lost}
+    if config.privacy.noise and config.fraction < 1:  # epsilon holds only for secret cohorts
+        return {"round": server_round, "clients": None, **metrics, **traffic}
+    return {
+        "round": server_round,
+        "clients": accepted,
+        **metrics,
+        **traffic,
+        **({"dropped": {str(client): why for client, why in dropped.items()}} if dropped else {}),
+        **({"stragglers": trouble.slow} if trouble.slow else {}),
+    }
+
+
+def _train_buffered(
+    config: Config, strategy: Strategy, federation: Federation, server_round: int
+) -> Record:
+    faults, active = config.faults, strategy.plan.active
+    seconds = min(faults.timeout, faults.connect_timeout)
+    federation.await_clients(active, faults.min_replies, seconds, regroups=False)
+    buffer = fill_buffer(strategy, federation, server_round)
+    _, metrics = strategy.aggregate_fit(server_round, buffer.results, [])
+    cohort = list(strategy.coordinator.began) or active
+    dropped = _review(strategy, federation, cohort, buffer.absences, {}, faults.min_replies)
+    return {
+        "round": server_round,
+        "clients": [reply.client for reply in strategy.coordinator.accepted],
+        **metrics,
+        **buffer.figures,
+        **({"dropped": {str(client): why for client, why in dropped.items()}} if dropped else {}),
+    }
+
+
+def _review(
+    strategy: Strategy,
+    federation: Federation,
+    cohort: Sequence[int],
+    absences: Absences,
+    simulated: Absences,
+    needed: int,
+) -> Absences:
+    """Fail a round that diverged or had too few replies, and return who was dropped from it."""
+    config, coordinator, server_round = strategy.plan.config, strategy.coordinator, strategy.round
+    accepted, faults = [reply.client for reply in coordinator.accepted], config.faults
+    reasons = {**absences, **coordinator.rejected, **simulated}
     dropped = {c: str(reasons.get(c, "not connected")) for c in sorted({*cohort} - {*accepted})}
     _stop_if_diverged(config, strategy, server_round)
     if len(accepted) < needed:
@@ -165,20 +215,11 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
             f"round {server_round} had {len(accepted)} usable replies, "
             f"and {rule} {needed} ({causes})"
         )
-    for client in sorted(dropped.keys() - trouble.lost.keys()):
+    for client in sorted(dropped.keys() - simulated.keys()):
         log.warning(
             "Round %d: dropped %s: %s", server_round, federation.who(client), dropped[client]
         )
-    if config.privacy.noise and config.fraction < 1:  # epsilon holds only for secret cohorts
-        return {"round": server_round, "clients": None, **metrics, **traffic}
-    return {
-        "round": server_round,
-        "clients": accepted,
-        **metrics,
-        **traffic,
-        **({"dropped": {str(client): why for client, why in dropped.items()}} if dropped else {}),
-        **({"stragglers": trouble.slow} if trouble.slow else {}),
-    }
+    return dropped
 
 
 def _stop_if_diverged(config: Config, strategy: Strategy, server_round: int) -> None:

@@ -69,7 +69,8 @@ class FedBe(FedAvg):
 
         changes = settings.model_dump(include={"epochs", "batch_size", "lr"})
         local = trainer.local.model_copy(
-            update=changes | {"steps": None, "accumulate": 1, "schedule": "constant"}
+            update=changes
+            | {"steps": None, "batch_share": None, "accumulate": 1, "schedule": "constant"}
         )
         iterates = EpochMeans(step_count(local, len(targets)))
         turn, examples = (

@@ -6,6 +6,7 @@ Stored runs are read through this schema, so a key added after a release needs a
 that keeps the old behaviour.
 """
 
+from conf.schema.clock import Clock
 from conf.schema.common import (
     MAX_CLIENTS,
     MAX_WIDTH,
@@ -102,6 +103,7 @@ __all__ = [
     "Bag",
     "BelowOne",
     "Classes",
+    "Clock",
     "Codec",
     "Config",
     "Convolutional",

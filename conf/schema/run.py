@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from conf.schema.clock import Clock
 from conf.schema.common import (
     MAX_CLIENTS,
     MAX_WORKERS,
@@ -139,6 +140,8 @@ class Config(Settings):
     """Ending a run that no longer improves."""
     faults: Faults
     """What to do about clients that fail, and which failures to simulate."""
+    clock: Clock = Clock()
+    """How long simulated clients would take."""
     privacy: Privacy = Privacy()
     """Differential privacy and secure aggregation."""
     personal: Personal = Personal()

@@ -24,12 +24,15 @@ def exchange(
     # The time to live keeps a node that was away from starting on a round that is over.
     messages = [Message(body, node, message_type, ttl=timeout) for node, body in contents.items()]
     if isinstance(grid, HttpGrid):
-        replies = _watching_restarts(grid, messages, timeout)
+        pending, replies = Pending(grid, timeout), dict[int, RecordDict | Error]()
+        pending.push(messages)
+        while pending:
+            replies |= pending.pull()
     else:
         replies = _by_node(messages, grid.send_and_receive(messages, timeout=timeout))
     answers = {node: reply for node, reply in replies.items() if isinstance(reply, RecordDict)}
     errors = {node: reply for node, reply in replies.items() if isinstance(reply, Error)}
-    silence = Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, f"no reply within {timeout:g} s")
+    silence = _silence(timeout)
     return answers, {node: errors.get(node, silence) for node in contents if node not in answers}
 
 
@@ -38,31 +41,53 @@ def reason(error: Error) -> str:
     return printable(((error.reason or "").strip() or "unknown error").splitlines()[-1][:500])
 
 
-def _watching_restarts(
-    grid: HttpGrid, messages: Sequence[Message], timeout: float
-) -> dict[int, RecordDict | Error]:
-    """Flower misses a node that dies and is back between two polls, and waits out the timeout."""
-    began = _activations(grid)
-    pushed = set(grid.push_messages(messages))
-    waiting = [message for message in messages if message.metadata.message_id in pushed]
-    start, replies = time.monotonic(), dict[int, RecordDict | Error]()
-    while waiting and (now := time.monotonic()) < start + timeout:
-        restarted = {node for node, at in _activations(grid).items() if at != began.get(node, at)}
-        replies |= _by_node(waiting, grid.pull_messages([m.metadata.message_id for m in waiting]))
-        for node in restarted & {message.metadata.dst_node_id for message in waiting}:
-            replies.setdefault(node, Error(ErrorCode.NODE_UNAVAILABLE, "it restarted"))
-        before, waiting = (
-            len(waiting),
-            [m for m in waiting if m.metadata.dst_node_id not in replies],
-        )
-        if len(waiting) == before:  # our own server has held the pull, and so has paused already
-            pause = min(PULL_SECONDS, PULL_SHARE * max(1, now - start))
+class Pending:
+    """Messages that are under way, at most one to each node."""
+
+    def __init__(self, grid: Grid, timeout: float) -> None:
+        self._grid, self._timeout = grid, timeout
+        self._waiting: dict[int, tuple[Message, str | None, float]] = {}
+        """By node: its message, when it had connected, and when the message expires."""
+        self._since = time.monotonic()
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def push(self, messages: Sequence[Message]) -> None:
+        began, pushed = _activations(self._grid), set(self._grid.push_messages(messages))
+        self._since = time.monotonic()
+        for message in messages:
+            node, is_sent = message.metadata.dst_node_id, message.metadata.message_id in pushed
+            self._waiting[node] = message, began.get(node), self._since + self._timeout * is_sent
+
+    def pull(self) -> dict[int, RecordDict | Error]:
+        """Return what has come, by node, and pause if that is nothing.
+
+        Flower misses a node that dies and is back between two polls, and waits out the timeout.
+        """
+        now, connected = time.monotonic(), _activations(self._grid)
+        due = [message for message, _, end in self._waiting.values() if now < end]
+        ids = [message.metadata.message_id for message in due]
+        replies = _by_node(due, self._grid.pull_messages(ids)) if due else {}
+        for node, (_, began, end) in self._waiting.items():
+            if now >= end:
+                replies[node] = _silence(self._timeout)
+            elif began and connected.get(node, began) != began:
+                replies.setdefault(node, Error(ErrorCode.NODE_UNAVAILABLE, "it restarted"))
+        self._waiting = {node: sent for node, sent in self._waiting.items() if node not in replies}
+        if not replies:  # our own server has held the pull, and so has paused already
+            pause = min(PULL_SECONDS, PULL_SHARE * max(1, now - self._since))
             time.sleep(max(0, now + pause - time.monotonic()))
-    return replies
+        return replies
 
 
-def _activations(grid: HttpGrid) -> dict[int, str]:
-    return {node.node_id: node.last_activated_at for node in grid.get_nodes()}
+def _silence(timeout: float) -> Error:
+    return Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, f"no reply within {timeout:g} s")
+
+
+def _activations(grid: Grid) -> dict[int, str]:
+    nodes = grid.get_nodes() if isinstance(grid, HttpGrid) else ()
+    return {node.node_id: node.last_activated_at for node in nodes}
 
 
 def _by_node(

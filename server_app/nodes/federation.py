@@ -20,6 +20,7 @@ from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from conf.validation import listed
 from server_app.nodes import discovery
+from server_app.nodes.errands import Errands
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.roster import Roster
 from strategies.transport.protocol import Close, Introduction, Join, Refusal, own_code
@@ -31,7 +32,7 @@ log = logging.getLogger("undrift")
 
 MOST_RESENDS = 3
 """A site that one message keeps killing is left out after this many tries."""
-_DEPARTURES = (ErrorCode.NODE_UNAVAILABLE, ErrorCode.MESSAGE_UNAVAILABLE)
+DEPARTURES = (ErrorCode.NODE_UNAVAILABLE, ErrorCode.MESSAGE_UNAVAILABLE)
 
 Result = TypeVar("Result")
 Absences = dict[int, str]
@@ -57,6 +58,7 @@ class Federation(SimpleClientManager):
         self._is_simulation = discovery.is_simulation(grid)
         self._unjoined: set[str] = set()
         """Simulated clients whose next message must carry their invitation."""
+        self.errands = Errands(grid, config.faults.timeout)
 
     @property
     def is_simulated(self) -> bool:
@@ -98,7 +100,13 @@ class Federation(SimpleClientManager):
             self.admit(introductions)
 
     def await_clients(
-        self, wanted: Collection[int], enough: int, seconds: float, *, strict: bool = False
+        self,
+        wanted: Collection[int],
+        enough: int,
+        seconds: float,
+        *,
+        strict: bool = False,
+        regroups: bool = True,
     ) -> None:
         """Admit whoever has come back, and wait until `enough` of `wanted` are here."""
 
@@ -106,7 +114,7 @@ class Federation(SimpleClientManager):
             self._refresh(strict)
             return sum(str(client) in self.clients for client in wanted) >= enough
 
-        if not strict:
+        if regroups and not strict:
             self.regroup()
         discovery.wait_until(
             ready, seconds, lambda: f"{self._names(self._away()) or 'clients'} to connect"
@@ -170,7 +178,7 @@ class Federation(SimpleClientManager):
         self._all_answer &= not errors
         for _ in range(MOST_RESENDS if faults.rejoin_timeout else 1):
             is_patient = faults.rejoin_timeout and time.monotonic() - began < faults.timeout
-            codes = (Refusal.NOT_JOINED, *(_DEPARTURES if is_patient else ()))
+            codes = (Refusal.NOT_JOINED, *(DEPARTURES if is_patient else ()))
             if not (again := [cid for cid, error in errors.items() if error.code in codes]):
                 break
             for cid in again:
@@ -183,17 +191,7 @@ class Federation(SimpleClientManager):
             answers, errors = answers | late, errors | late_errors
 
         absences = {int(cid): "not connected" for cid in contents if cid not in answers}
-        for cid, error in errors.items():
-            who = self.who(int(cid))
-            why = reason(error).removeprefix(f"client {cid}: ").removeprefix(f"{who}: ")
-            absences[int(cid)] = why
-            if error.code == Refusal.STATE_LOST:
-                lost = StateLostError(f"{who}: {why}")
-                lost.client = int(cid)
-                raise lost
-            # Going on without a simulated client would silently change the result.
-            if int(cid) not in self._sites and error.code not in discovery.ABSENCES:
-                raise RunFailedError(f"{who} failed: {why}")
+        absences |= {int(cid): self.explain(int(cid), error) for cid, error in errors.items()}
         results = []
         for cid, (proxy, answer) in answers.items():
             try:
@@ -201,6 +199,19 @@ class Federation(SimpleClientManager):
             except (KeyError, TypeError, ValueError):
                 absences[int(cid)] = "its reply is unreadable"
         return results, absences
+
+    def explain(self, client: int, error: Error) -> str:
+        """Return why a client gave no result, or raise if the run cannot go on without it."""
+        who = self.who(client)
+        why = reason(error).removeprefix(f"client {client}: ").removeprefix(f"{who}: ")
+        if error.code == Refusal.STATE_LOST:
+            lost = StateLostError(f"{who}: {why}")
+            lost.client = client
+            raise lost
+        # Going on without a simulated client would silently change the result.
+        if client not in self._sites and error.code not in discovery.ABSENCES:
+            raise RunFailedError(f"{who} failed: {why}")
+        return why
 
     def _send(
         self, contents: Mapping[str, RecordDict], kind: str

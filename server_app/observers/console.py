@@ -79,7 +79,10 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
         worst = min(recall, key=recall.__getitem__)
         parts.append(f"lowest recall {recall[worst]:.2f} (label {worst[:20]!r})")
     megabytes = (summary["bytes_up"] + summary["bytes_down"]) / 1e6
-    return ", ".join([*parts, f"{megabytes:,.1f} MB", f"{summary['seconds']:.1f} s"])
+    parts += [f"{megabytes:,.1f} MB", f"{summary['seconds']:.1f} s"]
+    if "virtual_seconds" in summary:
+        parts.append(f"{summary['virtual_seconds']:,.1f} s of virtual time")
+    return ", ".join(parts)
 
 
 def describe_sites(summary: Mapping[str, Any]) -> str:

@@ -48,7 +48,7 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
         "where clients do not train": (
             "local.epochs local.steps local.batch_size local.accumulate local.lr local.optimizer "
             "local.batch_share local.momentum local.clip local.schedule privacy.secure_range "
- "precision",
+            "precision",
             not (strategy.trains_clients or is_adapted),
         ),
         "without faults.stragglers": (
@@ -58,6 +58,14 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
         "with engine=local, which always waits": (
             "faults.timeout",
             config.engine == "local" and not has_sites,
+        ),
+        "without clock.spread": (
+            "clock.speed clock.bandwidth",
+            config.clock.spread is None and not strategy.buffer_size(),
+        ),
+        "on real sites, which take real time": (
+            "clock.spread clock.speed clock.bandwidth",
+            has_sites,
         ),
         "in a simulation": ("faults.rejoin_timeout", not has_sites),
         "without privacy.noise": ("privacy.delta", not privacy.noise),

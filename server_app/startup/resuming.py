@@ -16,6 +16,9 @@ from task.targets import find_target
 
 # Keys that format 1 lacks, with the values that it stands for. At those, a run is the same run.
 _ADDED: dict[str, Any] = {
+    "clock.spread": None,
+    "clock.speed": 1000.0,
+    "clock.bandwidth": 1e7,
     "local.batch_share": None,
     "model.head": None,
     "model.revision": None,

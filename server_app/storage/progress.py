@@ -24,6 +24,7 @@ class Progress:
     has_global_model: bool = True
     has_own_models: bool = False
     epsilon: float | None = None
+    virtual_seconds: float | None = None
     metric: str | None = None
     lower_is_better: list[str] = field(default_factory=list)
     closing_traffic: dict[str, Any] = field(default_factory=dict)
@@ -36,7 +37,7 @@ class Progress:
         self.round = record["round"]
         self.keep_scores(record)
         self.closing_traffic = {}
-        self.epsilon = record.get("epsilon")
+        self.epsilon, self.virtual_seconds = record.get("epsilon"), record.get("virtual_seconds")
         self.totals = {
             key: total + record[key] if key in record else None
             for key, total in self.totals.items()

@@ -207,6 +207,7 @@ class RunFolder:
             "lower_is_better": progress.lower_is_better,
             **dict.fromkeys(("test_accuracy", "test_f1", "personal_accuracy", "weights_sha256")),
             **({} if progress.epsilon is None else {"epsilon": progress.epsilon}),
+            **({"virtual_seconds": progress.virtual_seconds} if progress.virtual_seconds else {}),
             **progress.scores,
             "best": best or progress.best_model or None,
             **progress.add_traffic(progress.closing_traffic),

@@ -54,6 +54,8 @@ class Coordinator:
         self.versions: dict[int, int] = {}
         self.state: State = {}
         """The parts' memory."""
+        self.began: dict[int, int] = {}
+        """The round in which each replier started, where rounds are asynchronous."""
         self.accepted: list[Reply] = []
         self.rejected: dict[int, MalformedError] = {}
         self.refit = Refit(strategy, config.refit) if isinstance(config.refit, Ridge) else None
@@ -89,7 +91,9 @@ class Coordinator:
         self.accepted, strategy.round = [], server_round  # frees replies before the next arrive
         shared = {"round": server_round, **pack_config(strategy.instructions(server_round))}
         round_ = self._round()
-        for client in strategy.cohort(server_round):
+        for client in (
+            map(int, present) if strategy.buffer_size() else strategy.cohort(server_round)
+        ):
             if str(client) in present:
                 config = shared | self.address(server_round, client)
                 config |= self.chain.instruct(round_, client)
@@ -129,6 +133,16 @@ class Coordinator:
                 self.chain.step(self._checked(strategy.aggregate(replies)), self.state), replies
             )
         return round_.figures | self.notes()
+
+    def is_sound(self, client: int, began: int, result: FitRes) -> bool:
+        """Whether `aggregate` will accept this reply to the instructions of round `began`."""
+        try:
+            self._read(
+                replace(result), self.expected(), replace(self._round(), number=began), client
+            )
+        except MalformedError:
+            return False
+        return True
 
     def notes(self) -> dict[str, Any]:
         """Return the algorithm's figures, under names that the runtime's own do not have."""
@@ -176,18 +190,25 @@ class Coordinator:
     def _accept(self, results: Mapping[int, FitRes], round_: Round) -> list[Reply]:
         sound, expected, self.rejected = {}, self.expected(), {}
         for client in round_.repliers:
+            own = replace(round_, number=self.began.get(client, round_.number))
             try:
-                sound[client] = self._read(results[client], expected, round_, client)
+                sound[client] = self._read(results[client], expected, own, client)
             except MalformedError as error:
                 self.rejected[client] = error.with_traceback(None)
                 continue
             if results[client].metrics.get("saved"):
-                self.versions[client] = round_.number
+                self.versions[client] = own.number
             else:
                 self.versions.pop(client, None)
         total = sum(self._weights[client] for client in sound)
         return [
-            Reply(c, sections, self._weights[c] / total, self._weights[c] / self._total_weight)
+            Reply(
+                c,
+                sections,
+                self._weights[c] / total,
+                self._weights[c] / self._total_weight,
+                round_.number - self.began.get(c, round_.number),
+            )
             for c, sections in sound.items()
         ]
 

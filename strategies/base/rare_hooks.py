@@ -34,6 +34,10 @@ class RareHooks:
         """Return the clients that train in a round."""
         return self.plan.cohort(server_round)
 
+    def buffer_size(self) -> int | None:
+        """With a number, clients do not wait for each other, and a round is that many arrivals."""
+        return None
+
     def size(self, section: str) -> int:
         """Return how many values a section of this round's reports has."""
         return len(self.weights.trainable)

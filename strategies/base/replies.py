@@ -48,6 +48,8 @@ class Reply:
     """The client's share of the examples behind this round's accepted replies."""
     population_share: float
     """Its share of all clients' examples."""
+    staleness: int = 0
+    """The server's steps since the client started, which are 0 without a `buffer_size`."""
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.sections[name]

@@ -45,6 +45,10 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
     config, parts = plan.config, _parts(plan.config)
     _check_groups(strategy)
     _check_linearity(strategy, parts)
+    if (size := strategy.buffer_size()) and size < config.faults.min_replies:
+        raise BadInputError(
+            f"faults.min_replies={config.faults.min_replies}, but a round has {size} replies"
+        )
     lost = config.faults.dropout + config.faults.stragglers * (not config.faults.keep_stragglers)
     replies = max(1, plan.cohort_size - math.ceil(round(lost * plan.cohort_size, 6)))
     fewest = {"aggregator": plan.aggregator.fewest, "privacy.secure_aggregation": FEWEST_MASKED}
@@ -161,6 +165,8 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
         reasons |= dict.fromkeys(
             _POOLING, "it does not work from a mean of the replies (is_linear)"
         )
+    if is_asynchronous := strategy.buffer_size is not Strategy.buffer_size:
+        reasons |= dict.fromkeys(_POOLING, "its replies start from different weights")
     if not strategy.trains_clients:
         unused = ("aggregator", "server_opt", "codec", "attack", "privacy.noise")
         reasons = dict.fromkeys(unused, "its clients send no updates")
@@ -173,6 +179,12 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
             yield name, parts[part], reason
     if strategy.client.is_personal and config.personal.finetune:
         yield name, "personal.finetune", "it personalises by a rule of its own"
+    if is_asynchronous:
+        for key in ("dropout", "stragglers"):
+            if getattr(config.faults, key):
+                yield name, f"faults.{key}", "it has no cohort to draw from; use clock.spread"
+        if strategy.cohort is not Strategy.cohort:
+            yield "buffer_size()", "cohort()", "whichever client is idle starts next"
     if strategy.needs_everyone:
         faults = config.faults
         absences = {
@@ -205,6 +217,8 @@ def _part_clashes(config: Config) -> Iterator[Clash]:
     if noised in parts and config.fraction < 1:
         if masked in parts:
             yield f"{noised} and {masked}", "fraction", "a random cohort may be too small to mask"
+        if config.clock.spread is not None:
+            yield f"{noised} and fraction", "clock.spread", "a round's time shows the secret cohort"
         for key in ("dropout", "stragglers"):
             if getattr(config.faults, key):
                 yield noised, f"faults.{key}", "sampled clients would no longer be independent"

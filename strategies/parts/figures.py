@@ -16,7 +16,7 @@ UPDATE_SCALE = "update_scale"
 RECORD_KEYS = (
     *("round", "clients", "train_loss", "examples", "bytes_up", "bytes_down", "seconds", "epsilon"),
     *("drift_spread", "drift_cosine", "attackers", "dropped", "stragglers", "state_reset"),
-    *("eval_bytes", "distance", "evaluated", "weights_sha256", *DETAILS),
+    *("eval_bytes", "distance", "evaluated", "weights_sha256", "virtual_seconds", *DETAILS),
 )
 """The keys of a round's record that are ours, beside the scores."""
 

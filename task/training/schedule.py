@@ -22,6 +22,11 @@ def step_count(local: Local, rows: int, work: float = 1.0) -> int:
     return max(1, round(work * (local.steps or epoch_steps(local, rows) * (local.epochs or 1))))
 
 
+def examples_seen(local: Local, rows: int, work: float = 1.0) -> int:
+    epochs, steps = divmod(step_count(local, rows, work), epoch_steps(local, rows))
+    return epochs * rows + steps * step_size(local, rows)
+
+
 def epoch_steps(local: Local, rows: int) -> int:
     return math.ceil(rows / step_size(local, rows))
 
