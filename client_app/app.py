@@ -96,7 +96,7 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     if question is None or (question == queries.SCORES and not is_masked):
         return call_next(message, context)
     join = _join_in(context.state)
-    if not _may_answer(join, question, is_masked):
+    if not _may_answer(join, question, is_masked, bool(Node.of(context).state)):
         raise BadInputError(f"the run's privacy settings forbid this answer to '{question!s}'")
     given = (compat.recorddict_to_fitins if is_masked else compat.recorddict_to_evaluateins)(
         content, True
@@ -112,10 +112,14 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     return Message(compat.fitres_to_recorddict(masked, False), reply_to=message)
 
 
-def _may_answer(join: Join, question: object, is_masked: bool) -> bool:
+def _may_answer(join: Join, question: object, is_masked: bool, is_real: bool) -> bool:
     privacy = join.config.privacy
     if question == queries.NAMES:
         return is_masked and join.awaits_names and join.config.masks_names
+    if question == queries.NOISED_SCORES:
+        return privacy.hides_records and is_masked == privacy.secure_aggregation
+    if question == queries.SCORES:
+        return privacy.secure_aggregation and not privacy.withholds_scores(is_real)
     return privacy.masks_figures if is_masked else not privacy.is_on
 
 

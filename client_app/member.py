@@ -18,6 +18,10 @@ from strategies.base.client import Client
 from strategies.base.lookup import find_strategy
 from strategies.base.self_scoring import IS_NEW
 from strategies.base.strategy import Strategy
+from strategies.parts.privacy import KEY_FILE
+from strategies.parts.records.curator import Curator
+from strategies.parts.records.ledger import LEDGER, Ledger
+from strategies.parts.records.terms import Terms, has_noised_scores
 from strategies.parts.sharing import groups_of
 from strategies.transport.protocol import Join, text_of
 from strategies.transport.state_store import StateStore
@@ -71,6 +75,7 @@ class Member:
                 client=0,
                 data=None,
                 name=None,
+                ledger=None,
                 state=node.state if "init" in invitation else None,
             ),
         )
@@ -104,7 +109,11 @@ class Member:
             examples,
             self.store,
         )
-        bench.held_out, bench.is_silent = held_out, is_own and self.config.privacy.is_on
+        privacy, bench.held_out = self.config.privacy, held_out
+        bench.is_silent = is_own and (
+            privacy.secure_aggregation or privacy.withholds_scores(bool(self.node.state))
+        )
+        bench.curator = self._curator(len(examples)) if privacy.hides_records else None
         return run.strategy.client(bench, run.settings)
 
     @property
@@ -118,6 +127,18 @@ class Member:
         masked_scores.keep_own_scores(self.store, self.objective, answer)
         is_new = bool(query.config.get(IS_NEW))
         return masked_scores.summand(answer, is_new, self.config.personal.new_clients)
+
+    def _curator(self, rows: int) -> Curator:
+        node, join, privacy = self.node, self._run.join, self.config.privacy
+        has_scores = has_noised_scores(privacy, self.objective, bool(node.state and node.data))
+        return Curator(
+            privacy,
+            Terms.of(privacy, self.config.local, rows, has_scores),
+            node.ledger or Ledger(self.store.folder / LEDGER),
+            join.run_id,
+            None if node.state else (_home(node, join) / KEY_FILE).read_bytes(),
+            node.shares_scores,
+        )
 
     def statistics(self, centres: np.ndarray) -> Arrays:
         """Return its label counts, and the moments of its columns around `centres`."""
@@ -177,7 +198,7 @@ def _load(node: Node, join: Join) -> _Holding:
     node = node.within(join.config)
     config = node.with_own_paths(join.config)
     try:
-        data = load_all(replace(config.data, is_site=bool(node.data)), join.signature)
+        data = load_all(node.data_settings(join.config), join.signature)
     except KeyError:  # a label or column that the run does not know
         raise BadInputError(_OTHER_DATA) from None
     return _Holding(

@@ -1,5 +1,6 @@
 """A node's own settings, and what it tells a server of itself."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -7,14 +8,19 @@ from typing import Self
 from flwr.app import Context
 
 from conf.errors import BadInputError
-from conf.schema import Config, with_path
+from conf.schema import Config, DataSettings, with_path
+from strategies.parts.privacy import KEY_BYTES, KEY_FILE
+from strategies.parts.records.ledger import LEDGER, Ledger
 from strategies.transport.protocol import DataSummary, Introduction, who
 from task.data.loading import Data, load_data
 from task.data.names import entries_of, without_names
 from task.data.overview import show_notes
 from task.data.signature import Signature
 from task.data.sites import site_paths
+from task.files import write_atomically
 from task.training.devices import pick_device
+
+_BUDGET = ("max_epsilon", "delta")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,9 @@ class Node:
     tokenizer: str | None
     pretrained: str | None
     name: str | None
+    ledger: Ledger | None = None
+    """A real site's. Its own node keeps it beside node.toml, and a stock one in `state`."""
+    shares_scores: bool = True
 
     @classmethod
     def of(cls, context: Context) -> Self:
@@ -41,7 +50,13 @@ class Node:
         if any(key.startswith("policy.") for key in given):
             raise BadInputError("its node config has a policy, which a stock SuperNode cannot keep")
         keys = ("data", "state", "device", "tokenizer", "pretrained", "name")
-        return cls(client, nodes, *(str(given[key]) if key in given else None for key in keys))
+        own = {key: str(given[key]) if key in given else None for key in keys}
+        ledger = None
+        if own["state"]:
+            budget = {k: float(given[f"ledger.{k}"]) for k in _BUDGET if f"ledger.{k}" in given}
+            ledger = Ledger(Path(str(given.get("ledger", own["state"])), LEDGER), **budget)
+        shares_scores = bool(given.get("noised_scores", True))
+        return cls(client, nodes, **own, ledger=ledger, shares_scores=shares_scores)
 
     def within(self, config: Config) -> Self:
         """A node with no data of its own stands for one of `task.sites`."""
@@ -66,7 +81,7 @@ class Node:
         if self.data:
             data = self._own_data(config)
             show_notes(data.raw.notes, who(self.client, self.name or ""))
-            summary = _summarise(data, config)
+            summary = _summarise(data, config, bool(self.state))
         return Introduction(
             client=self.client,
             nodes=self.nodes,
@@ -80,7 +95,17 @@ class Node:
         return entries_of(_told(self._own_data(config), config))
 
     def _own_data(self, config: Config) -> Data:
-        return load_data(replace(self.with_own_paths(config).data, is_site=True))
+        return load_data(self.data_settings(config))
+
+    def data_settings(self, config: Config) -> DataSettings:
+        settings = replace(self.with_own_paths(config).data, is_site=bool(self.data))
+        if not (self.data and self.ledger and config.privacy.hides_records):
+            return settings
+        if not (path := self.ledger.path.with_name(KEY_FILE)).exists():
+            write_atomically(path, os.urandom(KEY_BYTES), mode=0o600)
+        if len(secret := path.read_bytes()) < KEY_BYTES:
+            raise BadInputError(f"its {KEY_FILE} must hold at least {KEY_BYTES} secret bytes")
+        return replace(settings, secret=secret)
 
     def with_own_paths(self, config: Config) -> Config:
         if self.data:
@@ -109,8 +134,11 @@ def _told(data: Data, config: Config) -> Signature:
     return data.signature.model_copy(update=columns)
 
 
-def _summarise(data: Data, config: Config) -> DataSummary:
+def _summarise(data: Data, config: Config, is_real: bool) -> DataSummary:
     signature = _told(data, config)
+    if is_real and config.privacy.hides_records:  # that it lacks the event tells of its rows
+        absent = [setting for setting in signature.absent if "task.positive" not in setting]
+        signature = signature.model_copy(update={"absent": absent})
     return DataSummary(
         signature=without_names(signature) if config.masks_names else signature,
         rows=len(data.train),

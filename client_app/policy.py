@@ -7,9 +7,11 @@ yields a reason for each fault. The reason goes to the server, so it must not qu
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from client_app.guard.budget import overspending
 from conf import schema
 from conf.errors import BadInputError
 from conf.schema import Count, Positive, Settings, Titles
+from conf.schema.privacy import Delta
 from conf.validation import listed
 from task.data.signature import key
 
@@ -29,6 +31,9 @@ class Policy(Settings):
     min_rows: Count = 1
     secure_aggregation: bool = False
     min_noise: Positive | None = None
+    max_epsilon: Positive | None = None
+    delta: Delta = 1e-5
+    noised_scores: bool = True
 
     @property
     def limits_columns(self) -> bool:
@@ -116,6 +121,12 @@ def _noise_floor(policy: Policy, request: "Request") -> Reasons:
         yield f"the run must set privacy.noise to {policy.min_noise:g} or more"
 
 
+@rule("policy.max_epsilon")
+def _record_floor(policy: Policy, request: "Request") -> Reasons:
+    if policy.max_epsilon and not request.config.privacy.hides_records:
+        yield "the run must set privacy.unit=record and privacy.epsilon"
+
+
 @rule("sound masking")
 def _masking(policy: Policy, request: "Request") -> Reasons:
     yield from request.masking.weaknesses()
@@ -200,3 +211,10 @@ def _rows(policy: Policy, request: "Request") -> Reasons:
     for what, rows in request.rows_behind().items():
         if 0 < rows < policy.min_rows:
             yield f"fewer than {policy.min_rows} rows are behind {what}"
+
+
+@rule("policy.max_epsilon")
+def _lifetime_budget(policy: Policy, request: "Request") -> Reasons:
+    """The ledger has the last word on each release. This refuses a run that could not finish."""
+    if policy.max_epsilon:
+        yield from overspending(request)

@@ -169,6 +169,9 @@ def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
     if local["schedule"] != "constant" and local["schedule_rounds"] is None:
         # Stored with the run, so that adding rounds later cannot bend the schedule.
         local["schedule_rounds"] = values["rounds"] or 1
+    privacy = values["privacy"]
+    if privacy["planned_rounds"] is None and (privacy["epsilon"] or privacy["unit"] == "record"):
+        privacy["planned_rounds"] = values["rounds"] or 1  # likewise, or the noise would change
     return validate(Config, values)
 
 

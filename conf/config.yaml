@@ -61,10 +61,14 @@ clock:
   bandwidth: 1.0e7
 
 privacy:
+  unit: client
+  epsilon: null
   noise: null
   clip: 1.0
   delta: 1.0e-5
   max_epsilon: null
+  planned_rounds: null
+  score_share: 0.1
   secure_aggregation: false
   secure_range: 64.0
 

@@ -21,6 +21,7 @@ from server_app.storage.models import as_trained
 from server_app.storage.progress import CLOSING, Progress
 from server_app.storage.run_folder import RunFolder
 from server_app.storage.tables import write_table
+from strategies.parts.records.scores import ask_for_scores
 from task.export import export_model, write_outcome
 
 log = logging.getLogger("undrift")
@@ -41,6 +42,7 @@ class Course:
             objective.metric,
             ["loss", *objective.lower_is_better],
         )
+        progress.has_exact_scores = config.privacy.is_noised and not strategy.plan.has_real_sites
         self._best = checkpoint.best_outcome() if checkpoint and progress.best_model else None
         of_global = f"val_{config.metric or 'loss'}"
         is_personal = not strategy.has_global_model or (config.metric and progress.has_own_models)
@@ -49,7 +51,7 @@ class Course:
         )
         is_followed = config.early_stopping.patience and "personal" not in self._watched
         self._best_by = self._watched if is_followed else of_global
-        if config.privacy.noise or strategy.coordinator.groups.kept:
+        if config.privacy.is_noised or strategy.coordinator.groups.kept:
             self._best_by = ""  # the choice would reveal the data, or the model is not whole
 
     def train(self, observers: Sequence[Observer], stopper: Stopper | None) -> str | None:
@@ -84,6 +86,7 @@ class Course:
         elif not progress.is_closed(self._clients):
             progress.keep_scores(evaluate(strategy, setup.federation, progress.round, True))
             self._save()
+        self._score_privately()
         self._refuse_wreck()
         outcome, is_scored = outcome_of(strategy), progress.is_scored(self._clients)
         final = progress.as_best_model(self._best_by) if is_scored else None
@@ -149,17 +152,40 @@ class Course:
         final = Checkpoint.of(progress, strategy, None)
         replace(before, progress=progress, final=final).save(self._folder.checkpoint)
 
+    def _score_privately(self) -> None:
+        """Each release of scores costs epsilon, so only the final model gets any, and once."""
+        strategy, progress, accounts = (
+            self._strategy,
+            self.progress,
+            self._strategy.coordinator.accounts,
+        )
+        if not (accounts and strategy.plan.has_real_sites):
+            return
+        if accounts.has_scores and not any(key.startswith("test_") for key in progress.scores):
+            objective = strategy.plan.objective
+            progress.closing_traffic = query(
+                [lambda ask: progress.scores.update(ask_for_scores(ask, objective, accounts))],
+                strategy,
+                self._setup.federation,
+            )
+            progress.epsilon = accounts.epsilon()
+            self._save()
+        if any(key.startswith("test_") for key in progress.scores):
+            log.info("The scores come from counts with noise, and are counted in epsilon")
+        else:
+            log.info("The sites sent no scores; score the model at each with `undrift predict`")
+
     def _query(self, moment: Literal["before", "after"]) -> dict[str, Any]:
         strategy, started = self._strategy, time.perf_counter()
         traffic = query(strategy.coordinator.askers(moment), strategy, self._setup.federation)
         return {**traffic, "seconds": round(time.perf_counter() - started, 4)}
 
     def _reason_to_stop(self) -> str | None:
-        config, privacy, progress = self._config, self._strategy.plan.privacy, self.progress
+        config, progress = self._config, self.progress
         if progress.has_stalled(config.early_stopping.patience):
             return f"stopped early: {self._watched} stalled"
-        if privacy and progress.round < config.rounds and not privacy.allows(progress.round + 1):
-            return "stopped early: another round would pass privacy.max_epsilon"
+        if progress.round < config.rounds and (budget := self._strategy.coordinator.overspending()):
+            return f"stopped early: another round would pass {budget}"
         return self._strategy.reason_to_stop()
 
     def _refuse_wreck(self) -> None:
@@ -168,7 +194,7 @@ class Course:
         if (
             not (config.max_loss and self.progress.round)
             or config.attack.name != "none"
-            or config.privacy.noise
+            or config.privacy.is_noised
         ):
             return
         # The lower of the two, since one wild row may be the data's fault.

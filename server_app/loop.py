@@ -19,6 +19,7 @@ from server_app.startup.setup import Setup, set_up_new, set_up_resumed
 from server_app.storage.checkpoint import Checkpoint, load_checkpoint
 from server_app.storage.progress import Progress
 from server_app.storage.run_folder import RunFolder, Status, new_folder
+from server_app.storage.statement import STATEMENT, write_statement
 from strategies.base.lookup import find_strategy
 from task.data.loading import loading_once
 from task.targets import is_ours
@@ -48,6 +49,7 @@ def run_federation(
             folder.begin(setup.run, course.progress)
             _announce(setup, course.progress)
             observers = [*observers, *tracking.enter_context(tracked(setup.run, folder))]
+            tracking.callback(_state_privacy, setup, folder, course.progress)
             return course.finish(course.train(observers, stopper))
         except (UndriftError, OSError) as error:
             _record_end(folder, "failed", str(error))
@@ -96,6 +98,14 @@ def _announce(setup: Setup, progress: Progress) -> None:
             "Sites, with their training rows: %s",
             listed([f"{name} ({rows[c]:,})" for c, name in zip(rows, names, strict=True)]),
         )
+    if (mechanism := setup.strategy.plan.privacy) and config.privacy.epsilon:
+        log.info("privacy.epsilon=%g needs noise %.3g", config.privacy.epsilon, mechanism.noise)
+    if (accounts := setup.strategy.coordinator.accounts) and config.privacy.epsilon:
+        noises = [terms.noise for terms in accounts.terms.values()]
+        log.info(
+            "privacy.epsilon=%g needs noise from %.3g to %.3g, by site",
+            *(config.privacy.epsilon, min(noises), max(noises)),
+        )
     if not setup.strategy.has_global_model:
         log.info("It has no global model, so only the clients' own predictors are scored")
     if empty := [client for client, count in rows.items() if not count]:
@@ -103,6 +113,17 @@ def _announce(setup: Setup, progress: Progress) -> None:
         log.warning(
             "Skipping %d of %d clients, left empty by the split: %s", len(empty), len(rows), skipped
         )
+
+
+def _state_privacy(setup: Setup, folder: RunFolder, progress: Progress) -> None:
+    """However the run has ended, what it spent is spent."""
+    if not setup.run.config.privacy.is_on:
+        return
+    try:
+        write_statement(folder.path, setup.run, setup.strategy, progress.round)
+        log.info("What is guaranteed, and what is not: %s", folder.path / STATEMENT)
+    except OSError as error:
+        log.warning("The privacy statement could not be written: %s", error)
 
 
 def _record_end(folder: RunFolder, status: Status, reason: str | None) -> None:

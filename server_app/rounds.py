@@ -161,7 +161,7 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
 
     dropped = _review(strategy, federation, cohort, absences, trouble.lost, needed)
     accepted = [reply.client for reply in coordinator.accepted]
-    if config.privacy.noise and config.fraction < 1:  # epsilon holds only for secret cohorts
+    if config.has_secret_cohorts:
         return {"round": server_round, "clients": None, **metrics, **traffic}
     return {
         "round": server_round,
@@ -234,7 +234,7 @@ def _stop_if_diverged(config: Config, strategy: Strategy, server_round: int) -> 
     if not np.isfinite(strategy.weights.trainable).all():
         raise _diverged(strategy, server_round, "the weights are not finite")
     # Under attack, a wrecked model is the result.
-    if sound and config.max_loss and config.attack.name == "none" and not config.privacy.noise:
+    if sound and config.max_loss and config.attack.name == "none" and not config.privacy.is_noised:
         loss = statistics.median_low(float(reply[keys.LOSS]) for reply in accepted)
         if loss > config.max_loss:
             over = f"the loss {loss:.3g} is over max_loss={config.max_loss:g}"

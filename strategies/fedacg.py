@@ -18,6 +18,8 @@ from task.training.sgd import Correction
 
 
 class FedAcgClient(Client):
+    only_trains = True
+
     def correction(self, instructions: Instructions) -> Correction:
         return Correction(pull=self.settings.mu)
 

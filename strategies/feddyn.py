@@ -19,6 +19,8 @@ from task.vectors import weighted_sum
 
 
 class FedDynClient(Client):
+    only_trains = True
+
     def correction(self, instructions: Instructions) -> Correction:
         alpha, moved = self.settings.alpha, self.state.get("moved")
         return Correction(pull=alpha, offset=None if moved is None else alpha * moved)

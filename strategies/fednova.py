@@ -25,6 +25,8 @@ from task.training.trainer import Trained
 
 
 class FedNovaClient(Client):
+    only_trains = True
+
     def correction(self, instructions: Instructions) -> Correction:
         return Correction(pull=self.settings.mu)
 

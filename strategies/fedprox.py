@@ -26,6 +26,8 @@ _UNUSED = {
 
 
 class FedProxClient(FedAvgClient):
+    only_trains = True
+
     def correction(self, instructions: Instructions) -> Correction:
         return Correction(pull=instructions["proximal_mu"])
 
@@ -62,8 +64,8 @@ class FedProx(FedAvg):
 
     @classmethod
     def refuse(cls, config: schema.Config, settings: Any) -> None:
-        if _schedule(settings) == "adaptive" and config.privacy.noise:
-            raise BadInputError("an adaptive mu follows the loss, which privacy.noise withholds")
+        if _schedule(settings) == "adaptive" and config.privacy.is_noised:
+            raise BadInputError("an adaptive mu follows the loss, which a private run withholds")
 
     def instructions(self, server_round: int) -> dict[str, Scalar | np.ndarray]:
         return {"proximal_mu": self._mu(server_round)}

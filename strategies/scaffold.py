@@ -37,6 +37,8 @@ from task.vectors import weighted_sum
 
 
 class ScaffoldClient(Client):
+    only_trains = True
+
     def correction(self, instructions: Instructions) -> Correction:
         return Correction(offset=self._applied(instructions["variate"]))
 
@@ -86,6 +88,14 @@ class Scaffold(FedAvg):
         layers: schema.Titles | None = None
         """The parameter groups that are corrected, such as `head`; the rest train as in FedAvg.
         With null, all are."""
+
+    @classmethod
+    def refuse(cls, config: schema.Config, settings: Any) -> None:
+        if config.privacy.hides_records and getattr(settings, "option", 2) == 1:
+            raise BadInputError(
+                "strategy.option=1 cannot go with privacy.unit=record: its variate is an exact "
+                "gradient; use strategy.option=2"
+            )
 
     def __init__(self, plan: Plan, settings: Any) -> None:
         super().__init__(plan, settings)

@@ -11,8 +11,11 @@ from safetensors.numpy import load_file
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Privacy
-from strategies.parts.privacy import Mechanism
+from strategies.base.replies import Reply
+from strategies.parts.chain import Round
+from strategies.parts.privacy import ClippedAndNoised, Mechanism
 from strategies.transport.wire import from_parameters
+from task.models.weights import Weights
 from undrift.engines.local import LocalGrid, simulated_nodes
 
 PRIVATE = "privacy.noise=1 fraction=0.5 clients=4"
@@ -93,6 +96,27 @@ def test_a_resumed_run_keeps_counting_and_stops_at_its_budget():
         assert (summary["rounds"], summary["epsilon"]) == (4, expected.epsilon(4))
         assert "max_epsilon" in summary["reason"]
     assert spent == expected.epsilon(2)
+
+
+def test_two_copies_of_a_run_share_no_noise_unless_they_share_every_update():
+    """Or their difference would be the update of the site that one lacks."""
+    part = ClippedAndNoised(0.5, lambda: 1000, mechanism(1.0))
+    start = Weights.from_sections({"trainable": np.zeros(1000, np.float32)})
+    replies = [Reply(n, {"update": np.full(1000, 0.01, np.float32)}, 0.5, 0.5) for n in range(2)]
+    both, again, one = (part.combine(replies[:n], Round(3, start))[0]["update"] for n in (2, 2, 1))
+    assert (both == again).all()
+    assert (both - one).std() == pytest.approx(2**0.5 * 2 * 0.5 / 40, rel=0.1)
+
+
+def test_a_target_decides_the_noise_and_the_statement_gives_both_relations():
+    summary = run_on("privacy.epsilon=2 fraction=0.5 clients=4 rounds=3 out=r")
+    [stated] = json.loads(Path("r/privacy.json").read_text())["sites"].values()
+    assert 1.98 < summary["epsilon"] == stated["epsilon"] <= 2 < stated["epsilon_if_replaced"]
+    assert stated["epsilon"] == mechanism(0.5, noise=stated["noise"]).epsilon(3)
+    assert "Add or remove" in Path("r/privacy.md").read_text()
+    assert run_on("resume=r rounds=5")["rounds"] == 3
+    roomy = run_on("privacy.epsilon=2 privacy.planned_rounds=3 fraction=0.5 clients=4 rounds=1")
+    assert roomy["epsilon"] == metrics_of("r")[0]["epsilon"]
 
 
 def test_an_empty_cohort_still_gets_its_noise():

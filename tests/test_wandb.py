@@ -82,6 +82,15 @@ def test_a_resume_continues_the_run_and_the_privacy_key_stays_out():
     assert Path("r/privacy.key").read_bytes() not in b"".join(r.SerializeToString() for r in first)
 
 
+def test_nothing_shows_the_size_of_a_secret_cohort():
+    run_on(f"{SMALL} wandb.mode=offline privacy.noise=1 fraction=0.5 out=r")
+    [records] = logs_of("r")
+    assert [line["round"] for line in history(records)] == [1, 2]
+    sent = "".join(f"{record.history}{record.summary}" for record in records)
+    assert "epsilon" in sent
+    assert not any(f'"{key}"' in sent for key in ("bytes_up", "bytes_down", "seconds"))
+
+
 @pytest.mark.parametrize("key", [None, "0" * 40])
 def test_no_key_or_no_network_costs_no_run(cli, monkeypatch, key):
     monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 2)

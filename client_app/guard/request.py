@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,12 @@ from task.data.loading import load_data
 from task.training.schedule import step_count, step_size
 
 _ORDERS = {MessageType.TRAIN: "fitins.config", MessageType.EVALUATE: "evaluateins.config"}
-_QUESTIONS = {queries.SCORES: "scores", queries.STATISTICS: "statistics", queries.NAMES: "names"}
+_QUESTIONS = {
+    queries.SCORES: "scores",
+    queries.NOISED_SCORES: "noised scores",
+    queries.STATISTICS: "statistics",
+    queries.NAMES: "names",
+}
 
 
 @dataclass
@@ -40,7 +45,7 @@ class Session:
 
 
 class Request:
-    """`kind` is hello, join, close, names, update, scores, statistics, query or masking."""
+    """`kind` is hello, join, close, update, masking, query, or one of the runtime's questions."""
 
     def __init__(
         self, message: Message, session: Session, node: Node, policy: Policy, folder: Path
@@ -97,7 +102,7 @@ class Request:
         """This reads the data, which the session then keeps for the ClientApp."""
         if not self.node.data:
             return Census()
-        settings = replace(self.node.with_own_paths(self.config).data, is_site=True)
+        settings = self.node.data_settings(self.config)
         if not self._session.counted or self._session.counted[0] != settings:
             try:
                 self._session.counted = settings, Census.of(load_data(settings), settings.task)

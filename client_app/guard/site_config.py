@@ -50,6 +50,10 @@ class SiteConfig(Settings):
     def node_config(self, folder: Path) -> dict[str, bool | float | int | str]:
         """Return what Flower would give the ClientApp, with paths that hold from any folder."""
         given = self.model_dump(by_alias=True, exclude={"server", "policy"}, exclude_none=True)
+        policy = self.policy
+        given |= {"ledger": str(folder), "ledger.delta": policy.delta}
+        given |= {"ledger.max_epsilon": policy.max_epsilon} if policy.max_epsilon else {}
+        given["noised_scores"] = policy.noised_scores
         return given | {k: str(folder / Path(given[k]).expanduser()) for k in _PATHS if k in given}
 
 

@@ -1,26 +1,41 @@
 """`privacy.*`: differential privacy and secure aggregation."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from conf.schema.common import (
+    Count,
     Positive,
     Settings,
 )
 
+LEAST_NOISE, MOST_NOISE = 0.01, 1e6
+Delta = Annotated[float, Field(gt=0, lt=1)]
+
 
 class Privacy(Settings):
-    noise: Annotated[float, Field(ge=0.01, le=1e6)] | None = None
-    """Turns on client-level differential privacy. It is the noise multiplier: the noise's standard
-    deviation, in units of `privacy.clip`."""
+    unit: Literal["client", "record"] = "client"
+    """What differential privacy hides. With `client` the server adds noise that hides a whole
+    client. With `record` each client adds noise that hides any one of its rows (DP-SGD)."""
+    epsilon: Annotated[float, Field(ge=0.01, le=1000)] | None = None
+    """Turns on differential privacy, with the least noise that keeps epsilon within this target.
+    The run ends before a round that would pass it."""
+    noise: Annotated[float, Field(ge=LEAST_NOISE, le=MOST_NOISE)] | None = None
+    """Turns on differential privacy with this noise multiplier, in place of a target: the noise's
+    standard deviation, in units of `privacy.clip`."""
     clip: Annotated[float, Field(gt=0, le=1e9)] = 1.0
-    """The largest norm of a client's update. It needs `privacy.noise`."""
-    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    """The largest norm of a client's update, or with `privacy.unit=record` of a row's gradient."""
+    delta: Delta = 1e-5
     """The delta at which epsilon is reported."""
     max_epsilon: Positive | None = None
-    """A privacy budget: the run ends before a round that would pass it. It needs
-    `privacy.noise`."""
+    """A privacy budget: the run ends before a round that would pass it."""
+    planned_rounds: Count | None = None
+    """The rounds over which `privacy.epsilon` is spread. With null it is the `rounds` that the run
+    begins with; set more to leave room for a resume."""
+    score_share: Annotated[float, Field(ge=0, le=0.9)] = 0.1
+    """With `privacy.unit=record`, about what share of the budget real sites spend on the final
+    model's scores. With 0 they send none."""
     secure_aggregation: bool = False
     """Whether clients mask what they send, so that the server learns only the sum."""
     secure_range: Annotated[float, Field(ge=1, le=1e9)] = 64.0
@@ -29,15 +44,43 @@ class Privacy(Settings):
 
     @property
     def is_on(self) -> bool:
-        return self.noise is not None or self.secure_aggregation
+        return self.is_noised or self.secure_aggregation
+
+    @property
+    def is_noised(self) -> bool:
+        return self.noise is not None or self.epsilon is not None
+
+    @property
+    def hides_clients(self) -> bool:
+        return self.is_noised and self.unit == "client"
+
+    @property
+    def hides_records(self) -> bool:
+        return self.unit == "record"
+
+    @property
+    def budget(self) -> tuple[str, float] | None:
+        """The setting that limits epsilon, and its value."""
+        given = {f"privacy.{key}": getattr(self, key) for key in ("epsilon", "max_epsilon")}
+        return min(((k, v) for k, v in given.items() if v), key=lambda p: p[1], default=None)
 
     @property
     def masks_figures(self) -> bool:
         """Whether sites give their statistics and scores, masked. Noise would not cover them."""
-        return self.secure_aggregation and self.noise is None
+        return self.secure_aggregation and not self.is_noised
+
+    def withholds_scores(self, is_real: bool) -> bool:
+        """Whether sites with their own data give no exact scores, masked or not."""
+        return self.hides_clients or (self.hides_records and is_real)
 
     @model_validator(mode="after")
     def _has_noise_to_count(self) -> Self:
-        if self.noise is None and (self.max_epsilon or self.clip != 1):
-            raise ValueError("privacy.clip and privacy.max_epsilon need privacy.noise")
+        if self.noise and self.epsilon:
+            raise ValueError("privacy.epsilon decides privacy.noise; set one or the other")
+        if self.hides_records and not self.is_noised:
+            raise ValueError("privacy.unit=record needs a target, such as privacy.epsilon=1")
+        if not self.is_noised and (self.max_epsilon or self.clip != 1):
+            raise ValueError(
+                "privacy.clip and privacy.max_epsilon need privacy.noise or privacy.epsilon"
+            )
         return self

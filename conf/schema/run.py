@@ -1,6 +1,6 @@
 """All of a run's settings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -66,6 +66,9 @@ class DataSettings:
     """Whether these are one site's data, which may lack a column or label that a setting names."""
     revision: str | None = None
     """Of the tokenizer, where it is the pretrained model's own."""
+    secret: bytes = field(default=b"", repr=False)
+    """A real site's, under record-level privacy. Its digests are then keyed, and its split takes
+    no notice of the labels, since one changed label would move many rows across it."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Config(Settings):
     or every node under `flwr run`."""
     fraction: Share
     """The share of the non-empty clients that train in each round. At least one does, except under
-    `privacy.noise`."""
+    client-level privacy."""
     rounds: Annotated[int, Field(ge=0, le=10**9)]
     """The number of rounds. With 0 the initial model is saved and scored."""
     seed: Annotated[int, Field(ge=0, lt=2**63)]
@@ -215,6 +218,11 @@ class Config(Settings):
     @property
     def is_robust(self) -> bool:
         return self.aggregator != MEAN
+
+    @property
+    def has_secret_cohorts(self) -> bool:
+        """Client-level epsilon takes credit for sampling, so it holds only while they are."""
+        return self.privacy.hides_clients and self.fraction < 1
 
     @property
     def has_classes(self) -> bool:

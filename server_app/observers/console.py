@@ -78,6 +78,8 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
     elif recall and min(recall.values()) < LOW_RECALL:
         worst = min(recall, key=recall.__getitem__)
         parts.append(f"lowest recall {recall[worst]:.2f} (label {worst[:20]!r})")
+    if summary.get("scores_outside_epsilon"):
+        parts.append("scores outside epsilon")
     megabytes = (summary["bytes_up"] + summary["bytes_down"]) / 1e6
     parts += [f"{megabytes:,.1f} MB", f"{summary['seconds']:.1f} s"]
     if "virtual_seconds" in summary:

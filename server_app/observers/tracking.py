@@ -17,6 +17,7 @@ log = logging.getLogger("undrift")
 PATIENCE_SECONDS = 15
 UPLOAD_SECONDS = 300
 MODEL_FILES = ("model.json", "model.safetensors", PREDICTOR, TOKENIZER)
+_EFFORT = ("bytes_up", "bytes_down", "eval_bytes", "examples", "seconds")
 
 
 @contextlib.contextmanager
@@ -32,8 +33,17 @@ def tracked(run: StoredRun, folder: RunFolder) -> Iterator[list[Observer]]:
         yield []
         return
 
+    # Traffic and time show the size of a secret cohort, and wandb stamps each line with its time.
+    is_secret, held = run.config.has_secret_cohorts, list[Record]()
+
+    def numbers(record: Record) -> Record:
+        return {k: v for k, v in _numbers(record).items() if not (is_secret and k in _EFFORT)}
+
+    def send(record: Record) -> None:
+        tracker.log(numbers(record), step=record["round"], commit=True)
+
     def observe(config: Config, record: Record) -> None:
-        tracker.log(_numbers(record), step=record["round"], commit=True)
+        (held.append if is_secret else send)(record)
 
     try:
         yield [observe]
@@ -41,7 +51,9 @@ def tracked(run: StoredRun, folder: RunFolder) -> Iterator[list[Observer]]:
         summary = folder.summary() or {}
         is_complete = summary.get("status") == "completed"
         with _forgiven("could not take the results"):
-            tracker.summary.update(_numbers(summary) | {"status": summary.get("status")})
+            for record in held:
+                send(record)
+            tracker.summary.update(numbers(summary) | {"status": summary.get("status")})
             if is_complete:
                 _attach_results(tracker, run, folder, summary)
         with _forgiven("could not finish"):
@@ -70,6 +82,7 @@ def _start(run: StoredRun, folder: RunFolder, mode: Any) -> Any:
         settings=wandb.Settings(
             silent=True,
             console="off",
+            x_disable_stats=config.has_secret_cohorts,
             init_timeout=PATIENCE_SECONDS,
             finish_timeout=UPLOAD_SECONDS,
         ),

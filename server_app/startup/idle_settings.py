@@ -68,12 +68,25 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             has_sites,
         ),
         "in a simulation": ("faults.rejoin_timeout", not has_sites),
-        "without privacy.noise": ("privacy.delta", not privacy.noise),
+        "without privacy.noise or privacy.epsilon": ("privacy.delta", not privacy.is_noised),
+        "without privacy.epsilon": (
+            "privacy.planned_rounds",
+            not (privacy.epsilon or privacy.hides_records),
+        ),
+        "unless real sites send scores under privacy.unit=record": (
+            "privacy.score_share",
+            not (privacy.hides_records and strategy.plan.has_real_sites),
+        ),
+        "with privacy.unit=record, where privacy.clip cuts each row's gradient": (
+            "local.clip",
+            privacy.hides_records,
+        ),
         "without privacy.secure_aggregation": (
             "privacy.secure_range",
             not privacy.secure_aggregation,
         ),
-        "with privacy.noise": ("privacy.secure_range max_loss", privacy.noise),
+        "with client-level privacy": ("privacy.secure_range", privacy.hides_clients),
+        "with differential privacy, which withholds the loss": ("max_loss", privacy.is_noised),
         "under an attack, where a wrecked model is the result": (
             "max_loss",
             config.attack.name != "none",

@@ -42,6 +42,7 @@ def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
         names,
         run.roster.class_counts(),
         run.roster.signature,
+        bool(run.roster.sites) and not shares,
     )
 
 

@@ -92,7 +92,7 @@ def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
 def _no_best(path: Path) -> BadInputError:
     return BadInputError(
         f"{path} keeps no best model; that needs a global model, validation rows and no "
-        "privacy.noise"
+        "differential privacy"
     )
 
 

@@ -25,6 +25,8 @@ class Progress:
     has_own_models: bool = False
     epsilon: float | None = None
     virtual_seconds: float | None = None
+    has_exact_scores: bool = False
+    """Whether a run with an epsilon has scores that it does not cover, as a simulation does."""
     metric: str | None = None
     lower_is_better: list[str] = field(default_factory=list)
     closing_traffic: dict[str, Any] = field(default_factory=dict)

@@ -25,7 +25,7 @@ from conf.validation import validate
 from server_app.nodes.roster import Roster
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.progress import Progress
-from strategies.parts.privacy import KEY_BYTES
+from strategies.parts.privacy import KEY_BYTES, KEY_FILE
 from task.export import FORMAT_VERSION, INITIAL, TOKENIZER, check_format, read_tokenizer, unreadable
 from task.files import DamagedError, checksum, remove_partial_files, write_atomically, write_json
 
@@ -65,7 +65,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.checkpoint = self.path / "checkpoint.safetensors"
-        self.privacy_key = self.path / "privacy.key"
+        self.privacy_key = self.path / KEY_FILE
         self._metrics, self._summary = self.path / "metrics.jsonl", self.path / "summary.json"
 
     def holds_run(self) -> bool:
@@ -124,7 +124,7 @@ class RunFolder:
 
     def key_for(self, privacy: Privacy) -> bytes:
         """Return the secret behind private noise and cohorts: the folder's, or a new one."""
-        if privacy.noise is None:
+        if not privacy.is_noised:
             return b""
         key = self.privacy_key.read_bytes() if self.privacy_key.exists() else os.urandom(KEY_BYTES)
         if len(key) < KEY_BYTES:
@@ -208,6 +208,7 @@ class RunFolder:
             **dict.fromkeys(("test_accuracy", "test_f1", "personal_accuracy", "weights_sha256")),
             **({} if progress.epsilon is None else {"epsilon": progress.epsilon}),
             **({"virtual_seconds": progress.virtual_seconds} if progress.virtual_seconds else {}),
+            **({"scores_outside_epsilon": True} if progress.has_exact_scores else {}),
             **progress.scores,
             "best": best or progress.best_model or None,
             **progress.add_traffic(progress.closing_traffic),

@@ -8,6 +8,7 @@ from conf.schema import Config
 from strategies.base.replies import Role
 from strategies.parts.assembly import assemble
 from strategies.parts.chain import Chain
+from strategies.parts.records.curator import Curator
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
 from task.files import State
@@ -36,6 +37,8 @@ class Workbench:
     runtime_state: State = field(default_factory=dict)
     """Kept groups and the parts' memory, which are stored beside the algorithm's state."""
     start: Weights | None = None
+    curator: Curator | None = None
+    """Under record-level privacy, the source of its noise."""
 
     @classmethod
     def of(

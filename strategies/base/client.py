@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -25,6 +25,10 @@ __all__ = ["Client", "Instructions"]
 
 class Client(Personalising, ClientRuntime):
     """In a round: `starting_weights`, steps on `loss` with `correction`, `report`, `settle`."""
+
+    only_trains: ClassVar[bool] = True
+    """Whether its hooks learn of the rows through one `train` a round and nothing else, as
+    record-level privacy needs. A subclass with hooks of its own must say so again."""
 
     def __init__(self, bench: Workbench, settings: Any) -> None:
         self.bench, self.settings = bench, settings
@@ -68,12 +72,14 @@ class Client(Personalising, ClientRuntime):
     @functools.cached_property
     def label_counts(self) -> Tensor:
         """Its training rows of each label, as floats on the model's device."""
+        self._refuse_if_private("label_counts")
         trainer = self.bench.trainer
         counts = trainer.objective.label_counts(np.asarray(self.bench.examples.labels))
         return torch.tensor(counts, dtype=torch.float32, device=trainer.device)
 
     def batches(self, weights: Weights) -> Iterator[Batch]:
         """Yield its training rows under `weights`, in evaluation mode and without gradients."""
+        self._refuse_if_private("batches()")
         return self.bench.trainer.batches(weights, self.bench.examples)
 
     def group(self, *names: str) -> Group:
@@ -94,22 +100,29 @@ class Client(Personalising, ClientRuntime):
             still = Group(layout, still.names | Group.named(layout, frozen).names)
         if epochs:
             local = local.model_copy(update={"epochs": epochs, "steps": None})
-        return bench.trainer.train(
-            start,
-            bench.examples,
-            self.turn,
-            correction or Correction(),
-            local,
-            loss=self._own_loss(),
-            frozen=still,
-        )
+        correction = correction or Correction()
+        given = start, bench.examples, self.turn, correction, local
+        if not bench.config.privacy.hides_records:
+            return bench.trainer.train(*given, loss=self._own_loss(), frozen=still)
+        if correction.step or self._own_loss():
+            self._refuse_if_private("a step or loss of its own")
+        assert bench.curator
+        private = bench.curator.training(local, len(bench.examples), self.turn)
+        return bench.trainer.train_privately(*given, private, still)
 
     def full_gradient(self, weights: Weights) -> np.ndarray:
         """Return the gradient of `loss` over all its training rows."""
+        self._refuse_if_private("full_gradient()")
         bench = self.bench
         return bench.trainer.gradient(
             weights, bench.examples, self.turn, loss=self._own_loss(), frozen=bench.groups.frozen
         )
+
+    def _refuse_if_private(self, what: str) -> None:
+        if self.bench.config.privacy.hides_records:
+            raise BadInputError(
+                f"{type(self).__name__} uses {what}, which privacy.unit=record does not cover"
+            )
 
     def _own_loss(self) -> Any:
         """Return None for the task's own loss, which may take a fast path."""

@@ -14,6 +14,7 @@ from strategies.base.replies import Role, with_plain_names
 from strategies.base.self_scoring import IS_NEW, score_self
 from strategies.parts import refit
 from strategies.parts.chain import Round
+from strategies.parts.records import scores
 from strategies.parts.sharing import Sharing
 from strategies.transport import keys
 from strategies.transport.wire import pack_array, unpack, unpack_config
@@ -41,12 +42,16 @@ class ClientRuntime(NumPyClient):
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         client, bench = cast("Client", self), self.bench
         instructions = open_message(client, parameters, config)
+        if bench.curator:
+            bench.curator.hear(bench.client, parameters[0].tobytes(), config)
         bench.store.prune(accepted=int(config[keys.VERSION]), before=self.turn.round)
         with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
             sent = _take_turn(client, instructions, config)
         if stored := state.joined(self.state, bench.runtime_state):
             bench.store.save(self.turn.round, stored)
         metrics: dict[str, Scalar] = {"saved": bool(stored)}
+        if bench.curator:
+            metrics[keys.STEPS] = bench.curator.count("steps")
         if keys.MASKED in sent:
             return [sent[keys.MASKED]], int(config[keys.MASKING_WEIGHT]), metrics
         return [pack_array(sent)], len(bench.examples), metrics
@@ -58,6 +63,9 @@ class ClientRuntime(NumPyClient):
         instructions = open_message(client, parameters, config)
         if (question := str(config[keys.QUERY])) == queries.SCORES:
             answer = score_self(client, instructions, config)
+        elif question == queries.NOISED_SCORES:
+            bench.start = Weights.from_sections(self.received)
+            answer = scores.answer(bench, self.turn.round, instructions)
         else:
             bench.start = bench.with_kept(Weights.from_sections(self.received))
             is_ours = question in refit.QUESTIONS and bench.config.refit.name != "none"

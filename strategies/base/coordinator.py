@@ -1,6 +1,7 @@
 """The server's work around an algorithm: instruct a cohort, check its replies, run the parts."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,6 +18,8 @@ from strategies.base.replies import Reply, Role, Sections, check_finite, like, w
 from strategies.parts.assembly import assemble
 from strategies.parts.chain import Round
 from strategies.parts.figures import RECORD_KEYS
+from strategies.parts.records.accounts import Accounts
+from strategies.parts.records.terms import has_noised_scores
 from strategies.parts.refit import Refit
 from strategies.parts.sharing import groups_of
 from strategies.transport import keys
@@ -61,6 +64,12 @@ class Coordinator:
         self.refit = Refit(strategy, config.refit) if isinstance(config.refit, Ridge) else None
         self.final: Predictor | None = None
         """The global model once it has been refitted, after the last round."""
+        self.accounts: Accounts | None = None
+        if config.privacy.hides_records:
+            has_scores = has_noised_scores(config.privacy, plan.objective, plan.has_real_sites)
+            self.accounts = Accounts(
+                config.privacy, config.local, plan.rows, has_scores, lambda: self.state
+            )
 
     def predictor(self) -> Predictor:
         return self.final or self._strategy.predictor()
@@ -72,6 +81,17 @@ class Coordinator:
         if not refit or moment == "between" or not refit.is_due(moment):
             return own
         return [refit.before, *own] if moment == "before" else [*own, refit.after]
+
+    def next_epsilon(self) -> float:
+        """Return the run's epsilon as it would be after another round."""
+        if mechanism := self._strategy.plan.privacy:
+            return mechanism.epsilon(self._strategy.round + 1)
+        return self.accounts.epsilon(is_ahead=True) if self.accounts else math.inf
+
+    def overspending(self) -> str | None:
+        """Return the setting whose privacy budget another round would pass, if there is one."""
+        budget = self._strategy.plan.config.privacy.budget
+        return budget[0] if budget and self.next_epsilon() > budget[1] else None
 
     def forget(self) -> None:
         """Start the memory of the algorithm and of every client again, and keep the model."""
@@ -100,6 +120,8 @@ class Coordinator:
                 sections = strategy.download(server_round, client)
                 sent = parameters if sections is None else self.packed(sections)
                 orders.append((present[str(client)], FitIns(sent, config)))
+        if self.accounts:
+            self.accounts.ask(int(proxy.cid) for proxy, _ in orders)
         return orders
 
     def address(self, server_round: int, client: int) -> dict[str, int]:
@@ -121,6 +143,10 @@ class Coordinator:
         strategy, plan = self._strategy, self._strategy.plan
         strategy.round, strategy.notes = server_round, {}
         round_ = self._round(sorted(results))
+        if self.accounts:
+            for client, result in results.items():
+                self.accounts.hear(client, result.metrics.get(keys.STEPS))
+            round_.figures["epsilon"] = self.accounts.epsilon()
         with np.errstate(over="ignore", invalid="ignore"):  # the round loop reports divergence
             self.accepted = self._accept(results, round_)
             if len(self.accepted) < plan.aggregator.fewest and not plan.privacy:

@@ -50,9 +50,10 @@ class Evaluation:
         self._own: OwnScores = {split: {} for split in SPLITS}
         self._sites: dict[str, Any] = {}
         self._is_central = plan.score is not None and not keeps
-        self.is_masked = plan.score is None and plan.config.privacy.masks_figures
+        privacy = plan.config.privacy
+        is_withheld = plan.score is None and privacy.withholds_scores(plan.has_real_sites)
+        self.is_masked = plan.score is None and privacy.secure_aggregation and not is_withheld
         """Whether `scores` gets one result, which is the sum of all sites' answers."""
-        is_withheld = plan.score is None and plan.config.privacy.is_on and not self.is_masked
         self._wants_tallies = strategy.has_global_model and not (self._is_central or is_withheld)
         self._is_instructed = (
             client.is_personal or client.starting_weights is not Client.starting_weights

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+from conf.errors import BadInputError
 from strategies.base.bench import Instructions, Workbench
 from task.models.weights import Weights
 from task.predictor import Predictor
@@ -39,6 +40,8 @@ class Personalising:
     def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
         """Train every weight for `personal.epochs`."""
         trainer, personal = self.bench.trainer, self.bench.config.personal
+        if self.bench.config.privacy.hides_records:
+            raise BadInputError("privacy.unit=record does not cover adapting")
         changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant"}
         local = trainer.local.model_copy(update=changes | {"lr": personal.lr or trainer.local.lr})
         loss = self._own_loss() if self.adapts_with_correction else None

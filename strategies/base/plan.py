@@ -47,6 +47,8 @@ class Plan:
     label_counts: Sequence[int] = ()
     """Over all clients' training rows."""
     signature: Signature | None = None
+    has_real_sites: bool = False
+    """Whether the clients keep their own data, and are no simulation."""
 
     def name_of(self, client: int) -> str:
         return self.names.get(client, str(client))
@@ -89,6 +91,6 @@ class Plan:
 
     @functools.cached_property
     def privacy(self) -> Mechanism | None:
-        if self.config.privacy.noise is None:
+        if not self.config.privacy.hides_clients:
             return None
         return Mechanism(self.config.privacy, self.fraction, self.active, self.privacy_key)

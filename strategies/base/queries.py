@@ -19,6 +19,7 @@ from task.files import Arrays
 Shapes = Mapping[str, tuple[int, ...]]
 
 SCORES, STATISTICS, NAMES = (keys.PREFIX + name for name in ("scores", "statistics", "names"))
+NOISED_SCORES = f"{keys.PREFIX}noised scores"
 """The runtime's own questions."""
 _ANSWER = f"{keys.PREFIX}answer"
 _HEADER_BYTES = 2**20

@@ -12,6 +12,7 @@ from strategies.parts.figures import Figures
 from strategies.parts.masking import Masking
 from strategies.parts.pooling import Pooling
 from strategies.parts.privacy import ClippedAndNoised, Mechanism
+from strategies.parts.records.accounts import Withholding
 from strategies.parts.server_opt import ServerOptimiser
 from strategies.parts.sharing import Sharing
 from task.models.groups import Groups
@@ -37,13 +38,14 @@ def assemble(
     parts: list[Part] = [ServerOptimiser(config.server_opt)]
     if groups.kept or groups.frozen:
         parts.append(Sharing(groups.shared, roles, initial))
-    if privacy.noise:
+    if privacy.hides_clients:
         size = groups.shared.size if groups.kept or groups.frozen else update_size
         parts.append(ClippedAndNoised(privacy.clip, size, mechanism))
     else:
         if aggregator and config.is_robust:
             parts.append(Pooling(aggregator, roles))
-        parts.append(Figures(attackers, has_drift="update" in roles and not privacy.is_on))
+        figures = Figures(attackers, has_drift="update" in roles and not privacy.is_on)
+        parts.append(Withholding() if privacy.hides_records else figures)
     if isinstance(attack, schema.UpdateAttack):
         parts.append(Forgery(attack, attackers, roles, config.seed))
     elif isinstance(attack, schema.LabelFlip):

@@ -14,6 +14,7 @@ from strategies.base.linearity import keeps_linear_promise
 from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
 from strategies.parts.masking import FEWEST_MASKED
+from strategies.parts.records import refusals
 from task.models.groups import Group
 from task.targets import is_ours
 
@@ -27,6 +28,11 @@ Clash = tuple[str, str, str]
 
 def refuse_unsound(config: Config, strategy: type[Strategy]) -> None:
     """Raise for the first clash that the settings alone show."""
+    if config.privacy.hides_records:
+        for setting, reason in refusals.uncovered_settings(config, strategy):
+            raise BadInputError(f"{setting} cannot go with {refusals.RECORDS}: {reason}")
+        if advice := refusals.missing_schema(config.task):
+            raise BadInputError(advice)
     for first, second, reason in (*_strategy_clashes(config, strategy), *_part_clashes(config)):
         raise BadInputError(f"{first} cannot go with {second}: {reason}")
 
@@ -59,14 +65,10 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
             )
     if plan.privacy and groups.shared.size("buffers") + groups.shared.size("counters"):
         raise BadInputError(
-            "privacy.noise does not cover the model's buffers, such as BatchNorm's statistics; "
-            "use model.norm=group, or local.own_buffers=true"
+            f"{parts['privacy.noise']} does not cover the model's buffers, such as BatchNorm's "
+            "statistics; use model.norm=group, or local.own_buffers=true"
         )
-    if plan.privacy and config.rounds and not plan.privacy.allows(1):
-        raise BadInputError(
-            f"one round costs epsilon {plan.privacy.epsilon(1):.3g}, which is over "
-            f"privacy.max_epsilon={config.privacy.max_epsilon:g}; raise privacy.noise"
-        )
+    _check_privacy(strategy)
     if "attack" in parts and has_sites:
         raise BadInputError(f"{parts['attack']} is for simulation, and these are real sites")
     is_scaled = isinstance(config.task, schema.Table) or bool(plan.objective.targets)
@@ -78,13 +80,27 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
         "early_stopping.patience": config.early_stopping.patience,
     }
     for key in filter(figures.get, figures):
-        if has_own_data and config.privacy.is_on and not config.privacy.masks_figures:
+        if config.privacy.hides_records or (has_own_data and config.privacy.is_noised):
             raise BadInputError(
                 f"{key} needs figures from the sites' data, which privacy does not cover and so "
                 "withholds; turn it off"
             )
         if plan.privacy:
             log.warning("%s puts exact figures of the data in the model, outside epsilon", key)
+
+
+def _check_privacy(strategy: Strategy) -> None:
+    plan, accounts = strategy.plan, strategy.coordinator.accounts
+    if accounts:
+        for reason in refusals.uncovered_layers(strategy):
+            raise BadInputError(f"this model cannot go with {refusals.RECORDS}: {reason}")
+        refusals.warn_of_weak_cover(plan.config, max(plan.rows.values()))
+    if plan.config.rounds and not plan.config.resume and strategy.coordinator.overspending():
+        remedy = "raise privacy.noise" if plan.config.privacy.noise else "raise it"
+        raise BadInputError(
+            f"one round costs epsilon {strategy.coordinator.next_epsilon():.3g}, which is over "
+            f"privacy.max_epsilon={plan.config.privacy.max_epsilon:g}; {remedy}"
+        )
 
 
 def _check_groups(strategy: Strategy) -> None:
@@ -138,9 +154,10 @@ def _parts(config: Config) -> dict[str, str]:
     for group in ("codec", "attack", "refit"):
         if (name := getattr(config, group).name) != "none":
             parts[group] = f"{group}={name}"
-    for key in ("noise", "secure_aggregation"):
-        if getattr(privacy, key):
-            parts[f"privacy.{key}"] = f"privacy.{key}"
+    if privacy.hides_clients:
+        parts["privacy.noise"] = "privacy.noise" if privacy.noise else "privacy.epsilon"
+    if privacy.secure_aggregation:
+        parts["privacy.secure_aggregation"] = "privacy.secure_aggregation"
     return parts
 
 
@@ -214,7 +231,8 @@ def _part_clashes(config: Config) -> Iterator[Clash]:
     for (first, second), reason in reasons.items():
         if first in parts and second in parts:
             yield parts[first], parts[second], reason
-    if noised in parts and config.fraction < 1:
+    if config.has_secret_cohorts:
+        noised = parts[noised]
         if masked in parts:
             yield f"{noised} and {masked}", "fraction", "a random cohort may be too small to mask"
         if config.clock.spread is not None:

@@ -92,7 +92,7 @@ class Masking(Part):
         return report
 
     def _range(self, round_: Round) -> float:
-        if self.settings.noise:
+        if self.settings.hides_clients:
             return 2 * self.settings.clip
         largest = max(np.abs(vector).max(initial=1) for vector in round_.start[:2])
         return self.settings.secure_range * float(largest)

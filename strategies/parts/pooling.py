@@ -38,7 +38,8 @@ def pool(
     """
     shares = np.array([reply.cohort_share for reply in replies])
     sections, notes, has_buffers = {}, {}, np.size(replies[0].sections.get("buffers", ()))
-    for name, role in {**roles, keys.LOSS: Role.STATISTIC}.items():
+    loss = {keys.LOSS: Role.STATISTIC} if keys.LOSS in replies[0].sections else {}
+    for name, role in {**roles, **loss}.items():
         values = [reply[name] for reply in replies]
         if role is Role.STATISTIC or not values[0].size:
             sections[name] = np.median(values, axis=0)

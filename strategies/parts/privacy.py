@@ -1,22 +1,22 @@
 """Client-level differential privacy: Poisson cohorts, clipped updates, and Gaussian noise."""
 
 import functools
-import hmac
-import logging
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from conf import schema
 from strategies.base.replies import EVERYONE, Reply
+from strategies.parts.accountant import Releases, epsilon_of, noise_for
 from strategies.parts.chain import Part, Round
 from task.files import Arrays, State
+from task.training.noise import secret_stream
 from task.vectors import square, weighted_sum
 
-KEY_BYTES = 32
+KEY_FILE, KEY_BYTES = "privacy.key", 32
 
 
 def clip(update: np.ndarray, limit: float) -> np.ndarray:
@@ -34,41 +34,36 @@ class Mechanism:
     key: bytes = field(repr=False)
 
     def cohort(self, server_round: int) -> list[int]:
-        draws = self._stream("cohort", server_round).random(len(self.clients))
+        draws = secret_stream(self.key, f"cohort {server_round}").random(len(self.clients))
         return [c for c, draw in zip(self.clients, draws, strict=True) if draw < self.fraction]
 
-    def release(self, updates: Sequence[np.ndarray], size: int, server_round: int) -> np.ndarray:
-        """Return the noisy mean. Its divisor is the expected cohort, so the real one is no part."""
-        limit, deviation = self.settings.clip, self.settings.clip * (self.settings.noise or 0)
-        total = self._stream("noise", server_round).normal(0, deviation, size)
+    def release(self, updates: Sequence[np.ndarray], size: int, occasion: object) -> np.ndarray:
+        """Return the noisy mean. Its divisor is the expected cohort, so the real one is no part.
+
+        Two releases for one `occasion` share their noise, and so give away their difference.
+        """
+        limit, random = self.settings.clip, secret_stream(self.key, f"noise {occasion}")
+        total = random.normal(0, limit * self.noise, size)
         if updates:
             # Clipped again here, since a codec or an attacker may have lengthened one.
             total += weighted_sum((clip(update, limit) for update in updates), [1] * len(updates))
         return total / (self.fraction * len(self.clients))
 
-    def epsilon(self, rounds: int) -> float:
-        from dp_accounting.rdp import compute_epsilon  # slow to import
+    @functools.cached_property
+    def noise(self) -> float:
+        given = self.settings
+        return given.noise or noise_for(
+            given.epsilon or 0, given.delta, self.fraction, given.planned_rounds or 1
+        )
 
-        orders, each = self._cost_of_a_round
-        return float(compute_epsilon(orders, rounds * each, self.settings.delta)[0])
+    def releases(self, rounds: int) -> list[Releases]:
+        return [Releases(self.fraction, self.noise, rounds)]
+
+    def epsilon(self, rounds: int) -> float:
+        return epsilon_of(self.releases(rounds), self.settings.delta)
 
     def allows(self, rounds: int) -> bool:
-        return not self.settings.max_epsilon or self.epsilon(rounds) <= self.settings.max_epsilon
-
-    @functools.cached_property
-    def _cost_of_a_round(self) -> tuple[Any, Any]:
-        """Return Rényi orders and divergences, which add up over rounds."""
-        import dp_accounting
-
-        logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of orders that it skips
-        noise = dp_accounting.GaussianDpEvent(self.settings.noise)
-        accountant = dp_accounting.rdp.RdpAccountant()
-        accountant.compose(dp_accounting.PoissonSampledDpEvent(self.fraction, noise))
-        return accountant.orders, accountant.rdp
-
-    def _stream(self, purpose: str, server_round: int) -> np.random.Generator:
-        digest = hmac.digest(self.key, f"{purpose} {server_round}".encode(), "sha256")
-        return np.random.default_rng(int.from_bytes(digest))
+        return not (budget := self.settings.budget) or self.epsilon(rounds) <= budget[1]
 
 
 @dataclass(frozen=True)
@@ -94,6 +89,10 @@ class ClippedAndNoised(Part):
 
     def combine(self, replies: Sequence[Reply], round_: Round) -> Sequence[Reply]:
         assert self.mechanism
-        mean = self.mechanism.release([r["update"] for r in replies], self.size(), round_.number)
+        updates, inputs = [r["update"] for r in replies], hashlib.sha256()
+        for vector in (round_.start.trainable, *updates):
+            inputs.update(vector.tobytes())
+        occasion = round_.number, inputs.hexdigest()
+        mean = self.mechanism.release(updates, self.size(), occasion)
         round_.figures.update(train_loss=None, epsilon=self.mechanism.epsilon(round_.number))
         return [Reply(EVERYONE, {"update": mean}, 1.0, self.mechanism.fraction)]

@@ -14,5 +14,7 @@ MASKING_WEIGHT, MASKING_RANGE = f"{PREFIX}weight", f"{PREFIX}range"
 
 # In a report.
 LOSS, EXAMPLES = f"{PREFIX}loss", f"{PREFIX}examples"
+STEPS = f"{PREFIX}steps"
+"""The noisy steps in a site's ledger for this run, among the reply's metrics."""
 MASKED = f"{PREFIX}masked"
 """The whole report as one vector, which travels bare so that SecAgg+ can mask it."""

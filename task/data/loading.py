@@ -1,6 +1,7 @@
 """A run's training, validation and test sets, as the seed fixes them."""
 
 import hashlib
+import hmac
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -100,7 +101,10 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         raise BadInputError(
             f"none of the {total} rows is left for training; add data or lower task.validation"
         )
-    digest = hashlib.sha256(corpus.digest.encode())
+    source = corpus.digest
+    if settings.secret:
+        source = hmac.digest(settings.secret, source.encode(), "sha256").hex()
+    digest = hashlib.sha256(source.encode())
     for examples in (train, splits["val"]):
         digest.update(np.asarray(examples.rows).tobytes())
 
@@ -125,7 +129,7 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         signature,
         corpus.tokenizer,
         digest.hexdigest(),
-        corpus.digest,
+        source,
         replace(corpus, splits={"train": train}, notes=notes),
     )
 
@@ -166,7 +170,7 @@ def _summarised(signature: Signature, train: Examples, settings: schema.DataSett
 def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
     task, splits, fold = settings.task, dict(corpus.splits), settings.fold
     is_even = settings.compatibility > 1 and isinstance(task, schema.OwnFiles | schema.CustomTask)
-    has_classes = objective_kind(task).reads_text
+    has_classes = objective_kind(task).reads_text and not settings.secret
 
     def move(split: str, is_held: np.ndarray) -> None:
         rows = splits["train"]

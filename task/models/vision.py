@@ -19,7 +19,7 @@ MOBILENET = (
 GROUPS = 2
 
 
-class _ChannelsLast(nn.Sequential):
+class ChannelsLast(nn.Sequential):
     """Lays images out pixel by pixel, in which convolution and pooling are faster."""
 
     def __init__(self, *layers: nn.Module) -> None:
@@ -73,7 +73,7 @@ def _two_convolutions(
     for count in dense:
         layers += [nn.Linear(width, count), nn.ReLU()]
         width = count
-    return _ChannelsLast(*layers, nn.Linear(width, outputs))
+    return ChannelsLast(*layers, nn.Linear(width, outputs))
 
 
 def lenet(shape: list[int], outputs: int, norm: str) -> nn.Module:
@@ -103,7 +103,7 @@ def resnet(shape: list[int], outputs: int, norm: str, depth: int) -> nn.Module:
     blocks = [
         _Residual(before, after, norm) for before, after in zip([16, *widths], widths, strict=False)
     ]
-    return _ChannelsLast(_conv(shape[0], 16, 3, norm), nn.ReLU(), *blocks, *_head(64, outputs))
+    return ChannelsLast(_conv(shape[0], 16, 3, norm), nn.ReLU(), *blocks, *_head(64, outputs))
 
 
 def mobilenet(shape: list[int], outputs: int, norm: str) -> nn.Module:
@@ -113,4 +113,4 @@ def mobilenet(shape: list[int], outputs: int, norm: str) -> nn.Module:
         layers += [_conv(width, width, 3, norm, stride, groups=width), nn.ReLU()]
         layers += [_conv(width, count, 1, norm), nn.ReLU()]
         width = count
-    return _ChannelsLast(*layers, *_head(width, outputs))
+    return ChannelsLast(*layers, *_head(width, outputs))

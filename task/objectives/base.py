@@ -234,6 +234,14 @@ class Objective(ABC):
         """For `predict --probabilities`: return a column for each label."""
         raise NotImplementedError
 
+    def cells(self, labels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """For private sites' scores: count the rows in cells, with each row in exactly one."""
+        raise NotImplementedError
+
+    def cell_scores(self, counts: np.ndarray) -> dict[str, Any]:
+        """Return the scores that follow from those counts, which noise has made fractional."""
+        raise NotImplementedError
+
     @classmethod
     def offers(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Objective, method)
@@ -245,6 +253,7 @@ _SHORTCUTS = {
     "loss_and_slope": ("loss",),
     "regression_targets": ("loss",),
     "likelihood": ("loss",),
+    "cells": ("tally", "scores"),
     "headlines": ("tally", "scores", "headline"),
 }
 

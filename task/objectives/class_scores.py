@@ -12,6 +12,8 @@ LOG_ODDS_LIMIT = 16.0
 RANK_CELLS = 2**18
 CALIBRATION_BINS = 10
 CURVE_POINTS = 100
+CELL_EDGES = np.array([-5, -4, -3, -2.25, -1.5, -0.75, 0, 0.75, 1.5, 2.25, 3, 4, 5])
+"""Of the log-odds. They are few, since every cell gets noise."""
 
 
 def tally(labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
@@ -77,6 +79,35 @@ def curves(sums: Arrays) -> dict[str, Any]:
         false, true = (np.append(0, c.cumsum()[steps] / c.sum()).round(4) for c in (others, own))
         found["roc"] = {"false_positive_rate": false, "true_positive_rate": true}
     return found
+
+
+def cells(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Count each class's rows by their log-odds, or with more than two, as wrong or right."""
+    count = logits.shape[1]
+    if count == 2:
+        places, width = (
+            np.searchsorted(CELL_EDGES, logits[:, 1] - logits[:, 0]),
+            len(CELL_EDGES) + 1,
+        )
+    else:
+        places, width = logits.argmax(1) == labels, 2
+    return np.bincount(labels * width + places, minlength=count * width).reshape(count, width)
+
+
+def cell_scores(counts: np.ndarray, has_event: bool) -> dict[str, Any]:
+    """Counts below 0 stay, since cutting them off would bias every score."""
+    actual, half, found = counts.sum(1), counts.shape[1] // 2, {}
+    correct = counts[:, half:].sum(1)
+    if len(counts) == 2:
+        others, own = counts
+        correct[0] = others[:half].sum()
+        if (actual > 0).all():
+            found["auroc"] = (own * (others.cumsum() - others / 2)).sum() / actual.prod()
+            if has_event:
+                found["specificity"], found["sensitivity"] = correct / actual
+    found["accuracy"] = correct.sum() / actual.sum()
+    found["balanced_accuracy"] = _mean((correct / actual)[actual > 0].clip(0, 1))
+    return {name: np.clip(score, 0, 1) for name, score in found.items()}
 
 
 def _mean(values: np.ndarray) -> float:

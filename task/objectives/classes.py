@@ -42,6 +42,12 @@ class Classes(Objective):
     def scores(self, tally: Arrays) -> dict[str, Any]:
         return class_scores.scores(tally, self.classes, self.has_event)
 
+    def cells(self, labels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        return class_scores.cells(labels, outputs)
+
+    def cell_scores(self, counts: np.ndarray) -> dict[str, Any]:
+        return class_scores.cell_scores(counts, self.has_event)
+
     def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
         chances = torch.from_numpy(outputs).softmax(1).numpy()
         return {

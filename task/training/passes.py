@@ -34,10 +34,11 @@ class Passes:
     def __init__(
         self, layout: Layout, objective: Objective, feeder: Feeder, precision: Precision
     ) -> None:
-        self._layout, self._model, self.objective = layout, layout.model, objective
-        self._feeder, self._precision = feeder, precision
+        self.layout, self._model, self.objective = layout, layout.model, objective
+        self._feeder, self.precision = feeder, precision
         if isinstance(self._model, Pretrained) and self._model.head_layers:
             self._feeder = FeatureFeeder(feeder.device, feeder.pixels, self._model, self._autocast)
+        self.has_features = isinstance(self._feeder, FeatureFeeder)
         self._batch_norms = {
             name: module
             for name, module in self._model.named_modules()
@@ -54,16 +55,16 @@ class Passes:
         torch.default_generator.manual_seed(seed)
         if self._feeder.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
-        still, trainable = frozen.names if frozen else frozenset(), self._layout.trainable
+        still, trainable = frozen.names if frozen else frozenset(), self.layout.trainable
         for name, norm in self._batch_norms.items():
             if f"{name}.running_mean" in still:
                 norm.eval()
         self.moving = [n for n, name in enumerate(trainable) if name not in still]
         """Which of the trainable tensors get gradients."""
         self._parameters = [weight for name, weight in trainable.items() if name not in still]
-        self._detached = self._layout.tensors()
+        self._detached = self.layout.tensors()
         self.is_written = (
-            not loss and self._precision == "fp32" and has_written_gradients(self._model)
+            not loss and self.precision == "fp32" and has_written_gradients(self._model)
         )
         """Whether gradients come from our own formulas, and so share memory with nothing."""
 
@@ -86,7 +87,7 @@ class Passes:
         losses: list[Tensor] = []
         total: list[Tensor] = []
         for batch in schedule.chunks(rows, local.batch_size):
-            loss, gradients = self._batch_gradients(examples, batch)
+            loss, gradients = self.batch_gradients(examples, batch)
             if (share := len(batch) / len(rows)) < 1:
                 loss, gradients = loss * share, [gradient * share for gradient in gradients]
             total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
@@ -135,11 +136,11 @@ class Passes:
         return predictions(returned, self.objective).float()
 
     def _batch(self, inputs: Sequence[Tensor], labels: Tensor) -> Batch:
-        head, entered = self._model.get_submodule(self._layout.head), list[Tensor]()
+        head, entered = self._model.get_submodule(self.layout.head), list[Tensor]()
         with head.register_forward_pre_hook(lambda _, given: entered.extend(given[:1])):
             outputs = self._forward(inputs)
         features = None
-        if entered and (self._layout.head or not any(head.children())):
+        if entered and (self.layout.head or not any(head.children())):
             features = features_of(head, entered[-1])
         given = inputs.original() if isinstance(inputs, Features) else inputs
         return Batch(
@@ -155,22 +156,30 @@ class Passes:
     @torch.no_grad()
     def _frozen_batch(self, inputs: Sequence[Tensor], labels: Tensor, weights: Weights) -> Batch:
         twin = self._twin
-        twin._layout.write(weights)
+        twin.layout.write(weights)
         return twin._batch(inputs, labels)
 
     @functools.cached_property
     def _twin(self) -> "Passes":
         """A second model, so that the first stays as it is in the middle of a step."""
         shared = {id(p): p for p in self._model.parameters() if not p.requires_grad}
-        layout = Layout(copy.deepcopy(self._model, shared).eval(), self._layout.anatomy)
-        return Passes(layout, self.objective, self._feeder, self._precision)
+        layout = Layout(copy.deepcopy(self._model, shared).eval(), self.layout.anatomy)
+        return Passes(layout, self.objective, self._feeder, self.precision)
 
-    def _batch_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
+    def feed(self, examples: Examples, rows: np.ndarray) -> tuple[list[Tensor], Tensor]:
+        """Return a training batch's inputs and labels."""
         labels = self._feeder.upload(examples.labels[rows])
-        inputs = self._feeder.inputs(examples, rows, self._augmentation)
-        if self.is_written or (
+        return self._feeder.inputs(examples, rows, self._augmentation), labels
+
+    def writes(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether our own formulas give the gradients for these inputs."""
+        return self.is_written or (
             isinstance(inputs, Features) and inputs.is_linear and not self._loss
-        ):
+        )
+
+    def batch_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
+        inputs, labels = self.feed(examples, rows)
+        if self.writes(inputs):
             loss, gradients = written_gradients(
                 self._detached, inputs[0], lambda out: self.objective.loss_and_slope(out, labels)
             )
@@ -185,12 +194,12 @@ class Passes:
         return loss.detach(), [*map(as_real, self._backward(total))]
 
     def _autocast(self) -> AbstractContextManager[object]:
-        if self._precision == "fp32":
+        if self.precision == "fp32":
             return nullcontext()
-        return torch.autocast(self._feeder.device.type, _AUTOCAST[self._precision])
+        return torch.autocast(self._feeder.device.type, _AUTOCAST[self.precision])
 
     def _backward(self, loss: Tensor) -> list[Tensor]:
-        if self._precision != "fp16":
+        if self.precision != "fp16":
             return list(torch.autograd.grad(loss, self._parameters, materialize_grads=True))
         # An overflow is retried at a lower scale, not skipped, so the step count stays true.
         scale = FP16_LOSS_SCALE

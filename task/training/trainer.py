@@ -1,6 +1,7 @@
 """The one local training loop, which every algorithm and engine uses."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from task.training import schedule
 from task.training.adamw import AdamW
 from task.training.batch import Batch, Loss
 from task.training.devices import pick_device
+from task.training.dp_sgd import DpSgd
 from task.training.feeding import Feeder
 from task.training.passes import Passes
 from task.training.pixels import Pixels
@@ -190,6 +192,31 @@ class Trainer:
         update = end.trainable - start.trainable
         return Trained(end, update, total_loss.item() / seen, seen, steps, rule.reach(steps))
 
+    def train_privately(
+        self,
+        start: Weights,
+        examples: Examples,
+        turn: Turn,
+        correction: Correction,
+        local: Local,
+        private: DpSgd,
+        frozen: Group | None = None,
+    ) -> Trained:
+        """Take as many steps as `train`, on noisy gradients. The result tells no loss."""
+        self.layout.write(start)
+        # Under public draws, one more row would move the dropout of every row after it.
+        self._passes.begin_training(private.stream("dropout"), None, frozen)
+        rate = schedule.learning_rate(local, turn.round)
+        rule = Rule(rate, local.momentum, local.weight_decay + correction.pull, in_place=True)
+        steps = schedule.step_count(local, len(examples), turn.work)
+        with self._optimiser(start, correction, rule, local, steps, is_dense=True) as optimiser:
+            for gradients in itertools.islice(private.gradients(self._passes, examples), steps):
+                optimiser.step(gradients)
+        self.layout.restore_constants()
+        end, expected = self.layout.read(), round(steps * private.rate * len(examples))
+        update = end.trainable - start.trainable
+        return Trained(end, update, math.nan, expected, steps, rule.reach(steps))
+
     @contextmanager
     def _own_steps(
         self,
@@ -223,7 +250,8 @@ class Trainer:
         rule: Rule,
         local: Local,
         steps: int,
-        has_own_loss: bool,
+        has_own_loss: bool = False,
+        is_dense: bool = False,
     ) -> AbstractContextManager[Sgd | AdamW]:
         constant, weights = _constant(correction, start), self._moving(self.layout.tensors())
         constants = [] if constant is None else self._moving(self.layout.split(constant))
@@ -231,8 +259,8 @@ class Trainer:
             decay = local.weight_decay
             return nullcontext(AdamW(weights, rule.rate, decay, correction.pull, constants))
         tables = sparse_tables(self.model, self._moving([*self.layout.trainable.values()]))
-        if has_own_loss and (rule.shrink or rule.momentum or constants):
-            tables = {}  # that loss may read a whole table, whose lazy rows would lag
+        if is_dense or (has_own_loss and (rule.shrink or rule.momentum or constants)):
+            tables = {}  # an own loss may read a whole table, whose lazy rows would lag
         return Sgd(weights, constants, tables, rule, steps)
 
     def _moving(self, tensors: Sequence[Tensor]) -> list[Tensor]:

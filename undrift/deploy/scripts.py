@@ -22,6 +22,9 @@ POLICY = """
 # policy.min_rows = 10                   # behind any statistic, name of a label, or update
 # policy.secure_aggregation = true       # only masked updates leave
 # policy.min_noise = 1.0                 # the least privacy.noise
+# policy.max_epsilon = 3.0               # only record-level runs, and this epsilon for all together
+# policy.delta = 1e-6                    # at which that epsilon holds
+# policy.noised_scores = false           # those runs get no scores from this site
 # policy.modules = ["my_strategy"]       # your own code, installed here
 # policy.pretrained = ["FacebookAI/roberta-base"]  # models that may be downloaded
 """

@@ -14,6 +14,7 @@ from cryptography import x509
 from client_app.guard.site_config import AUTHORITY, PEERS, SiteConfig
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from strategies.parts.masking import FEWEST_MASKED
+from strategies.parts.records.ledger import LEDGER, Ledger
 from task.training.devices import pick_device
 from undrift.deploy.site.link import Link, explain
 from undrift.deploy.site.preview import preview
@@ -26,6 +27,7 @@ def check_site(folder: Path, settings: Sequence[str]) -> int:
     os.environ.setdefault("UNDRIFT_CACHE", str(folder / "cache"))
     checks: dict[str, Callable[[], str]] = {
         "policy": lambda: _policy(folder, own),
+        "ledger": lambda: _ledger(folder, own),
         "disk": lambda: _disk(folder, own),
         "device": lambda: _device(own),
         "certificate": lambda: _certificate(folder / AUTHORITY),
@@ -50,6 +52,17 @@ def _policy(folder: Path, own: SiteConfig) -> str:
     given = own.policy.model_dump(exclude_defaults=True)
     rules = ", ".join(f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in given.items())
     return rules or "only Undrift's code and default models; any column; no floor"
+
+
+def _ledger(folder: Path, own: SiteConfig) -> str:
+    policy = own.policy
+    ledger = Ledger(folder / LEDGER, policy.max_epsilon, policy.delta)
+    runs = len({entry.run for entry in ledger.entries()})
+    budget = f" of {policy.max_epsilon:g}" if policy.max_epsilon else ""
+    return (
+        f"epsilon {ledger.epsilon():.4g}{budget} spent at delta {policy.delta:g}, "
+        f"in {runs} record-level run{'s' * (runs != 1)}"
+    )
 
 
 def _disk(folder: Path, own: SiteConfig) -> str:

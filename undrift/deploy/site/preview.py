@@ -2,13 +2,13 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from flwr.app import Context, Message, MessageType, Metadata, RecordDict
 from flwr.app.message import make_message
 
+from client_app.guard.budget import planned
 from client_app.guard.request import Request, Session
 from client_app.guard.site_config import SiteConfig
 from client_app.node import Node
@@ -39,6 +39,8 @@ def preview(folder: Path, own: SiteConfig, settings: Sequence[str]) -> str:
         raise BadInputError(f"{node.data} does not exist")
     if settings:
         return _under(compose(settings), node, own, folder)
+    if own.policy.max_epsilon:
+        return f"it is there. Only record-level runs are allowed.\n{_HINT}"
     if not node.data:
         raise BadInputError(
             "node.toml names no data, so the site can train only on the built-in digits"
@@ -78,10 +80,16 @@ def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
         if not node.data:
             return "the site has no data of its own, so nothing of any would leave"
         config = node.with_own_paths(config)
-        data = load_data(replace(config.data, is_site=True))
+        data = load_data(node.data_settings(config))
     show_notes(data.raw.notes)
     what, rows = min(((w, n) for w, n in request.rows_behind().items() if n), key=lambda p: p[1])
     lines = [*_names(data, config), *_figures(data, config), *_updates(data, config)]
+    if config.privacy.hides_records and node.ledger:
+        more = planned(request, config.rounds)
+        spent, total = node.ledger.epsilon(), node.ledger.epsilon(more)
+        lines.append(f"Its training would take the site's epsilon from {spent:.4g} to {total:.4g}")
+        if reason := node.ledger.shortfall(more):
+            raise RefusedError("policy.max_epsilon", f"the run {reason}")
     lines.append(f"The fewest rows behind anything: {rows}, behind {what}")
     return f"the policy allows this run. From {node.data} would leave:\n" + textwrap.indent(
         "\n".join(lines), "  "
@@ -114,6 +122,9 @@ def _names(data: Data, config: Config) -> Iterator[str]:
 
 
 def _figures(data: Data, config: Config) -> Iterator[str]:
+    if config.privacy.hides_records:
+        yield "No statistics. At most one noised histogram for the scores, counted in epsilon"
+        return
     if config.privacy.masks_figures:
         yield "Masked, so that the server learns only the sums over all sites:"
     elif config.privacy.is_on:
@@ -138,8 +149,9 @@ def _updates(data: Data, config: Config) -> Iterator[str]:
     strategy, privacy = find_strategy(config)[0], config.privacy
     layout = Trainer.for_run(config.training, data.signature, "cpu").layout
     size = groups_of(strategy.parameter_groups, config.local.own_buffers, layout).shared.size()
-    how = ", clipped" * bool(privacy.noise) + ", masked" * privacy.secure_aggregation
-    sent = [*strategy.sends, *([] if privacy.noise else ["training loss", "count of examples"])]
+    how = ", clipped" * privacy.hides_clients + ", from noisy steps" * privacy.hides_records
+    how += ", masked" * privacy.secure_aggregation
+    sent = [*strategy.sends, *([] if privacy.is_noised else ["training loss", "count of examples"])]
     yield f"In each round{how}: {', '.join(sent)}"
     yield f"  An update has {size:,} values, or more if other sites add labels or categories"
     if strategy.asks():

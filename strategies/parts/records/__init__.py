@@ -1,0 +1,1 @@
+"""Record-level differential privacy: what each site does, records and is refused."""

@@ -1,0 +1,59 @@
+"""Real sites' scores of the final model: one noisy histogram of the held-out rows from each."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from conf.errors import BadInputError
+from conf.schema import MAX_CLIENTS
+from strategies.base.queries import NOISED_SCORES, Ask
+from strategies.parts.records.accounts import Accounts
+from task.data.shares import SPLITS
+from task.files import Arrays, as_json
+from task.objectives.base import Objective
+from task.objectives.scoring import made_up_labels
+from task.training.noise import Noise
+
+if TYPE_CHECKING:
+    from strategies.base.bench import Workbench
+
+
+def answer(bench: "Workbench", server_round: int, arguments: Mapping[str, Any]) -> Arrays:
+    """A row is in one cell of one split, so all the cells together are one release."""
+    curator, trainer, places = bench.curator, bench.trainer, int(arguments["places"])
+    if not (curator and bench.start and bench.client < places <= MAX_CLIENTS):
+        raise BadInputError("the run's privacy settings forbid noised scores")
+    sums = {name: np.zeros(shape) for name, shape in _shapes(trainer.objective, places).items()}
+    if secret := curator.scoring(server_round):
+        noise = Noise(secret, curator.terms.score_noise or 0)
+        for place, split in enumerate(SPLITS):
+            if len(rows := bench.held_out[split]):
+                outputs = np.nan_to_num(trainer.predict(bench.start, rows))
+                sums[split] += trainer.objective.cells(np.asarray(rows.labels), outputs)
+                sums[split] += noise.draw(sums[split].size).numpy().reshape(sums[split].shape)
+                sums["rows"][place] = len(rows)
+    sums["answered"][bench.client], sums["released"][bench.client] = 1, curator.count("scores")
+    return sums
+
+
+def ask_for_scores(ask: Ask, objective: Objective, accounts: Accounts) -> dict[str, float]:
+    places, scores = max(accounts.terms) + 1, dict[str, float]()
+    sums = ask(NOISED_SCORES, _shapes(objective, places), places=places)
+    for client in accounts.terms:
+        released = max(0, round(sums["released"][client]))
+        accounts.hear_of_scores(client, released if sums["answered"][client] > 0.5 else None)
+    for split, rows in zip(SPLITS, sums["rows"], strict=True):
+        if rows > 0.5:
+            counts = sums[split] + (rows - sums[split].sum()) / sums[split].size  # rows are public
+            with np.errstate(all="ignore"):
+                found = as_json(objective.cell_scores(counts))
+            scores |= {f"{split}_{name}": v for name, v in found.items() if v is not None}
+    return scores
+
+
+def _shapes(objective: Objective, places: int) -> dict[str, tuple[int, ...]]:
+    labels = made_up_labels(objective)
+    cells = objective.cells(labels, np.zeros((len(labels), objective.outputs), np.float32)).shape
+    each_site = dict.fromkeys(("answered", "released"), (places,))
+    return {**dict.fromkeys(SPLITS, cells), "rows": (len(SPLITS),), **each_site}
