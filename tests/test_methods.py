@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import undrift
+from conf.groups import shipped
 from task.data.examples import Examples
 
 INPUTS = torch.tensor(np.random.default_rng(0).normal(size=(9, 3)), dtype=torch.float32)
@@ -234,3 +235,8 @@ def test_a_users_strategy_wins_over_a_later_one_of_its_name_and_resumes(cli):
     Path("feddyn.yaml").unlink()
     assert run_on("resume=r rounds=2")["weights_sha256"] == whole["weights_sha256"]
     assert cli("new", "strategy", "ditto")[0] == 0
+
+
+def test_the_list_files_every_strategy_under_one_problem(cli):
+    words = cli("list")[1].partition("by the problem that they address:")[2].split()
+    assert {words.count(name) for name in shipped("strategy")} == {1}

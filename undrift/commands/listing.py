@@ -3,6 +3,7 @@
 import textwrap
 
 from conf.groups import GROUPS, own_choices, shipped
+from conf.purposes import PURPOSES
 
 
 def list_choices() -> str:
@@ -14,4 +15,8 @@ def list_choices() -> str:
                 " ".join(names), 100, initial_indent=f"{group:<12}", subsequent_indent=" " * 12
             )
         )
+    lines += ["", "Strategies, by the problem that they address:"]
+    for purpose, strategies in PURPOSES.items():
+        first, rest = f"  {purpose:<34}", " " * 36
+        lines.append(textwrap.fill(strategies, 100, initial_indent=first, subsequent_indent=rest))
     return "\n".join(lines)
