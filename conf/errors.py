@@ -1,5 +1,8 @@
 """The failures that reach a user as one plain message."""
 
+DIVERGED = "training diverged"
+"""How the reason of a diverged run begins. Only that text crosses from Flower's processes."""
+
 
 class UndriftError(Exception):
     """A failure whose text says all that the user needs, so no traceback is shown."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from conf.errors import RunFailedError
+from conf.errors import DIVERGED, RunFailedError
 from server_app.nodes.clock import seconds_of_round
 from server_app.nodes.flights import in_flight
 from server_app.observers.console import describe_sites
@@ -205,7 +205,7 @@ class Course:
         loss = min(pooled) if pooled else statistics.median_low(own or [0])
         if loss > config.max_loss:
             raise RunFailedError(
-                f"training diverged: after round {self.progress.round} the held-out loss "
+                f"{DIVERGED}: after round {self.progress.round} the held-out loss "
                 f"{loss:.3g} is over max_loss={config.max_loss:g}; "
                 + ", or ".join(self._strategy.remedies)
             )

@@ -13,7 +13,7 @@ from flwr.common import FitIns, FitRes
 from flwr.server.client_manager import SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
-from conf.errors import RunFailedError
+from conf.errors import DIVERGED, RunFailedError
 from conf.schema import Config
 from server_app.nodes.asking import Asking, ask_for, in_batches
 from server_app.nodes.federation import Absences, Federation
@@ -253,7 +253,7 @@ def _largest(weights: Weights) -> float:
 
 def _diverged(strategy: Strategy, server_round: int, sign: str) -> RunFailedError:
     remedies = ", or ".join(strategy.remedies)
-    return RunFailedError(f"training diverged in round {server_round}: {sign}; {remedies}")
+    return RunFailedError(f"{DIVERGED} in round {server_round}: {sign}; {remedies}")
 
 
 def _bytes(pairs: Iterable[tuple[ClientProxy, FitIns | FitRes]]) -> int:

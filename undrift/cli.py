@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from conf.errors import BadInputError, UndriftError
+from conf.errors import DIVERGED, BadInputError, RunFailedError, UndriftError
 from conf.groups import OPEN_GROUPS, import_from_here
 from server_app.observers.console import show_log
 from undrift.deploy.parser import add_deploy
@@ -58,13 +58,14 @@ def _parser() -> argparse.ArgumentParser:
         epilog="example: undrift run -m experiment=digits strategy=fedavg,scaffold seed=0,1,2",
     )
     run.add_argument("-m", "--multirun", action="store_true", help="run every combination")
+    run.add_argument("--may-diverge", action="store_true", help="exit with 0 if training diverges")
     run.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     run.set_defaults(command=_run)
 
     resume = commands.add_parser("resume", help="go on from a run's last checkpoint")
     resume.add_argument("folder", metavar="RUN")
     resume.add_argument("overrides", nargs="*", metavar="KEY=VALUE", default=[])
-    resume.set_defaults(command=_run, multirun=False)
+    resume.set_defaults(command=_run, multirun=False, may_diverge=False)
 
     partition = commands.add_parser("partition", help="show and plot a split, and train nothing")
     partition.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
@@ -250,6 +251,8 @@ def _run(arguments: argparse.Namespace) -> int:
     jobs = parse(settings, multirun=arguments.multirun)
     if "folder" in arguments:
         jobs[0]["resume"] = arguments.folder
+    if arguments.multirun and arguments.may_diverge:
+        raise BadInputError("--may-diverge is for a single run")
     _load_engines()
     if arguments.multirun:
         return _multirun(jobs, launcher)
@@ -260,5 +263,10 @@ def _run(arguments: argparse.Namespace) -> int:
     from server_app.startup.resuming import config_for
     from undrift.engines.running import run
 
-    print(describe_summary(run(config_for(jobs[0]))))
+    try:
+        print(describe_summary(run(config_for(jobs[0]))))
+    except RunFailedError as error:
+        if not (arguments.may_diverge and DIVERGED in str(error)):
+            raise
+        print(error, file=sys.stderr)
     return 0

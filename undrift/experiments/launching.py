@@ -5,20 +5,21 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import hydra
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
 
 LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm")
 LOCAL_TIMEOUT_MINUTES = 7 * 24 * 60
+REQUEUES = 20
 
 Outcome = TypeVar("Outcome")
 
@@ -44,7 +45,7 @@ class Launcher:
         defaults = {
             "joblib": [f"n_jobs={self._at_once}", "batch_size=1"],
             "submitit_local": [f"timeout_min={LOCAL_TIMEOUT_MINUTES}"],
-            "submitit_slurm": [f"cpus_per_task={cores_per_job}"],
+            "submitit_slurm": [f"cpus_per_task={cores_per_job}", f"max_num_timeout={REQUEUES}"],
         }
         self._overrides = [
             "hydra/job_logging=none",
@@ -59,28 +60,39 @@ class Launcher:
         if arguments:
             self._check()
 
-    def launch(self, job: Callable[[int], Outcome], numbers: Sequence[int]) -> list[Outcome]:
+    def launch(
+        self, job: Callable[[int], Outcome], numbers: Sequence[int]
+    ) -> Sequence[Outcome | Exception]:
+        """Where one job can die alone, an error stands for its outcome."""
         if self.name == "basic":
             return [job(number) for number in numbers]
-        # submitit's local executor starts all that it is given at once.
-        size, outcomes = self._at_once if self.name == "submitit_local" else len(numbers), []
-        for start in range(0, len(numbers), size or 1):
-            batch = f"+job={','.join(map(str, numbers[start : start + size]))}"
+        if self.name == "joblib":
+            batch = f"+job={','.join(map(str, numbers))}"
             with hydra.initialize(version_base="1.3"):
                 [returns] = _hydra().multirun(
                     None, functools.partial(_call, job), [*self._overrides, batch], False
                 )
-            outcomes += [returned.return_value for returned in returns]
-        return outcomes
+            return [returned.return_value for returned in returns]
+        from undrift.experiments import submitting
+
+        if self.name == "submitit_slurm":
+            return submitting.on_slurm(job, numbers, self._settings)
+        return submitting.on_this_machine(job, numbers, self._settings, self._at_once)
 
     def _check(self) -> None:
         try:
             with hydra.initialize(version_base="1.3"):
-                _hydra().compose_config(None, self._overrides, RunMode.MULTIRUN)
+                composed = _hydra().compose_config(None, self._overrides, RunMode.MULTIRUN)
+            read = OmegaConf.to_container(composed.hydra.launcher, resolve=True)
+            self._settings = cast(dict[str, Any], read)
         except HydraException as error:
             raise BadInputError(
                 f"hydra/launcher={self.name}: {str(error).splitlines()[0]}"
             ) from None
+        if self.name == "submitit_local":
+            from undrift.experiments.submitting import gpu_shares
+
+            gpu_shares(self._settings["gpus_per_node"])
         if self.name == "submitit_slurm" and not shutil.which("sbatch"):
             raise BadInputError(
                 "hydra/launcher=submitit_slurm needs Slurm's sbatch, which is not here"

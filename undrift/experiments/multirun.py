@@ -55,15 +55,20 @@ def run_all(jobs: Sequence[Overrides], launcher: Sequence[str] = ()) -> tuple[Pa
     status = 0
     while waiting:
         try:
-            outcomes = launching.launch(work, waiting)
+            ended = launching.launch(work, waiting)
         except Exception as error:  # a job's process died, and took the launcher's batch with it
             print(
                 f"The launcher stopped: {(str(error).strip() or repr(error)).splitlines()[0]}",
                 file=sys.stderr,
             )
             unstarted = [n for n in waiting if not Path(str(planned[n].config.out)).exists()]
-            status, waiting = 1, unstarted if len(unstarted) < len(waiting) else []
+            goes_on = launching.name == "joblib" and len(unstarted) < len(waiting)
+            status, waiting = 1, unstarted if goes_on else []  # Slurm still has its queued jobs
             continue
+        outcomes = [
+            (1, f"{planned[number].title}: failed: {end}") if isinstance(end, Exception) else end
+            for number, end in zip(waiting, ended, strict=True)
+        ]
         if launching.name.startswith("submitit"):  # their own output went to submitit's logs
             print(*(line for _, line in outcomes), sep="\n")
         return root, max(status, *(job_status for job_status, _ in outcomes))

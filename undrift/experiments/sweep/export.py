@@ -36,6 +36,7 @@ def export_sweeps(studies: Sequence[Study], trials: int, folder: Path) -> list[P
                 "-m",
                 "${program}",
                 "run",
+                "--may-diverge",  # an agent shuts down after three quick failures
                 *as_arguments(fixed),
                 "${args_no_hyphens}",
             ],
