@@ -127,11 +127,12 @@ class Node:
 
 def _told(data: Data, config: Config) -> Signature:
     """Return the names of labels, columns and categories, and no figures."""
+    signature = data.without_lone_names(config.task) if config.data.is_discreet else data.signature
     columns = {
-        key: [column.without_statistics() for column in getattr(data.signature, key)]
+        key: [column.without_statistics() for column in getattr(signature, key)]
         for key in ("columns", "targets")
     }
-    return data.signature.model_copy(update=columns)
+    return signature.model_copy(update=columns)
 
 
 def _summarise(data: Data, config: Config, is_real: bool) -> DataSummary:

@@ -69,6 +69,8 @@ class DataSettings:
     secret: bytes = field(default=b"", repr=False)
     """A real site's, under record-level privacy. Its digests are then keyed, and its split takes
     no notice of the labels, since one changed label would move many rows across it."""
+    is_discreet: bool = False
+    """Whether the model must do without needless figures, and names that only one row has."""
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,8 @@ class Config(Settings):
     @property
     def data(self) -> DataSettings:
         data = DataSettings(self.task, self.site_column, self.seed, self.compatibility, self.fold)
+        if self.privacy.noise and not schema_of(self.task):
+            data = replace(data, is_discreet=True)
         model, tokenizer = self.model, getattr(self.task, "tokenizer", None)
         is_own = isinstance(model, Transformer) and model.pretrained == tokenizer
         return replace(data, revision=getattr(model, "revision", None)) if is_own else data

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from conf.errors import BadInputError
-from conf.schema import Config, CustomModel, EarlyStopping
+from conf.schema import Config, CustomModel, EarlyStopping, UsersData
 from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
 from server_app.nodes.roster import Roster, agree_roster, names_of
@@ -18,6 +18,7 @@ from server_app.startup.idle_settings import warn_of_idle_settings
 from server_app.startup.naming import with_masked_names
 from server_app.startup.pinning import with_origin
 from server_app.startup.planning import make_plan
+from server_app.startup.releases import warn_of_names, warn_of_unscaled
 from server_app.startup.simulation import simulated_split
 from server_app.startup.statistics import with_statistics
 from server_app.startup.warm_start import Earlier, check_fit, copy_initial
@@ -69,6 +70,10 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
         earlier.warn_of_overlap(roster)
     setup = _assemble(StoredRun(config, roster, run_id, tokenizer, own_code), shares, federation)
     warn_of_idle_settings(config, setup.strategy, bool(roster.sites))
+    if not earlier:
+        warn_of_names(config, roster.signature)
+    if setup.strategy.trains_clients:
+        warn_of_unscaled(config, roster.signature)
     if is_asked:
         federation.revise(roster, nodes)
     else:
@@ -111,7 +116,8 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
         if load_all(config.data).fingerprint != roster.fingerprint:
             source = config.task.path or config.site_files or f"task={config.task.name}"
             raise BadInputError(f"the data ({source}) differ from those that the run began with")
-        data = load_all(config.data, roster.signature if config.init else None)
+        is_given = config.init or config.data.is_discreet
+        data = load_all(config.data, roster.signature if is_given else None)
         shares = Shares(data, config.partition, len(roster.clients), config.seed)
     if not roster.signature.origin:  # format 1 has none
         roster = with_origin(config, roster)
@@ -127,7 +133,7 @@ def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> 
     config, roster = run.config, run.roster
     run = replace(run, privacy_key=RunFolder(str(config.out)).key_for(config.privacy))
     if config.rounds or not config.init:  # a model may be scored on a site with one class
-        _check_problem(roster)
+        _check_problem(roster, config.data.is_discreet and isinstance(config.task, UsersData))
     # A deployment's server need not have the GPU that its sites train on.
     device = "auto" if roster.sites and config.device == "cuda" else config.device
     tensors = initial_tensors(Path(str(config.out)), config)
@@ -181,10 +187,12 @@ def _try_model(trainer: Trainer, data: Data) -> None:
         log.info("Of what the model returns, item %r is taken as its predictions", place)
 
 
-def _check_problem(roster: Roster) -> None:
+def _check_problem(roster: Roster, has_labels: bool) -> None:
     classes = roster.signature.classes if roster.class_names() == roster.signature.classes else []
     if not roster.signature.width:
         raise BadInputError("the data have no feature that holds anything")
+    if not (roster.signature.classes or roster.signature.targets) and has_labels:
+        raise BadInputError("no site names a label that two rows have; list them in task.schema")
     if not classes or len(roster.class_counts()) != len(classes):
         return
     trained, tested = (np.array(roster.class_counts(of_test)) > 0 for of_test in (False, True))

@@ -9,6 +9,7 @@ from conf.schema import MAX_CLIENTS, Config, Natural
 from server_app.nodes.roster import Roster, split_roster
 from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_aggregator, find_strategy
+from task.data.discretion import without_figures
 from task.data.loading import Data
 from task.data.overview import show_reading
 from task.data.pooling import joint_digest, load_all, load_sites
@@ -65,11 +66,20 @@ def check_data(config: Config) -> Checked:
 def simulated_split(
     config: Config, clients: list[int], sites: list[int], agreed: Signature | None = None
 ) -> tuple[Shares, Roster]:
+    if config.data.is_discreet and not agreed:
+        agreed = _discreet(config, load_all(config.data))
     shares = Shares(load_all(config.data, agreed), config.partition, len(clients), config.seed)
     data = shares.data
     show_reading(config.data, data.signature, len(data.train), data.raw.notes)
     strata = objective_for(config.task, data.signature).strata_names()
     return shares, split_roster(shares, strata, clients, sites)
+
+
+def _discreet(config: Config, data: Data) -> Signature:
+    # Pooled sites keep only the first one's rows as they were read.
+    signature = data.signature if config.site_files else data.without_lone_names(config.task)
+    is_scaled = getattr(config.task, "standardize", True)
+    return signature if is_scaled else without_figures(signature)
 
 
 def _client_count(config: Config, data: Data) -> int:

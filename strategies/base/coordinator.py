@@ -243,7 +243,9 @@ class Coordinator:
         if strategy.plan.config.privacy.secure_aggregation:
             mean = {keys.MASKED: parameters_to_ndarrays(result.parameters)[0]}
             return self.chain.decode(mean, expected, round_, client)
-        if result.num_examples != (rows := strategy.plan.rows[client]):
+        rows = strategy.plan.rows[client]
+        # Under noise the count weighs nothing, and a row with a label of its own is left out.
+        if result.num_examples != rows and not strategy.plan.privacy:
             raise MalformedError(f"claims {result.num_examples} examples, but holds {rows}")
         sent = from_parameters(result.parameters)
         result.parameters = Parameters([], "")  # unpacking copies, and a cohort may be large

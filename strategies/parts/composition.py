@@ -79,14 +79,23 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
         "local.class_weights": config.local.class_weights != "none",
         "early_stopping.patience": config.early_stopping.patience,
     }
+    advice = {
+        "task.standardize": "give public ranges in task.schema, which `undrift schema` drafts"
+        if isinstance(config.task, schema.UsersData)
+        else "scale the numbers in the files by public figures, and then turn it off"
+    }
     for key in filter(figures.get, figures):
         if config.privacy.hides_records or (has_own_data and config.privacy.is_noised):
             raise BadInputError(
                 f"{key} needs figures from the sites' data, which privacy does not cover and so "
-                "withholds; turn it off"
+                f"withholds; {advice.get(key, 'turn it off')}"
             )
         if plan.privacy:
-            log.warning("%s puts exact figures of the data in the model, outside epsilon", key)
+            log.warning(
+                "%s puts exact figures of the data in the model, outside epsilon%s",
+                key,
+                f"; {advice[key]}" if key in advice else "",
+            )
 
 
 def _check_privacy(strategy: Strategy) -> None:

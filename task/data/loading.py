@@ -12,7 +12,7 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data import features, public, splitting
+from task.data import discretion, features, public, splitting
 from task.data.cache import load_corpus
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
@@ -46,6 +46,10 @@ class Data:
     @property
     def test(self) -> Examples:
         return self.held_out["test"]
+
+    def without_lone_names(self, task: schema.Task) -> Signature:
+        splits = [self.train, *self.held_out.values()]
+        return discretion.without_lone_names(self.signature, self.raw, splits, task)
 
     def moments(self, agreed: Signature, centres: np.ndarray) -> np.ndarray:
         """Of the training rows, for each of the `agreed` features and targets."""
@@ -111,9 +115,10 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
     signature = agreed or _summarised(corpus.signature, train, settings)
     learnt = public.with_clipped_labels(train, signature.targets)
     splits = {"train": learnt, **dict(sorted(splits.items()))}
-    ready = {
-        name: conform(rows, corpus.signature, signature, task) for name, rows in splits.items()
-    }
+    own = corpus.signature
+    if agreed and settings.is_discreet and isinstance(task, schema.UsersData):
+        own, splits = discretion.with_known_labels(own, splits, agreed, task)
+    ready = {name: conform(rows, own, signature, task) for name, rows in splits.items()}
     notes = corpus.notes
     if isinstance(task, schema.Series):
         require_windows(ready, splits, task, settings.is_site)

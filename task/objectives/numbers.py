@@ -53,6 +53,8 @@ class Numbers(Objective):
         return dict(zip(names if len(names) > 1 else ["prediction"], numbers.T, strict=True))
 
     def constant(self, counts: Sequence[int]) -> np.ndarray | None:
+        if not all(target.count for target in self.targets):  # then their true means are unknown
+            return None
         return self.encode(np.array([target.mean for target in self.targets]))
 
     def is_possible(self, tally: Arrays) -> bool:

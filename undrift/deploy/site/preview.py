@@ -97,7 +97,7 @@ def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
 
 
 def _names(data: Data, config: Config) -> Iterator[str]:
-    signature = data.signature
+    signature = data.without_lone_names(config.task) if config.data.is_discreet else data.signature
     train, validation, test = map(len, (data.train, data.validation, data.test))
     yield f"Rows: {train:,} for training, {validation:,} for validation, {test:,} for test"
     yield f"Digests of the data and of its split: {data.source[:12]}..., {data.fingerprint[:12]}..."
