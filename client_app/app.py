@@ -11,15 +11,30 @@ from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common import Code, EvaluateIns, FitRes, Status, ndarrays_to_parameters
+from flwr.common.secure_aggregation.secaggplus_constants import (
+    RECORD_KEY_CONFIGS,
+    RECORD_KEY_STATE,
+    Key,
+    Stage,
+)
 from flwr.compat.common import recorddict_compat as compat
 
 from client_app.member import Member
 from client_app.node import Node
-from conf.errors import BadInputError, UndriftError
+from conf.errors import BadInputError, RunFailedError, UndriftError
 from strategies.base import queries
 from strategies.base.masked_scores import packing_for
 from strategies.transport import keys, sketch
-from strategies.transport.protocol import Close, Hello, Join, Refusal, code_digest, text_of, who
+from strategies.transport.protocol import (
+    KEYS_LOST,
+    Close,
+    Hello,
+    Join,
+    Refusal,
+    code_digest,
+    text_of,
+    who,
+)
 from strategies.transport.state_store import StateLostError
 from strategies.transport.wire import from_parameters, unpack
 from task.export import Outcome
@@ -81,9 +96,12 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
 
 def masking_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Under secure aggregation, let no report leave unmasked."""
-    if _join_in(context.state).config.privacy.secure_aggregation:
-        return secaggplus_mod(message, context, call_next)
-    return call_next(message, context)
+    if not _join_in(context.state).config.privacy.secure_aggregation:
+        return call_next(message, context)
+    step = message.content.config_records.get(RECORD_KEY_CONFIGS)
+    if step and step.get(Key.STAGE) != Stage.SETUP and not context.state.get(RECORD_KEY_STATE):
+        raise RunFailedError(KEYS_LOST)
+    return secaggplus_mod(message, context, call_next)
 
 
 def query_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:

@@ -9,6 +9,7 @@ import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType
 from flwr.common import Parameters
 from flwr.common.constant import ErrorCode
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from guarded import SECRET, TABLE, GuardedGrid, add_lines, audit_of, federation, over_the_wire
 from helpers import metrics_of, run_on
 from hypothesis import given, settings
@@ -21,6 +22,8 @@ from conf.errors import BadInputError, RunFailedError
 from server_app.nodes.discovery import KeyHolder
 from strategies.base import queries
 from strategies.transport.wire import MalformedError, from_parameters, to_parameters, unpack
+from undrift.deploy.folder import Deployment
+from undrift.engines.flower_tools import free_port
 from undrift.engines.local import FIRST_NODE_ID, LocalGrid
 
 NAMES = ["west.2024", "Köln", "east"]
@@ -148,6 +151,22 @@ def test_a_site_that_is_killed_with_any_message_still_does_its_part(monkeypatch)
         assert grid.seen > 8
         assert summary | {"seconds": 0} == whole | {"seconds": 0}
     assert len([*deployment.site(1).glob("state/*/model/model.safetensors")]) == 9
+
+
+@pytest.mark.parametrize("stage", Stage.all())
+def test_a_site_that_is_killed_in_a_masked_exchange_is_still_in_the_sum(stage, monkeypatch):
+    monkeypatch.setattr("server_app.nodes.discovery.POLL_SECONDS", 0)
+    left = [stage]
+
+    def is_fatal(_, message):
+        given = message.content.config_records.get(RECORD_KEY_CONFIGS, {})
+        return given.get(Key.STAGE) in left and left.pop()
+
+    deployment = Deployment.create(Path("fed"), "127.0.0.1", free_port(), NAMES, free_port())
+    run = "task=regression task.sites=3 rounds=1 privacy.secure_aggregation=true"
+    summary = run_on(f"{run} faults.rejoin_timeout=9", Fragile(deployment, is_fatal))
+    assert not left
+    assert summary["weights_sha256"] == run_on(f"{run} clients=3")["weights_sha256"]
 
 
 @pytest.mark.parametrize("returns", [True, False])

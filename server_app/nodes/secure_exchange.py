@@ -16,11 +16,12 @@ from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECOR
 from flwr.server.workflow.constant import Key as WorkflowKey
 
 from conf.errors import RunFailedError
-from server_app.nodes.federation import Absences, Federation
+from server_app.nodes.federation import MOST_RESENDS, Absences, Federation
 from server_app.observers.console import muted
 from strategies.parts.masking import FEWEST_MASKED
 from strategies.transport import keys
 from strategies.transport.limbs import MODULUS_BITS
+from strategies.transport.protocol import KEYS_LOST
 from strategies.transport.wire import record_bytes
 
 MOST_SHARES = 11
@@ -48,11 +49,8 @@ class SecureExchange:
 
         Each client in `lost` is simulated to fall silent from that one of the `STAGES` on.
         """
-        self._federation, self._fewest, self._lost = (
-            federation,
-            max(fewest, FEWEST_MASKED),
-            lost or {},
-        )
+        self._federation, self._lost = federation, lost or {}
+        self._fewest, self._repeats = max(fewest, FEWEST_MASKED), MOST_RESENDS
         self._blanks = [ndarray_to_bytes(np.zeros(size, np.int64)) for size in (1, values)]
         self._headers = [blank[: -bytes_to_ndarray(blank).nbytes] for blank in self._blanks]
         self.results: list[tuple[ClientProxy, FitRes]] = []
@@ -67,13 +65,26 @@ class SecureExchange:
         while len(instructions) >= FEWEST_MASKED:
             with contextlib.suppress(_BrokenOffError):
                 self._attempt(server_round, instructions, levels, heaviest)
-            stayed = [order for order in instructions if int(order[0].cid) not in self.absences]
-            # Once secrets are given up for one sum, a second sum could be subtracted from it.
-            if self._stage == Stage.UNMASK or not self._fewest <= len(stayed) < len(instructions):
+            if self._stage == Stage.UNMASK:
+                break  # secrets are given up for this sum, and a second could be taken from it
+            if returned := self._returned():
+                self._repeats -= 1
+                self.absences = {c: why for c, why in self.absences.items() if c not in returned}
+            present = self._federation.all()
+            stayed = [
+                (present[proxy.cid], instruction)
+                for proxy, instruction in instructions
+                if proxy.cid in present and int(proxy.cid) not in self.absences
+            ]
+            if len(stayed) < self._fewest or not (returned or len(stayed) < len(instructions)):
                 break
             instructions = stayed
         for proxy, _ in self.results:
             self.absences.pop(int(proxy.cid), None)
+
+    def _returned(self) -> list[int]:
+        """Return the sites that restarted in this attempt, if another may be made for them."""
+        return [c for c, why in self.absences.items() if why == KEYS_LOST and self._repeats]
 
     def _attempt(
         self, server_round: int, instructions: Instructions, levels: int, heaviest: int
@@ -122,21 +133,18 @@ class SecureExchange:
             else:
                 replies.append(Message(answer, reply_to=asked[proxy.cid]))
         # Flower asks later for the secrets of a client that left before it had shared any.
-        needed = {Stage.UNMASK: 0, Stage.COLLECT_MASKED_VECTORS: self._fewest}
-        if len(replies) < needed.get(self._stage, len(asked)):
+        needed = self._fewest if is_masking else len(asked)
+        if self._stage != Stage.UNMASK and (len(replies) < needed or self._returned()):
             raise _BrokenOffError
         return replies
 
     def _silent(self, clients: Sequence[int]) -> list[int]:
         if self._stage != Stage.UNMASK:
-            return [
-                c for c in clients if self._lost.get(c, len(STAGES)) <= STAGES.index(self._stage)
-            ]
+            reached = STAGES.index(self._stage)
+            return [c for c in clients if c in self._lost and self._lost[c] <= reached]
         # A dropout this late is in the sum all the same. It strikes if the majority can spare it.
-        gone = len(self._clients) - len(clients)
-        return (
-            [*clients[-1:]] if self._lost and 2 * (self._shares - gone - 1) > self._shares else []
-        )
+        left = self._shares - (len(self._clients) - len(clients)) - 1
+        return [*clients[-1:]] if self._lost and 2 * left > self._shares else []
 
     def _is_sound(self, answer: RecordDict) -> bool:
         """Compare .npy headers, since loading by one would allocate whatever size it claims."""

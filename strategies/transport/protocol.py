@@ -15,6 +15,8 @@ from task.targets import own_digest
 
 _NODE_PACKAGES = ("conf", "task", "strategies", "client_app")
 
+KEYS_LOST = "it restarted, and so lost its masking keys"
+
 Amount = Annotated[int, Field(ge=0, le=10**12)]
 
 
