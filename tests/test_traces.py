@@ -66,7 +66,8 @@ def files_in(*folders):
     [
         ("", True, True),  # so the search does find them
         (f"{NOISE} task.schema=schema.yaml", False, False),
-        (f"{NOISE} task.standardize=false", False, False),
+        ("privacy.unit=record privacy.noise=1 task.schema=schema.yaml", False, False),
+        ("privacy.epsilon=8 task.standardize=false", False, False),
         (f"{NOISE} {MASKED} task.standardize=false", False, False),
         (f"{MASKED} task.schema=schema.yaml", False, False),
         (MASKED, False, True),  # the names are in the model, but not whose they are

@@ -193,7 +193,7 @@ class Config(Settings):
     @property
     def data(self) -> DataSettings:
         data = DataSettings(self.task, self.site_column, self.seed, self.compatibility, self.fold)
-        if self.privacy.noise and not schema_of(self.task):
+        if self.privacy.hides_clients and not schema_of(self.task):
             data = replace(data, is_discreet=True)
         model, tokenizer = self.model, getattr(self.task, "tokenizer", None)
         is_own = isinstance(model, Transformer) and model.pretrained == tokenizer

@@ -106,8 +106,10 @@ def _outside(config: schema.Config, is_real: bool) -> Iterator[str]:
     privacy, task = config.privacy, config.task
     yield "The settings, with any schema, and each site's name and numbers of rows."
     if not schema.schema_of(task) and isinstance(task, schema.OwnFiles | schema.CustomTask):
+        is_spared = config.data.is_discreet and isinstance(task, schema.UsersData)
+        rare = "only two rows have" if is_spared else "a single row has"
         yield (
-            "The names of the labels, columns and categories, even one that a single row has. "
+            f"The names of the labels, columns and categories, even one that {rare}. "
             "The server and every site learn them, and model.json holds them."
         )
         if getattr(task, "standardize", False) and not (is_real and privacy.is_noised):
