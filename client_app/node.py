@@ -11,6 +11,7 @@ from conf.errors import BadInputError
 from conf.schema import Config, DataSettings, with_path
 from strategies.parts.privacy import KEY_BYTES, KEY_FILE
 from strategies.parts.records.ledger import LEDGER, Ledger
+from strategies.parts.records.refusals import missing_schema
 from strategies.transport.protocol import DataSummary, Introduction, who
 from task.data.loading import Data, load_data
 from task.data.names import entries_of, without_names
@@ -95,6 +96,8 @@ class Node:
         return entries_of(_told(self._own_data(config), config))
 
     def _own_data(self, config: Config) -> Data:
+        if config.privacy.hides_records and (advice := missing_schema(config.task)):
+            raise BadInputError(advice)  # an honest server has refused already
         return load_data(self.data_settings(config))
 
     def data_settings(self, config: Config) -> DataSettings:

@@ -363,6 +363,11 @@ def test_the_server_cannot_pose_as_the_other_sites(masking):
         masking.assert_refused(reply, "policy.secure_aggregation", "not signed")
 
 
+def test_a_record_level_run_gets_no_names_from_the_rows(server):
+    reply = server.hello(config_of(f"{TABLE} privacy.unit=record privacy.epsilon=1"))
+    assert "needs task.schema" in reply.reason
+
+
 def test_a_broken_node_config_refuses_everything_and_says_nothing_of_itself(server):
     add_lines(server.site, f'policy.{SECRET} = "x"')
     reply = server.hello(config_of(TABLE))

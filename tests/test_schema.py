@@ -79,6 +79,16 @@ def test_images_take_their_labels_from_it():
     assert train.inputs[:, 0, 0, 0].tolist() == [(20, 10)[label] for label in train.labels]
 
 
+def test_texts_take_their_labels_from_it(tokenizer):
+    settings = write(["0,a,ill,goal", "0,a,rare,bank bank", "0,a,well,chip orbit robot"])[1:]
+    settings = ["task=text", "task.text=other", f"task.tokenizer={tokenizer}", *settings]
+    settings.remove("model=linear")
+    with pytest.raises(BadInputError, match="columns, which are for task=table"):
+        data_for(*settings)
+    train = data_for(*settings, "task.schema={labels: [well, ill]}").train
+    assert (train.lengths().tolist(), train.labels.tolist()) == ([1, 3], [1, 0])
+
+
 def test_the_config_holds_the_content_as_it_is_typed():
     names = ["no", "007", "${oc.env:HOME}", "é \\ 😀"]
     text = "columns: {2024: {categories: [no, 007, '${oc.env:HOME}', é \\ 😀]}}\n"
