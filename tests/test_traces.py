@@ -20,6 +20,7 @@ from undrift.engines.local import LocalGrid, simulated_nodes
 NAMES = ["rare_disease", "leper_colony"]
 SCHEMA = "columns: {dose: {min: -3, max: 5}, ward: {categories: [a, b, c]}}\nlabels: [ill, well]"
 NOISE, MASKED = "privacy.noise=1", "privacy.secure_aggregation=true"
+SLOW = pytest.mark.slow
 
 
 class Tapped(GuardedGrid):
@@ -68,8 +69,8 @@ def files_in(*folders):
         (f"{NOISE} task.schema=schema.yaml", False, False),
         ("privacy.unit=record privacy.noise=1 task.schema=schema.yaml", False, False),
         ("privacy.epsilon=8 task.standardize=false", False, False),
-        (f"{NOISE} {MASKED} task.standardize=false", False, False),
-        (f"{MASKED} task.schema=schema.yaml", False, False),
+        pytest.param(f"{NOISE} {MASKED} task.standardize=false", False, False, marks=SLOW),
+        pytest.param(f"{MASKED} task.schema=schema.yaml", False, False, marks=SLOW),
         (MASKED, False, True),  # the names are in the model, but not whose they are
     ],
 )
