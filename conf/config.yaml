@@ -17,6 +17,7 @@ fraction: 1.0
 rounds: 20
 seed: 0
 fold: 0
+split_seed: null
 metric: null
 init: null
 
@@ -58,7 +59,7 @@ faults:
 clock:
   spread: null
   speed: 1000.0
-  bandwidth: 1.0e7
+  bandwidth: 1.0e+7
 
 privacy:
   unit: client

@@ -1,9 +1,11 @@
 """Files that are either whole or absent, whenever the process or the machine stops."""
 
+import contextlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,26 @@ State = dict[str, Any]
 """Named arrays, and values that JSON can hold."""
 
 _PARTIAL = ".partial"
+_is_disposable = ContextVar("is_disposable", default=False)
 
 
 class DamagedError(BadInputError):
     """A stored file is not as it was written."""
+
+
+@contextlib.contextmanager
+def disposable() -> Iterator[None]:
+    """Do not wait for the disk within this block, whose files need not outlast a power cut."""
+    token = _is_disposable.set(True)
+    try:
+        yield
+    finally:
+        _is_disposable.reset(token)
+
+
+def sync(descriptor: int) -> None:
+    if not _is_disposable.get():
+        os.fsync(descriptor)
 
 
 def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> None:
@@ -32,7 +50,7 @@ def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> Non
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
@@ -40,7 +58,7 @@ def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> Non
         partial.unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        sync(folder)
     finally:
         os.close(folder)
 

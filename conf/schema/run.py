@@ -127,6 +127,9 @@ class Config(Settings):
     fold: Annotated[int, Field(ge=0, le=4)] = 0
     """Which fifth of the rows is the test set, where the data bring none. Runs with one seed and
     folds 0 to 4 test every row once."""
+    split_seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """Fixes which rows are held out, in place of `seed`. The folds of one `split_seed` can then
+    each train with a `seed` of their own."""
     metric: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     """The one score that early stopping, the best model, sweeps and the report follow, such as
     `accuracy`, `auroc`, `f1` or `rmse`. With null it is accuracy, or RMSE for a number, and early
@@ -192,7 +195,8 @@ class Config(Settings):
 
     @property
     def data(self) -> DataSettings:
-        data = DataSettings(self.task, self.site_column, self.seed, self.compatibility, self.fold)
+        seed = self.seed if self.split_seed is None else self.split_seed
+        data = DataSettings(self.task, self.site_column, seed, self.compatibility, self.fold)
         if self.privacy.hides_clients and not schema_of(self.task):
             data = replace(data, is_discreet=True)
         model, tokenizer = self.model, getattr(self.task, "tokenizer", None)

@@ -40,6 +40,7 @@ _ADDED: dict[str, Any] = {
     "metric": None,
     "init": None,
     "fold": 0,
+    "split_seed": None,
     "refit.name": "none",
     "privacy.unit": "client",
     "privacy.epsilon": None,

@@ -27,7 +27,14 @@ from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.progress import Progress
 from strategies.parts.privacy import KEY_BYTES, KEY_FILE
 from task.export import FORMAT_VERSION, INITIAL, TOKENIZER, check_format, read_tokenizer, unreadable
-from task.files import DamagedError, checksum, remove_partial_files, write_atomically, write_json
+from task.files import (
+    DamagedError,
+    checksum,
+    remove_partial_files,
+    sync,
+    write_atomically,
+    write_json,
+)
 
 log = logging.getLogger("undrift")
 
@@ -153,7 +160,7 @@ class RunFolder:
         with self._metrics.open("ab") as file:
             file.write(line)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         progress.logged = (progress.logged or 0) + 1
         progress.log_checksum = _with_line(progress.log_checksum, line)
 

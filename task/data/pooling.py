@@ -79,9 +79,17 @@ def _joined(parts: Sequence[Examples]) -> Examples:
     batches, offsets = [part if part.rows is None else part.take() for part in parts], None
     if batches[0].offsets is not None:
         offsets = np.concatenate([[0], *(batch.lengths() for batch in batches)]).cumsum()
+    groups = _all_or_none([part.groups for part in parts])
     return Examples(
         features.concatenated([batch.inputs for batch in batches]),
         np.concatenate([batch.labels for batch in batches]),
         offsets,
-        sites=np.arange(len(parts)).repeat([*map(len, parts)]),
+        sites=(sites := np.arange(len(parts)).repeat([*map(len, parts)])),
+        groups=None if groups is None else groups * len(parts) + sites,
+        times=_all_or_none([part.times for part in parts]),
     )
+
+
+def _all_or_none(columns: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    present = [column for column in columns if column is not None]
+    return np.concatenate(present) if len(present) == len(columns) else None

@@ -16,6 +16,8 @@ from task.files import Arrays
 
 TENTHS = 10
 
+Fitted = Callable[[np.ndarray], np.ndarray]
+
 
 @dataclass(frozen=True)
 class Likelihood:
@@ -242,12 +244,17 @@ class Objective(ABC):
         """Return the scores that follow from those counts, which noise has made fractional."""
         raise NotImplementedError
 
+    def trees(self, inputs: np.ndarray, labels: np.ndarray, **settings: Any) -> Fitted:
+        """For `choose`: fit scikit-learn's boosted trees, and return what gives their outputs."""
+        raise NotImplementedError
+
     @classmethod
     def offers(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Objective, method)
 
 
 _SHORTCUTS = {
+    "trees": ("loss", "encode"),
     "answer": ("columns",),
     "for_transformers": ("columns",),
     "loss_and_slope": ("loss",),

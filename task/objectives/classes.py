@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from task.files import Arrays
 from task.objectives import class_scores
-from task.objectives.base import Likelihood, Objective, mean_by_owner
+from task.objectives.base import Fitted, Likelihood, Objective, mean_by_owner
 from task.training.devices import upload
 from task.vectors import softmax
 
@@ -142,6 +142,19 @@ class Classes(Objective):
     def probabilities(self, outputs: np.ndarray) -> Mapping[str, np.ndarray]:
         chances = torch.from_numpy(outputs).softmax(1).numpy()
         return {f"probability_{name}": chances[:, n] for n, name in enumerate(self.classes)}
+
+    def trees(self, inputs: np.ndarray, labels: np.ndarray, **settings: Any) -> Fitted:
+        from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import
+
+        weights = None if self._weights is None else self._weights.numpy()[labels]
+        trees = HistGradientBoostingClassifier(**settings).fit(inputs, labels, weights)
+
+        def outputs(rows: np.ndarray) -> np.ndarray:
+            chances = np.zeros((len(rows), len(self.classes)), np.float32)
+            chances[:, trees.classes_] = trees.predict_proba(rows)
+            return np.log(chances.clip(min=np.finfo(np.float32).tiny))
+
+        return outputs
 
     def confidence(self, outputs: Tensor, temperature: float) -> Tensor:
         return (outputs / temperature).softmax(1).amax(1)

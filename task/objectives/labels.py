@@ -11,7 +11,7 @@ from task.data.nested import labels_in
 from task.data.signature import sort_classes
 from task.data.spellings import spelt_as
 from task.files import Arrays
-from task.objectives.base import Objective
+from task.objectives.base import Fitted, Objective
 
 UNSEEN_SHARE = 1e-6
 SCALES, OFFSETS = 2 ** np.arange(0, 7.1, 0.5), (0.0, 0.05, 0.1, 0.2, 0.35)
@@ -120,3 +120,15 @@ class Labels(Objective):
     def probabilities(self, outputs: np.ndarray) -> Mapping[str, np.ndarray]:
         chances = self.soft_labels(outputs)
         return {f"probability_{name}": chances[:, n] for n, name in enumerate(self.classes)}
+
+    def trees(self, inputs: np.ndarray, labels: np.ndarray, **settings: Any) -> Fitted:
+        from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import
+
+        def logits(flags: np.ndarray) -> Fitted:
+            if flags.min() == flags.max():  # trees need both kinds of row
+                return lambda rows: np.full(len(rows), np.log(UNSEEN_SHARE) * (1 - 2 * flags[0]))
+            trees = HistGradientBoostingClassifier(**settings).fit(inputs, flags)
+            return trees.decision_function
+
+        each = [*map(logits, labels.T)]
+        return lambda rows: np.column_stack([of(rows) for of in each]).astype(np.float32)

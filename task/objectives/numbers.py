@@ -9,7 +9,7 @@ from torch import Tensor
 
 from task.data import features
 from task.files import Arrays
-from task.objectives.base import Likelihood, Objective, mean_by_owner
+from task.objectives.base import Fitted, Likelihood, Objective, mean_by_owner
 
 
 class Numbers(Objective):
@@ -88,3 +88,9 @@ class Numbers(Objective):
 
     def soft_labels(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
+
+    def trees(self, inputs: np.ndarray, labels: np.ndarray, **settings: Any) -> Fitted:
+        from sklearn.ensemble import HistGradientBoostingRegressor  # slow to import
+
+        each = [HistGradientBoostingRegressor(**settings).fit(inputs, y) for y in labels.T]
+        return lambda rows: np.column_stack([t.predict(rows) for t in each]).astype(np.float32)

@@ -100,7 +100,7 @@ def _deliver_in_pool(
     pool = loky.get_reusable_executor(
         workers,
         timeout=IDLE_WORKER_SECONDS,
-        initializer=_start_worker,
+        initializer=start_worker,
         initargs=(os.getpid(),),
         # loky takes 300 MB of growth for a leak and restarts the worker, but data take that.
         env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"},
@@ -133,7 +133,7 @@ def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
         return Message(failure, reply_to=message), context
 
 
-def _start_worker(parent: int) -> None:
+def start_worker(parent: int) -> None:
     _assume_identity()
 
     if (gpus := torch.cuda.device_count()) > 1:  # workers are named LokyProcess-1, -2 and so on

@@ -1,7 +1,6 @@
 """Hand numbered jobs to one of Hydra's launchers: joblib, or submitit on Slurm or here."""
 
 import functools
-import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
+from undrift.experiments.spreading import usable_cores
 
 LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm")
 LOCAL_TIMEOUT_MINUTES = 7 * 24 * 60
@@ -41,7 +41,7 @@ class Launcher:
             raise BadInputError(
                 f"unknown hydra/launcher '{self.name}' (there are {', '.join(LAUNCHERS)})"
             )
-        self._at_once = max(1, len(os.sched_getaffinity(0)) // cores_per_job)
+        self._at_once = max(1, usable_cores() // cores_per_job)
         defaults = {
             "joblib": [f"n_jobs={self._at_once}", "batch_size=1"],
             "submitit_local": [f"timeout_min={LOCAL_TIMEOUT_MINUTES}"],

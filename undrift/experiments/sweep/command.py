@@ -32,6 +32,11 @@ def sweep(
         raise BadInputError(f"--trials must be 1 to {MAX_JOBS:,}, and --seeds 0 to {MAX_JOBS:,}")
     outs = parse([argument for argument in arguments if argument.startswith("out=")])[0]
     studies = read_studies([*as_arguments(rules_of_earlier_runs(outs.get("out"))), *arguments])
+    if not any(study.space for study in studies):
+        raise BadInputError(
+            "there is nothing to tune; give a setting several values, or a range such as "
+            "'local.lr=tag(log,interval(0.01,1))'"
+        )
     if export:
         print(
             *(f"wandb sweep {shlex.quote(str(p))}" for p in export_sweeps(studies, trials, export)),

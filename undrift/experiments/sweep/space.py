@@ -1,6 +1,7 @@
 """Read a sweep's arguments: what is fixed, what is tuned, and what is compared."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,19 @@ class Study:
         """Round draws from an interval: four digits are as good, and can be typed."""
         is_real = {key for key, each in self.space.items() if isinstance(each, FloatDistribution)}
         return {key: float(f"{v:.4g}") if key in is_real else v for key, v in params.items()}
+
+    def spread_over(self, count: int) -> list[Overrides]:
+        """Return up to `count` draws: a small grid, the start of one list, or else Sobol points."""
+        grid = [getattr(each, "choices", ()) for each in self.space.values()]
+        if all(grid) and (len(grid) == 1 or math.prod(map(len, grid)) <= count):
+            firsts = itertools.islice(itertools.product(*grid), count)
+            return [dict(zip(self.space, values, strict=True)) for values in firsts]
+        from scipy.stats import qmc  # slow to import
+
+        # Its first point is a corner, and its second the centre.
+        points = qmc.Sobol(len(self.space), scramble=False).random_base2(count.bit_length() + 3)
+        draws = dict.fromkeys(tuple(map(_at, self.space.values(), point)) for point in points[1:])
+        return [dict(zip(self.space, v, strict=True)) for v in list(draws)[:count]]
 
     def overrides(self, params: Overrides) -> Overrides:
         return applicable(self.fixed | self.drawn(params))
@@ -89,16 +103,12 @@ def read_studies(arguments: Sequence[str]) -> list[Study]:
             raise BadInputError(f"a sweep cannot search over {key}; give it one value")
         else:
             space[key] = CategoricalDistribution(values)
-    if not space:
-        raise BadInputError(
-            "there is nothing to tune; give a setting several values, or a range such as "
-            "'local.lr=tag(log,interval(0.01,1))'"
-        )
     cases = [
         dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values())
     ]
     first = {key: _extremes(each)[0] for key, each in space.items()}
     probes = [first | {key: value} for key, each in space.items() for value in _extremes(each)]
+    probes = probes or [{}]
     tried = [case | probe for case in _one_each(cases) for probe in probes]
     try:
         compose_jobs([*(case | first for case in cases), *tried])
@@ -135,3 +145,11 @@ def _interval(key: str, sweep: Any) -> BaseDistribution:
 
 def _extremes(each: Any) -> Sequence[Any]:
     return each.choices if isinstance(each, CategoricalDistribution) else (each.low, each.high)
+
+
+def _at(each: Any, share: float) -> Any:
+    if isinstance(each, CategoricalDistribution):
+        return each.choices[int(share * len(each.choices))]
+    low, high = each.low, each.high
+    value = float(low * (high / low) ** share if each.log else low + (high - low) * share)
+    return round(value) if isinstance(each, IntDistribution) else value
