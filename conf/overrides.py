@@ -70,7 +70,15 @@ def read_override(argument: str) -> Override:
 
 def as_arguments(overrides: Overrides) -> list[str]:
     """Return what `parse` would read back as `overrides`."""
-    return [f"{key}={_spelt(value)}" for key, value in overrides.items()]
+    return [_argument(key, value) for key, value in overrides.items()]
+
+
+def _argument(key: str, value: Any) -> str:
+    """A list of columns or labels is read as text, so its numbers need no quotes."""
+    is_names = key in COLUMN_KEYS and isinstance(value, list) and value
+    if is_names and all(isinstance(name, str) and name.isalnum() for name in value):
+        return f"{key}=[{','.join(value)}]"
+    return f"{key}={_spelt(value)}"
 
 
 def _spelt(value: Any) -> str:
@@ -91,7 +99,7 @@ def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
     is_hydras = is_swept or text[:1] in ("'", '"', "[") or text == "null"
     is_hydras |= key == "task.indicators" and text.lower() in ("true", "false")
     is_hydras |= key == "task.sites" and text.isdecimal()  # for task=regression it is a count
-    if key in (*PATH_KEYS, *COLUMN_KEYS, "task.schema") and not is_hydras:
+    if key in (*PATH_KEYS, *COLUMN_KEYS, "task.schema", "candidates") and not is_hydras:
         if not text:
             raise BadInputError(f"{key} needs a value")
         return key, [text]

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from playwright.sync_api import sync_playwright
 from scipy import stats
 
 import undrift
+from undrift.report import plots, tables
+from undrift.report.latex import table_latex
 from undrift.report.statistics import estimate, holm, paired_tests
 
 HOSTILE = "<img src=x onerror=alert(1)></script><b>&_%$"
@@ -67,6 +70,8 @@ def test_equal_differences_are_no_certainty():
             [0.7, 0.85, 0.7],
             "These 3 seeds cannot tell a (test accuracy 80.0%) apart from b (75.0%).",
         ),
+        ([0.9, 0.8, 0.7], [0.79, 0.7, 0.61], "winning on 3 of 3 seeds, for about the same bytes"),
+        ([0.9, 0.8, 0.9, 0.8], [0.1], "is not tested"),
         ([0.9], [0.1], "one seed cannot tell them apart"),
         ([0.5, 0.51], [None, 0.99], "b did not complete on 1 of 2 seeds"),
         ([0.1, 0.2, 0.1, 0.1], [None, 0.9, 0.91, 0.9], "and loses to b (90.3%)"),
@@ -143,8 +148,86 @@ def test_the_exports_keep_names_as_text(cli):
     [row] = csv.DictReader(Path("d/comparison.csv").read_text().splitlines())
     assert (row["method"], float(row["test_accuracy"])) == ("'=a_1&%", pytest.approx(0.85))
     assert r"=a\_1\&\% & 2/2 & 0.850 $\pm$ 0.071" in Path("d/comparison.tex").read_text()
+    assert Path("d/curves.pdf").read_bytes().startswith(b"%PDF")
+    assert "=a_1&amp;%" in Path("d/curves.svg").read_text()
     [problem] = json.loads(Path("d/comparison.json").read_text())["problems"]
     assert problem["methods"][0]["scores"]["test_accuracy"]["count"] == 2
+
+
+def test_the_csv_has_p_values_and_no_impossible_bound():
+    fake("fedavg", [0.99, 0.6])
+    fake("b", [0.5, 0.3])
+    table = tables.table_csv(undrift.compare("d").problems, "fedavg")
+    first, second = csv.DictReader(table.splitlines())
+    assert (float(first["test_accuracy_high"]), float(second["test_accuracy_low"])) == (1, 0)
+    expected = stats.ttest_rel([0.99, 0.6], [0.5, 0.3]).pvalue
+    assert float(second["p_vs_baseline"]) == pytest.approx(expected)
+
+
+def test_a_damaged_run_is_listed_and_the_next_command_settles_a_tie():
+    fake("fedavg", [0.9, 0.8, 0.7])
+    fake("scaffold", [0.7, 0.85])
+    Path("d/fedavg-2/summary.json").write_text('{"status": "completed", "seconds": "x"}')
+    comparison = undrift.compare("d")
+    [problem], [line] = comparison.problems, comparison.left_out
+    assert ("fedavg-2" in line, problem.methods[0].seeds) == (True, [0, 1])
+    assert problem.next_command.startswith("undrift choose ")
+    assert problem.next_command.endswith(" strategy=fedavg,scaffold")
+
+
+def test_a_method_that_never_reached_the_target_has_no_bar():
+    fake("a", [0.9])
+    [problem] = undrift.compare("d").problems
+    [figure] = next(c for c in plots.problem_plots(problem, 2) if "target" in c["title"])["figures"]
+    assert figure["data"][0]["x"] == [None]
+    assert figure["layout"]["annotations"][0]["text"] == "never reached"
+
+
+def test_runs_that_differ_in_epsilon_are_plotted_against_it():
+    runs = [run_on(f"rounds=1 privacy.noise={n} out=d/{n}") for n in (4, 1)]
+    plain = run_on("rounds=1 out=d/plain")
+    [chooser] = plots.privacy_plots(*undrift.compare("d").problems)
+    private, level = chooser["figures"][0]["data"]
+    assert (private["name"], level["name"]) == ("fedavg", "fedavg, no privacy")
+    assert private["x"] == pytest.approx([run["epsilon"] for run in runs], 1e-4)
+    scores = [100 * run["test_accuracy"] for run in (*runs, plain, plain)]
+    assert private["y"] + level["y"] == pytest.approx(scores, 1e-4)
+    assert plots.privacy_plots(*undrift.compare("d/1").problems) == []
+
+
+def study(alphas, names):
+    for alpha in alphas:
+        partition = {"name": "dirichlet", "alpha": alpha, "balanced": False}
+        for place, name in enumerate(names):
+            scores = [0.5 + place / 10 + seed * (1 + place) / 1000 for seed in range(2)]
+            fake(f"{name}@{alpha}", scores, partition=partition)
+    return undrift.compare("d").problems
+
+
+def test_the_papers_table_has_methods_by_setting_with_the_best_in_bold():
+    lines = table_latex(study([0.1, 1.0], ["fedavg", "b"]), "fedavg").splitlines()
+    header, baseline, best = (line for line in lines if " & " in line)
+    assert [cell.count(r"$\alpha$") for cell in header.split(" & ")] == [0, 0, 1, 1]
+    assert (baseline.startswith("fedavg & 4/4 & 0.50"), "textbf" in baseline) == (True, False)
+    assert (best.count(r"\textbf{0.601}"), best.count("dagger")) == (2, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on PATH")
+def test_the_papers_table_compiles_and_fits_the_page():
+    names = ["fedavg", "=a_1&%#$~^{}\\input", "[a_very_long_name_for_a_strategy_of_my_own" * 2]
+    problems = study([0.001, 0.01, 0.1, 0.5, 1.0, 10.0, 100.0], names)
+    Path("table.tex").write_text(table_latex(problems, "fedavg"))
+    Path("paper.tex").write_text(
+        r"\documentclass{article}\begin{document}\input{table.tex}\end{document}"
+    )
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"]
+    log = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    assert ("Output written" in log, "Overfull" in log, "too large" in log) == (
+        True,
+        False,
+        False,
+    ), log
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
@@ -186,8 +269,16 @@ def test_the_page_draws_offline_at_any_width_and_labels_stay_text(cli):
             assert {"Learning", "Reliability", "Clusters", "Trials", "What mattered"} <= set(titles)
             assert page.locator(".js-plotly-plot").count() == len(titles)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-        page.locator("select").nth(1).select_option("by bytes")
-        assert page.locator(".xtitle").first.text_content() == "MB sent, both ways"
+        buttons = page.locator(".modebar-btn").evaluate_all("all => all.map(b => b.ariaLabel)")
+        assert {label.split()[0] for label in buttons} == {"Download", "Zoom", "Pan", "Reset"}
+        learning = page.locator(".plots > div", has=page.get_by_label("Learning")).first
+        bar, legend = (learning.locator(c).first.bounding_box() for c in (".modebar", ".legend"))
+        assert bar["y"] + bar["height"] <= legend["y"]
+        plot, hidden = learning.locator(".plot"), "p => p.data.at(-1).visible"
+        plot.evaluate("p => Plotly.restyle(p, {visible: 'legendonly'})")
+        learning.locator("select").nth(1).select_option("by bytes")
+        assert learning.locator(".xtitle").text_content() == "MB sent, both ways"
+        assert plot.evaluate(hidden) == "legendonly"
         for place in ("td", ".legendtext", ".ytick"):
             assert HOSTILE in " ".join(page.locator(place).all_text_contents())
         assert (surprises, page.locator("img, b").count()) == ([], 0)

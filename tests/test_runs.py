@@ -141,7 +141,7 @@ def test_a_multirun_compares_its_jobs_and_outlives_a_failed_one(cli):
     scores = [summary_of(folder)["test_accuracy"] for folder in sorted(Path("m").glob("[23]-*"))]
     assert status == 1
     assert "0/2" in printed
-    assert f"{statistics.fmean(scores):.3f} ± {statistics.stdev(scores):.3f}" in printed
+    assert f"{100 * statistics.fmean(scores):.1f} ± {100 * statistics.stdev(scores):.1f}" in printed
     assert Path("m/curves.png").read_bytes().startswith(b"\x89PNG")
     alone = run_on("seed=1 rounds=2")["weights_sha256"]
     assert summary_of("m/3-local.lr=0.1-seed=1")["weights_sha256"] == alone

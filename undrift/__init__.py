@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from task.training.batch import Batch
     from task.training.sgd import Correction
     from task.training.trainer import Trained
-    from undrift.api import Run, load_run, run
+    from undrift.api import Choice, Run, choose, load_run, run
     from undrift.conformance import check_conformance
     from undrift.report.comparison import Comparison, compare
 
@@ -29,6 +29,7 @@ __all__ = [
     "Aggregator",
     "BadInputError",
     "Batch",
+    "Choice",
     "Classes",
     "Client",
     "Comparison",
@@ -49,6 +50,7 @@ __all__ = [
     "Trained",
     "Weights",
     "check_conformance",
+    "choose",
     "compare",
     "load_run",
     "run",
@@ -59,6 +61,7 @@ _HOMES = {
     "Aggregator": "strategies.parts.aggregator",
     "BadInputError": "conf.errors",
     "Batch": "task.training.batch",
+    "Choice": "undrift.api",
     "Classes": "task.objectives.classes",
     "Client": "strategies.base.client",
     "Comparison": "undrift.report.comparison",
@@ -79,6 +82,7 @@ _HOMES = {
     "Trained": "task.training.trainer",
     "Weights": "task.models.weights",
     "check_conformance": "undrift.conformance",
+    "choose": "undrift.api",
     "compare": "undrift.report.comparison",
     "load_run": "undrift.api",
     "run": "undrift.api",

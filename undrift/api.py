@@ -1,5 +1,6 @@
 """Runs from a script or a notebook."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from torch import nn
 
 from conf.errors import BadInputError
 from conf.groups import import_from_here
-from conf.overrides import parse
+from conf.overrides import as_arguments, parse
 from server_app.startup.resuming import config_for
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, new_folder
 from task.training.process import as_guest
 from undrift.commands.predict import predict
 from undrift.engines import running
+from undrift.report import decision
 
 if TYPE_CHECKING:
     import pandas
@@ -71,12 +73,59 @@ class Run:
 def run(*arguments: str, **settings: Any) -> Run:
     """Train or resume, as `undrift run` does: `run("local.lr=0.05", strategy="scaffold")`."""
     import_from_here()
-    given = {key: str(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
-    config = config_for(parse(arguments)[0] | given)
+    config = config_for(parse(arguments)[0] | _plain(settings))
     out = config.out or str(new_folder(config.strategy["name"]))
     with as_guest():
         running.run(config.model_copy(update={"out": out}))
     return load_run(out)
+
+
+class Choice(dict[str, Any]):
+    """The contents of choice.json. Printing it gives the tables and the answer."""
+
+    @property
+    def answer(self) -> str:
+        return " ".join(self["answer"])
+
+    @property
+    def run(self) -> Run:
+        """The winner, trained."""
+        return load_run(self["winner"]["run"])
+
+    def __str__(self) -> str:
+        return decision.as_text(self)
+
+    def __repr__(self) -> str:
+        return f"Choice({self.answer!r})"
+
+
+def choose(
+    *arguments: str,
+    budget: str | float = "5m",
+    trials: int | None = None,
+    margin: float | None = None,
+    **settings: Any,
+) -> Choice:
+    """Do what `undrift choose` does: `choose("model=mlp", strategy=["fedavg", "fedper"])`."""
+    from undrift.choosing import command
+    from undrift.report.comparison import compare
+    from undrift.report.gathering import CHOICE_FILE
+    from undrift.report.writing import write_report
+
+    limit = command.Budget.of(budget)
+    import_from_here()
+    if listing := settings.pop("strategy", None):
+        arguments += (f"strategy={listing if isinstance(listing, str) else ','.join(listing)}",)
+    with as_guest():
+        folder = command.choose(
+            [*arguments, *as_arguments(_plain(settings))], limit, trials, margin
+        )
+    write_report(compare(folder), folder)
+    return Choice(json.loads((folder / CHOICE_FILE).read_bytes()))
+
+
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: str(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

@@ -8,6 +8,7 @@ import os
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +20,6 @@ from undrift.deploy.parser import add_deploy
 
 if TYPE_CHECKING:
     from conf.overrides import Overrides
-    from undrift.report.comparison import Comparison
 
 INTERRUPTED = 130
 
@@ -110,6 +110,17 @@ def _add_choice_of_model(command: argparse.ArgumentParser) -> None:
 
 
 def _add_experiments(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    choose = commands.add_parser(
+        "choose",
+        help="find the algorithm that suits your data, and what each site gains",
+        epilog="example: undrift choose task=table task.sites=hospitals task.label=outcome",
+    )
+    choose.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    choose.add_argument("--budget", default="5m", help="such as 90s or 2h (default: 5m)")
+    choose.add_argument("--trials", type=int, help="for each method on a split (default: 5)")
+    choose.add_argument("--margin", type=float, help="the gain too small to matter (default: 0.01)")
+    choose.set_defaults(command=_choose)
+
     sweep = commands.add_parser(
         "sweep",
         help="tune on validation data, then run the best on fresh seeds",
@@ -125,6 +136,7 @@ def _add_experiments(commands: "argparse._SubParsersAction[argparse.ArgumentPars
     report.add_argument("folder", type=Path, metavar="DIR")
     report.add_argument("--metric", help="a key of summary.json to rank by")
     report.add_argument("--target", type=float, help="the score to count rounds to")
+    report.add_argument("--baseline", metavar="METHOD", help="of the exports (default: fedavg)")
     report.set_defaults(command=_report)
 
     new = commands.add_parser("new", help="start a strategy or an aggregator of your own")
@@ -197,20 +209,32 @@ def _new(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _choose(arguments: argparse.Namespace) -> int:
+    started = time.monotonic()
+    _load_engines()
+    from undrift.choosing.command import Budget, choose
+
+    budget = Budget.of(arguments.budget, started)
+    _show_report(choose(arguments.overrides, budget, arguments.trials, arguments.margin))
+    return 0
+
+
 def _report(arguments: argparse.Namespace) -> int:
-    _show_report(arguments.folder, arguments.metric, arguments.target)
+    _show_report(arguments.folder, arguments.metric, arguments.target, arguments.baseline)
     return 0
 
 
 def _show_report(
-    folder: Path, metric: str | None = None, target: float | None = None
-) -> "Comparison":
+    folder: Path,
+    metric: str | None = None,
+    target: float | None = None,
+    baseline: str | None = None,
+) -> None:
     from undrift.report.comparison import compare
     from undrift.report.writing import write_report
 
     comparison = compare(folder, metric=metric)
-    print(f"\n{comparison}\n\nReport: {write_report(comparison, folder, target)}")
-    return comparison
+    print(f"\n{comparison}\n\nReport: {write_report(comparison, folder, target, baseline)}")
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
@@ -226,11 +250,10 @@ def _sweep(arguments: argparse.Namespace) -> int:
 
 def _multirun(jobs: "Sequence[Overrides]", launcher: Sequence[str]) -> int:
     from undrift.experiments.multirun import run_all
-    from undrift.report.writing import write_curves
 
     root, status = run_all(jobs, launcher)
     if any(root.glob("*/config.yaml")):
-        write_curves(_show_report(root), root / "curves.png")
+        _show_report(root)
     return status
 
 

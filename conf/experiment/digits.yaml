@@ -1,5 +1,5 @@
 # @package _global_
-# Strong label skew and half of the clients in each round: the comparison behind `make run`.
+# Strong label skew and half of the clients in each round, as in the tutorial.
 defaults:
   - override /task: digits
   - override /partition: dirichlet

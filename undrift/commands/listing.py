@@ -8,7 +8,7 @@ from conf.purposes import PURPOSES
 
 def list_choices() -> str:
     lines = []
-    for group in (*GROUPS, "experiment", "study"):
+    for group in (*GROUPS, "experiment", "study", "candidates"):
         names = [*shipped(group), *(f"{name}(yours)" for name in own_choices(group))]
         lines.append(
             textwrap.fill(

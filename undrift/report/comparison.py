@@ -1,19 +1,33 @@
 """The figures of a comparison, as comparison.json holds them."""
 
 import json
+import math
 import os
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from conf.errors import BadInputError
+from undrift.report import decision
+from undrift.report.choice_plots import choice_plots, decision_plots
 from undrift.report.findings import Method, Problem
-from undrift.report.gathering import SWEEP_FILE, Found, Methods, gather
-from undrift.report.statistics import estimate, paired_tests
+from undrift.report.gathering import (
+    CHOICE_FILE,
+    COSTS,
+    SWEEP_FILE,
+    Found,
+    Methods,
+    gather,
+)
+from undrift.report.naming import short_names
+from undrift.report.statistics import Estimate, estimate, paired_tests
+from undrift.report.sweep_plots import best_table, sweep_plots
 from undrift.report.tables import table_text
-from undrift.report.wording import answer, is_error
+from undrift.report.units import Unit, is_error
+from undrift.report.wording import answer, next_command
 
 SCORES = (
     "distance",
@@ -28,7 +42,8 @@ SCORES = (
     "unseen_accuracy",
     "epsilon",
 )
-COSTS = ("bytes_up", "bytes_down", "seconds")
+OVERLAP = 1 / 4
+"""A run's test rows over its other rows, where the seed divides them."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +51,20 @@ class Comparison:
     problems: list[Problem]
     left_out: list[str]
     sweeps: list[dict[str, Any]]
+    choices: list[dict[str, Any]] = field(default_factory=list)
+    """The contents of each choice.json."""
 
     @property
     def answer(self) -> str:
-        if len(self.problems) == 1:
-            return self.problems[0].answer
-        return "\n".join(f"{problem.label}: {problem.answer}" for problem in self.problems)
+        is_one = len(self.problems) == 1
+        answers = [p.answer if is_one else f"{p.label}: {p.answer}" for p in self.problems]
+        return "\n".join([*(" ".join(choice["answer"]) for choice in self.choices), *answers])
 
     def __str__(self) -> str:
-        blocks = [f"{p.label}\n{p.answer}\n\n{table_text(p)}" for p in self.problems]
+        blocks = [*map(decision.as_text, self.choices)]
+        for problem in self.problems:
+            blocks.append(f"{problem.label}\n{problem.answer}\n\n{table_text(problem)}")
+            blocks += [f"Next: {problem.next_command}"] * bool(problem.next_command)
         return "\n\n".join([*blocks, *(f"Left out: {line}" for line in self.left_out)])
 
 
@@ -52,19 +72,40 @@ def compare(*folders: str | os.PathLike[str], metric: str | None = None) -> Comp
     """Compare the runs in or below `folders`, by `metric` or by the score that suits them."""
     roots = [Path(folder) for folder in folders]
     problems, left_out = gather(roots)
-    sweeps = []
-    for path in (path for root in roots for path in sorted(root.rglob(SWEEP_FILE))):
-        try:
-            stored = json.loads(path.read_bytes())
-            sweeps.append({key: stored[key] for key in ("metric", "trials", "importance", "best")})
-        except (OSError, ValueError, KeyError, TypeError):
-            left_out.append(f"{path} is not a readable sweep")
-    if not problems and not sweeps:
+    sweeps = _stored(roots, SWEEP_FILE, _sweep, left_out)
+    choices = _stored(roots, CHOICE_FILE, _choice, left_out)
+    if not (problems or sweeps or choices):
         raise BadInputError(
             left_out[0] if left_out else f"there is no run in {' or '.join(map(str, roots))}"
         )
+    if metric and choices and not problems:
+        raise BadInputError("a choice has only the metric that it was made by; choose again")
     compared = [_problem(label, methods, metric) for label, methods in problems.items()]
-    return Comparison(compared, left_out, sweeps)
+    return Comparison(compared, left_out, sweeps, choices)
+
+
+def _stored(
+    roots: Sequence[Path], name: str, read: Callable[[Any], dict[str, Any]], left_out: list[str]
+) -> list[dict[str, Any]]:
+    """`read` also draws what the page will, so that damage shows here."""
+    found = []
+    for path in (path for root in roots for path in sorted(root.rglob(name))):
+        try:
+            found.append(read(json.loads(path.read_bytes())))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            left_out.append(f"{path} is not a readable {path.stem}")
+    return found
+
+
+def _sweep(stored: Any) -> dict[str, Any]:
+    sweep = {key: stored[key] for key in ("metric", "trials", "importance", "best")}
+    sweep_plots(sweep), best_table(sweep)
+    return sweep
+
+
+def _choice(stored: Any) -> dict[str, Any]:
+    decision.as_text(stored), decision_plots(stored), choice_plots(stored), {**stored["left_out"]}
+    return stored | {"answer": decision.sentences(stored)}
 
 
 def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
@@ -87,7 +128,14 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
         for label, runs in groups.items()
         if runs[0].settings["strategy.name"] == "local"
     }
-    methods = [_method(name, runs, chosen, _baseline(runs, alone)) for name, runs in groups.items()]
+    run_metric = next(
+        (name for name in names if known & {f"test_{name}", f"personal_{name}"}), names[0]
+    )
+    unit, short = Unit(chosen, run_metric), short_names(groups)
+    methods = [
+        _method(each, short[each], runs, unit, _baseline(runs, alone))
+        for each, runs in groups.items()
+    ]
     is_lower_better = is_error(chosen) or any(_is_error_in(s, chosen) for s in summaries)
     sign = 1 if is_lower_better else -1
     # A method that failed on some seeds is flattered by the mean of the rest.
@@ -100,7 +148,23 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
     )
     by_seed = {method.label: _values(method.runs, chosen) for method in methods}
     problem = Problem(label, chosen, is_lower_better, methods, paired_tests(by_seed))
-    return replace(problem, answer=answer(problem))
+    problem = replace(problem, run_metric=run_metric, constant=_constant(methods, unit))
+    return replace(problem, answer=answer(problem), next_command=next_command(problem))
+
+
+def _constant(methods: Sequence[Method], unit: Unit) -> dict[str, Estimate]:
+    runs = [run for method in methods for run in method.runs if run.is_complete]
+    by_seed = {run.seed: scores for run in runs if (scores := run.summary.get("constant"))}
+    keys = dict.fromkeys(key for method in methods for key in method.scores)
+    values = {key: [each[key] for each in by_seed.values() if key in each] for key in keys}
+    return {
+        key: _estimate(scores, replace(unit, key=key)) for key, scores in values.items() if scores
+    }
+
+
+def _estimate(values: Sequence[float], unit: Unit) -> Estimate:
+    least = 0 if unit.is_share or (is_error(unit.key) and min(values) >= 0) else -math.inf
+    return estimate(values, least, 1 if unit.is_share else math.inf)
 
 
 def _is_error_in(summary: Mapping[str, Any], key: str) -> bool:
@@ -127,9 +191,10 @@ def _baseline(runs: Sequence[Found], alone: Methods) -> Sequence[Found]:
     )
 
 
-def _method(label: str, runs: list[Found], metric: str, alone: Sequence[Found]) -> Method:
+def _method(label: str, name: str, runs: list[Found], unit: Unit, alone: Sequence[Found]) -> Method:
     done = [run for run in runs if run.is_complete]
-    values = {key: list(_values(done, key).values()) for key in dict.fromkeys([metric, *SCORES])}
+    keys = dict.fromkeys([unit.key, f"test_{unit.run_metric}", *SCORES])
+    values = {key: list(_values(done, key).values()) for key in keys}
     others = {run.seed: run.summary for run in alone if run.is_complete}
     worse = [_worse(run.summary, others[run.seed]) for run in done if run.seed in others]
     return Method(
@@ -145,17 +210,33 @@ def _method(label: str, runs: list[Found], metric: str, alone: Sequence[Found]) 
             if not run.is_complete
         ],
         all(run.summary.get("has_global_model", True) for run in runs),
-        {key: estimate(scores) for key, scores in values.items() if scores},
+        {key: _estimate(each, replace(unit, key=key)) for key, each in values.items() if each},
         {key: statistics.fmean(run.summary[key] for run in done) for key in COSTS if done},
         statistics.fmean(counts) if (counts := [n for n in worse if n is not None]) else None,
         runs,
+        name,
+        _site_gains(done, others, Unit(f"test_{unit.run_metric}")),
     )
 
 
+def _site_gains(
+    runs: Sequence[Found], alone: Mapping[int, Mapping[str, Any]], unit: Unit
+) -> dict[str, Estimate]:
+    gains, limit = defaultdict(list), 1 if unit.is_share else math.inf
+    for run in (run for run in runs if run.roster.names and run.seed in alone):
+        sign, theirs = (
+            -1 if _is_error_in(run.summary, unit.key) else 1,
+            alone[run.seed].get("sites") or {},
+        )
+        for site, own in (run.summary.get("sites") or {}).items():
+            if unit.key in own and unit.key in theirs.get(site, ()):
+                gains[site].append(sign * (own[unit.key] - theirs[site][unit.key]))
+    return {site: estimate(each, -limit, limit, OVERLAP) for site, each in gains.items()}
+
+
 def _values(runs: Sequence[Found], key: str) -> dict[int, float]:
-    return {
-        r.seed: r.summary[key] for r in runs if r.is_complete and r.summary.get(key) is not None
-    }
+    scores = {run.seed: run.summary.get(key) for run in runs if run.is_complete}
+    return {seed: score for seed, score in scores.items() if isinstance(score, int | float)}
 
 
 def _worse(summary: Mapping[str, Any], alone: Mapping[str, Any]) -> int | None:

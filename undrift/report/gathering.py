@@ -1,6 +1,7 @@
 """Find the runs below a folder, and sort them into problems and methods."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,19 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import BadInputError
-from conf.overrides import as_arguments
+from conf.overrides import Overrides, as_arguments
 from server_app.nodes.roster import Roster
 from server_app.startup.resuming import comparable, is_incidental
 from server_app.storage.run_folder import RunFolder
+from task.export import unreadable
+from task.objectives.scoring import SCORES
+from undrift.report.commands import is_below, overrides_of
 
 SWEEP_FILE, TRIALS = "sweep.json", "trials"
+CHOICE_FILE, WINNER = "choice.json", "winner"
 REFUSAL = "refusal.txt"
 """Why a job of a multirun has no run."""
+COSTS = ("bytes_up", "bytes_down", "seconds")
 _PARTS_OF_A_RUN = ("clients", "server", "wandb", "personal")
 _PROBLEM = (
     "task",
     "partition",
     "fold",
+    "split_seed",
     "clients",
     "attack",
     "personal.new_clients",
@@ -31,7 +38,7 @@ _PROBLEM = (
 )
 _NO_SETTING = ("seed", "experiment", "eval_every", "personal.every")
 
-_UNSAID = {
+UNSAID = {
     "aggregator.name": "mean",
     "server_opt.name": "sgd",
     "codec.name": "none",
@@ -47,7 +54,7 @@ Flat = dict[str, Any]
 
 def is_problem_key(key: str) -> bool:
     """Whether a setting changes what is to be learnt, so that scores across it do not compare."""
-    return any(f"{key.lstrip('+')}.".startswith(f"{prefix}.") for prefix in _PROBLEM)
+    return is_below(key, _PROBLEM)
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,9 @@ class Found:
     settings: Flat
     roster: Roster
     summary: Flat
+    records: list[Flat]
+    """The lines of metrics.jsonl."""
+    overrides: Overrides
     data: str = ""
     """A name for its data, which all runs on the same contents share."""
 
@@ -91,9 +101,7 @@ def gather(roots: Iterable[Path]) -> tuple[dict[str, Methods], list[str]]:
         try:
             if not folder.holds_run():
                 raise BadInputError(f"{path} {(path / REFUSAL).read_text('utf-8', 'replace')}")
-            stored = folder.read()
-            settings = comparable(stored.config, stored.own_code)
-            runs.append(Found(path, settings, stored.roster, folder.summary() or {}))
+            runs.append(_read(folder))
         except BadInputError as error:
             left_out.append(str(error))
     runs = _with_data_named(runs)
@@ -109,6 +117,26 @@ def gather(roots: Iterable[Path]) -> tuple[dict[str, Methods], list[str]]:
                     left_out.append(f"{run.path} repeats the settings and seed of {first.path}")
             methods[label] = list(by_seed.values())
     return problems, left_out
+
+
+def _read(folder: RunFolder) -> Found:
+    stored, summary, records = folder.read(), folder.summary() or {}, folder.metrics()
+    try:
+        if summary.get("status") == "completed":
+            _check_figures(summary, COSTS, "summary.json")
+        for record in records:
+            _check_figures(record, ("round", *COSTS), "metrics.jsonl")
+    except ValueError as error:
+        raise unreadable(folder.path, error) from None
+    settings, typed = comparable(stored.config, stored.own_code), overrides_of(stored.config)
+    return Found(folder.path, settings, stored.roster, summary, records, typed)
+
+
+def _check_figures(figures: Flat, needed: Sequence[str], file: str) -> None:
+    scores = (k for k, v in figures.items() if k.startswith(SCORES) and isinstance(v, str | float))
+    for key in {*needed, *scores} - {"weights_sha256"}:
+        if not (isinstance(value := figures.get(key), int | float) and math.isfinite(value)):
+            raise ValueError(f"{file} has no number for {key}")
 
 
 def _with_data_named(runs: Sequence[Found]) -> list[Found]:
@@ -139,8 +167,9 @@ def _run_folders(root: Path) -> Iterator[Path]:
         if ("config.yaml" in files and "partition.json" in files) or REFUSAL in files:
             below[:] = [name for name in below if name not in _PARTS_OF_A_RUN]
             yield Path(here)
-        # Trials were picked by their scores, so they are no fair sample.
-        below[:] = [n for n in below if n[0] != "." and not (n == TRIALS and SWEEP_FILE in files)]
+        # These were picked by their scores, so they are no fair sample.
+        picked = [TRIALS] * (SWEEP_FILE in files) + [WINNER] * (CHOICE_FILE in files)
+        below[:] = [name for name in below if name[0] != "." and name not in picked]
 
 
 def _in_order(path: Path) -> tuple[Path, int, str]:
@@ -160,7 +189,7 @@ def _labelled(runs: Sequence[Found], of_problem: bool, always: Sequence[str]) ->
             for key, value in part.items()
             if key != "strategy.name"
             and (key in always or _differs(key, part, parts))
-            and not (key in _UNSAID and value == _UNSAID[key])
+            and not (key in UNSAID and value == UNSAID[key])
         }
         if "local.epochs" in shown and "local.steps" in shown:  # one replaces the other
             shown = {

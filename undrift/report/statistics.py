@@ -31,15 +31,21 @@ class PairedTest:
     p: float
     p_corrected: float
     """By Holm's method, over all the pairs of one problem."""
+    higher: int = 0
+    lower: int = 0
+    """The seeds in which the first's score was the higher, and the lower."""
 
 
-def estimate(values: Sequence[float]) -> Estimate:
+def estimate(
+    values: Sequence[float], least: float = -np.inf, most: float = np.inf, overlap: float = 0
+) -> Estimate:
+    """`overlap` is Nadeau and Bengio's: test rows over training rows, if seeds redivide them."""
     count, mean = len(values), float(np.mean(values))
     if count < 2:
         return Estimate(count, mean, None, None, None)
     sd = float(np.std(values, ddof=1))
-    margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * sd / count**0.5
-    return Estimate(count, mean, sd, mean - margin, mean + margin)
+    margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * sd * (1 / count + overlap) ** 0.5
+    return Estimate(count, mean, sd, max(least, mean - margin), min(most, mean + margin))
 
 
 def paired_tests(scores: Mapping[str, Mapping[int, float]]) -> list[PairedTest]:
@@ -51,7 +57,14 @@ def paired_tests(scores: Mapping[str, Mapping[int, float]]) -> list[PairedTest]:
     }
     plain = [_p_value(values) for values in differences.values()]
     return [
-        PairedTest(*pair, estimate(values), p, corrected)
+        PairedTest(
+            *pair,
+            estimate(values),
+            p,
+            corrected,
+            sum(v > 0 for v in values),
+            sum(v < 0 for v in values),
+        )
         for (pair, values), p, corrected in zip(
             differences.items(), plain, holm(plain), strict=True
         )

@@ -6,40 +6,77 @@ from typing import Any
 
 from plotly.colors import sample_colorscale
 
-from undrift.report.plots import COLOURS, Chooser, Figure, as_label, choosers, figure
-from undrift.report.wording import is_error, title
+from undrift.report.drawing import Chooser, Figure, as_label, by_row, chooser, colour, figure
+from undrift.report.findings import Problem
+from undrift.report.units import Unit, is_error, title
+
+Sweep = Mapping[str, Any]
 
 
-def sweep_plots(sweep: Mapping[str, Any]) -> list[Chooser]:
-    studies = defaultdict(list)
+def _ranked(sweep: Sweep) -> list[Mapping[str, Any]]:
+    """Each problem's strategies, best first."""
+    sign = 1 if is_error(sweep["metric"]) else -1
+    return sorted(sweep["best"], key=lambda best: (best["problem"], sign * best["value"]))
+
+
+def winners(sweep: Sweep, problems: Sequence[Problem]) -> list[tuple[str, str]]:
+    """Return words and a command for each problem: by the fresh seeds, or else by validation."""
+    unit, found = Unit(sweep["metric"]), {}
+    firsts = [problem.methods[0].runs[0].overrides for problem in problems]
+    for best in _ranked(sweep):
+        where = f" on {best['problem']}" * bool(best["problem"])
+        if any(_is_run_of(best, first) for first in firsts):
+            words = f"The tuned settings of {best['strategy']}, which scored best{where}:"
+            found[best["problem"]] = words, best["command"]
+        score = f"{title(unit.key)} {unit.amount(best['value'])}"
+        words = f"{best['strategy']} had the best trial{where}, with {score}. That is not tested."
+        found.setdefault(best["problem"], (words, best["command"]))
+    return [*found.values()]
+
+
+def _is_run_of(best: Mapping[str, Any], run: Mapping[str, Any]) -> bool:
+    given = best["overrides"]
+    return best["strategy"] == run["strategy"] and all(run.get(k, v) == v for k, v in given.items())
+
+
+def best_table(sweep: Sweep) -> list[list[str]]:
+    unit = Unit(sweep["metric"])
+    rows = [
+        [f"{best['strategy']} {best['problem']}", unit.number(best["value"]), best["command"]]
+        for best in _ranked(sweep)
+    ]
+    return [["strategy", unit.heading, "best command"], *rows]
+
+
+def sweep_plots(sweep: Sweep) -> list[Chooser]:
+    studies = defaultdict(list, {(b["strategy"], b["problem"]): [] for b in _ranked(sweep)})
     for trial in sweep["trials"]:
         if trial["value"] is not None:
-            studies[trial["strategy"], trial["problem"] or "the one problem"].append(trial)
+            studies[trial["strategy"], trial["problem"]].append(trial)
+    lines = {
+        (strategy, problem or "the one problem"): _parallel(trials, sweep["metric"])
+        for (strategy, problem), trials in studies.items()
+    }
+    bar = {"type": "bar", "orientation": "h", "marker": {"color": colour(0)}, "hoverinfo": "x"}
     bars = {
-        (strategy,): figure(
-            [
-                {
-                    "type": "bar",
-                    "orientation": "h",
-                    "x": [*shares.values()],
-                    "y": [*map(as_label, shares)],
-                    "marker": {"color": COLOURS[0]},
-                }
-            ],
-            "importance",
-            "",
-            yaxis={"autorange": "reversed"},
+        (strategy,): by_row(
+            [bar | {"x": [100 * v for v in shares.values()]}], "importance (%)", [*shares]
         )
         for strategy, shares in sweep["importance"].items()
     }
-    lines = {names: _parallel(trials, sweep["metric"]) for names, trials in studies.items()}
-    return choosers({"Trials": lines, "What mattered": bars})
+    return [
+        *chooser("Trials", "A line is one trial, through its settings to its score.", lines),
+        *chooser(
+            "What mattered", "Each setting's share of the variation in the trials' scores.", bars
+        ),
+    ]
 
 
 def _parallel(trials: Sequence[Mapping[str, Any]], metric: str) -> Figure:
     """Drawn as plain lines, since Plotly's own parallel coordinates need WebGL."""
-    rows = [trial["settings"] | {title(metric): trial["value"]} for trial in trials]
-    keys = list(dict.fromkeys([*(key for t in trials for key in t["settings"]), title(metric)]))
+    unit = Unit(metric)
+    rows = [trial["settings"] | {unit.heading: unit.factor * trial["value"]} for trial in trials]
+    keys = list(dict.fromkeys([*(key for t in trials for key in t["settings"]), unit.heading]))
     levels = {
         key: sorted({_level(row.get(key)) for row in rows}, key=lambda v: (isinstance(v, str), v))
         for key in keys
@@ -49,7 +86,7 @@ def _parallel(trials: Sequence[Mapping[str, Any]], metric: str) -> Figure:
         return (levels[key].index(level) + 0.5) / len(levels[key])
 
     traces = []
-    for row in sorted(rows, key=lambda row: row[title(metric)], reverse=is_error(metric)):
+    for row in sorted(rows, key=lambda row: row[unit.heading], reverse=is_error(metric)):
         heights = [height(key, _level(row.get(key))) for key in keys]
         [shade] = sample_colorscale(
             "Blues", 0.25 + 0.75 * (1 - heights[-1] if is_error(metric) else heights[-1])

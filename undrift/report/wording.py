@@ -1,102 +1,101 @@
-"""A comparison's answer in words."""
+"""A comparison's answer in words, and what to do next."""
 
 from collections.abc import Sequence
 
+from undrift.report.commands import command, to_settle
 from undrift.report.findings import Method, Problem
 from undrift.report.statistics import LEVEL, PairedTest
+from undrift.report.units import counted, listed, ratio, title
 
 NAMED = 3
 
 
-def is_error(metric: str) -> bool:
-    return metric.endswith(
-        ("rmse", "mae", "loss", "brier", "error", "distance", "epsilon", "seconds")
-    )
-
-
-def title(key: str) -> str:
-    return key.replace("_", " ").replace("f1", "F1").replace("rmse", "RMSE")
-
-
 def answer(problem: Problem) -> str:
-    metric = problem.metric
-    scored = [method for method in problem.methods if metric in method.scores]
+    scored = [method for method in problem.methods if problem.metric in method.scores]
     troubled = [method for method in problem.methods if method.unfinished]
     trouble = "".join(
         f" {method.label} did not complete on {len(method.unfinished)} of {len(method.runs)} seeds."
         for method in troubled[:NAMED]
     ) + f" Nor did {len(troubled) - NAMED} others." * (len(troubled) > NAMED)
     if not scored:
-        return f"No run has a {title(metric)} to compare.{trouble}"
-    best, *rest = scored
-    score = f"{title(metric)} {_amount(metric, best.scores[metric].mean)}"
-    return _verdict(problem, best, rest, score) + trouble
+        return f"No run has a {title(problem.metric)} to compare.{trouble}"
+    return _verdict(problem, scored[0], scored[1:]) + _against_constant(problem) + trouble
 
 
-def _verdict(problem: Problem, best: Method, rest: Sequence[Method], score: str) -> str:
-    metric, seeds = problem.metric, _seeds(len(best.seeds))
+def next_command(problem: Problem) -> str:
+    best, *rest = problem.methods
+    if problem.metric not in best.scores:
+        return ""
+    rivals = [method for method in rest if _lead(problem, method) <= 0]
+    if rivals or not rest:
+        methods = [method.runs[0].overrides for method in (best, *rivals[: NAMED - 1])]
+        return to_settle(methods, len(best.seeds))
+    run = next(run for run in best.runs if run.is_complete)
+    whose = " --client NAME" * bool(run.summary.get("has_own_models"))
+    return command("predict", run.path, "FILE") + whose
+
+
+def _lead(problem: Problem, other: Method) -> float:
+    """Return the first method's lead over `other` if it is significant, or else 0."""
+    test = problem.test(problem.methods[0], other)
+    return problem.sign * test.difference.mean if test and test.p_corrected < LEVEL else 0
+
+
+def _verdict(problem: Problem, best: Method, rest: Sequence[Method]) -> str:
+    metric, unit = problem.metric, problem.unit()
+    score = f"{title(metric)} {unit.amount(best.scores[metric].mean)}"
+
+    def scored(methods: Sequence[Method], last: str = "or") -> str:
+        return listed([f"{m.label} ({unit.amount(m.scores[metric].mean)})" for m in methods], last)
+
     if not rest:
+        seeds = counted(len(best.seeds), "seed")
         return f"{best.label} has {score} over {seeds}, and nothing to be compared with."
-    tests = {test.second: test for test in problem.tests if test.first == best.label}
+    tests = {m.label: test for m in rest if (test := problem.test(best, m))}
+    untested = [method for method in rest if method.label not in tests]
     if not tests:
         return (
-            f"{best.label} scored best, with {score}, but no other method shares two seeds with "
-            "it, and one seed cannot tell them apart."
+            f"{best.label} scored best, with {score}, but its lead over {scored(rest, 'and')} is "
+            "not tested: they share fewer than two seeds, and one seed cannot tell them apart."
         )
-    sign = -1 if problem.is_lower_better else 1
-    leads = {k: sign * t.difference.mean for k, t in tests.items() if t.p_corrected < LEVEL}
-    beaten = [method for method in rest if leads.get(method.label, 0) > 0]
-    ahead = [method for method in rest if leads.get(method.label, 0) < 0]
-    tied = [method for method in rest if method.label not in leads]
-
-    def scored(methods: Sequence[Method]) -> str:
-        return _listed([f"{m.label} ({_amount(metric, m.scores[metric].mean)})" for m in methods])
-
-    if ahead:
+    if ahead := [method for method in rest if _lead(problem, method) < 0]:
         return f"{best.label} has {score}, and loses to {scored(ahead)} on the seeds in common."
-    lead = f" It leads {_lead(problem, best, beaten[0], tests)}." if beaten else ""
-    if not tied:
-        return f"{best.label} is best, with {score}.{lead}"
-    return f"These {seeds} cannot tell {best.label} ({score}) apart from {scored(tied)}.{lead}"
+    beaten = [method for method in rest if _lead(problem, method) > 0]
+    tied = [method for method in rest if method.label in tests and not _lead(problem, method)]
+    words = [f"{best.label} {'scored' if untested else 'is'} best, with {score}."]
+    if tied:
+        seeds = counted((test := tests[tied[0].label]).difference.count, "seed")
+        words = [f"These {seeds} cannot tell {best.label} ({score}) apart from {scored(tied)}."]
+        words.append(f"Its gain over {tied[0].label} is {_gap(problem, tied[0], test)}.")
+    if beaten:
+        words.append(
+            f"It leads {beaten[0].label} by {_gap(problem, beaten[0], tests[beaten[0].label])}."
+        )
+    if untested:
+        words.append(
+            f"Against {scored(untested, 'and')} it is not tested, for lack of two shared seeds."
+        )
+    return " ".join(words)
 
 
-def _lead(problem: Problem, best: Method, other: Method, tests: dict[str, PairedTest]) -> str:
-    metric, test, sign = problem.metric, tests[other.label], -1 if problem.is_lower_better else 1
-    gap = test.difference
-    low, high = sorted(sign * (bound or 0) for bound in (gap.low, gap.high))
-    mean, low_text, high_text = (
-        f"{100 * v:.1f}" if is_share(metric) else f"{v:.3g}" for v in (sign * gap.mean, low, high)
-    )
+def _gap(problem: Problem, other: Method, test: PairedTest) -> str:
+    best, unit, gap = problem.methods[0], problem.unit(), test.difference
+    low, high = sorted(problem.sign * (bound or 0) for bound in (gap.low, gap.high))
     traffic = [method.costs["bytes_up"] + method.costs["bytes_down"] for method in (best, other)]
     seconds = [method.costs["seconds"] for method in (best, other)]
+    wins = test.lower if problem.is_lower_better else test.higher
     return (
-        f"{other.label} by {mean}{' points' * is_share(metric)} (95% interval {low_text} to "
-        f"{high_text}, p = {test.p_corrected:.2g}, {_seeds(gap.count)}), for "
-        f"{_ratio(*traffic)} bytes and {_ratio(*seconds)} time"
+        f"{unit.number(problem.sign * gap.mean)}{unit.points} (95% interval "
+        f"{unit.interval(low, high)}, p = {test.p_corrected:.2g}), winning on {wins} of "
+        f"{gap.count} seeds, for {ratio(*traffic)} bytes and {ratio(*seconds)} time"
     )
 
 
-def is_share(metric: str) -> bool:
-    return metric.endswith(("accuracy", "f1", "sensitivity", "specificity"))
-
-
-def _amount(metric: str, value: float) -> str:
-    return f"{value:.1%}" if is_share(metric) else f"{value:.3g}"
-
-
-def _ratio(first: float, second: float) -> str:
-    ratio = first / second if second else 1
-    if 0.95 < ratio < 1.05:
-        return "about the same"
-    return f"{ratio:,.0f} times the" if ratio >= 10 else f"{ratio:.2g} times the"
-
-
-def _seeds(count: int) -> str:
-    return f"{count} seed{'s' * (count != 1)}"
-
-
-def _listed(names: list[str]) -> str:
-    names = (
-        names if len(names) <= NAMED else [*names[: NAMED - 1], f"{len(names) - NAMED + 1} others"]
-    )
-    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def _against_constant(problem: Problem) -> str:
+    best, key = problem.methods[0], problem.metric.replace("personal_", "test_")
+    if key not in problem.constant or key not in best.scores:
+        return ""
+    score, amount = problem.constant[key].mean, problem.unit(key).amount
+    if problem.sign * (best.scores[key].mean - score) > 0:
+        return f" A constant predictor has {title(key)} {amount(score)}."
+    return f" It does not beat a constant predictor, which has {title(key)} {amount(score)}."

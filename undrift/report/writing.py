@@ -1,4 +1,4 @@
-"""`undrift report`: write a comparison's files."""
+"""Write the page that `report` and `choose` share, and the files beside it."""
 
 import base64
 import dataclasses
@@ -9,30 +9,30 @@ from plotly.offline import get_plotlyjs
 
 from conf.errors import BadInputError
 from task.files import write_atomically, write_json
-from undrift.report import tables, wording
+from undrift.report import choice_plots, decision, pictures, plots, sweep_plots, tables, units
 from undrift.report.comparison import Comparison
 from undrift.report.findings import Problem
-from undrift.report.plots import History, problem_plots
-from undrift.report.sweep_plots import sweep_plots
+from undrift.report.latex import table_latex
 
 FORMAT_VERSION = 1
 
 
-def write_report(comparison: Comparison, folder: Path, target: float | None = None) -> Path:
-    problems = comparison.problems
+def write_report(
+    comparison: Comparison, folder: Path, target: float | None = None, baseline: str | None = None
+) -> Path:
+    problems, baseline = comparison.problems, _baseline(comparison, baseline)
     exports = {
-        "comparison.csv": tables.table_csv(problems),
-        "comparison.tex": tables.table_latex(problems),
+        "comparison.csv": tables.table_csv(problems, baseline),
+        "comparison.tex": table_latex(problems, baseline),
     }
     templates = jinja2.Environment(loader=jinja2.PackageLoader("undrift"), autoescape=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    modules = (choice_plots, decision, plots, sweep_plots, tables, units)
     page = templates.get_template("report.html").render(
+        {module.__name__.rpartition(".")[2]: module for module in modules},
         name=folder.resolve().name,
         comparison=comparison,
-        tables=tables,
-        wording=wording,
-        plots=[problem_plots(problem, target) for problem in problems],
-        sweep_plots=[sweep_plots(sweep) for sweep in comparison.sweeps],
+        target=target,
         exports={name: base64.b64encode(text.encode()).decode() for name, text in exports.items()},
         plotly=get_plotlyjs(),
     )
@@ -43,13 +43,28 @@ def write_report(comparison: Comparison, folder: Path, target: float | None = No
         "left_out": comparison.left_out,
         "sweeps": comparison.sweeps,
     }
+    has_runs = bool(problems or comparison.sweeps)
+    texts = (exports if has_runs else {}) | {"report.html": page}
+    files = {name: text.encode(errors="replace") for name, text in texts.items()}
+    files |= pictures.curves(problems) if problems else {}
+    files |= pictures.gains(*comparison.choices) if len(comparison.choices) == 1 else {}
     try:
-        write_json(folder / "comparison.json", described)
-        for name, text in {**exports, "report.html": page}.items():
-            write_atomically(folder / name, text.encode(errors="replace"))
+        if has_runs:
+            write_json(folder / "comparison.json", described)
+        for name, content in files.items():
+            write_atomically(folder / name, content)
     except OSError as error:
         raise BadInputError(f"cannot write to {folder}: {error.strerror}") from None
     return folder / "report.html"
+
+
+def _baseline(comparison: Comparison, given: str | None) -> str | None:
+    methods = [method for problem in comparison.problems for method in problem.methods]
+    names = {m.label: m.name for m in methods} | {m.name: m.name for m in methods}
+    if given and given not in names:
+        known = ", ".join(map(repr, dict.fromkeys(names.values()))) or "none"
+        raise BadInputError(f"--baseline {given} is not a method here; there are {known}")
+    return names.get(given or "fedavg")
 
 
 def _described(problem: Problem) -> dict[str, object]:
@@ -63,33 +78,8 @@ def _described(problem: Problem) -> dict[str, object]:
         "settings": problem.methods[0].runs[0].part(of_problem=True),
         "metric": problem.metric,
         "answer": problem.answer,
+        "next_command": problem.next_command,
         "methods": methods,
         "tests": [dataclasses.asdict(test) for test in problem.tests],
+        "constant": {key: dataclasses.asdict(score) for key, score in problem.constant.items()},
     }
-
-
-def write_curves(comparison: Comparison, path: Path) -> None:
-    """Draw the learning curves as a picture, for where a page will not do."""
-    from matplotlib.figure import Figure  # slow to import
-
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for problem in comparison.problems:
-        prefix = f"{problem.label}: " * (len(comparison.problems) > 1)
-        for method in problem.methods:
-            curve = History(method).curve(problem.metric)
-            if rounds := curve["rounds"]:
-                label = (prefix + method.label).replace("$", r"\$")
-                axes.plot(rounds, curve["mean"], marker=".", label=label)
-                bounds = (
-                    [m + sign * sd for m, sd in zip(curve["mean"], curve["sd"], strict=True)]
-                    for sign in (-1, 1)
-                )
-                axes.fill_between(rounds, *bounds, alpha=0.15)  # type: ignore[arg-type]
-    if axes.lines:
-        metric = comparison.problems[0].metric
-        axes.set(xlabel="round", ylabel=f"{wording.title(metric)} (mean ± sd over seeds)")
-        axes.set_yscale("log" if metric == "distance" else "linear")
-        axes.grid(alpha=0.3)
-        axes.legend()
-        figure.savefig(path, dpi=130)

@@ -31,7 +31,7 @@ from undrift.experiments.multirun import default_folder, placed
 from undrift.experiments.sweep.findings import DONE, importance, list_best, list_trials
 from undrift.experiments.sweep.space import Study
 from undrift.report.gathering import SWEEP_FILE, TRIALS
-from undrift.report.wording import title
+from undrift.report.units import title
 
 FORMAT_VERSION = 1
 PRUNED = "stopped early: pruned"

@@ -1,0 +1,48 @@
+# What `undrift choose` tries. To change it, copy this file and add candidates=FILE to the command.
+#
+# Arguments are those of `undrift sweep`: one value is fixed, and a list or an interval is tuned.
+# KEY*=VALUES multiplies the value that the run would otherwise have. Your command's own arguments
+# replace these.
+
+# The most settings that any method may try on one split.
+trials: 5
+
+# For every candidate, and for training alone and pooled.
+arguments:
+  - local.lr*=1,3,0.3,10,0.1
+
+# A candidate runs only if the data reach its `at_least` and stay within its `at_most`:
+#   skew       the label skew that `undrift partition` prints, from 0 to 1
+#   imbalance  the largest client's rows over the median client's
+#   body       the share of the model's weights that lie outside its head
+#   clients, rows
+# `without` names those of the arguments above that mean nothing to it.
+candidates:
+  fedavg:
+    arguments: [strategy=fedavg]
+  scaffold:
+    arguments: [strategy=scaffold]
+    at_least: {skew: 0.1}
+  fedavg_ridge:
+    arguments: [strategy=fedavg, refit=ridge]
+    at_least: {skew: 0.1}
+  newton:
+    arguments: [strategy=newton, "strategy.penalty=1,10,0.1"]
+    without: [local.lr]
+    at_most: {body: 0}
+  fednova:
+    arguments: [strategy=fednova]
+    at_least: {imbalance: 5}
+  fedavg_finetuned:
+    arguments: [strategy=fedavg, personal.finetune=true]
+  fedper:
+    arguments: [strategy=fedper]
+    at_least: {skew: 0.1, body: 0.5}
+
+# For tables: the settings that scikit-learn's histogram gradient boosting tries, in order.
+trees:
+  - {learning_rate: 0.1}
+  - {learning_rate: 0.05, max_depth: 3}
+  - {learning_rate: 0.1, max_depth: 1}
+  - {learning_rate: 0.03, max_depth: 6}
+  - {learning_rate: 0.1, max_depth: 2}

@@ -1,0 +1,1 @@
+"""`undrift choose`: tune candidates and references alike, and repeat them until one is best."""

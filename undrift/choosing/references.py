@@ -1,0 +1,45 @@
+"""What the candidates are measured against, and the settings that make a run one of those."""
+
+from conf.compose import compose
+from conf.overrides import as_arguments
+from conf.schema import Config, Iid, Natural
+from conf.validation import flatten
+from undrift.choosing.preset import Arguments, by_key
+from undrift.choosing.race import ALONE
+from undrift.report.commands import USUAL, is_below
+
+POOLED, TREES, CONSTANT = "pooled", "pooled_trees", "constant"
+REFERENCES = (ALONE, POOLED, TREES, CONSTANT)
+_PARTS = ("aggregator", "server_opt", "codec", "attack", "refit")
+_SETTINGS = (
+    "fraction",
+    "privacy",
+    "faults",
+    "personal",
+    "local.own_buffers",
+    "early_stopping.metric",
+)
+
+
+def without_federation(arguments: Arguments) -> Arguments:
+    """Undo all that only a federation has. The defaults are spelt out, to undo an `experiment`."""
+    defaults = flatten(compose([]).model_dump())
+    plain = {key: value for key, value in defaults.items() if is_below(key, _SETTINGS)}
+    plain |= {part: USUAL[part] for part in _PARTS}
+    kept = {
+        k: a for k, a in arguments.items() if not is_below(k, ["strategy", *_PARTS, *_SETTINGS])
+    }
+    return kept | by_key(as_arguments(plain), {})
+
+
+def as_pooled(config: Config, problem: Config) -> Config:
+    """One client with all the rows, which takes as many steps as the federation does in all."""
+    steps = config.local.steps and config.local.steps * max(
+        1, round(problem.fraction * (problem.clients or 1))
+    )
+    changes = {"clients": 1, "local": config.local.model_copy(update={"steps": steps})}
+    if config.site_column or config.site_files:  # the sites decide which rows are held out
+        return config.model_copy(
+            update=changes | {"partition": Natural(name="natural", column=config.site_column)}
+        )
+    return config.model_copy(update=changes | {"partition": Iid(name="iid")})

@@ -1,0 +1,100 @@
+"""The commands that a report suggests next."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from conf.defaults import defaults_of
+from conf.groups import GROUPS
+from conf.overrides import Overrides, as_arguments
+from conf.schema import Config, Tokenised, Transformer
+from conf.validation import flatten
+
+USUAL = {
+    "aggregator": "mean",
+    "server_opt": "sgd",
+    "codec": "none",
+    "attack": "none",
+    "refit": "none",
+    "partition": "dirichlet",
+}
+_UNTYPED = ("out", "resume", "experiment", "seed", "compatibility", "wandb.group")
+_SIMULATED = [
+    "task.path",
+    "task.sites",
+    "partition",
+    "clients",
+    "attack",
+    "clock",
+    "engine",
+    "workers",
+    "faults.dropout",
+    "faults.stragglers",
+    "faults.straggler_work",
+    "personal.new_clients",
+]
+
+
+def is_below(key: str, prefixes: Sequence[str]) -> bool:
+    return any(f"{key.lstrip('+')}.".startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def command(*words: object, overrides: Overrides | None = None) -> str:
+    return shlex.join(["undrift", *map(str, words), *as_arguments(overrides or {})])
+
+
+def overrides_of(config: Config) -> Overrides:
+    """Return the settings that one would type for a run like this."""
+    settings, defaults = flatten(config.model_dump()), defaults_of(config)
+    typed = {g: name for g in GROUPS if (name := settings.get(f"{g}.name")) != USUAL.get(g)}
+    for key, value in settings.items():
+        if key in _UNTYPED or key.endswith(".name") or value == defaults.get(key):
+            continue
+        is_known = key in defaults or key in ("task.sites", "model.head") or key.endswith("_")
+        typed[("" if is_known else "+") + key.replace("_sites_", "sites")] = value
+    return typed
+
+
+def commands_for(
+    run: Path, config: Config, overrides: Overrides, sites: Sequence[str], is_personal: bool
+) -> dict[str, str]:
+    """Return how to use, export and deploy a choice's winner."""
+    whose = ["--site", sites[0]] if sites else ["--client", "NUMBER"]
+    whose = whose if is_personal else []
+    deployed = {key: value for key, value in overrides.items() if not is_below(key, _SIMULATED)}
+    is_pretrained = isinstance(config.model, Transformer)
+    out, kind = ("model", "huggingface") if is_pretrained else ("model.onnx", "onnx")
+    commands = {
+        "predict": command("predict", run, "FILE", *whose),
+        "export": command("export", run, out, "--format", kind, *whose),
+        "deploy_init": command(
+            "deploy", "init", "federation", "--sites", ",".join(sites) or "A,B,C"
+        ),
+        "deploy_run": command("deploy", "run", "federation", overrides=deployed),
+    }
+    if isinstance(config.task, Tokenised) and not is_pretrained:  # ONNX has no tokenizer
+        del commands["export"]
+    return commands
+
+
+def to_settle(methods: Sequence[Overrides], seeds: int) -> str:
+    """Return a command that goes further in comparing these methods."""
+    shared = {k: v for k, v in methods[0].items() if all(m.get(k) == v for m in methods)}
+    names = list(dict.fromkeys(str(method["strategy"]) for method in methods))
+    differing = {key for method in methods for key in method} - shared.keys()
+    if len(methods) == 1 or len(names) == len(methods):
+        # It tunes the rate, and tests every fold.
+        kept = {
+            k: v for k, v in shared.items() if not is_below(k, ["fold", "local.lr", "strategy"])
+        }
+        listing = [f"strategy={','.join(names)}"] * (len(names) > 1)
+        return command("choose", *as_arguments(kept), *listing)
+    lists = [
+        f"{key}={','.join(dict.fromkeys(_spelt(m.get(key, USUAL.get(key))) for m in methods))}"
+        for key in sorted(differing)
+    ]
+    return command("run", "-m", *as_arguments(shared), *lists, f"seed=range({max(5, 2 * seeds)})")
+
+
+def _spelt(value: object) -> str:
+    return as_arguments({"": value})[0].removeprefix("=")

@@ -1,0 +1,45 @@
+"""A method's scores round by round, averaged over its runs."""
+
+import itertools
+import statistics
+from collections import defaultdict
+
+import numpy as np
+
+from undrift.report.findings import Method
+
+AXES = {"rounds": "round", "bytes": "MB sent, both ways", "time": "seconds"}
+MOST_POINTS = 300
+
+
+class History:
+    """Of its completed runs, or of the rest if it has none."""
+
+    def __init__(self, method: Method) -> None:
+        self.runs = [run for run in method.runs if run.is_complete] or method.runs
+        self.name, self.records = method.name, []
+        for run in self.runs:
+            sent = itertools.accumulate(
+                (r["bytes_up"] + r["bytes_down"]) / 1e6 for r in run.records
+            )
+            seconds = itertools.accumulate(record["seconds"] for record in run.records)
+            self.records.append(
+                [
+                    record | {"rounds": record["round"], "bytes": megabytes, "time": time}
+                    for record, megabytes, time in zip(run.records, sent, seconds, strict=True)
+                ]
+            )
+
+    def curve(self, key: str, most: int | None = MOST_POINTS) -> dict[str, list[float]]:
+        """Return the mean, its deviation, and each of `AXES`, in the rounds that every run has."""
+        by_round = defaultdict(list)
+        for record in itertools.chain(*self.records):
+            if isinstance(record.get(key), float):
+                by_round[record["round"]].append(record)
+        whole = [group for _, group in sorted(by_round.items()) if len(group) == len(self.records)]
+        whole = whole[:: -max(1, len(whole) // most)][::-1] if most else whole
+        curve = {
+            n: [statistics.fmean(r[k] for r in group) for group in whole]
+            for n, k in (("mean", key), *((a, a) for a in AXES))
+        }
+        return curve | {"sd": [float(np.std([r[key] for r in g], ddof=len(g) > 1)) for g in whole]}
