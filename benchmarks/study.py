@@ -46,7 +46,7 @@ PROBLEMS = {
 GLOBAL = (
     *("fedavg", "fedprox", "scaffold", "scaffold strategy.damping=0.5", "scaffold_prox", "fednova"),
     *("ssf", "fedsub", "fedpa", "fedbe", "fedlc", "fedntd", "moon", "feddecorr", "feddyn"),
-    *("fedsam", "fedacg", "qffl", "newton"),
+    *("fedsam", "fedacg", "qffl", "fedbuff", "newton"),
 )
 PERSONAL = (
     *("fedavg", "fedavg personal.finetune=true", "fedavg personal.finetune=true refit=ridge"),
@@ -56,6 +56,7 @@ PERSONAL = (
 NEEDS = {
     "fedbe": "strategy.epochs=1",
     "fedbn": "model=custom model._target_=study.Normed",
+    "fedbuff": "rounds=50 eval_every=50 personal.every=50",  # as many updates as the others
     "fedpa": "strategy.warmup=5",
     "newton": "model=linear",
 }
@@ -134,6 +135,8 @@ def global_cells(study: Study, problem: Problem, method: str) -> list[str]:
     if method == "newton":
         is_narrow = "fashion" not in problem.settings
         return [cell(*study.tuned(trials, problem.seeds, by), key) if is_narrow else "", ""]
+    if method == "fedbe" and "task.sites" in problem.settings:  # its server would need rows
+        return ["", ""]
     trials = [f"{trial} refit=ridge" for trial in trials]
     return [
         cell(*study.tuned(trials, problem.seeds, by, read), key)
