@@ -15,6 +15,9 @@ from strategies.base.replies import Reply
 from task.seeds import stream
 from task.training import schedule
 from undrift.engines.local import FIRST_NODE_ID, LocalGrid
+from undrift.report.comparison import compare
+from undrift.report.history import History
+from undrift.report.plots import problem_plots
 
 SMALL = "model=linear clients=6 local.batch_size=64 eval_every=100"
 
@@ -138,3 +141,13 @@ def test_what_cannot_be_asynchronous_or_timed_is_refused(cli, settings, message)
     status, printed = cli("run", *settings.split())
     assert status == 2
     assert message in printed
+
+
+def test_the_report_plots_against_virtual_time_where_there_is_one():
+    for name, clock in (("timed", "clock.spread=1"), ("plain", "")):
+        run_on(f"{SMALL} rounds=2 eval_every=1 {clock} out={name}/r")
+        [problem] = compare(Path(name)).problems
+        curve = History(problem.methods[0]).curve("test_accuracy")
+        times = [line["virtual_seconds"] for line in metrics_of(f"{name}/r") if clock]
+        assert curve.get("virtual time", []) == times
+        assert ("virtual seconds" in repr(problem_plots(problem, None))) == bool(clock)

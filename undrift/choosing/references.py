@@ -34,10 +34,13 @@ def without_federation(arguments: Arguments) -> Arguments:
 
 def as_pooled(config: Config, problem: Config) -> Config:
     """One client with all the rows, which takes as many steps as the federation does in all."""
-    steps = config.local.steps and config.local.steps * max(
-        1, round(problem.fraction * (problem.clients or 1))
-    )
-    changes = {"clients": 1, "local": config.local.model_copy(update={"steps": steps})}
+    local, cohort = config.local, max(1, round(problem.fraction * (problem.clients or 1)))
+    steps = local.steps and local.steps * cohort
+    share = local.batch_share and local.batch_share / (problem.clients or 1)
+    changes = {
+        "clients": 1,
+        "local": local.model_copy(update={"steps": steps, "batch_share": share}),
+    }
     if config.site_column or config.site_files:  # the sites decide which rows are held out
         return config.model_copy(
             update=changes | {"partition": Natural(name="natural", column=config.site_column)}

@@ -14,7 +14,10 @@ Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """Count the affinity, and a container's quota too."""
+    import loky
+
+    return int(loky.cpu_count())
 
 
 def spread(

@@ -8,7 +8,12 @@ import numpy as np
 
 from undrift.report.findings import Method
 
-AXES = {"rounds": "round", "bytes": "MB sent, both ways", "time": "seconds"}
+AXES = {
+    "rounds": "round",
+    "bytes": "MB sent, both ways",
+    "time": "seconds",
+    "virtual time": "virtual seconds",
+}
 MOST_POINTS = 300
 
 
@@ -25,13 +30,24 @@ class History:
             seconds = itertools.accumulate(record["seconds"] for record in run.records)
             self.records.append(
                 [
-                    record | {"rounds": record["round"], "bytes": megabytes, "time": time}
+                    record
+                    | {
+                        "rounds": record["round"],
+                        "bytes": megabytes,
+                        "time": time,
+                        "virtual time": record.get("virtual_seconds"),
+                    }
                     for record, megabytes, time in zip(run.records, sent, seconds, strict=True)
                 ]
             )
 
+    @property
+    def axes(self) -> list[str]:
+        records = [*itertools.chain(*self.records)]
+        return [axis for axis in AXES if all(record[axis] is not None for record in records)]
+
     def curve(self, key: str, most: int | None = MOST_POINTS) -> dict[str, list[float]]:
-        """Return the mean, its deviation, and each of `AXES`, in the rounds that every run has."""
+        """Return the mean, its deviation, and each of `axes`, in the rounds that every run has."""
         by_round = defaultdict(list)
         for record in itertools.chain(*self.records):
             if isinstance(record.get(key), float):
@@ -40,6 +56,6 @@ class History:
         whole = whole[:: -max(1, len(whole) // most)][::-1] if most else whole
         curve = {
             n: [statistics.fmean(r[k] for r in group) for group in whole]
-            for n, k in (("mean", key), *((a, a) for a in AXES))
+            for n, k in (("mean", key), *((a, a) for a in self.axes))
         }
         return curve | {"sd": [float(np.std([r[key] for r in g], ddof=len(g) > 1)) for g in whole]}

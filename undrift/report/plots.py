@@ -95,6 +95,7 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
                 (title(k), f"by {a}"): _curves(problem, histories, k, a)
                 for k in scores
                 for a in AXES
+                if any(h.records[0] and a in h.axes for h in histories)
             },
         ),
         *chooser(
@@ -137,7 +138,7 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
 def _curves(problem: Problem, histories: Sequence[History], key: str, axis: str) -> Figure:
     traces, unit, marks = list[dict[str, Any]](), problem.unit(key), []
     for number, history in enumerate(histories):
-        if not (curve := history.curve(key))["mean"]:
+        if not (curve := history.curve(key)).get(axis):
             continue
         x, (mean, sd) = curve[axis], (unit.factor * np.array(curve[n]) for n in ("mean", "sd"))
         if sd.any() and key != "distance":
