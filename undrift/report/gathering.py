@@ -31,6 +31,7 @@ _PROBLEM = (
     "split_seed",
     "clients",
     "attack",
+    "clock",
     "personal.new_clients",
     "faults.dropout",
     "faults.stragglers",

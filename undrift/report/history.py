@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class History:
 
     def __init__(self, method: Method) -> None:
         self.runs = [run for run in method.runs if run.is_complete] or method.runs
-        self.name, self.records = method.name, []
+        self.name, self.records = method.name, list[list[dict[str, Any]]]()
         for run in self.runs:
             sent = itertools.accumulate(
                 (r["bytes_up"] + r["bytes_down"]) / 1e6 for r in run.records
