@@ -20,7 +20,7 @@ from task.models.groups import Group
 from task.objectives.classes import Classes
 from task.training.clipping import Clipping
 from task.training.dp_sgd import DpSgd
-from task.training.noise import Noise
+from task.training.noise import BLOCK, Noise
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
 
@@ -146,7 +146,7 @@ def test_noise_is_gaussian_into_its_tails_and_follows_its_secret():
         expected = stats.norm.sf(far) * len(values)
         for side in (values > far, values < -far):
             assert abs(side.sum() - expected) < 4 * expected**0.5
-    assert abs(np.corrcoef(values[: 2**16], values[2**16 : 2**17])[0, 1]) < 0.02
+    assert abs(np.corrcoef(values[:BLOCK], values[BLOCK : 2 * BLOCK])[0, 1]) < 0.02
     assert Noise(b"k", 1).draw(9).numpy() == pytest.approx(values[:9])
     assert Noise(b"other", 1).draw(9).numpy() != pytest.approx(values[:9])
 

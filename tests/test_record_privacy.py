@@ -108,6 +108,15 @@ def test_a_simulations_noise_comes_from_its_key_and_an_exact_repeat_is_free():
     assert run_on("resume=r rounds=2")["epsilon"] == epsilon_of([Releases(0.5, 2, 6)], 1e-5)
 
 
+@pytest.mark.slow
+def test_workers_give_the_same_bits_from_the_same_key():
+    first = run_on(f"{DIGITS} strategy=scaffold rounds=2 out=a")
+    Path("b").mkdir()
+    shutil.copy("a/privacy.key", "b")
+    second = run_on(f"{DIGITS} strategy=scaffold rounds=2 workers=2 out=b")
+    assert first["weights_sha256"] == second["weights_sha256"]
+
+
 def test_a_lost_reply_is_counted():
     run_on(f"{DIGITS} rounds=2 faults.dropout=0.34 out=r")
     assert all(line["dropped"] for line in metrics_of("r"))

@@ -49,7 +49,8 @@ _MASKING = (
 )
 _ACCOUNTANT = (
     "The privacy loss distribution accountant of dp-accounting, or its Renyi accountant for very "
-    "small noise. Both give upper bounds. Floating-point sampling and timing are not accounted for."
+    "small noise or millions of steps. Both give upper bounds. "
+    "Floating-point sampling and timing are not accounted for."
 )
 _COLUMNS = {
     "rows": "Training rows",

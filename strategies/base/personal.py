@@ -40,7 +40,7 @@ class Personalising:
     def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
         """Train every weight for `personal.epochs`."""
         trainer, personal = self.bench.trainer, self.bench.config.personal
-        if self.bench.config.privacy.hides_records:
+        if self.bench.curator:  # in a run; `undrift personalize` sends nothing
             raise BadInputError("privacy.unit=record does not cover adapting")
         changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant"}
         local = trainer.local.model_copy(update=changes | {"lr": personal.lr or trainer.local.lr})

@@ -11,7 +11,7 @@ from conf.errors import BadInputError
 from conf.schema.privacy import LEAST_NOISE, MOST_NOISE
 
 # Past these the distribution of the privacy loss is too wide to hold, and Rényi's bound serves.
-LEAST_EXACT_NOISE, MOST_EXACT_EPSILON = 0.3, 300.0
+LEAST_EXACT_NOISE, MOST_EXACT_VARIANCE, MOST_EXACT_TIMES = 0.3, 300.0, 2_000_000
 MOST_POINTS = 20_000
 NOISE_GRID = 1.002
 """Derived noise is a power of this, so that every machine finds the same."""
@@ -69,7 +69,9 @@ def noise_for(
 def _epsilon(releases: tuple[Releases, ...], delta: float, is_replaced: bool) -> float:
     """Both accountants give upper bounds."""
     variance = sum(times * _deviation(rate, noise) ** 2 for rate, noise, times in releases)
-    if min(r.noise for r in releases) >= LEAST_EXACT_NOISE and variance < MOST_EXACT_EPSILON:
+    if variance < MOST_EXACT_VARIANCE and all(
+        r.noise >= LEAST_EXACT_NOISE and r.times <= MOST_EXACT_TIMES for r in releases
+    ):
         spacing = max(
             min(0.02, *(_deviation(rate, noise) / 8 for rate, noise, _ in releases)),
             *(_width(rate, noise) / MOST_POINTS for rate, noise, _ in releases),

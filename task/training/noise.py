@@ -9,9 +9,9 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
-BLOCK, MOST_AHEAD = 2**16, 16
+BLOCK, MOST_AHEAD = 2**17, 16
 TAIL = 2.0**-11
-"""The share of draws that are made again in float64, since float32's end at 5.4 deviations."""
+"""The share of draws that are made in float64, since float32's end at 5.4 deviations."""
 
 
 def secret_stream(secret: bytes, purpose: str) -> np.random.Generator:
@@ -39,16 +39,19 @@ class Noise:
         sizes = [tensor.numel() for tensor in tensors]
         count = max(1, min(MOST_AHEAD, 2 * BLOCK // sum(sizes)))
         while True:
-            parts = self.draw(count * sum(sizes)).to(tensors[0]).split([count * n for n in sizes])
+            drawn = self.draw(count * sum(sizes)).to(tensors[0])
+            parts = drawn.split_with_sizes([count * size for size in sizes])
             rows = (p.view(count, *t.shape).unbind() for p, t in zip(parts, tensors, strict=True))
             yield from map(list, zip(*rows, strict=True))
 
     def _fill(self, values: np.ndarray) -> None:
-        self._cipher.update_into(self._zeros[: values.nbytes], self._bits)
-        values[:] = np.frombuffer(self._bits, np.int32, len(values))
-        values *= np.float32(2.0**-31)
-        far = np.flatnonzero(np.abs(values) > 1 - TAIL)
+        """Draw each from the middle of the distribution, and then a random few from its tails."""
+        size, random = len(values), self._tails
+        self._cipher.update_into(self._zeros[: 4 * size], self._bits)
+        values[:] = np.frombuffer(self._bits, np.int32, size)
+        values *= np.float32((1 - TAIL) / 2**31)
         torch.from_numpy(values).erfinv_()
-        chances = torch.from_numpy((1 - self._tails.random(len(far))) * (TAIL / 2))
-        values[far] = np.copysign(torch.special.ndtri(chances).numpy() / math.sqrt(2), values[far])
+        far = random.integers(size, size=random.poisson(-size * math.log1p(-TAIL)))
+        beyond = torch.special.ndtri(torch.from_numpy((1 - random.random(len(far))) * TAIL / 2))
+        values[far] = np.copysign(beyond.numpy() / math.sqrt(2), values[far])
         values *= np.float32(self._scale)
