@@ -5,7 +5,8 @@
 
 Each planted row has a feature to itself, and is in the data or blank at the toss of a coin. The
 final weight of that feature is the evidence. If a threshold on it finds the share TPR of the
-planted rows and FPR of the blank ones, then epsilon >= log((TPR - delta) / FPR).
+planted rows and FPR of the blank ones, then epsilon >= log((TPR - delta) / FPR). There is one site,
+so the model shows all that a server would see of its updates, with no other site's noise.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from task.training.noise import Noise
 ROWS, DELTA, DOUBT = 2000, 1e-5, 0.05
 SETTINGS = [
     *("task._target_=privacy_audit.planted", "task.validation=0", "model=linear", "partition=iid"),
-    *("clients=2", "local.batch_size=200", "local.lr=1", "eval_every=100"),
+    *("clients=1", "local.batch_size=400", "local.lr=1", "eval_every=100"),
     *("privacy.unit=record", "privacy.clip=0.01", f"privacy.delta={DELTA}"),
 ]
 
@@ -92,11 +93,12 @@ if __name__ == "__main__":
     count, holds = parser.parse_args().runs, True
     logging.getLogger("undrift").setLevel(logging.ERROR)
     for target in (1, 4):
-        (whole, stated), (none, _) = (audit(target, count, share) for share in (1, 0))
+        (whole, stated), (less, _), (none, _) = (audit(target, count, s) for s in (1, 0.2, 0))
         low, high = independent(stated)
         print(
             f"stated {stated['epsilon']:.4f}, prv-accountant {low:.4f} to {high:.4f}; "
-            f"measured at least {whole:.2f}, and {none:.2f} without the noise"
+            f"measured at least {whole:.2f}, {less:.2f} with a fifth of the noise, "
+            f"and {none:.2f} with none"
         )
         holds &= whole < stated["epsilon"] < none and low <= stated["epsilon"] <= high
     sys.exit(not holds)

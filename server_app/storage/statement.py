@@ -123,7 +123,8 @@ def _outside(config: schema.Config, is_real: bool) -> Iterator[str]:
         )
     elif privacy.hides_records:
         yield (
-            "Which columns a site's file lacks. Which rows are held out follows from the seed, the "
+            "Which columns a site's file lacks. The numbers of rows leave out any whose label the "
+            "schema does not list. Which rows are held out follows from the seed, the "
             "number of rows, and any task.group or task.time, so those two columns are not hidden."
         )
     else:
