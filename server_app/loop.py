@@ -102,10 +102,8 @@ def _announce(setup: Setup, progress: Progress) -> None:
         log.info("privacy.epsilon=%g needs noise %.3g", config.privacy.epsilon, mechanism.noise)
     if (accounts := setup.strategy.coordinator.accounts) and config.privacy.epsilon:
         noises = [terms.noise for terms in accounts.terms.values()]
-        log.info(
-            "privacy.epsilon=%g needs noise from %.3g to %.3g, by site",
-            *(config.privacy.epsilon, min(noises), max(noises)),
-        )
+        span = " to ".join(dict.fromkeys(f"{noise:.3g}" for noise in (min(noises), max(noises))))
+        log.info("privacy.epsilon=%g needs noise %s at the sites", config.privacy.epsilon, span)
     if not setup.strategy.has_global_model:
         log.info("It has no global model, so only the clients' own predictors are scored")
     if empty := [client for client, count in rows.items() if not count]:
