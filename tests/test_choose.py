@@ -255,8 +255,25 @@ def test_every_kind_of_target_gets_an_answer_however_short_the_budget(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("unit", ["client", "record"])
+def test_only_the_candidates_are_private(unit):
+    Path("public.yaml").write_text(
+        "{columns: {a: {min: 0, max: 6}, b: {min: -3, max: 3}}, labels: ['no', 'yes']}"
+    )
+    private = [f"privacy.unit={unit}", "privacy.epsilon=2", "task.schema=public.yaml"]
+    choice = undrift.choose(*TABLE, write_sites("s"), *private, budget=0.1, trials=1, workers=1)
+    assert {"fedavg", "alone", "pooled", "pooled_trees"} <= choice["methods"].keys()
+    for method in choice["methods"].values():
+        assert method.get("epsilon") == (pytest.approx(2, 0.2) if method["is_candidate"] else None)
+    assert "without privacy" in choice.answer
+    assert choice.answer.startswith("On the evidence so far, use")
+    assert f"task.schema={Path('public.yaml').absolute()}" in choice["winner"]["overrides"]
+
+
+@pytest.mark.slow
 def test_make_run_is_decided(cli):
     [line] = (x for x in (REPOSITORY / "Makefile").read_text().splitlines() if "choose" in x)
     assert cli(*shlex.split(line)[1:], "--budget", "1h", "out=out")[0] == 0
     choice = json.loads(Path("out/choice.json").read_text())
-    assert (choice["is_decided"], choice["splits"]) == (True, 5)
+    assert (choice["is_decided"], choice["versus"]["alone"]["verdict"]) == (True, "better")
+    assert f"Use {choice['winner']['name']}," in (REPOSITORY / "README.md").read_text()

@@ -1,5 +1,6 @@
 """What choice.json holds. docs/reference/choice.md describes it."""
 
+import os
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import asdict
@@ -28,6 +29,8 @@ def record(race: Race, field: Field, overrides: Overrides, run: Path) -> dict[st
     winner, settings = standing.winner, flatten(field.problem.model_dump())
     # Paths as the run resolved them, so that the overrides work from any folder.
     overrides |= {k: settings[k] for k in overrides.keys() & PATH_KEYS if k in settings}
+    if isinstance(schema := overrides.get("task.schema"), str) and os.path.isfile(schema):
+        overrides["task.schema"] = os.path.abspath(schema)  # the run holds only its content
     scores = {name: mean_score(scored) for name, scored in standing.scored.items()}
     rivals = [name for name in race.candidates if name in standing.gains]
     versus = {name: _versus(standing, name) for name in (BASELINE, *REFERENCES) if name in scores}

@@ -48,7 +48,8 @@ def _score(choice: Choice, name: str, unit: Unit) -> str:
 
 def _advice(choice: Choice, unit: Unit) -> list[str]:
     winner, leader = choice["winner"]["name"], choice["leader"]
-    lead = "If you federate, use" if _warnings(choice, unit) else "Use"
+    lead = "Use" if choice["is_decided"] else "On the evidence so far, use"
+    lead = "If you federate, use" if _warnings(choice, unit) else lead
     sites = sum(site["winner"] is not None for site in choice["sites"].values())
     where = "on each client's own test rows"
     if choice["has_real_sites"]:
@@ -122,7 +123,8 @@ def _sites(choice: Choice, unit: Unit) -> list[str]:
 def _cost(choice: Choice, unit: Unit) -> list[str]:
     name, methods = choice["winner"]["name"], choice["methods"]
     own, plain = methods[name], methods.get("fedavg")
-    costs = [f"sends {own['bytes'] / 1e6:,.2f} MB"]
+    size = own["bytes"]
+    costs = [f"sends {size / 1e6:,.2f} MB" if size >= 1e5 else f"sends {size / 1e3:.1f} kB"]
     if plain and name != "fedavg":
         costs[0] += f" ({ratio(own['bytes'], plain['bytes'])} bytes {_as_or_of(own, plain)} fedavg)"
     costs.append(f"takes {own['seconds']:,.1f} s to simulate")
