@@ -14,7 +14,7 @@ setup: .venv/installed
 	touch $@
 
 run: setup
-	$(BIN)/undrift choose model=mlp clients=20 partition.alpha=0.3 rounds=5 --trials 3
+	$(BIN)/undrift choose model=mlp clients=20 rounds=4 --trials 3
 
 docs: setup
 	$(BIN)/python docs/generate_settings.py
