@@ -15,6 +15,7 @@ from scipy import stats
 
 import undrift
 from undrift.report import plots, tables
+from undrift.report.history import AXES
 from undrift.report.latex import table_latex
 from undrift.report.statistics import estimate, holm, paired_tests
 
@@ -282,6 +283,10 @@ def test_the_page_draws_offline_at_any_width_and_labels_stay_text(cli):
         for place in ("td", ".legendtext", ".ytick"):
             assert HOSTILE in " ".join(page.locator(place).all_text_contents())
         assert (surprises, page.locator("img, b").count()) == ([], 0)
+        page.goto("about:blank")
+        page.go_back()
+        shown = learning.locator("select").nth(1).evaluate("s => s.selectedOptions[0].text")
+        assert learning.locator(".xtitle").text_content() == AXES[shown.removeprefix("by ")]
 
 
 def test_a_run_written_into_a_multiruns_folder_hides_none_of_its_jobs():

@@ -24,6 +24,7 @@ from strategies.transport.keys import PREFIX
 from task.data.examples import Examples
 from task.data.signature import Signature
 from task.files import Arrays
+from task.models.groups import Group
 from task.models.head import LinearHead
 from task.models.probing import made_up_pass
 from task.models.weights import Weights
@@ -72,6 +73,13 @@ class Refit:
             raise BadInputError(f"{SETTING} needs a shared head, and each client keeps its own")
         if found := made_up_pass(head.layout, signature, plan.objective):
             head.check(plan.objective, *found, head.layout.read())
+        personal = plan.config.personal
+        adapts = (personal.finetune or personal.new_clients) and not personal.lr
+        if adapts and self.is_due("after") and Group.named(head.layout, "body").size():
+            log.warning(
+                "Fine-tuning under a refitted head can wreck the body at local.lr; set a smaller "
+                "personal.lr"
+            )
 
     def is_due(self, moment: str) -> bool:
         is_all = self._strategy.plan.config.rounds == 0 and self._is_gentle
