@@ -1,7 +1,8 @@
 import own_strategies
 import pytest
-from helpers import each_strategy
 
+
+from conf.groups import choices
 from conf.overrides import parse
 from undrift import check_conformance
 
@@ -17,7 +18,18 @@ BRIEF = {
 }
 
 
-@pytest.mark.parametrize("name", each_strategy(without=["newton"]))
+QUICK = ("fedavg", "fedprox", "scaffold", "ssf", "fedper", "fedprism")
+"""One of each family. The rest are in the slow suite."""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+        for name in choices("strategy")
+        if name != "newton"
+    ],
+)
 def test_every_registered_strategy_conforms_with_batchnorm_frozen_and_tied_weights(name):
     assert (
         check_conformance(name, {"model._target_": "own_code.Awkward", **BRIEF.get(name, {})})
@@ -41,7 +53,9 @@ def test_newton_conforms():
         ("fedavg", "aggregator=rfa server_opt=adam codec=quantize attack=sign_flip"),
         ("fedavg", "aggregator=geometric_median personal.finetune=true personal.new_clients=1"),
         ("fedavg", "privacy.noise=0.5 codec=topk"),
-        ("scaffold", "privacy.secure_aggregation=true clients=4 rounds=4"),
+        pytest.param(
+            "scaffold", "privacy.secure_aggregation=true clients=4 rounds=4", marks=pytest.mark.slow
+        ),
         ("fedprism", "strategy.adaptive_alpha=true codec=quantize"),
     ],
 )

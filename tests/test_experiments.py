@@ -44,7 +44,9 @@ def interrupt_after(monkeypatch, rounds):
     monkeypatch.setattr(course, "play_round", play_or_stop)
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.parametrize(
+    "launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.slow)]
+)
 def test_launched_jobs_equal_lone_runs_and_outlive_a_failed_one(cli, launcher):
     status, _ = cli(
         "run", "-m", *SMALL, "local.lr=1e12,0.1", f"hydra/launcher={launcher}", "out=my runs"
@@ -93,6 +95,7 @@ def test_a_sweep_gives_equal_trials_prunes_and_ends_on_fresh_seeds(cli):
     assert [method["seeds"] for method in problem["methods"]] == [[1, 2], [1, 2]]
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_ends_as_an_unbroken_one_and_can_grow(cli, monkeypatch):
     cli(*SWEEP, "--trials=3", "--seeds=0", "out=whole")
     interrupt_after(monkeypatch, 10)

@@ -201,6 +201,7 @@ def test_a_frozen_group_stays_as_it_is_with_its_statistics(optimiser, own_step):
     assert (head.take(end.trainable) != head.take(trainer.initial.trainable)).all()
 
 
+@pytest.mark.slow
 def test_groups_conform_with_a_codec():
     settings = {"model._target_": "own_code.Awkward", "codec": "topk"}
     assert undrift.check_conformance(own_strategies.KeptNorms, settings) is None

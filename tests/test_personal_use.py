@@ -189,6 +189,7 @@ def test_an_unknown_client_is_refused(cli):
     assert summary_of("r")["weights_sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedprism", "fedamp"])
 def test_memory_holds_a_cohorts_state_and_not_everyones(strategy):
     def peak(clients):

@@ -91,7 +91,7 @@ def test_nothing_shows_the_size_of_a_secret_cohort():
     assert not any(f'"{key}"' in sent for key in ("bytes_up", "bytes_down", "seconds"))
 
 
-@pytest.mark.parametrize("key", [None, "0" * 40])
+@pytest.mark.parametrize("key", [None, pytest.param("0" * 40, marks=pytest.mark.slow)])
 def test_no_key_or_no_network_costs_no_run(cli, monkeypatch, key):
     monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 2)
     if key:
