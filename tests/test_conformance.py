@@ -1,7 +1,6 @@
 import own_strategies
 import pytest
 
-
 from conf.groups import choices
 from conf.overrides import parse
 from undrift import check_conformance
