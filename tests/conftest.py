@@ -17,6 +17,7 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "SUBMITIT_LOG_LEVEL": "NOCONFIG",  # or importing it closes the streams that pytest captures
 }
+os.environ.pop("RAY_ADDRESS", None)  # tests use no cluster but their own
 
 settings.register_profile(
     "seeded",

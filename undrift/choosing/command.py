@@ -1,6 +1,7 @@
 """`undrift choose` from start to end: the field, the race, the winner's run and choice.json."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import math
@@ -33,7 +34,9 @@ from undrift.choosing.ledger import Ledger
 from undrift.choosing.preset import MOST_TRIALS, by_key, read_preset
 from undrift.choosing.race import Race
 from undrift.choosing.record import record
+from undrift.engines.cluster import Cluster
 from undrift.engines.running import run_or_resume
+from undrift.experiments.launching import Launcher, split_launcher
 from undrift.experiments.multirun import default_folder
 from undrift.experiments.spreading import spread, usable_cores
 from undrift.report.gathering import CHOICE_FILE, WINNER
@@ -74,6 +77,9 @@ def choose(
         raise BadInputError(f"--trials must be 1 to {MOST_TRIALS:,}")
     if margin is not None and not 0 < margin < math.inf:
         raise BadInputError("--margin must be above 0")
+    arguments, for_launcher = split_launcher(arguments)
+    if for_launcher not in ([], ["hydra/launcher=ray"]):
+        raise BadInputError("choose uses every core by itself. Its one launcher is ray")
     given = by_key(arguments, {})
     for key in given.keys() & {"fold", "resume"}:
         raise BadInputError(
@@ -99,8 +105,11 @@ def choose(
         for stored in ledger.read():
             race.add(*stored)
         _announce(field, root, race.splits)
-        at_once = placed.workers if "workers" in own else _at_once(field.problem)
-        _run(race, field, ledger, budget, at_once, root / ".scratch")
+        configs = [t for e in entrants.values() for t in e.trials if isinstance(t, Config)]
+        with Launcher(for_launcher, 1, root).cluster(configs, root) as cluster:
+            room = cluster.room_for(field.problem) if cluster else _at_once(field.problem)
+            at_once = placed.workers if "workers" in own else room
+            _run(race, field, ledger, budget, at_once, root / ".scratch", cluster)
         standing = race.finish()
         ledger.note_looks(race.looks)
         (root / CHOICE_FILE).unlink(missing_ok=True)  # it may name a winner that is replaced now
@@ -138,7 +147,13 @@ def _announce(field: Field, root: Path, splits: int) -> None:
 
 
 def _run(
-    race: Race, field: Field, ledger: Ledger, budget: Budget, at_once: int, scratch: Path
+    race: Race,
+    field: Field,
+    ledger: Ledger,
+    budget: Budget,
+    at_once: int,
+    scratch: Path,
+    cluster: Cluster | None,
 ) -> None:
     progress = _Progress(race, budget, Unit(field.held_out.objective.metric))
 
@@ -154,7 +169,8 @@ def _run(
     scratch.mkdir(exist_ok=True)
     try:
         jobs = _jobs(race, field, scratch)
-        with contextlib.closing(spread(work, jobs, at_once, is_enough)) as results:
+        elsewhere = functools.partial(cluster.submit, config=field.problem) if cluster else None
+        with contextlib.closing(spread(work, jobs, at_once, is_enough, elsewhere)) as results:
             for job, outcome in results:
                 ledger.add(job.name, job.split, outcome)
                 race.add(job.name, job.split, outcome)

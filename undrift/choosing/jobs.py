@@ -22,12 +22,11 @@ from undrift.choosing.gains import FOLDS
 from undrift.choosing.held_out import HeldOut, Outputs
 from undrift.choosing.race import Outcome
 from undrift.choosing.references import CONSTANT, TREES
-from undrift.engines.running import run
+from undrift.engines.running import PRUNED, run
 
 CURVE_POINTS, POINTS_TO_PRUNE = 10, 3
 CLEARLY_BEHIND = 0.02
 """A trial ends early if it trails an earlier one by this share of that one's score."""
-PRUNED = "stopped early: pruned"
 
 
 @dataclass(frozen=True)

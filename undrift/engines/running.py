@@ -12,6 +12,9 @@ from task.data.loading import loading_once
 from undrift.engines.flower import run_on_flower
 from undrift.engines.local import LocalGrid, simulated_nodes
 
+PRUNED = "stopped early: pruned"
+"""The reason that a stopper gives for a trial that is behind."""
+
 
 @loading_once()
 def run(config: Config, stopper: Stopper | None = None) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""Hand numbered jobs to one of Hydra's launchers: joblib, or submitit on Slurm or here."""
+"""Hand numbered jobs to a launcher: joblib, Ray, or submitit on Slurm or here."""
 
+import contextlib
 import functools
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import hydra
 from hydra._internal.hydra import Hydra
@@ -15,9 +16,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
+from conf.schema import Config
 from undrift.experiments.spreading import usable_cores
 
-LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm")
+if TYPE_CHECKING:
+    from undrift.engines.cluster import Cluster
+
+LAUNCHERS = ("basic", "joblib", "ray", "submitit_local", "submitit_slurm")
 LOCAL_TIMEOUT_MINUTES = 7 * 24 * 60
 REQUEUES = 20
 
@@ -41,6 +46,10 @@ class Launcher:
             raise BadInputError(
                 f"unknown hydra/launcher '{self.name}' (there are {', '.join(LAUNCHERS)})"
             )
+        if self.name == "ray":
+            for key in chosen.keys() - {"hydra/launcher"}:
+                raise BadInputError(f"hydra/launcher=ray takes no {key}; it joins RAY_ADDRESS")
+            return
         self._at_once = max(1, usable_cores() // cores_per_job)
         defaults = {
             "joblib": [f"n_jobs={self._at_once}", "batch_size=1"],
@@ -60,10 +69,27 @@ class Launcher:
         if arguments:
             self._check()
 
+    @contextlib.contextmanager
+    def cluster(self, configs: Sequence[Config], folder: Path) -> Iterator["Cluster | None"]:
+        """With Ray, yield a cluster that is fit to run these into `folder`."""
+        if self.name != "ray":
+            yield None
+            return
+        from undrift.engines.cluster import joined
+
+        if any(config.engine == "flower" for config in configs):
+            raise BadInputError(
+                "hydra/launcher=ray spreads whole runs, and engine=flower one run's clients; "
+                "choose one"
+            )
+        with joined() as cluster:
+            cluster.check(configs, folder)
+            yield cluster
+
     def launch(
         self, job: Callable[[int], Outcome], numbers: Sequence[int]
     ) -> Sequence[Outcome | Exception]:
-        """Where one job can die alone, an error stands for its outcome."""
+        """Where one job can die alone, an error stands for its outcome. For Ray, see `cluster`."""
         if self.name == "basic":
             return [job(number) for number in numbers]
         if self.name == "joblib":

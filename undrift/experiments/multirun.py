@@ -55,7 +55,14 @@ def run_all(jobs: Sequence[Overrides], launcher: Sequence[str] = ()) -> tuple[Pa
     status = 0
     while waiting:
         try:
-            ended = launching.launch(work, waiting)
+            with launching.cluster([planned[n].config for n in waiting], root) as cluster:
+                if cluster:
+                    sent = [cluster.submit(work, n, planned[n].config) for n in waiting]
+                    ended: Sequence[object] = [job.exception() or job.result() for job in sent]
+                else:
+                    ended = launching.launch(work, waiting)
+        except BadInputError:
+            raise
         except Exception as error:  # a job's process died, and took the launcher's batch with it
             print(
                 f"The launcher stopped: {(str(error).strip() or repr(error)).splitlines()[0]}",
@@ -66,10 +73,10 @@ def run_all(jobs: Sequence[Overrides], launcher: Sequence[str] = ()) -> tuple[Pa
             status, waiting = 1, unstarted if goes_on else []  # Slurm still has its queued jobs
             continue
         outcomes = [
-            (1, f"{planned[number].title}: failed: {end}") if isinstance(end, Exception) else end
+            end if isinstance(end, tuple) else (1, f"{planned[number].title}: failed: {end}")
             for number, end in zip(waiting, ended, strict=True)
         ]
-        if launching.name.startswith("submitit"):  # their own output went to submitit's logs
+        if launching.name not in ("basic", "joblib"):  # their own output went to their logs
             print(*(line for _, line in outcomes), sep="\n")
         return root, max(status, *(job_status for job_status, _ in outcomes))
     return root, status

@@ -44,8 +44,9 @@ def sweep(
         )
         return None, 0
     search = Search(studies)
-    Launcher(launcher, 1, search.root)  # a mistake in it must show before the search, not after
-    best, status = search.run(trials), 0
+    launching = Launcher(launcher, 1, search.root)
+    with launching.cluster([study.config for study in studies], search.root) as cluster:
+        best, status = search.run(trials, cluster), 0
     if not best:
         raise RunFailedError("no trial completed")
     _set_aside(search.root, best, seeds)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from conf.errors import BadInputError, UndriftError
 from conf.overrides import Overrides, as_arguments
 from conf.schema import Config
 from server_app.observers.console import show_log
-from server_app.rounds import Record
 from server_app.startup.resuming import identity
 from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
@@ -26,15 +25,15 @@ from task.objectives.lookup import objective_kind
 from task.objectives.scoring import is_error
 from task.seeds import stream
 from task.targets import own_digest
-from undrift.engines.running import run_or_resume
+from undrift.engines.cluster import Cluster
 from undrift.experiments.multirun import default_folder, placed
+from undrift.experiments.spreading import spread
 from undrift.experiments.sweep.findings import DONE, importance, list_best, list_trials
 from undrift.experiments.sweep.space import Study
+from undrift.experiments.sweep.trial import Ending, Trial, run_trial
 from undrift.report.gathering import SWEEP_FILE, TRIALS
-from undrift.report.units import title
 
 FORMAT_VERSION = 1
-PRUNED = "stopped early: pruned"
 TRIALS_BEFORE_PRUNING = 3
 REDRAWS = 200
 
@@ -88,7 +87,7 @@ class Search:
         self.root = Path(studies[0].config.out or default_folder("sweep", self._identity))
         self.best: list[dict[str, Any]] = []
 
-    def run(self, trials: int) -> list[Overrides]:
+    def run(self, trials: int, cluster: Cluster | None = None) -> list[Overrides]:
         """Return the best settings of each study that has any."""
         counts = trials_for(self.studies, trials)
         if min(counts) <= TRIALS_BEFORE_PRUNING:
@@ -107,12 +106,7 @@ class Search:
                 for s in self.studies
             ]
             self._write({})
-            # In turns, so that an interrupted sweep has given each strategy as much.
-            for number in range(max(counts)):
-                for study, stored, count in zip(self.studies, self._stored, counts, strict=True):
-                    if len(stored.get_trials(False, DONE)) <= number < count:
-                        self._try(study, stored, number, count)
-                        self._write({})
+            self._search(counts, cluster)
             self._write(importance(list(zip(self.studies, self._stored, strict=True))))
         return [best["overrides"] for best in self.best]
 
@@ -128,33 +122,48 @@ class Search:
                 f"{self.root} holds a sweep of other settings, data or code; choose another out"
             )
 
-    def _try(self, study: Study, stored: optuna.Study, number: int, count: int) -> None:
-        trial, rounds = _ask(study, stored, number, count), study.config.rounds
+    def _search(self, counts: Sequence[int], cluster: Cluster | None) -> None:
+        """A study has one trial under way at most, so it draws the same on any cluster."""
+        done = [len(stored.get_trials(False, DONE)) for stored in self._stored]
+        under_way: dict[int, optuna.Trial] = {}
 
-        def reason_to_stop(record: Record) -> str | None:
-            if self.metric not in record or record["round"] == rounds:
-                return None
-            trial.report(record[self.metric], record["round"])
-            return PRUNED if trial.should_prune() else None
+        def trials() -> Iterator[Trial | None]:
+            while True:
+                due = [n for n, most in enumerate(counts) if done[n] < most and n not in under_way]
+                if not due:
+                    yield None
+                    continue
+                # In turns, so that an interrupted sweep has given each strategy as much.
+                place = min(due, key=done.__getitem__)
+                study, stored = self.studies[place], self._stored[place]
+                under_way[place] = asked = _ask(study, stored, done[place], counts[place])
+                try:
+                    config = self._config_of(study, asked.params)
+                except UndriftError as error:
+                    tell(place, Ending("failed", f"failed: {error}"))
+                    continue
+                complete = stored.get_trials(states=[TrialState.COMPLETE])
+                yield Trial(place, config, self.metric, stored.direction, stored.pruner, complete)
 
-        try:
-            config = self._config_of(study, trial.params)
-            rounds, summary = config.rounds, RunFolder(str(config.out)).summary() or {}
-            if summary.get("status") != "completed":
-                summary = run_or_resume(config, reason_to_stop)
-            outcome = "pruned" if summary["reason"] == PRUNED else "completed"
-            value = summary[self.metric]
-            words = f"{outcome} after {summary['rounds']} rounds, {title(self.metric)} {value:.4f}"
-        except Exception as error:  # a user's strategy may raise anything at odd settings
-            outcome = "failed"
-            words = f"failed: {error if isinstance(error, UndriftError) else repr(error)}"
-        trial.set_user_attr("outcome", outcome)
-        if outcome == "completed":
-            stored.tell(trial, value)
-        else:  # as pruned, since the sampler learns nothing from a trial that Optuna calls failed
-            stored.tell(trial, state=TrialState.PRUNED)
-        settings = " ".join(as_arguments(study.drawn(trial.params)))
-        print(f"[{study.name}, {number + 1}/{count}] {settings}: {words}", flush=True)
+        def tell(place: int, ending: Ending) -> None:
+            study, stored, asked = self.studies[place], self._stored[place], under_way.pop(place)
+            for server_round, score in ending.curve.items():
+                asked.report(score, server_round)
+            asked.set_user_attr("outcome", ending.outcome)
+            if ending.outcome == "completed":
+                stored.tell(asked, ending.score)
+            else:  # the sampler learns nothing from a trial that Optuna calls failed
+                stored.tell(asked, state=TrialState.PRUNED)
+            done[place] += 1
+            settings = " ".join(as_arguments(study.drawn(asked.params)))
+            count = f"{done[place]}/{counts[place]}"
+            print(f"[{study.name}, {count}] {settings}: {ending.words}", flush=True)
+            self._write({})
+
+        elsewhere = (lambda work, job: cluster.submit(work, job, job.config)) if cluster else None
+        at_once = len(counts) if cluster else 1
+        for trial, ending in spread(run_trial, trials(), at_once, lambda: False, elsewhere):
+            tell(trial.study, ending)
 
     def _config_of(self, study: Study, params: Overrides) -> Config:
         config = compose_jobs([study.overrides(params)])[0][1]
