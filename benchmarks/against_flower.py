@@ -29,7 +29,7 @@ from undrift.engines.submission import scratch_folder
 BASELINE = Path(__file__).parent / "flower-baseline"
 CORES = len(os.sched_getaffinity(0))
 SMALL = (
-    "task=mnist model=mlp partition=iid clients=1000 fraction=0.05 local.batch_size=10 rounds=20"
+    "task=mnist model=mlp partition=iid clients=1000 fraction=0.05 local.batch_size=10 rounds=100"
 )
 LENET = "experiment=niid_bench rounds=3 local.epochs=2"
 SHORT = "task=digits model=mlp clients=10 rounds=10"
@@ -107,6 +107,7 @@ def sides_of(work: str, settings: str) -> dict[str, Callable[[], Timed]]:
         "Flower, a CPU a client": functools.partial(time_baseline, settings),
         "Flower, all for each": functools.partial(time_baseline, settings, CORES),
         "Undrift": functools.partial(time_undrift, settings),
+        "Undrift, engine=batched": functools.partial(time_undrift, f"{settings} engine=batched"),
         "Undrift, workers": functools.partial(time_undrift, parallel),
         "Undrift, engine=flower": functools.partial(time_undrift, f"{parallel} engine=flower"),
         "Undrift, flwr run": functools.partial(time_undrift_app, parallel),

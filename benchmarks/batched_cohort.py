@@ -1,8 +1,8 @@
-"""What stepping a cohort together with `torch.func.vmap` would gain over one client at a time.
+"""The steps of one round under `engine=batched`, beside one client at a time.
 
     python benchmarks/batched_cohort.py [--device cuda]
 
-The work is a round of the benchmark with 1,000 small clients, on random images.
+The clients hold random images. Uneven ones have log-normal sizes with the same median.
 """
 
 import argparse
@@ -10,54 +10,58 @@ import statistics
 import timeit
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from conf.compose import compose
 from task.data.examples import Examples
 from task.data.signature import Signature
+from task.training.cohort import train_together
+from task.training.request import Request, Turn
 from task.training.sgd import Correction
-from task.training.trainer import Trainer, Turn
+from task.training.trainer import Trainer
 
-COHORT, ROWS, BATCH, SHAPE = 50, 60, 10, [1, 28, 28]
+WORK = (
+    # model, image size, clients, rows of each, batch, spread of their logarithm
+    ("linear", 8, 4, 150, 32, 0.5),
+    ("mlp", 8, 10, 120, 32, 0.5),
+    ("mlp", 8, 20, 60, 32, 0.5),
+    ("mlp", 28, 50, 60, 10, 0),
+    ("mlp", 28, 50, 60, 10, 1),
+    ("lenet", 28, 50, 60, 10, 0),
+    ("lenet", 28, 10, 256, 64, 0),
+)
 
 
-def compare(model: str, device: str) -> None:
-    config = compose(["task=mnist", f"model={model}", f"local.batch_size={BATCH}"])
-    trainer = Trainer.for_run(
-        config.training, Signature(classes=list("0123456789"), shape=SHAPE), device
-    )
-    random = np.random.default_rng(0)
-    images = random.integers(256, size=(COHORT, ROWS, *SHAPE), dtype=np.uint8)
-    labels = random.integers(10, size=(COHORT, ROWS))
-    cohort = Examples(images.reshape(-1, *SHAPE), labels.ravel())
-    stacked = [torch.from_numpy(array).to(device).split(BATCH, 1) for array in (images, labels)]
-    # vmap cannot lay images out channels last.
-    network = nn.Sequential(*trainer.model.children())
+def compare(
+    device: str, model: str, size: int, clients: int, rows: int, batch: int, spread: float
+) -> None:
+    config = compose(["task=mnist", f"model={model}", f"local.batch_size={batch}"])
+    signature = Signature(classes=list("0123456789"), shape=[1, size, size])
+    trainer, random = Trainer.for_run(config.training, signature, device), np.random.default_rng(0)
+    requests = []
+    for client, count in enumerate(
+        np.ceil(rows * random.lognormal(0, spread, clients)).astype(int)
+    ):
+        images = random.integers(256, size=(count, 1, size, size), dtype=np.uint8)
+        examples, turn = Examples(images, random.integers(10, size=count)), Turn(0, 1, client)
+        requests.append(
+            Request(trainer.initial, examples, turn, Correction(), config.local, None, None)
+        )
 
     def in_turn() -> None:
-        for client, rows in enumerate(np.arange(len(cohort)).reshape(COHORT, ROWS)):
-            trainer.train(trainer.initial, cohort.select(rows), Turn(0, 1, client), Correction())
+        for request in requests:
+            trainer.train(request.start, request.examples, request.turn, request.correction)
 
-    def loss(weights: dict[str, Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
-        logits = torch.func.functional_call(network, weights, inputs)
-        return nn.functional.cross_entropy(logits, targets)
-
-    def together() -> None:
-        weights = {n: torch.stack([w.detach()] * COHORT) for n, w in network.named_parameters()}
-        for inputs, targets in zip(*stacked, strict=True):
-            gradients = torch.func.vmap(torch.func.grad(loss))(weights, inputs / 255, targets)
-            for name, weight in weights.items():
-                weight.sub_(gradients[name], alpha=config.local.lr)
-        torch.cat([weight.flatten(1) for weight in weights.values()], 1).cpu()
-
-    turns = [[timeit.timeit(way, number=1) for way in (in_turn, together)] for _ in range(10)][1:]
-    plain, batched = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
-    print(f"{model}: {plain:.0f} ms in turn, {batched:.0f} ms together")
+    ways = in_turn, lambda: train_together(trainer, requests)
+    turns = [[timeit.timeit(way, number=1) for way in ways] for _ in range(6)][1:]
+    alone, together = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
+    print(
+        f"{model} at {size} pixels, {clients} {'uneven' if spread else 'even'} clients of {rows}, "
+        f"batch {batch}: {alone:.1f} ms in turn, {together:.1f} ms together"
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    for name in ("mlp", "lenet"):
-        compare(name, parser.parse_args().device)
+    for work in WORK:
+        compare(parser.parse_args().device, *work)

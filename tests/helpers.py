@@ -161,7 +161,8 @@ def network_for(strategy, model="model=mlp"):
 def run_on(settings, grid=None, observers=()):
     """Run or resume in this process, and return the summary."""
     config = config_for(parse(settings.split())[0])
-    grid = grid or LocalGrid(simulated_nodes(config.clients or 10), config.workers)
+    nodes = simulated_nodes(config.clients or 10)
+    grid = grid or LocalGrid(nodes, config.workers, config.engine == "batched")
     return run_federation(grid, config, observers)
 
 

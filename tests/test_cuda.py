@@ -82,3 +82,10 @@ def test_more_steps_bring_no_more_waits_for_the_gpu(model, pictures, news, token
 
     waits(1)
     assert waits(6) == waits(2) != []
+
+
+@pytest.mark.parametrize("model", ["mlp", "lenet"])
+def test_the_batched_engine_scores_as_the_local_one(pictures, model):
+    settings = f"task=image task.path={pictures} model={model} clients=3 rounds=2 local.lr=0.01"
+    local, ours = (run_on(f"{settings} device=cuda engine={e}") for e in ("local", "batched"))
+    assert ours["test_loss"] == pytest.approx(local["test_loss"], rel=1e-3)

@@ -156,9 +156,9 @@ class Config(Settings):
     """How clients' own models are made and scored."""
     wandb: Wandb = Wandb()
     """Logging to Weights & Biases."""
-    engine: Literal["local", "flower"]
-    """What runs the simulation: `local` is this process, and `flower` is Flower's simulation
-    engine."""
+    engine: Literal["local", "batched", "flower"]
+    """What runs the simulation: `local` is this process, `batched` is the same with a round's
+    clients trained as one computation, and `flower` is Flower's simulation engine."""
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
     """How many clients train at once, each in a process of its own. It does not change the
     result."""

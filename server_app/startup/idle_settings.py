@@ -55,9 +55,13 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "faults.straggler_work faults.keep_stragglers",
             not faults.stragglers,
         ),
-        "with engine=local, which always waits": (
+        f"with engine={config.engine}, which always waits": (
             "faults.timeout",
-            config.engine == "local" and not has_sites,
+            config.engine != "flower" and not has_sites,
+        ),
+        "with privacy.unit=record, whose clients train one at a time": (
+            "engine",
+            config.engine == "batched" and privacy.hides_records,
         ),
         "without clock.spread": (
             "clock.speed clock.bandwidth",

@@ -1,6 +1,6 @@
 """All that the server needs in order to go on after a round, in one file."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -63,7 +63,7 @@ class Checkpoint:
         save_state(
             path,
             {
-                "progress": asdict(self.progress),
+                "progress": vars(self.progress),
                 "versions": np.array(list(self.versions.items()), dtype=np.int64),
                 **self._model(),
                 **_above(self.parts, _PARTS),

@@ -23,9 +23,11 @@ class Mlp(nn.Sequential):
 
 def has_written_gradients(model: nn.Module) -> bool:
     """Not with PyTorch hooks on the model, which the written passes would never call."""
-    if type(model) not in (FlatLinear, Mlp) or any(p._backward_hooks for p in model.parameters()):
-        return False
-    return not any(
+    return type(model) in (FlatLinear, Mlp) and not has_hooks(model)
+
+
+def has_hooks(model: nn.Module) -> bool:
+    return any(p._backward_hooks for p in model.parameters()) or any(
         m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
         for m in model.modules()
     )

@@ -27,6 +27,16 @@ class Correction:
         if self.step and (self.pull or self.offset is not None):
             raise ValueError("a Correction with a step of its own has no pull or offset")
 
+    def constant(self, start: np.ndarray) -> np.ndarray | None:
+        """Return the part that does not depend on the weights."""
+        if not self.pull:
+            return self.offset
+        anchor = start if self.anchor is None else self.anchor
+        constant: np.ndarray = np.float32(-self.pull) * anchor
+        if self.offset is not None:
+            constant += self.offset
+        return constant
+
 
 @dataclass(frozen=True)
 class Rule:

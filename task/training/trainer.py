@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -21,7 +22,6 @@ from task.models.weights import Anatomy, Layout, Weights
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.objectives.lookup import objective_for
-from task.seeds import stream
 from task.training import schedule
 from task.training.adamw import AdamW
 from task.training.batch import Batch, Loss
@@ -31,38 +31,18 @@ from task.training.feeding import Feeder
 from task.training.passes import Passes
 from task.training.pixels import Pixels
 from task.training.process import configure_process
+from task.training.request import Request, Trained, Turn
 from task.training.sgd import Correction, Rule, Sgd, sparse_tables
 from task.training.stepping import Step
+
+__all__ = ["SHARED_STEPS", "Trained", "Trainer", "Turn"]
 
 TakeStep = Callable[[np.ndarray], Tensor]
 """Takes one step on these rows, and returns their loss."""
 
 
-@dataclass(frozen=True)
-class Turn:
-    """One client's turn in one round, which keys its random streams."""
-
-    seed: int
-    round: int
-    client: int
-    work: float = 1.0
-    """The share of its steps that the client takes."""
-
-    def stream(self, purpose: str) -> np.random.Generator:
-        return stream(self.seed, purpose, self.round, self.client)
-
-
-@dataclass(frozen=True)
-class Trained:
-    weights: Weights
-    update: np.ndarray
-    """The change in the trainable weights."""
-    loss: float
-    """The mean loss over the examples seen, without any correction."""
-    examples: int
-    steps: int
-    reach: float
-    """How far these steps move along a constant unit gradient: steps * rate for plain SGD."""
+SHARED_STEPS: ContextVar[Callable[["Trainer", Request], Trained | None]] = ContextVar("steps")
+"""Where `engine=batched` takes a client's steps along with others'. It gives None if it cannot."""
 
 
 class Trainer:
@@ -90,8 +70,8 @@ class Trainer:
             for module in model.modules():
                 if isinstance(module, nn.Embedding):
                     module.sparse = False
-        self._precision, self._pixels = precision, pixels
-        self._passes = Passes(self.layout, objective, Feeder(self.device, pixels), precision)
+        self.precision, self.feeder = precision, Feeder(self.device, pixels)
+        self._passes = Passes(self.layout, objective, self.feeder, precision)
 
     @property
     def objective(self) -> Objective:
@@ -151,8 +131,8 @@ class Trainer:
                 self.local,
                 objective,
                 str(self.device),
-                self._precision,
-                self._pixels,
+                self.precision,
+                self.feeder.pixels,
                 self.layout.anatomy,
             )
         return self._classifiers[count]
@@ -170,27 +150,26 @@ class Trainer:
     ) -> Trained:
         """`local` replaces the run's length, rate and batches, and `loss` the task's own."""
         local, passes = local or self.local, self._passes
-        self.layout.write(start)
+        request = Request(start, examples, turn, correction, local, loss, frozen)
+        trained = shared(self, request) if (shared := SHARED_STEPS.get(None)) else None
+        # Either way, the client's later hooks find the same model and random state.
+        self.layout.write(trained.weights if trained else start)
         passes.begin_training(turn.stream("dropout"), loss, frozen)
-        rate = schedule.learning_rate(local, turn.round)
-        shrink = local.weight_decay + correction.pull
-        rule = Rule(rate, local.momentum, shrink, in_place=passes.is_written)
-        steps = schedule.step_count(local, len(examples), turn.work)
-        batches = schedule.step_rows(local, len(examples), turn.stream("batches"))
+        if trained:
+            return trained
+        rule = replace(request.rule, in_place=passes.is_written)
         total_loss, seen = torch.zeros((), dtype=torch.float64, device=self.device), 0
         if correction.step:
-            stepper = self._own_steps(start, examples, correction.step, rate, local)
+            stepper = self._own_steps(start, examples, correction.step, rule.rate, local)
         else:
-            optimiser = self._optimiser(start, correction, rule, local, steps, bool(loss))
+            optimiser = self._optimiser(start, correction, rule, local, request.steps, bool(loss))
             stepper = self._plain_steps(optimiser, examples, local)
         with stepper as take_step:
-            for rows in itertools.islice(batches, steps):
+            for rows in request.batches():
                 total_loss.add_(take_step(rows), alpha=len(rows))
                 seen += len(rows)
         self.layout.restore_constants()
-        end = self.layout.read()
-        update = end.trainable - start.trainable
-        return Trained(end, update, total_loss.item() / seen, seen, steps, rule.reach(steps))
+        return request.trained(self.layout.read(), total_loss.item(), seen)
 
     def train_privately(
         self,
@@ -253,7 +232,10 @@ class Trainer:
         has_own_loss: bool = False,
         is_dense: bool = False,
     ) -> AbstractContextManager[Sgd | AdamW]:
-        constant, weights = _constant(correction, start), self._moving(self.layout.tensors())
+        constant, weights = (
+            correction.constant(start.trainable),
+            self._moving(self.layout.tensors()),
+        )
         constants = [] if constant is None else self._moving(self.layout.split(constant))
         if local.optimizer == "adamw":
             decay = local.weight_decay
@@ -301,14 +283,3 @@ class Trainer:
     def mean_loss(self, weights: Weights, examples: Examples) -> float:
         outputs = torch.from_numpy(self.predict(weights, examples))
         return float(self.objective.loss(outputs, torch.from_numpy(np.array(examples.labels))))
-
-
-def _constant(correction: Correction, start: Weights) -> np.ndarray | None:
-    """Return the part of the correction that does not depend on the weights."""
-    if not correction.pull:
-        return correction.offset
-    anchor = start.trainable if correction.anchor is None else correction.anchor
-    constant: np.ndarray = np.float32(-correction.pull) * anchor
-    if correction.offset is not None:
-        constant += correction.offset
-    return constant

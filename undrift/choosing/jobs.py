@@ -13,6 +13,7 @@ from conf.errors import UndriftError
 from conf.schema import Config, Wandb
 from server_app.observers.console import muted
 from server_app.rounds import Record
+from server_app.startup.simulation import DEFAULT_CLIENTS
 from server_app.storage.run_folder import RunFolder
 from task.data.loading import loading_once
 from task.files import disposable
@@ -25,6 +26,7 @@ from undrift.choosing.references import CONSTANT, TREES
 from undrift.engines.running import PRUNED, run
 
 CURVE_POINTS, POINTS_TO_PRUNE = 10, 3
+FEWEST_TO_BATCH = 8
 CLEARLY_BEHIND = 0.02
 """A trial ends early if it trails an earlier one by this share of that one's score."""
 
@@ -108,8 +110,11 @@ def _runs(job: Job, failures: list[str]) -> Iterator[_Tried]:
 
 
 def _as_trial(config: Config, folder: str, has_curve: bool) -> Config:
-    """None of these changes the weights. Scoring every round would take half of a small run."""
-    changes = {"out": folder, "engine": "local", "workers": 1, "wandb": Wandb()}
+    """These change the rounding at most. Scoring every round would take half of a small run."""
+    cohort = (config.clients or DEFAULT_CLIENTS) * config.fraction
+    is_batched = config.model.name in ("linear", "mlp") and cohort >= FEWEST_TO_BATCH
+    engine = "batched" if is_batched or config.engine == "batched" else "local"
+    changes = {"out": folder, "engine": engine, "workers": 1, "wandb": Wandb()}
     if not config.early_stopping.patience:
         every = _step(config) * (1 if has_curve else POINTS_TO_PRUNE)
         personal = config.personal.model_copy(update={"every": every})

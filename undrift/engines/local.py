@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import logging
+import math
 import multiprocessing
 import os
 import re
@@ -23,18 +25,28 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from client_app.app import app
 from conf.errors import RunFailedError
+from undrift.engines.batched import in_lockstep
+
+log = logging.getLogger("undrift")
 
 RUN_ID = 1
 FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
 IDLE_WORKER_SECONDS = 600
 CHUNKS_A_WORKER = 4
 
+Letter = tuple[Message, Context]
+Delivered = tuple[list[Letter], set[str]]
+"""The replies, and why any clients could not be batched."""
+
 
 class LocalGrid(Grid):
     """Delivers every message to the ClientApp. Nothing is ever late, so timeouts do not apply."""
 
-    def __init__(self, node_configs: Sequence[Mapping[str, Any]], workers: int = 1) -> None:
+    def __init__(
+        self, node_configs: Sequence[Mapping[str, Any]], workers: int = 1, is_batched: bool = False
+    ) -> None:
         _assume_identity()
+        self._is_batched, self._noted = is_batched, set[str]()
         self._workers = min(workers, len(node_configs))
         self.is_simulation = node_configs == simulated_nodes(len(node_configs))
         self._run = Run.create_empty(RUN_ID)
@@ -76,10 +88,14 @@ class LocalGrid(Grid):
         messages = [self._pending.pop(message_id) for message_id in message_ids]
         contexts = [self.contexts[message.metadata.dst_node_id] for message in messages]
         # A message outside the rounds is answered sooner than it is carried to a worker.
+        letters = [*zip(messages, contexts, strict=True)]
         if self._workers == 1 or messages[0].metadata.message_type == MessageType.QUERY:
-            outcomes = list(map(_deliver, messages, contexts))
+            outcomes, reasons = _deliver_all(letters, self._is_batched)
         else:
-            outcomes = _deliver_in_pool(messages, contexts, self._workers)
+            outcomes, reasons = _deliver_in_pool(letters, self._is_batched, self._workers)
+        for reason in sorted(reasons - self._noted):
+            log.warning("engine=batched trains clients one at a time where %s", reason)
+        self._noted |= reasons
         self.contexts.update((context.node_id, context) for _, context in outcomes)
         return [reply for reply, _ in outcomes]
 
@@ -93,9 +109,7 @@ def simulated_nodes(clients: int) -> list[dict[str, Any]]:
     return [{"partition-id": client, "num-partitions": clients} for client in range(clients)]
 
 
-def _deliver_in_pool(
-    messages: list[Message], contexts: list[Context], workers: int
-) -> list[tuple[Message, Context]]:
+def _deliver_in_pool(letters: list[Letter], is_batched: bool, workers: int) -> Delivered:
     # Reused by a multirun's next job, so PyTorch is imported once for each worker.
     pool = loky.get_reusable_executor(
         workers,
@@ -105,11 +119,12 @@ def _deliver_in_pool(
         # loky takes 300 MB of growth for a leak and restarts the worker, but data take that.
         env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"},
     )
-    deliver = functools.partial(_deliver_from, sys.path)
+    deliver = functools.partial(_deliver_from, sys.path, is_batched)
     # A chunk's messages share one pickled copy of the model.
-    chunk = max(1, len(messages) // (CHUNKS_A_WORKER * workers))
+    size = math.ceil(len(letters) / (workers * (1 if is_batched else CHUNKS_A_WORKER)))
     try:
-        return list(pool.map(deliver, messages, contexts, chunksize=chunk))
+        parts = [*pool.map(deliver, (letters[n : n + size] for n in range(0, len(letters), size)))]
+        return [each for part, _ in parts for each in part], {r for _, why in parts for r in why}
     except loky.BrokenProcessPool:
         raise RunFailedError("a worker process died, perhaps for lack of memory") from None
     except BaseException:
@@ -117,11 +132,15 @@ def _deliver_in_pool(
         raise
 
 
-def _deliver_from(
-    import_path: list[str], message: Message, context: Context
-) -> tuple[Message, Context]:
+def _deliver_from(import_path: list[str], is_batched: bool, letters: list[Letter]) -> Delivered:
     sys.path[:] = import_path  # a user's folder may have joined it since the worker started
-    return _deliver(message, context)
+    return _deliver_all(letters, is_batched)
+
+
+def _deliver_all(letters: list[Letter], is_batched: bool) -> Delivered:
+    if is_batched:
+        return in_lockstep([functools.partial(_deliver, *letter) for letter in letters])
+    return [_deliver(*letter) for letter in letters], set()
 
 
 def _deliver(message: Message, context: Context) -> tuple[Message, Context]:

@@ -20,12 +20,12 @@ PRUNED = "stopped early: pruned"
 def run(config: Config, stopper: Stopper | None = None) -> dict[str, Any]:
     """Return the summary of a completed run, or raise why it did not complete.
 
-    Only the local engine consults `stopper`.
+    `engine=flower` does not consult `stopper`.
     """
     clients = check_simulation(config).clients
     if config.engine == "flower":
         return run_on_flower(config, clients)
-    grid = LocalGrid(simulated_nodes(clients), config.workers)
+    grid = LocalGrid(simulated_nodes(clients), config.workers, config.engine == "batched")
     return run_federation(grid, config, [log_round], stopper=stopper)
 
 
