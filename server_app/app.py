@@ -45,4 +45,7 @@ def _read_config(context: Context) -> Config:
         arguments = shlex.split(str(context.run_config.get("overrides", "")))
     except ValueError as error:
         raise BadInputError(f"cannot read the overrides: {error}") from None
-    return config_for(parse(arguments)[0] | {"engine": "flower"})
+    overrides = parse(arguments)[0]
+    if overrides.get("engine", "flower") != "flower":
+        log.warning("engine has no effect under `flwr run`")
+    return config_for(overrides | {"engine": "flower"})

@@ -28,9 +28,10 @@ def obstacle(trainer: Trainer, request: Request) -> str | None:
         "the strategy has a loss of its own": request.loss,
         "the strategy takes its own steps": request.correction.step,
         "the model has PyTorch hooks": has_hooks(trainer.model),
-        "only linear, mlp, and lenet and cnn without BatchNorm can be stacked": not (
-            can_stack(trainer.model) and isinstance(request.examples.inputs, np.ndarray)
+        "the model is not linear, mlp, or lenet or cnn without BatchNorm": not can_stack(
+            trainer.model
         ),
+        "the rows are stored sparse": not isinstance(request.examples.inputs, np.ndarray),
         "convolutions run on a CPU, which is no faster at them stacked": (
             trainer.device.type == "cpu" and not has_written_gradients(trainer.model)
         ),
