@@ -28,7 +28,14 @@ ROUND += " local.steps=5 local.batch_size=5"
 COHORT = 20
 
 
-def population(task: list[str], clients: int) -> None:
+def load(rows: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    inputs = np.random.default_rng(0).standard_normal((rows, 8), np.float32)
+    labels = (inputs[:, 0] > 0).astype(int)
+    return {"train": (inputs, labels), "test": (inputs[:500], labels[:500])}
+
+
+def population(clients: int) -> None:
+    task = ["task._target_=scaling.load", f"+task.rows={5 * clients}", "task.validation=0"]
     with tempfile.TemporaryDirectory() as out:
         settings = [
             *task,
@@ -37,8 +44,10 @@ def population(task: list[str], clients: int) -> None:
             f"fraction={COHORT / clients}",
             f"out={out}",
         ]
+        began = time.perf_counter()
         child = subprocess.Popen(
             [sys.executable, "-m", "undrift", "run", *settings],
+            cwd=os.path.dirname(os.path.abspath(__file__)),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )
@@ -47,7 +56,8 @@ def population(task: list[str], clients: int) -> None:
         megabytes = os.wait4(child.pid, 0)[2].ru_maxrss / 1024
         assert undrift.load_run(out).summary["status"] == "completed"
     milliseconds = 1000 * statistics.median(np.diff(times))
-    print(f"{clients:>6} clients: {milliseconds:.0f} ms a round, {megabytes:.0f} MB")
+    print(f"{clients:>7} clients: {milliseconds:.0f} ms a round, {megabytes:.0f} MB, ", end="")
+    print(f"{times[0] - began:.0f} s to the end of round 1")
 
 
 def crf() -> None:
@@ -86,8 +96,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mnist", default="null")
     mnist = ["task=mnist", f"task.path={parser.parse_args().mnist}"]
-    for count in (100, 1000, 10_000) * 2:
-        population(mnist, count)
+    for count in (100, 10_000, 1_000_000):
+        population(count)
     crf()
     for name in ("mlp", "lenet"):
         step_cost(mnist, name)

@@ -71,7 +71,7 @@ def test_a_path_is_taken_as_typed(name):
         ("rounds=true", "should be a valid integer"),
         ("local.lr=nan", "should be a finite number"),
         ("local.lr=${nothing}", "cannot resolve"),
-        ("clients=1000000", "should be less than or equal to 100000"),
+        ("clients=1000001", "should be less than or equal to 1000000"),
         ("local.epochs=2 local.steps=2", "either local.epochs or local.steps"),
         ("model=gru", "model=gru cannot read task=digits"),
         ("seed=1,2", "undrift run -m"),

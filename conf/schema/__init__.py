@@ -9,6 +9,7 @@ that keeps the old behaviour.
 from conf.schema.clock import Clock
 from conf.schema.common import (
     MAX_CLIENTS,
+    MAX_SITES,
     MAX_WIDTH,
     MAX_WORKERS,
     BelowOne,
@@ -92,6 +93,7 @@ from conf.schema.wandb import Wandb
 
 __all__ = [
     "MAX_CLIENTS",
+    "MAX_SITES",
     "MAX_WIDTH",
     "MAX_WORKERS",
     "MEAN",

@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-MAX_CLIENTS = 100_000
+MAX_CLIENTS = 1_000_000
+MAX_SITES = 100_000
+"""Clients that each bring rows of their own."""
 MAX_WORKERS = 1024
 MAX_WIDTH = 16_384
 Count = Annotated[int, Field(ge=1, le=10**9)]

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from conf.schema.common import (
-    MAX_CLIENTS,
+    MAX_SITES,
     MAX_WIDTH,
     BelowOne,
     Custom,
@@ -207,7 +207,7 @@ class Regression(_Task):
     name: Literal["regression"]
     path: None
     """Unused, since these data are generated from the seed."""
-    sites: Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
+    sites: Annotated[int, Field(ge=1, le=MAX_SITES)]
     """The number of sites, each with 60 rows."""
     heterogeneity: Annotated[float, Field(ge=0, le=1e6)]
     """How far the sites' inputs are shifted from each other."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from conf.errors import BadInputError
-from conf.schema import MAX_CLIENTS
+from conf.schema import MAX_SITES
 from conf.validation import listed
 from task.data.readers.locations import CLUTTER
 
@@ -22,9 +22,9 @@ def site_paths(given: str | Sequence[str]) -> dict[str, Path]:
             raise BadInputError(
                 f"task.sites: {sites[name]} and {path} would both be the site '{name}'; rename one"
             )
-    if not 0 < len(sites) <= MAX_CLIENTS:
+    if not 0 < len(sites) <= MAX_SITES:
         raise BadInputError(
-            f"task.sites={given} finds {len(sites):,} sites; there must be 1 to {MAX_CLIENTS:,}"
+            f"task.sites={given} finds {len(sites):,} sites; there must be 1 to {MAX_SITES:,}"
         )
     if {"train", "test"} <= {name.lower() for name in sites}:
         raise BadInputError(

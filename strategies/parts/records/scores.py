@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conf.errors import BadInputError
-from conf.schema import MAX_CLIENTS
+from conf.schema import MAX_SITES
 from strategies.base.queries import NOISED_SCORES, Ask
 from strategies.parts.records.accounts import Accounts
 from task.data.shares import SPLITS
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def answer(bench: "Workbench", server_round: int, arguments: Mapping[str, Any]) -> Arrays:
     """A row is in one cell of one split, so all the cells together are one release."""
     curator, trainer, places = bench.curator, bench.trainer, int(arguments["places"])
-    if not (curator and bench.start and bench.client < places <= MAX_CLIENTS):
+    if not (curator and bench.start and bench.client < places <= MAX_SITES):
         raise BadInputError("the run's privacy settings forbid noised scores")
     sums = {name: np.zeros(shape) for name, shape in _shapes(trainer.objective, places).items()}
     if secret := curator.scoring(server_round):
