@@ -139,7 +139,7 @@ def test_every_preset_composes(name):
         ("sweep local.rate=0.1,1", "unknown key"),
         ("sweep local.lr=0.1,1 clients=2,3,4 --trials=2", "cannot cover 3 problems"),
         ("sweep study=none", "unknown study"),
-        ("run -m hydra/launcher=ray", "unknown hydra/launcher"),
+        ("run -m hydra/launcher=rq", "unknown hydra/launcher"),
         ("run -m hydra/launcher=joblib hydra.launcher.jobs=2", "hydra.launcher.jobs"),
         ("run hydra/launcher=joblib", "add -m"),
     ],

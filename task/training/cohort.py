@@ -50,7 +50,7 @@ def train_together(trainer: Trainer, requests: Sequence[Request]) -> list[Traine
         frozen = request.frozen.names if request.frozen else frozenset()
         alike[request.rule, request.local.clip, frozen].append(n)
     room = STACKED_WEIGHTS[trainer.device.type]
-    trained, most = {}, max(1, room // len(trainer.initial.trainable))
+    trained, most = dict[int, Trained](), max(1, room // len(trainer.initial.trainable))
     for members in alike.values():
         for part in schedule.chunks(np.array(members), most):
             trained |= dict(zip(part, _train(trainer, [requests[n] for n in part]), strict=True))
