@@ -144,6 +144,32 @@ def test_written_gradients_are_autograds(settings, pull, offset):
     assert ours.loss == pytest.approx(theirs.loss)
 
 
+@pytest.mark.parametrize("shape", [[1, 28, 28], [3, 16, 16], [2, 23, 23]])
+@pytest.mark.parametrize(
+    "settings", ["local.batch_size=5", "local.batch_size=1 local.momentum=0.5"]
+)
+def test_lenets_written_gradients_are_autograds(shape, settings):
+    torch.manual_seed(0)
+    random, model = np.random.default_rng(0), vision.lenet(shape, 4, "none")
+    images = random.random((11, *shape), np.float32)
+    images[:, :, :10] = 0.5  # a plain background, on which a pool's four values are equal
+    examples = Examples(images, random.integers(4, size=11))
+    local = compose([*settings.split(), "local.weight_decay=0.01"]).local
+    fast, plain = (Trainer(m, local, SCORING) for m in (model, nn.Sequential(copy.deepcopy(model))))
+    ours, theirs = (t.train(fast.initial, examples, TURN, Correction()) for t in (fast, plain))
+    np.testing.assert_allclose(ours.update, theirs.update, atol=1e-6)
+    assert ours.loss == pytest.approx(theirs.loss)
+
+
+def test_a_hook_on_lenet_is_called_in_training():
+    model, calls = vision.lenet([1, 16, 16], 4, "none"), []
+    model[0].register_forward_hook(lambda *_: calls.append(1))
+    trainer = Trainer(model, compose(["local.steps=3"]).local, SCORING)
+    examples = Examples(np.ones((4, 1, 16, 16), np.float32), np.arange(4))
+    trainer.train(trainer.initial, examples, TURN, Correction())
+    assert len(calls) == 3
+
+
 def test_texts_scored_in_order_of_length_come_back_in_their_own():
     local, model = text_setup("gru", "")
     trainer, examples = Trainer(model, local, SCORING), texts()

@@ -21,9 +21,8 @@ class Mlp(nn.Sequential):
         super().__init__(FlatLinear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
 
-def has_written_gradients(model: nn.Module) -> bool:
-    """Not with PyTorch hooks on the model, which the written passes would never call."""
-    return type(model) in (FlatLinear, Mlp) and not has_hooks(model)
+def is_dense(model: nn.Module) -> bool:
+    return type(model) in (FlatLinear, Mlp)
 
 
 def has_hooks(model: nn.Module) -> bool:
@@ -37,11 +36,18 @@ def written_gradients(
     weights: list[Tensor], inputs: Tensor, judge: Judge
 ) -> tuple[Tensor, list[Tensor]]:
     """Return the loss and its gradients for either model, given its detached `weights`."""
-    inputs = inputs.flatten(1).float()
+    return dense_gradients(weights, inputs.flatten(1).float(), judge)[:2]
+
+
+def dense_gradients(
+    weights: list[Tensor], inputs: Tensor, judge: Judge
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    """Return the loss of linear layers with ReLU between them, its gradients in their `weights`,
+    and its gradient in the first layer's outputs."""
+    outputs = nn.functional.linear(inputs, *weights[:2])
     if len(weights) <= 2:
-        loss, slope = judge(nn.functional.linear(inputs, *weights))
-        return loss, [slope.T @ inputs, slope.sum(0)][: len(weights)]
-    hidden = nn.functional.linear(inputs, *weights[:2]).relu_()
-    loss, slope = judge(nn.functional.linear(hidden, *weights[2:]))
-    inner = (slope @ weights[2]).mul_(torch.sign(hidden))
-    return loss, [inner.T @ inputs, inner.sum(0), slope.T @ hidden, slope.sum(0)]
+        (loss, slope), later = judge(outputs), list[Tensor]()
+    else:
+        loss, later, slope = dense_gradients(weights[2:], outputs.relu_(), judge)
+        slope = (slope @ weights[2]).mul_(torch.sign(outputs))
+    return loss, [slope.T @ inputs, slope.sum(0), *later][: len(weights)], slope

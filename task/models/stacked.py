@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from task.models.dense import FlatLinear, Mlp
-from task.models.vision import ChannelsLast
+from task.models.dense import FlatLinear, Mlp, is_dense
+from task.models.vision import ChannelsLast, PlainLeNet
 
 Backward = Callable[[Tensor], Sequence[Tensor]]
 """From the gradient in the outputs to those in the weights."""
 
 _ROW_BY_ROW = (
-    *(FlatLinear, Mlp, ChannelsLast, nn.Sequential, nn.Identity, nn.Flatten, nn.ReLU),
-    *(nn.Linear, nn.Conv2d, nn.MaxPool2d, nn.GroupNorm),
+    *(FlatLinear, Mlp, ChannelsLast, PlainLeNet, nn.Sequential, nn.Identity, nn.Flatten),
+    *(nn.ReLU, nn.Linear, nn.Conv2d, nn.MaxPool2d, nn.GroupNorm),
 )
 
 
@@ -26,7 +26,7 @@ def can_stack(model: nn.Module) -> bool:
 def stacked_pass(
     model: nn.Module, weights: list[Tensor], inputs: Tensor
 ) -> tuple[Tensor, Backward]:
-    if type(model) in (FlatLinear, Mlp):
+    if is_dense(model):
         return _dense(weights, inputs.flatten(2).float())
     leaves = [weight.detach().requires_grad_() for weight in weights]
     named = dict(zip((name for name, _ in model.named_parameters()), leaves, strict=True))

@@ -30,6 +30,10 @@ class ChannelsLast(nn.Sequential):
         return super().forward(input.to(memory_format=torch.channels_last))  # type: ignore[no-untyped-call]
 
 
+class PlainLeNet(ChannelsLast):
+    """LeNet with no normalisation, whose gradients are written out."""
+
+
 def _norm(kind: str, channels: int) -> nn.Module:
     if kind == "batch":
         return nn.BatchNorm2d(channels)
@@ -57,7 +61,7 @@ def _two_convolutions(
     channels: tuple[int, int],
     padding: int,
     dense: list[int],
-) -> nn.Sequential:
+) -> list[nn.Module]:
     layers: list[nn.Module] = []
     width, size, _ = shape
     for count in channels:
@@ -73,15 +77,16 @@ def _two_convolutions(
     for count in dense:
         layers += [nn.Linear(width, count), nn.ReLU()]
         width = count
-    return ChannelsLast(*layers, nn.Linear(width, outputs))
+    return [*layers, nn.Linear(width, outputs)]
 
 
 def lenet(shape: list[int], outputs: int, norm: str) -> nn.Module:
-    return _two_convolutions(shape, outputs, norm, (6, 16), padding=0, dense=[120, 84])
+    layers = _two_convolutions(shape, outputs, norm, (6, 16), padding=0, dense=[120, 84])
+    return PlainLeNet(*layers) if norm == "none" else ChannelsLast(*layers)
 
 
 def cnn(shape: list[int], outputs: int, norm: str) -> nn.Module:
-    return _two_convolutions(shape, outputs, norm, (32, 64), padding=2, dense=[512])
+    return ChannelsLast(*_two_convolutions(shape, outputs, norm, (32, 64), padding=2, dense=[512]))
 
 
 class _Residual(nn.Module):

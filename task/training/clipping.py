@@ -11,6 +11,7 @@ from torch.func import functional_call, grad, vmap
 from torch.linalg import vector_norm
 
 from task.data.examples import Examples
+from task.models.dense import is_dense
 from task.models.outputs import predictions
 from task.models.pretrained.base import Pretrained
 from task.models.vision import ChannelsLast
@@ -48,7 +49,8 @@ class Clipping:
         passes = self._passes
         if not len(rows):
             return
-        if self._is_mean_of_rows and (passes.is_written or passes.has_features):
+        is_written = passes.is_written and is_dense(self._model)
+        if self._is_mean_of_rows and (is_written or passes.has_features):
             inputs, labels = passes.feed(examples, rows)
             if passes.writes(inputs) and self._written(totals, inputs[0], labels):
                 return

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from task.models.dense import has_hooks, has_written_gradients
+from task.models.dense import has_hooks, is_dense
 from task.models.stacked import can_stack, stacked_pass
 from task.objectives.base import Objective
 from task.training import schedule
@@ -33,7 +33,7 @@ def obstacle(trainer: Trainer, request: Request) -> str | None:
         ),
         "the rows are stored sparse": not isinstance(request.examples.inputs, np.ndarray),
         "convolutions run on a CPU, which is no faster at them stacked": (
-            trainer.device.type == "cpu" and not has_written_gradients(trainer.model)
+            trainer.device.type == "cpu" and not is_dense(trainer.model)
         ),
         "local.optimizer is not sgd": local.optimizer != "sgd",
         "local.accumulate is above 1": local.accumulate > 1,

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from conf.errors import BadInputError
 from conf.schema import Local, Precision
 from task.data.examples import Examples
-from task.models.dense import has_written_gradients, written_gradients
+from task.models.dense import has_hooks, is_dense, written_gradients
 from task.models.groups import Group
+from task.models.lenet_gradients import lenet_gradients
 from task.models.outputs import features_of, predictions
 from task.models.pretrained.base import Pretrained
+from task.models.vision import PlainLeNet
 from task.models.weights import Layout, Weights, as_real
 from task.objectives.base import Objective
 from task.training import schedule
@@ -63,9 +65,11 @@ class Passes:
         """Which of the trainable tensors get gradients."""
         self._parameters = [weight for name, weight in trainable.items() if name not in still]
         self._detached = self.layout.tensors()
-        self.is_written = (
-            not loss and self.precision == "fp32" and has_written_gradients(self._model)
-        )
+        # The written passes would never call a hook.
+        is_plain = not loss and self.precision == "fp32" and not has_hooks(self._model)
+        is_lenet = type(self._model) is PlainLeNet and self._feeder.device.type == "cpu"
+        self._formulas = lenet_gradients if is_lenet else written_gradients
+        self.is_written = is_plain and (is_lenet or is_dense(self._model))
         """Whether gradients come from our own formulas, and so share memory with nothing."""
 
     @torch.no_grad()
@@ -180,7 +184,7 @@ class Passes:
     def batch_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
         inputs, labels = self.feed(examples, rows)
         if self.writes(inputs):
-            loss, gradients = written_gradients(
+            loss, gradients = self._formulas(
                 self._detached, inputs[0], lambda out: self.objective.loss_and_slope(out, labels)
             )
             return loss, [gradients[n] for n in self.moving]
