@@ -2,11 +2,14 @@
 
     python benchmarks/against_flower.py --mnist FOLDER --fashion-mnist FOLDER [WORK...]
 
-The sides take turns. Ratios are to the faster of Flower's two resource settings.
+The sides take turns. Ratios are to the faster of Flower's two resource settings. If the package
+`pfl` is installed, pfl-research does the same work too.
 """
 
 import argparse
 import functools
+import importlib.util
+import json
 import os
 import re
 import statistics
@@ -26,7 +29,7 @@ from undrift.engines import flower_tools
 from undrift.engines.flower import private_environment, simulation_link
 from undrift.engines.submission import scratch_folder
 
-BASELINE = Path(__file__).parent / "flower-baseline"
+BASELINES = Path(__file__).parent / "baselines"
 CORES = len(os.sched_getaffinity(0))
 SMALL = (
     "task=mnist model=mlp partition=iid clients=1000 fraction=0.05 local.batch_size=10 rounds=100"
@@ -73,7 +76,8 @@ def time_undrift_app(settings: str) -> Timed:
         return time_flwr_run(scratch, scratch / "app", values, federation(settings, cpus=1))
 
 
-def time_baseline(settings: str, cpus: int = 1) -> Timed:
+def baseline_settings(settings: str, scratch: Path) -> dict[str, object]:
+    """Also write the rows into `scratch`, as ready tensors."""
     config = compose(settings.split())
     data = load_data(config.data)
     train, test = data.train.take(), data.test.take()
@@ -89,10 +93,22 @@ def time_baseline(settings: str, cpus: int = 1) -> Timed:
     values |= config.local.model_dump(
         include={"epochs", "batch_size", "lr", "momentum", "weight_decay"}
     )
-    with scratch_folder() as scratch:
-        save_file(arrays, path := Path(scratch, "data"))
-        values |= {"data": str(path), "model": config.model.name}
-        return time_flwr_run(Path(scratch), BASELINE, values, federation(settings, cpus))
+    save_file(arrays, scratch / "data")
+    return values | {"data": str(scratch / "data"), "model": config.model.name}
+
+
+def time_baseline(settings: str, cpus: int = 1) -> Timed:
+    with scratch_folder() as name:
+        values = baseline_settings(settings, Path(name))
+        return time_flwr_run(Path(name), BASELINES, values, federation(settings, cpus))
+
+
+def time_pfl(settings: str, processes: int) -> Timed:
+    launcher = f"-m torch.distributed.run --master-addr=127.0.0.1 --nproc-per-node={processes}"
+    command = [sys.executable, *(launcher.split() if processes > 1 else ())]
+    with scratch_folder() as name:
+        values = json.dumps(baseline_settings(settings, Path(name)))
+        return timed([*command, str(BASELINES / "pfl_fedavg.py"), values])
 
 
 def sides_of(work: str, settings: str) -> dict[str, Callable[[], Timed]]:
@@ -103,7 +119,11 @@ def sides_of(work: str, settings: str) -> dict[str, Callable[[], Timed]]:
             "Undrift": functools.partial(time_undrift, f"{settings} -m seed=range({JOBS})"),
         }
     parallel = f"{settings} workers={CORES}"
-    return {
+    pfl = {
+        "pfl, one process": functools.partial(time_pfl, settings, 1),
+        "pfl, one for each core": functools.partial(time_pfl, settings, CORES),
+    }
+    return (pfl if importlib.util.find_spec("pfl") else {}) | {
         "Flower, a CPU a client": functools.partial(time_baseline, settings),
         "Flower, all for each": functools.partial(time_baseline, settings, CORES),
         "Undrift": functools.partial(time_undrift, settings),

@@ -11,28 +11,14 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
+from plain_models import build, scaled, test
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 server = ServerApp()
 client = ClientApp()
 load = functools.cache(load_file)
-
-
-def build(name: str, width: int) -> nn.Module:
-    if name == "mlp":
-        return nn.Sequential(nn.Flatten(), nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 10))
-    return nn.Sequential(
-        *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(256, 120), nn.ReLU()),
-        *(nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
-    )
-
-
-def scaled(inputs: Tensor) -> Tensor:
-    return inputs / 255 if inputs.dtype == torch.uint8 else inputs
 
 
 @client.train()
@@ -69,13 +55,9 @@ def main(grid: Grid, context: Context) -> None:
     data = load(settings["data"])
     model = build(settings["model"], data["inputs"][0].numel())
 
-    @torch.no_grad()
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord:
         model.load_state_dict(arrays.to_torch_state_dict())
-        guesses = torch.cat([model(scaled(x)).argmax(1) for x in data["test inputs"].split(500)])
-        accuracy = (guesses == data["test labels"]).float().mean().item()
-        print(f"test accuracy {accuracy:.4f}")
-        return MetricRecord({"accuracy": accuracy})
+        return MetricRecord({"accuracy": test(model, data)})
 
     cohort = round(settings["fraction"] * settings["clients"])
     strategy = FedAvg(settings["fraction"], 0.0, cohort, min_available_nodes=settings["clients"])
