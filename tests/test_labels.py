@@ -49,6 +49,11 @@ def test_a_list_keeps_whatever_its_labels_hold(labels):
     assert labels_in(as_cell(labels)) == sorted(set(labels))
 
 
+@pytest.mark.parametrize("labels", [[f"label {n}" for n in range(20)], ["children's", "a' 'b"]])
+def test_a_list_is_read_as_numpy_prints_it(labels):
+    assert labels_in(str(np.array(labels, object))) == labels_in(json.dumps(labels)) == labels
+
+
 @pytest.mark.parametrize(
     ("cell", "settings", "cause"),
     [

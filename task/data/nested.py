@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 _WHOLE = re.compile(r"(\d+)\.0+")
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
 def parsed(cell: str) -> Any:
@@ -20,9 +21,11 @@ def parsed(cell: str) -> Any:
 
 def labels_in(cell: str) -> list[str]:
     """Return the names in a list, or between commas, semicolons or bars."""
+    if re.fullmatch(rf"\[{_QUOTED}(\s+{_QUOTED})+\]", cell):  # as NumPy prints texts
+        cell = f"[{', '.join(re.findall(_QUOTED, cell))}]"
     if re.fullmatch(r"\[?\s*\d+(\s+\d+)+\s*\]?", cell):  # as NumPy prints numbers
         names = re.findall(r"\d+", cell)
-    elif not isinstance(names := parsed(cell.replace("' '", "', '")), list):
+    elif not isinstance(names := parsed(cell), list):
         names = re.split("[,;|]", cell.removeprefix("[").removesuffix("]"))
     tidy = (unicodedata.normalize("NFC", str(name)).strip() for name in names)
     return [whole[1] if (whole := _WHOLE.fullmatch(name)) else name for name in tidy if name]
