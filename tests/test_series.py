@@ -69,6 +69,13 @@ def test_no_window_spans_a_gap_or_two_series_and_months_are_no_gaps():
     ]
 
 
+@pytest.mark.parametrize("form", ["%m/%d/%Y", "%d/%m/%Y"])
+def test_the_first_of_each_month_is_read_in_either_order(form):
+    frame = frame_of(np.arange(100.0), "MS")
+    data = read(frame.assign(date=frame.date.dt.strftime(form)))
+    assert (len(data.train), data.raw.notes) == (72 - 5, [])
+
+
 def test_a_repeated_time_and_too_few_rows_are_refused():
     frame = frame_of(np.arange(100.0))
     with pytest.raises(BadInputError, match=r"row 102: the time in 'date' is also.*task\.group"):

@@ -38,7 +38,7 @@ def read_times(sheets: Sequence[Sheet], title: str) -> list[np.ndarray]:
         readings = [np.concatenate([read_numbers([c])[c.title].values for c in columns])]
     else:
         readings = [_seconds(distinct, order)[places] for order in _orders(distinct)]
-    keys = min(readings, key=lambda reading: np.isnan(reading).sum())
+    keys = min(readings, key=lambda reading: (np.isnan(reading).sum(), _unevenness(reading)))
     for place in np.flatnonzero(np.isnan(keys)):
         raise fault(int(place), "needs a date in every row, such as 2024-01-31, or a number")
     if len(readings) > 1 and not np.isnan(readings).any():
@@ -48,6 +48,12 @@ def read_times(sheets: Sequence[Sheet], title: str) -> list[np.ndarray]:
                 int(place), "could have the day or the month first; write dates as 2024-01-31"
             )
     return np.split(keys, ends[:-1])
+
+
+def _unevenness(keys: np.ndarray) -> float:
+    """1/1, 2/1, ... 12/1 of each year sort alike either way, but only months have no gaps."""
+    steps = np.diff(np.unique(keys[~np.isnan(keys)]))
+    return float(steps.max() / steps.min()) if len(steps) else 1.0
 
 
 def _all(cells: Any, pattern: str) -> bool:
