@@ -52,6 +52,13 @@ def test_pooled_number_scores_are_in_the_datas_units():
     assert scores["r2"] == pytest.approx(metrics.r2_score(truth, predicted))
 
 
+def test_a_constant_target_has_no_r2():
+    objective = Numbers((), [Column(name="y")])
+    for value in np.random.default_rng(0).normal(size=20):
+        targets = np.full((1000, 1), value, np.float32)
+        assert "r2" not in scores_of(objective, tally_of(objective, targets, targets + 1))
+
+
 def test_balanced_weights_act_even_in_a_batch_of_one_class():
     config, signature = (
         compose(["local.class_weights=balanced"]),

@@ -45,7 +45,8 @@ class Numbers(Objective):
             "mae": np.mean(absolute * self.scale),
         }
         variance = (mean_square - mean**2).sum()
-        return scores | {"r2": 1 - squared.sum() / variance if variance > 0 else np.nan}
+        varies = variance > features.ROUNDING * mean_square.sum()
+        return scores | {"r2": 1 - squared.sum() / variance if varies else np.nan}
 
     def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
         names = [f"prediction_{target.name}" for target in self.targets]
