@@ -146,6 +146,13 @@ def test_texts_are_cut_to_the_positions_that_the_model_has(cli, tokenizer):
     assert (status, "more than the 24 positions" in printed) == (0, True)
 
 
+def test_a_decoder_with_several_end_tokens_classifies(articles, tokenizer):
+    settings, config = f"{articles} {tiny('llama', tokenizer)}", Path("tiny/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": [0, 1]}))
+    trainer, data = trainer_for(settings)
+    assert np.isfinite(trainer.predict(trainer.initial, data.train)).all()
+
+
 def test_mean_pooling_ignores_padding_and_a_stored_run_keeps_its_own_head(articles, tokenizer):
     settings = f"{articles} {tiny('bert', tokenizer, is_sentence_encoder=True)}"
     trainer, data = trainer_for(settings)

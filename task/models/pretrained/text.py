@@ -24,7 +24,8 @@ class TransformerClassifier(Pretrained):
             self.network = source.network("AutoModelForSequenceClassification", num_labels=outputs)
         config = self.network.config.get_text_config()
         if config.pad_token_id is None:  # decoders find the end by it
-            config.pad_token_id = config.eos_token_id
+            ends = config.eos_token_id
+            config.pad_token_id = ends[0] if isinstance(ends, list) else ends
         self.pad_id: int = config.pad_token_id or 0
         self.positions = positions_of(self.network)
         check_vocabulary(source, self.network, vocabulary)
