@@ -166,7 +166,7 @@ def read_tokenizer(folder: Path, signature: Signature) -> str | None:
 def described(folder: Path) -> tuple[Config, Signature, dict[str, Any]]:
     """Read model.json."""
     if not (folder / "model.json").is_file():
-        raise BadInputError(f"{folder} holds no finished model: it has no model.safetensors")
+        raise BadInputError(f"{folder} holds no finished model: it has no model.json")
     try:
         description = json.loads((folder / "model.json").read_bytes())
         check_format(folder, description["format_version"])

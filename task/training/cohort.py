@@ -31,7 +31,9 @@ def obstacle(trainer: Trainer, request: Request) -> str | None:
         "the model is not linear, mlp, or lenet or cnn without BatchNorm": not can_stack(
             trainer.model
         ),
-        "the rows are stored sparse": not isinstance(request.examples.inputs, np.ndarray),
+        "the rows are stored sparse, or are windows of a series": not isinstance(
+            request.examples.inputs, np.ndarray
+        ),
         "convolutions run on a CPU, which is no faster at them stacked": (
             trainer.device.type == "cpu" and not is_dense(trainer.model)
         ),
