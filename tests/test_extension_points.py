@@ -181,6 +181,12 @@ def test_a_kept_group_never_travels(settings, up, down):
     assert summary["test_accuracy"] > 0.3  # each client's rows, under its own statistics
 
 
+@pytest.mark.parametrize("strategy", ["ssf", "fedsub", "fedclust", "fedhb_mixture"])
+def test_kept_buffers_go_with_updates_of_another_size(strategy):
+    summary = run_on(f"{AWKWARD} local.own_buffers=true local.steps=2 strategy={strategy}")
+    assert (summary["status"], summary["rounds"]) == ("completed", 2)
+
+
 def test_kept_buffers_go_with_privacy_and_the_global_model_says_what_it_lacks(cli):
     run_on(f"{AWKWARD} local.own_buffers=true privacy.noise=0.1 out=r")
     np.savetxt("new.csv", np.zeros((1, 64)), "%d", ",")

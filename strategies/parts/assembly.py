@@ -39,7 +39,7 @@ def assemble(
     if groups.kept or groups.frozen:
         parts.append(Sharing(groups.shared, roles, initial))
     if privacy.hides_clients:
-        size = groups.shared.size if groups.kept or groups.frozen else update_size
+        size = groups.shared.size if groups.shared.size() < len(initial.trainable) else update_size
         parts.append(ClippedAndNoised(privacy.clip, size, mechanism))
     else:
         if aggregator and config.is_robust:

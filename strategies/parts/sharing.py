@@ -68,5 +68,7 @@ class Sharing(Part):
     @property
     def _fields(self) -> dict[str, str]:
         """The sections that are laid out as the model is, each with its field of `Weights`."""
-        directions = {name: "trainable" for name, role in self.roles.items() if role in DIRECTIONS}
-        return directions | {"buffers": "buffers", "counters": "counters"}
+        fields = {"buffers": "buffers", "counters": "counters"}
+        if self.shared.size() == len(self.initial.trainable):
+            return fields  # so a strategy may still lay out its updates in its own way
+        return {n: "trainable" for n, role in self.roles.items() if role in DIRECTIONS} | fields
