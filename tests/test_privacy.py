@@ -13,6 +13,7 @@ from conf.errors import BadInputError, RunFailedError
 from conf.schema import Privacy
 from strategies.base.replies import Reply
 from strategies.parts.chain import Round
+from strategies.parts.masking import Masking
 from strategies.parts.privacy import ClippedAndNoised, Mechanism
 from strategies.transport.wire import from_parameters
 from task.models.weights import Weights
@@ -145,6 +146,13 @@ def test_a_masked_run_equals_the_plain_one(settings):
     for first, second in zip(metrics_of("plain"), metrics_of("masked"), strict=True):
         assert (first["clients"], first["examples"]) == (second["clients"], second["examples"])
         assert first["train_loss"] == pytest.approx(second["train_loss"], abs=1e-3)
+
+
+def test_a_masked_mean_is_unpacked_once_for_the_whole_cohort(monkeypatch):
+    restore, calls = Masking._restore, []
+    monkeypatch.setattr(Masking, "_restore", lambda *given: calls.append(1) or restore(*given))
+    run_on("privacy.secure_aggregation=true clients=3 rounds=2")
+    assert len(calls) == 2
 
 
 def test_a_value_out_of_range_stops_the_run_instead_of_being_clipped():

@@ -216,7 +216,8 @@ class Coordinator:
     def _accept(self, results: Mapping[int, FitRes], round_: Round) -> list[Reply]:
         sound, expected, self.rejected = {}, self.expected(), {}
         for client in round_.repliers:
-            own = replace(round_, number=self.began.get(client, round_.number))
+            # Given the same round, masking unpacks the cohort's mean only once.
+            own = replace(round_, number=self.began[client]) if client in self.began else round_
             try:
                 sound[client] = self._read(results[client], expected, own, client)
             except MalformedError as error:
