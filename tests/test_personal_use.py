@@ -225,6 +225,8 @@ def test_a_missing_or_diverged_predictor_is_an_error(cli):
     run_on("personal.finetune=true rounds=0 clients=2 out=r")
     shutil.rmtree("r/clients/1")
     assert "is missing" in cli("predict", "r", write_digits("new.csv"), "--client", 1)[1]
+    Path("r/checkpoint.safetensors").unlink()
+    assert "checkpoint.safetensors is missing" in cli("predict", "r", "new.csv", "--client", 0)[1]
     with pytest.raises(RunFailedError, match=r"lower personal\.lr"):
         run_on("model=mlp personal.finetune=true personal.lr=1e30 rounds=0 clients=2")
 

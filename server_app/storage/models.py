@@ -109,7 +109,8 @@ def _own_predictor(
         )
     if not roster.rows()[client]:
         raise BadInputError(f"{who} had no data, so it has no predictor of its own")
-    assert checkpoint
+    if checkpoint is None:
+        raise BadInputError(f"{folder.checkpoint} is missing, and {who}'s predictor needs it")
     store, progress = StateStore.of(folder.path, client), checkpoint.progress
     predictor = store.predictor(max(1, progress.round))
     if predictor is None and progress.has_own_models:
