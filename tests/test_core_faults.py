@@ -234,6 +234,12 @@ def test_a_setting_with_no_effect_is_named_and_the_run_goes_on(cli, settings):
     assert f"{settings.partition('=')[0]} has no effect" in printed
 
 
+@pytest.mark.parametrize(("clients", "is_warned"), [(4, True), (5, False)])
+def test_a_trimmed_mean_that_trims_nothing_says_so(cli, clients, is_warned):
+    status, printed = cli("run", "rounds=0", "aggregator=trimmed_mean", f"clients={clients}")
+    assert (status, "trims nothing" in printed) == (0, is_warned)
+
+
 def test_defaults_and_settings_in_use_get_no_warning(cli):
     used = "local.schedule=cosine local.schedule_floor=0.5 personal.finetune=true personal.epochs=1"
     needs = {"fedsub": "local.steps=1", "newton": "task=regression model=linear"}

@@ -15,6 +15,7 @@ from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
 from strategies.parts.masking import FEWEST_MASKED
 from strategies.parts.records import refusals
+from strategies.parts.robust import TrimmedMean
 from task.models.groups import Group
 from task.targets import is_ours
 
@@ -63,6 +64,13 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
             raise BadInputError(
                 f"{parts[part]} needs {count} replies in a round, but there may be only {replies}"
             )
+    rule, most = plan.aggregator, plan.cohort_size
+    if type(rule) is TrimmedMean and 0 < rule.settings.trim * most < 1:
+        log.warning(
+            "aggregator.trim=%g trims nothing from %d replies, so it withstands no attacker; "
+            "raise it, or use aggregator=median",
+            *(rule.settings.trim, most),
+        )
     if plan.privacy and groups.shared.size("buffers") + groups.shared.size("counters"):
         raise BadInputError(
             f"{parts['privacy.noise']} does not cover the model's buffers, such as BatchNorm's "
