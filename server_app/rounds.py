@@ -207,13 +207,10 @@ def _review(
     dropped = {c: str(reasons.get(c, "not connected")) for c in sorted({*cohort} - {*accepted})}
     _stop_if_diverged(config, strategy, server_round)
     if len(accepted) < needed:
-        causes = "; ".join(
-            f"{federation.who(client)}: {why}" for client, why in list(dropped.items())[:5]
-        )
         rule = "faults.min_replies is" if needed <= faults.min_replies else "the aggregator needs"
         raise RunFailedError(
             f"round {server_round} had {len(accepted)} usable replies, "
-            f"and {rule} {needed} ({causes})"
+            f"and {rule} {needed} ({federation.causes(dropped)})"
         )
     for client in sorted(dropped.keys() - simulated.keys()):
         log.warning(

@@ -122,9 +122,7 @@ def ask_for(
         answered += (
             len(batch) - len(asking.absences.keys() & set(batch)) if answers.by_client else 0
         )
-    causes = "; ".join(
-        f"{federation.who(c)}: {why}" for c, why in sorted(asking.absences.items())[:5]
-    )
+    causes = federation.causes(asking.absences)
     if is_whole and not answered:
         needed = max(needed, FEWEST_MASKED)
     if answered < needed:

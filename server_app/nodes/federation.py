@@ -71,6 +71,10 @@ class Federation(SimpleClientManager):
     def who(self, client: int) -> str:
         return self._roster.who(client)
 
+    def causes(self, absences: Absences) -> str:
+        """Word the first few for a message."""
+        return "; ".join(f"{self.who(c)}: {why}" for c, why in sorted(absences.items())[:5])
+
     def admit(self, introductions: Mapping[int, Introduction]) -> None:
         """Let these nodes join, or raise what is wrong with one."""
         for who in introductions.values():

@@ -35,7 +35,7 @@ def train_masked(
         absences = dict.fromkeys(away, "not connected") | masked.absences | trouble.lost
         raise RunFailedError(
             f"round {server_round}: too few clients stayed for secure aggregation, which needs "
-            f"{max(needed, FEWEST_MASKED)} and a majority ({_causes(federation, absences)})"
+            f"{max(needed, FEWEST_MASKED)} and a majority ({federation.causes(absences)})"
         )
     return masked
 
@@ -63,11 +63,7 @@ def evaluate_masked(
         log.warning(
             "Round %d has no scores, since masked scores need a sound answer from every site (%s)",
             server_round,
-            _causes(federation, absences | asking.absences) or "their sum is impossible",
+            federation.causes(absences | asking.absences) or "their sum is impossible",
         )
     evaluated = sorted({*strategy.plan.rows, *asked}) if scores else []
     return scores | {"evaluated": evaluated, "eval_bytes": sum(asking.traffic.values())}
-
-
-def _causes(federation: Federation, absences: Absences) -> str:
-    return "; ".join(f"{federation.who(c)}: {why}" for c, why in sorted(absences.items())[:5])
