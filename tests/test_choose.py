@@ -11,6 +11,7 @@ import pandas
 import pytest
 from helpers import REPOSITORY
 from test_every_task import sites_for
+from tiny_models import tiny
 
 import undrift
 from undrift.choosing import command
@@ -171,6 +172,13 @@ def test_the_references_are_free_of_all_that_only_a_federation_has():
     for name in ("alone", "pooled"):
         config = field.references[name].trials[0]
         assert (config.privacy.is_on, config.fraction, config.rounds) == (False, 1, 30)
+
+
+def test_a_pretrained_model_is_tuned_with_the_optimiser_that_its_rates_are_for(news, tokenizer):
+    model = tiny("bert", tokenizer).split()
+    field = field_of("task=ag_news", f"task.path={news}", *model, "strategy=fedavg")
+    for entrant in (field.candidates["fedavg"], *map(field.references.get, ["alone", "pooled"])):
+        assert (entrant.trials[0].local.optimizer, entrant.trials[0].local.lr) == ("adamw", 5e-5)
 
 
 def test_test_rows_never_steer_tuning():

@@ -68,7 +68,9 @@ class Field:
         self._refuse_problem()
         self.facts = _facts(self.problem, self.held_out)
         self._defaults = flatten(config.model_dump())
-        self._common = by_key(preset.arguments, self._defaults)
+        # A pretrained model's rate is for AdamW, which giving a rate would otherwise turn off.
+        optimiser = ["local.optimizer=adamw"] * (config.local.optimizer == "adamw")
+        self._common = by_key([*optimiser, *preset.arguments], self._defaults)
         self._add_candidates(self._named(preset))
         self._add_references(preset)
 
