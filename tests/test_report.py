@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,7 +15,10 @@ from playwright.sync_api import sync_playwright
 from scipy import stats
 
 import undrift
+from conf.compose import compose, compose_jobs
+from conf.overrides import parse
 from undrift.report import plots, tables
+from undrift.report.commands import to_settle
 from undrift.report.history import AXES
 from undrift.report.latex import table_latex
 from undrift.report.statistics import estimate, holm, paired_tests
@@ -174,6 +178,17 @@ def test_a_damaged_run_is_listed_and_the_next_command_settles_a_tie():
     assert ("fedavg-2" in line, problem.methods[0].seeds) == (True, [0, 1])
     assert problem.next_command.startswith("undrift choose ")
     assert problem.next_command.endswith(" strategy=fedavg,scaffold")
+
+
+@pytest.mark.parametrize("change", ["local.lr=0.5", "local.steps=5", "strategy.mu=1", "codec=topk"])
+def test_the_next_command_repeats_a_method_that_has_the_default(change):
+    configs = [compose(["strategy=fedprox"]), compose(["strategy=fedprox", change])]
+    jobs = parse(shlex.split(to_settle(configs, 2))[3:], multirun=True)
+    assert [config for _, config in compose_jobs(jobs) if config.seed == 0] == configs
+
+
+def test_the_next_command_keeps_adamws_rate():
+    assert "local.lr=5e-05" in to_settle([compose(["task=ag_news", "model=transformer"])], 1)
 
 
 def test_a_method_that_never_reached_the_target_has_no_bar():

@@ -52,6 +52,8 @@ def overrides_of(config: Config) -> Overrides:
             continue
         is_known = key in defaults or key in ("task.sites", "model.head") or key.endswith("_")
         typed[("" if is_known else "+") + key.replace("_sites_", "sites")] = value
+    if config.local.steps:  # which clears it
+        typed.pop("local.epochs", None)
     return typed
 
 
@@ -77,8 +79,9 @@ def commands_for(
     return commands
 
 
-def to_settle(methods: Sequence[Overrides], seeds: int) -> str:
+def to_settle(configs: Sequence[Config], seeds: int) -> str:
     """Return a command that goes further in comparing these methods."""
+    methods = [*map(overrides_of, configs)]
     shared = {k: v for k, v in methods[0].items() if all(m.get(k) == v for m in methods)}
     names = list(dict.fromkeys(str(method["strategy"]) for method in methods))
     differing = {key for method in methods for key in method} - shared.keys()
@@ -87,10 +90,13 @@ def to_settle(methods: Sequence[Overrides], seeds: int) -> str:
         kept = {
             k: v for k, v in shared.items() if not is_below(k, ["fold", "local.lr", "strategy"])
         }
+        if "local.optimizer" in shared:  # the rates that it would try are SGD's
+            kept["local.lr"] = configs[0].local.lr
         listing = [f"strategy={','.join(names)}"] * (len(names) > 1)
         return command("choose", *as_arguments(kept), *listing)
+    whole = [USUAL | flatten(c.model_dump()) | m for c, m in zip(configs, methods, strict=True)]
     lists = [
-        f"{key}={','.join(dict.fromkeys(_spelt(m.get(key, USUAL.get(key))) for m in methods))}"
+        f"{key}={','.join(dict.fromkeys(_spelt(each[key]) for each in whole if key in each))}"
         for key in sorted(differing)
     ]
     return command("run", "-m", *as_arguments(shared), *lists, f"seed=range({max(5, 2 * seeds)})")

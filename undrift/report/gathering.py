@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import BadInputError
-from conf.overrides import Overrides, as_arguments
+from conf.overrides import as_arguments
+from conf.schema import Config
 from server_app.nodes.roster import Roster
 from server_app.startup.resuming import comparable, is_incidental
 from server_app.storage.run_folder import RunFolder
 from task.export import unreadable
 from task.objectives.scoring import SCORES
-from undrift.report.commands import is_below, overrides_of
+from undrift.report.commands import is_below
 
 SWEEP_FILE, TRIALS = "sweep.json", "trials"
 CHOICE_FILE, WINNER = "choice.json", "winner"
@@ -66,7 +67,7 @@ class Found:
     summary: Flat
     records: list[Flat]
     """The lines of metrics.jsonl."""
-    overrides: Overrides
+    config: Config
     data: str = ""
     """A name for its data, which all runs on the same contents share."""
 
@@ -129,8 +130,8 @@ def _read(folder: RunFolder) -> Found:
             _check_figures(record, ("round", *COSTS), "metrics.jsonl")
     except ValueError as error:
         raise unreadable(folder.path, error) from None
-    settings, typed = comparable(stored.config, stored.own_code), overrides_of(stored.config)
-    return Found(folder.path, settings, stored.roster, summary, records, typed)
+    settings = comparable(stored.config, stored.own_code)
+    return Found(folder.path, settings, stored.roster, summary, records, stored.config)
 
 
 def _check_figures(figures: Flat, needed: Sequence[str], file: str) -> None:

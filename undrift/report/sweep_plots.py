@@ -6,6 +6,7 @@ from typing import Any
 
 from plotly.colors import sample_colorscale
 
+from undrift.report.commands import overrides_of
 from undrift.report.drawing import Chooser, Figure, as_label, by_row, chooser, colour, figure
 from undrift.report.findings import Problem
 from undrift.report.units import Unit, is_error, title
@@ -22,7 +23,7 @@ def _ranked(sweep: Sweep) -> list[Mapping[str, Any]]:
 def winners(sweep: Sweep, problems: Sequence[Problem]) -> list[tuple[str, str]]:
     """Return words and a command for each problem: by the fresh seeds, or else by validation."""
     unit, found = Unit(sweep["metric"]), {}
-    firsts = [problem.methods[0].runs[0].overrides for problem in problems]
+    firsts = [overrides_of(problem.methods[0].runs[0].config) for problem in problems]
     for best in _ranked(sweep):
         where = f" on {best['problem']}" * bool(best["problem"])
         if any(_is_run_of(best, first) for first in firsts):

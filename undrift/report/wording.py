@@ -28,8 +28,8 @@ def next_command(problem: Problem) -> str:
         return ""
     rivals = [method for method in rest if _lead(problem, method) <= 0]
     if rivals or not rest:
-        methods = [method.runs[0].overrides for method in (best, *rivals[: NAMED - 1])]
-        return to_settle(methods, len(best.seeds))
+        configs = [method.runs[0].config for method in (best, *rivals[: NAMED - 1])]
+        return to_settle(configs, len(best.seeds))
     run = next(run for run in best.runs if run.is_complete)
     whose = " --client NAME" * bool(run.summary.get("has_own_models"))
     return command("predict", run.path, "FILE") + whose
