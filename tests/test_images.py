@@ -56,6 +56,15 @@ def test_idx_and_parquet_give_the_same_memory_mapped_images():
     assert isinstance(first.train.inputs.base, np.memmap)
 
 
+@pytest.mark.parametrize("pixels", [np.float32([0, 1]), np.float32([-9, 99]), np.int32([0, 200])])
+def test_pixels_of_no_known_scale_are_refused(pixels):
+    for name in "ab":
+        Path("scans", name).mkdir(parents=True)
+        Image.fromarray(np.tile(pixels, (4, 2))).save(f"scans/{name}/0.tiff")
+    with pytest.raises(BadInputError, match=r"0.tiff has 32-bit pixels"):
+        data_for("task=image", "task.path=scans")
+
+
 def test_emnist_is_turned_upright():
     write_idx("idx", ("emnist-letters-train", "emnist-letters-test"))
     images = data_for("task=emnist", "task.path=idx").test.take().inputs

@@ -34,6 +34,7 @@ def test_every_way_to_write_the_labels_reads_the_same():
     frame.assign(label=[*map(np.array, SETS)]).to_csv("arrays.csv", index=False)
     for name, mark in {"comma": ",", "spaced": "; ", "bar": "|"}.items():
         frame.assign(label=[mark.join(s[::-1]) for s in SETS]).to_csv(f"{name}.csv", index=False)
+    frame.assign(label=["{" + ",".join(s) + "}" for s in SETS]).to_csv("sql.csv", index=False)
     expected = read("lists.jsonl")
     assert (expected[0], len(expected[1])) == (["a", "b", "c"], 13)
     assert all(read(path) == expected for path in Path().iterdir())

@@ -16,6 +16,7 @@ from task.data.examples import Examples
 from task.data.loading import load_data
 from task.data.signature import Signature
 from task.models import build_model, vision
+from task.models.groups import Group
 from task.models.packed_gru import pack, packed_gru
 from task.objectives.classes import Classes
 from task.training import schedule
@@ -159,6 +160,18 @@ def test_lenets_written_gradients_are_autograds(shape, settings):
     ours, theirs = (t.train(fast.initial, examples, TURN, Correction()) for t in (fast, plain))
     np.testing.assert_allclose(ours.update, theirs.update, atol=1e-6)
     assert ours.loss == pytest.approx(theirs.loss)
+
+
+def test_frozen_weights_have_no_gradient_even_with_decay():
+    config = compose(["model=mlp", "local.weight_decay=0.1"])
+    data = load_data(config.data)
+    trainer = Trainer.for_run(config.training, data.signature, "cpu")
+    head = Group.named(trainer.layout, "head")
+    whole, held = (
+        trainer.gradient(trainer.initial, data.train, TURN, frozen=group) for group in (None, head)
+    )
+    assert head.take(whole).any()
+    np.testing.assert_array_equal(held, head.put(whole, np.zeros(head.size())))
 
 
 def test_a_hook_on_lenet_is_called_in_training():

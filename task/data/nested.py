@@ -21,6 +21,8 @@ def parsed(cell: str) -> Any:
 
 def labels_in(cell: str) -> list[str]:
     """Return the names in a list, or between commas, semicolons or bars."""
+    if cell.startswith("{") and cell.endswith("}"):  # PostgreSQL's arrays, and Python's sets
+        cell = f"[{cell[1:-1]}]"
     if re.fullmatch(rf"\[{_QUOTED}(\s+{_QUOTED})+\]", cell):  # as NumPy prints texts
         cell = f"[{', '.join(re.findall(_QUOTED, cell))}]"
     if re.fullmatch(r"\[?\s*\d+(\s+\d+)+\s*\]?", cell):  # as NumPy prints numbers

@@ -269,7 +269,7 @@ class Trainer:
                 part.add_(gradient.double(), alpha=len(rows) / len(examples))
         mean: np.ndarray = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
         mean += np.float32(local.weight_decay) * weights.trainable
-        return mean
+        return frozen.put(mean, np.zeros(frozen.size(), np.float32)) if frozen else mean
 
     def batches(self, weights: Weights, examples: Examples) -> Iterator[Batch]:
         """Yield every example once, in evaluation mode and without gradients."""

@@ -21,6 +21,7 @@ from task.data.readers.sheet import Reading, Sheet
 from task.data.readers.sheets import read_sheets
 from task.data.signature import Signature, key
 
+_WHITE = {"F": 255, "I": 65_535}
 MAX_DECODED_BYTES = 8 * 2**30
 
 
@@ -135,6 +136,7 @@ def _decode(files: Iterable[tuple[str, Path | io.BytesIO]], count: int, form: _F
         for place, (where, file) in enumerate(files):
             try:
                 with Image.open(file) as image:
+                    _check_range(image, where)
                     plane = np.atleast_3d(np.asarray(_fitted(image, form)))
             except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
                 raise BadInputError(
@@ -142,6 +144,18 @@ def _decode(files: Iterable[tuple[str, Path | io.BytesIO]], count: int, form: _F
                 ) from None
             pixels[place] = plane.transpose((2, 1, 0) if form.transposed else (2, 0, 1))
     return pixels
+
+
+def _check_range(image: Image.Image, where: str) -> None:
+    """Pixels of 32 bits do not say what white is, and a wrong guess leaves nothing to see."""
+    if image.mode in _WHITE:
+        pixels, white = np.asarray(image), _WHITE[image.mode]
+        least, most = pixels.min(), pixels.max()
+        if not 0 <= least <= most <= white or 0 < most <= white / 255:
+            raise BadInputError(
+                f"{where} has 32-bit pixels from {least:g} to {most:g}, and does not say which "
+                "value is white; save the images with 8 or 16 bits"
+            )
 
 
 def _fitted(image: Image.Image, form: _Form) -> Image.Image:
