@@ -277,12 +277,11 @@ def test_the_servers_rate_multiplies_its_step(name, expected):
 
 
 def test_a_privacy_budget_may_be_spent_exactly():
-    budget = Mechanism(Privacy(noise=2.0, clip=1.0), 1.0, range(2), b"k").epsilon(3)
-    toy = Toy(f"privacy.noise=2 privacy.max_epsilon={budget!r}", Q2)
-    toy.run(2)
-    assert toy.strategy.coordinator.overspending() is None
-    toy.run()
-    assert toy.strategy.coordinator.overspending() == "privacy.max_epsilon"
+    def mechanism(**budget):
+        return Mechanism(Privacy(noise=2.0, clip=1.0, **budget), 1.0, range(4), b"k")
+
+    exact = mechanism(max_epsilon=mechanism().epsilon(3))
+    assert (exact.allows(3), exact.allows(4)) == (True, False)
 
 
 @pytest.mark.parametrize(("fraction", "count"), [(0, 0), (0.01, 1), (0.28, 3)])

@@ -62,6 +62,9 @@ class Mechanism:
     def epsilon(self, rounds: int) -> float:
         return epsilon_of(self.releases(rounds), self.settings.delta)
 
+    def allows(self, rounds: int) -> bool:
+        return not (budget := self.settings.budget) or self.epsilon(rounds) <= budget[1]
+
 
 @dataclass(frozen=True)
 class ClippedAndNoised(Part):
