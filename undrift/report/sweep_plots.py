@@ -9,14 +9,14 @@ from plotly.colors import sample_colorscale
 from undrift.report.commands import overrides_of
 from undrift.report.drawing import Chooser, Figure, as_label, by_row, chooser, colour, figure
 from undrift.report.findings import Problem
-from undrift.report.units import Unit, is_error, title
+from undrift.report.units import Unit, title
 
 Sweep = Mapping[str, Any]
 
 
 def _ranked(sweep: Sweep) -> list[Mapping[str, Any]]:
     """Each problem's strategies, best first."""
-    sign = 1 if is_error(sweep["metric"]) else -1
+    sign = 1 if sweep["is_lower_better"] else -1
     return sorted(sweep["best"], key=lambda best: (best["problem"], sign * best["value"]))
 
 
@@ -55,7 +55,7 @@ def sweep_plots(sweep: Sweep) -> list[Chooser]:
         if trial["value"] is not None:
             studies[trial["strategy"], trial["problem"]].append(trial)
     lines = {
-        (strategy, problem or "the one problem"): _parallel(trials, sweep["metric"])
+        (strategy, problem or "the one problem"): _parallel(trials, sweep)
         for (strategy, problem), trials in studies.items()
     }
     bar = {"type": "bar", "orientation": "h", "marker": {"color": colour(0)}, "hoverinfo": "x"}
@@ -73,9 +73,9 @@ def sweep_plots(sweep: Sweep) -> list[Chooser]:
     ]
 
 
-def _parallel(trials: Sequence[Mapping[str, Any]], metric: str) -> Figure:
+def _parallel(trials: Sequence[Mapping[str, Any]], sweep: Sweep) -> Figure:
     """Drawn as plain lines, since Plotly's own parallel coordinates need WebGL."""
-    unit = Unit(metric)
+    unit, is_lower_better = Unit(sweep["metric"]), sweep["is_lower_better"]
     rows = [trial["settings"] | {unit.heading: unit.factor * trial["value"]} for trial in trials]
     keys = list(dict.fromkeys([*(key for t in trials for key in t["settings"]), unit.heading]))
     levels = {
@@ -87,10 +87,10 @@ def _parallel(trials: Sequence[Mapping[str, Any]], metric: str) -> Figure:
         return (levels[key].index(level) + 0.5) / len(levels[key])
 
     traces = []
-    for row in sorted(rows, key=lambda row: row[unit.heading], reverse=is_error(metric)):
+    for row in sorted(rows, key=lambda row: row[unit.heading], reverse=is_lower_better):
         heights = [height(key, _level(row.get(key))) for key in keys]
         [shade] = sample_colorscale(
-            "Blues", 0.25 + 0.75 * (1 - heights[-1] if is_error(metric) else heights[-1])
+            "Blues", 0.25 + 0.75 * (1 - heights[-1] if is_lower_better else heights[-1])
         )
         texts = [as_label(_level(row.get(key))) for key in keys]
         traces.append(

@@ -176,7 +176,9 @@ class Search:
         self.best = list_best(searched)
         header = {"format_version": FORMAT_VERSION, "identity": self._identity}
         found = {"trials": list_trials(searched), "importance": shares, "best": self.best}
-        write_json(self.root / SWEEP_FILE, header | {"metric": self.metric} | found)
+        is_lower_better = tuning_direction(self.studies) == "minimize"
+        scale = {"metric": self.metric, "is_lower_better": is_lower_better}
+        write_json(self.root / SWEEP_FILE, header | scale | found)
 
 
 def _ask(study: Study, stored: optuna.Study, number: int, count: int) -> optuna.Trial:
