@@ -17,7 +17,7 @@ from scipy import stats
 import undrift
 from conf.compose import compose, compose_jobs
 from conf.overrides import parse
-from undrift.report import plots, tables
+from undrift.report import plots, sweep_plots, tables
 from undrift.report.commands import to_settle
 from undrift.report.history import AXES
 from undrift.report.latex import table_latex
@@ -189,6 +189,25 @@ def test_the_next_command_repeats_a_method_that_has_the_default(change):
 
 def test_the_next_command_keeps_adamws_rate():
     assert "local.lr=5e-05" in to_settle([compose(["task=ag_news", "model=transformer"])], 1)
+
+
+def test_a_class_given_over_a_shipped_strategy_goes_by_its_own_name():
+    fake("fedavg", [0.9])
+    fake("fedavg@own", [0.8], strategy={"_target_": "my.Mine"})
+    [problem] = undrift.compare("d").problems
+    assert [(m.label, m.name) for m in problem.methods] == [("fedavg",) * 2, ("Mine",) * 2]
+    assert "strategy._target_=strategies.scaffold.Scaffold,my.Mine" in problem.next_command
+
+
+def test_a_sweep_is_ranked_in_the_direction_that_it_was_tuned():
+    best = [
+        {"strategy": name, "problem": "", "value": value, "command": name}
+        for name, value in (("a", 2.0), ("b", 1.0))
+    ]
+    sweep = {"metric": "val_pinball", "is_lower_better": True, "trials": [], "importance": {}}
+    Path("sweep.json").write_text(json.dumps(sweep | {"best": best}))
+    [(_, command)] = sweep_plots.winners(*undrift.compare(".").sweeps, [])
+    assert command == "b"
 
 
 def test_a_method_that_never_reached_the_target_has_no_bar():

@@ -74,7 +74,7 @@ def run(*arguments: str, **settings: Any) -> Run:
     """Train or resume, as `undrift run` does: `run("local.lr=0.05", strategy="scaffold")`."""
     import_from_here()
     config = config_for(parse(arguments)[0] | _plain(settings))
-    out = config.out or str(new_folder(config.strategy["name"]))
+    out = config.out or str(new_folder(config.strategy_title))
     with as_guest():
         running.run(config.model_copy(update={"out": out}))
     return load_run(out)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from conf.groups import is_reserved
 from conf.schema.clock import Clock
 from conf.schema.common import (
     MAX_CLIENTS,
@@ -178,6 +179,13 @@ class Config(Settings):
     compatibility: Literal[1, 2] = 1
     """With 1, your files are read and split, and a model's head and buffers are found, as in the
     first release. Run folders of format 1 resume with it."""
+
+    @property
+    def strategy_title(self) -> str:
+        """What to call the strategy. A user's class is stored under the name that it replaced."""
+        name, target = str(self.strategy.get("name")), str(self.strategy.get("_target_"))
+        is_replaced = is_reserved("strategy", name) and not target.startswith("strategies.")
+        return target.replace(":", ".").rpartition(".")[2] if is_replaced else name
 
     @property
     def site_files(self) -> str | list[str] | None:

@@ -30,7 +30,7 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 @contextlib.contextmanager
 def summarised(config: Config) -> Iterator[RunFolder]:
     """Give a run its folder, and write the summary that a killed ServerApp could not."""
-    folder = RunFolder(config.out or new_folder(config.strategy["name"]))
+    folder = RunFolder(config.out or new_folder(config.strategy_title))
     try:
         yield folder
     except KeyboardInterrupt:

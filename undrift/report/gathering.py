@@ -131,6 +131,7 @@ def _read(folder: RunFolder) -> Found:
     except ValueError as error:
         raise unreadable(folder.path, error) from None
     settings = comparable(stored.config, stored.own_code)
+    settings["strategy.name"] = stored.config.strategy_title
     return Found(folder.path, settings, stored.roster, summary, records, stored.config)
 
 

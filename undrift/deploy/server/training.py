@@ -42,7 +42,7 @@ def deployed_config(overrides: Overrides, is_patient: bool = True) -> Config:
     find_aggregator(config)
     if config.out and not config.resume:
         RunFolder(config.out).refuse_if_taken()
-    return config.model_copy(update={"out": config.out or str(new_folder(config.strategy["name"]))})
+    return config.model_copy(update={"out": config.out or str(new_folder(config.strategy_title))})
 
 
 def train(
