@@ -159,13 +159,13 @@ class _Delimited(OwnFiles):
 
     @model_validator(mode="after")
     def _columns_differ(self) -> Self:
-        names = [" ".join(name.split()).casefold() for name in self.columns or ()]
+        names = [*map(plain, self.columns or ())]
         if len(names) == 1:
             raise ValueError("task.columns needs a name for every column, as in [age,sex,label]")
         for name in (name for place, name in enumerate(names) if name in names[:place]):
             raise ValueError(f"task.columns has '{name}' twice")
         for label in self.labels if names else ():
-            if " ".join(label.split()).casefold() not in names:
+            if plain(label) not in names:
                 raise ValueError(f"task.label={label} is not among task.columns")
         return self
 

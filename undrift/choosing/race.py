@@ -23,7 +23,7 @@ class Outcome:
     scored: Scored | None
     """None if every trial failed."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """The best trial's `settings`, `bytes` and so on, or the `failure`."""
+    """The best `trial`'s number, its `bytes` and so on, or the `failure`."""
     details: Arrays = field(default_factory=dict)
     """What only the report needs."""
 

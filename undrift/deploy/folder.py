@@ -162,7 +162,7 @@ class Deployment:
         return client
 
     def revoke_site(self, client: int) -> None:
-        self._key(self.find(self.name(client))).rename(self._key(client).with_suffix(".revoked"))
+        self._key(client).rename(self._key(client).with_suffix(".revoked"))
 
     def connection(self, port: int) -> dict[str, str | bool]:
         """Return how `flwr` reaches the SuperLink from the server's own machine."""
