@@ -36,7 +36,7 @@ def run_federation(
 ) -> dict[str, Any]:
     """Run or resume `config` on `grid`, and return the summary."""
     find_strategy(config)
-    folder = RunFolder(config.out or new_folder(config.strategy["name"]))
+    folder = RunFolder(config.out or new_folder(config.strategy_title))
     config = config.model_copy(update={"out": str(folder.path)})
     with loading_once(), folder.locked(), contextlib.ExitStack() as tracking:
         if config.resume:
@@ -85,7 +85,7 @@ def _announce(setup: Setup, progress: Progress) -> None:
     config, rows = setup.run.config, setup.run.roster.rows()
     log.info(
         "%s on %s, %d clients%s: %s",
-        *(config.strategy["name"], config.task.name, len(rows)),
+        *(config.strategy_title, config.task.name, len(rows)),
         f", after round {progress.round}" if progress.round else "",
         config.out,
     )

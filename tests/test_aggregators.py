@@ -65,6 +65,11 @@ def test_krum_gives_a_tie_to_the_lower_id():
     assert combined(rule("krum", "attackers=0"), [[5], [0], [1]]) == 0
 
 
+def test_the_number_trimmed_is_not_rounded_down_by_floats():
+    vectors = [[0.0]] * 71 + [[1.0]] * 29
+    assert combined(rule("trimmed_mean", "trim=0.29"), vectors) == [0]
+
+
 def test_trimming_nothing_is_the_plain_mean():
     vectors, counts = cohort(0)
     result = combined(rule("trimmed_mean", "trim=0.0"), vectors, counts)

@@ -181,6 +181,18 @@ def test_a_kept_group_never_travels(settings, up, down):
     assert summary["test_accuracy"] > 0.3  # each client's rows, under its own statistics
 
 
+def test_a_client_picks_its_cluster_with_its_own_buffers(monkeypatch):
+    seen, mean_loss = set(), Trainer.mean_loss
+
+    def recorded(trainer, weights, examples):
+        seen.add(np.array_equal(weights.buffers, trainer.initial.buffers))
+        return mean_loss(trainer, weights, examples)
+
+    monkeypatch.setattr(Trainer, "mean_loss", recorded)
+    run_on(f"{AWKWARD} local.own_buffers=true local.steps=2 strategy=ifca")
+    assert seen == {True, False}  # the initial ones only until it has trained
+
+
 @pytest.mark.parametrize("strategy", ["ssf", "fedsub", "fedclust", "fedhb_mixture"])
 def test_kept_buffers_go_with_updates_of_another_size(strategy):
     summary = run_on(f"{AWKWARD} local.own_buffers=true local.steps=2 strategy={strategy}")

@@ -59,7 +59,8 @@ class ChoosingClient(FedAvgClient):
     def choose(self) -> int:
         """Return the model with the lowest loss on the client's training data."""
         bench, count = self.bench, len(self.received["models"])
-        losses = [bench.trainer.mean_loss(self.model(k), bench.examples) for k in range(count)]
+        models = (bench.with_kept(self.model(k)) for k in range(count))
+        losses = [bench.trainer.mean_loss(model, bench.examples) for model in models]
         return int(np.argmin(np.nan_to_num(losses, nan=np.inf)))
 
     def starting_weights(self, instructions: Instructions) -> Weights:

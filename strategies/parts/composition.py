@@ -166,8 +166,9 @@ def _parts(config: Config) -> dict[str, str]:
     if config.is_robust:
         parts["aggregator"] = f"aggregator={config.aggregator.get('name')}"
     if config.server_opt != schema.PLAIN_STEP:
-        is_sgd = config.server_opt.name == "sgd"
-        parts["server_opt"] = "server_opt.lr" if is_sgd else f"server_opt={config.server_opt.name}"
+        name, plain = config.server_opt.name, dict(schema.PLAIN_STEP)
+        changed = next(key for key, value in config.server_opt if value != plain.get(key))
+        parts["server_opt"] = f"server_opt.{changed}" if name == "sgd" else f"server_opt={name}"
     for group in ("codec", "attack", "refit"):
         if (name := getattr(config, group).name) != "none":
             parts[group] = f"{group}={name}"

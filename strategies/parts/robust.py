@@ -29,7 +29,8 @@ class TrimmedMean(Median):
         """The share of each coordinate's values that is cut from each end."""
 
     def combine(self, vectors: Vectors, shares: np.ndarray) -> np.ndarray:
-        return trimmed_mean(vectors, int(self.settings.trim * len(vectors)))
+        # In floats, 0.29 * 100 is just under 29.
+        return trimmed_mean(vectors, int(round(self.settings.trim * len(vectors), 12)))
 
 
 class Krum(Weighing):

@@ -46,7 +46,7 @@ class Sharing(Part):
         return [replace(reply, sections=self.widened(reply.sections)) for reply in replies]
 
     def step(self, step: np.ndarray, state: State) -> np.ndarray:
-        if not np.ndim(step):
+        if np.size(step) == 1:
             return step
         return self.shared.put(np.zeros_like(step), self.shared.take(step))
 

@@ -99,7 +99,7 @@ def _stored(
 
 def _sweep(stored: Any) -> dict[str, Any]:
     sweep = {key: stored[key] for key in ("metric", "trials", "importance", "best")}
-    # Older files do not say, and have only metrics that ship.
+    # Format 1 does not say, and has only metrics that ship.
     sweep["is_lower_better"] = stored.get("is_lower_better", is_error(sweep["metric"]))
     sweep_plots(sweep), best_table(sweep)
     return sweep

@@ -33,7 +33,7 @@ from undrift.experiments.sweep.space import Study
 from undrift.experiments.sweep.trial import Ending, Trial, run_trial
 from undrift.report.gathering import SWEEP_FILE, TRIALS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TRIALS_BEFORE_PRUNING = 3
 REDRAWS = 200
 
