@@ -9,7 +9,6 @@ import argparse
 import itertools
 import statistics
 import time
-import timeit
 from collections.abc import Callable
 
 import numpy as np
@@ -20,12 +19,10 @@ from conf.compose import compose
 from task.data.examples import Examples
 from task.data.loading import load_data
 from task.data.signature import Signature
-from task.models.packed_gru import pack
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
 
 BATCH, MAX_TOKENS, VOCABULARY = 16, 128, 30_522
-FLOP_A_TOKEN = 6 * 3 * 256 * (128 + 256)
 
 
 class PlainClassifier(nn.Module):
@@ -63,39 +60,11 @@ def plain_loop(examples: Examples, device: str, *, per_batch: bool) -> Callable[
     return train
 
 
-def products_alone(examples: Examples) -> Callable[[], object]:
-    """The matrix products of Undrift's loop and nothing else, which bounds what fusing can gain."""
-    batches = [examples.take(rows) for rows in np.arange(len(examples)).reshape(-1, BATCH)]
-    shapes = [(pack(torch.tensor(b.offsets))[1].tolist(), len(set(b.inputs))) for b in batches]
-    widths = (128, 256, 3 * 256)
-    embedded, states, gates = (torch.rand(BATCH * MAX_TOKENS, width) for width in widths)
-    inward, forward, backward = torch.rand(768, 128), torch.rand(256, 768), torch.rand(768, 256)
-    by_size = [(states[:size], gates[:size]) for size in range(BATCH + 1)]
-
-    def multiply() -> None:
-        for sizes, distinct in shapes:
-            torch.mm(embedded[:distinct], inward.T)
-            for size in sizes:
-                torch.mm(by_size[size][0], forward)
-            for size in sizes[1:]:
-                torch.mm(by_size[size][1], backward)
-            torch.mm(gates[: sum(sizes)].T, states[: sum(sizes)])
-            torch.mm(gates[:distinct], inward)
-            torch.mm(gates[:distinct].T, embedded[:distinct])
-
-    return multiply
-
-
 def random_texts(count: int) -> Examples:
     random = np.random.default_rng(0)
     lengths = random.lognormal(np.log(50), 0.33, count).astype(int).clip(3, MAX_TOKENS)
     tokens = (random.zipf(1.2, lengths.sum()) % VOCABULARY).astype(np.int32)
     return Examples(tokens, random.integers(4, size=count), np.cumsum([0, *lengths]))
-
-
-def matmul_rate() -> float:
-    square = torch.randn(1024, 1024)
-    return 2 * 1024**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=20))
 
 
 def main() -> None:
@@ -127,8 +96,6 @@ def main() -> None:
         "Undrift, FedProx": ours(Correction(pull=0.01)),
         "Undrift, SCAFFOLD": ours(Correction(offset=start.trainable * 1e-3)),
     }
-    if options.device == "cpu":
-        loops["its products alone"] = products_alone(examples)
     if options.bf16:
         halved = config.model_copy(update={"precision": "bf16"})
         narrow = Trainer.for_run(halved.training, signature, options.device)
@@ -148,14 +115,6 @@ def main() -> None:
             f"{name:<24} {statistics.median(measured):6.0f} examples/s  "
             f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         )
-    if options.device == "cpu":
-        work = (
-            statistics.median(rates["Undrift, SCAFFOLD"])
-            * FLOP_A_TOKEN
-            * len(examples.inputs)
-            / count
-        )
-        print(f"{work / 1e9:.0f} GFLOPS, where matmul reaches {matmul_rate() / 1e9:.0f}")
 
 
 if __name__ == "__main__":

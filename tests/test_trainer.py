@@ -15,7 +15,7 @@ from conf.compose import compose
 from task.data.examples import Examples
 from task.data.loading import load_data
 from task.data.signature import Signature
-from task.models import build_model, vision
+from task.models import build_model, products, vision
 from task.models.groups import Group
 from task.models.packed_gru import pack, packed_gru
 from task.objectives.classes import Classes
@@ -119,6 +119,24 @@ def test_packed_gru_has_the_states_and_gradients_of_nn_gru(lengths):
         torch.autograd.grad(ours, sources, direction),
         torch.autograd.grad(plain, sources, direction),
     )
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(("narrow", "tolerance"), [(False, 1e-5), (True, 2e-2)])
+@pytest.mark.parametrize("lengths", [[1], [8] * 4, [9, 30, 2, 17, 17, 1]])
+def test_the_gru_is_the_same_on_either_library(monkeypatch, onednn, narrow, tolerance, lengths):
+    chosen = products.onednn_takes if onednn else lambda dtype: False
+    monkeypatch.setattr(products, "prefers_onednn", chosen)
+    torch.manual_seed(0)
+    gru, embedding, tokens = nn.GRU(5, 7), nn.Embedding(90, 5), torch.randint(90, (sum(lengths),))
+    places, batch_sizes = pack(torch.tensor([0, *itertools.accumulate(lengths)]))
+    with torch.autocast("cpu", enabled=narrow):
+        ours = packed_gru(gru, embedding, tokens[places.argsort()], batch_sizes)[places]
+    plain = torch.cat([gru(embedding(text))[0] for text in tokens.split(lengths)])
+    direction, sources = torch.randn_like(plain), [embedding.weight, *gru.parameters()]
+    got, expected = ([y, *torch.autograd.grad(y, sources, direction)] for y in (ours, plain))
+    for one, other in zip(got, expected, strict=True):
+        assert (one - other).norm() <= tolerance * other.norm()
 
 
 def test_the_gru_can_be_fine_tuned_by_a_users_own_loop():

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from task.models.products import adder, summed_outer, times
+
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
 
 
@@ -28,11 +30,9 @@ def packed_gru(gru: nn.GRU, embedding: nn.Module, tokens: Tensor, batch_sizes: T
     """Return the state after each token."""
     if tokens.is_cuda:
         return gru(PackedSequence(embedding(tokens), batch_sizes))[0].data
-    weight_ih, weight_hh, bias_ih, bias_hh = gru.parameters()
     # About half of a batch's tokens are repeats, which need no projection of their own.
     distinct, which = tokens.unique(return_inverse=True)
-    projected = nn.functional.linear(embedding(distinct), weight_ih, bias_ih).to(weight_hh.dtype)
-    return _Recurrence.apply(projected, which, weight_hh, bias_hh, batch_sizes)  # type: ignore[no-untyped-call]
+    return _Recurrence.apply(embedding(distinct), which, batch_sizes, *gru.parameters())  # type: ignore[no-untyped-call]
 
 
 class _Recurrence(torch.autograd.Function):
@@ -42,41 +42,42 @@ class _Recurrence(torch.autograd.Function):
     @torch.inference_mode()  # its thousand views are cheaper when autograd need not know of them
     def forward(
         ctx: Any,
-        projected: Tensor,
+        inputs: Tensor,
         which: Tensor,
-        weight: Tensor,
-        bias: Tensor,
         batch_sizes: Tensor,
+        *parameters: Tensor,
     ) -> Tensor:
+        input_weight, weight, input_bias, bias = parameters
         width, sizes = weight.shape[1], batch_sizes.tolist()
+        # Under autocast only the products are narrow. The gates and the state stay float32.
+        is_narrow = torch.is_autocast_enabled("cpu")
+        ctx.dtype = torch.get_autocast_dtype("cpu") if is_narrow else weight.dtype
+        inputs, input_weight = inputs.to(ctx.dtype), input_weight.to(ctx.dtype)
+        projected = times(inputs, input_weight.t()) + input_bias
         table = bias.repeat(len(projected), 1)
         table[:, : 2 * width] += projected[:, : 2 * width]
         gates = table.index_select(0, which)
         candidates = projected[:, 2 * width :].contiguous().index_select(0, which)
         states = torch.empty_like(candidates)
         columns = (gates, gates[:, : 2 * width], *gates.chunk(3, dim=1), candidates, states)
-        transposed = weight.t().contiguous()
+        add_product = adder(weight.t(), ctx.dtype)
 
         state = states.new_zeros(sizes[0], width)
         for size, all_gates, both, reset, keep, recurrent, candidate, new_state in zip(
             sizes, *(column.split(sizes) for column in columns), strict=True
         ):
             state = state if size == state.shape[0] else state[:size]
-            all_gates.addmm_(state, transposed)
+            add_product(all_gates, state)
             both.sigmoid_()
             candidate.addcmul_(reset, recurrent).tanh_()
             state = torch.lerp(candidate, state, keep, out=new_state)
-        ctx.kept = weight, gates, candidates, states, batch_sizes, which
-        ctx.distinct = len(projected)
-        # Under autocast the large products are narrow, and the step-by-step ones stay float32.
-        is_narrow = torch.is_autocast_enabled("cpu")
-        ctx.dtype = torch.get_autocast_dtype("cpu") if is_narrow else weight.dtype
+        ctx.kept = inputs, input_weight, weight, gates, candidates, states, batch_sizes, which
         return _ordinary(states)
 
     @staticmethod
     @torch.inference_mode()
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:
-        weight, gates, candidates, states, batch_sizes, which = ctx.kept
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, input_weight, weight, gates, candidates, states, batch_sizes, which = ctx.kept
         sizes = batch_sizes.tolist()
         first = sizes[0]
         reset, keep, recurrent = gates.chunk(3, dim=1)
@@ -97,17 +98,21 @@ class _Recurrence(torch.autograd.Function):
         d_states = grad_outputs[0].clone()
         columns = (d_gates, d_gates.unflatten(1, (3, -1)), d_states.unsqueeze(1), d_states, keep)
         flat, by_gate, factor, d_state, kept = (column.split(sizes) for column in columns)
+        add_product = adder(weight, ctx.dtype)
         for step in reversed(range(len(sizes))):
             by_gate[step].mul_(factor[step])
             if step:
                 earlier = d_state[step - 1][: sizes[step]]
-                earlier.addcmul_(d_state[step], kept[step]).addmm_(flat[step], weight)
+                add_product(earlier.addcmul_(d_state[step], kept[step]), flat[step])
 
-        d_weight, d_bias = d_gates.to(ctx.dtype).t() @ previous.to(ctx.dtype), d_gates.sum(0)
+        d_weight = summed_outer(d_gates.to(ctx.dtype), previous.to(ctx.dtype))
+        d_bias = d_gates.sum(0)
         torch.mul(d_candidates, d_states, out=d_recurrent)  # now the projection's gradient
-        d_projected = gates.new_zeros(ctx.distinct, gates.shape[1]).index_add_(0, which, d_gates)
-        # The last two may become a parameter's .grad.
-        return d_projected, None, _ordinary(d_weight), _ordinary(d_bias), None
+        d_projected = gates.new_zeros(len(inputs), gates.shape[1]).index_add_(0, which, d_gates)
+        narrow = d_projected.to(ctx.dtype)
+        # These may become a parameter's .grad.
+        d_parameters = summed_outer(narrow, inputs), d_weight, d_projected.sum(0), d_bias
+        return _ordinary(times(narrow, input_weight)), None, None, *map(_ordinary, d_parameters)
 
 
 def _ordinary(tensor: Tensor) -> Tensor:
