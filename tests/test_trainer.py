@@ -121,12 +121,16 @@ def test_packed_gru_has_the_states_and_gradients_of_nn_gru(lengths):
     )
 
 
-@pytest.mark.parametrize("onednn", [False, True])
+@pytest.fixture(params=["default", "onednn"])
+def either_library(request, monkeypatch):
+    chosen = products.onednn_takes if request.param == "onednn" else lambda dtype: False
+    monkeypatch.setattr(products, "prefers_onednn", chosen)
+
+
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize(("narrow", "tolerance"), [(False, 1e-5), (True, 2e-2)])
 @pytest.mark.parametrize("lengths", [[1], [8] * 4, [9, 30, 2, 17, 17, 1]])
-def test_the_gru_is_the_same_on_either_library(monkeypatch, onednn, narrow, tolerance, lengths):
-    chosen = products.onednn_takes if onednn else lambda dtype: False
-    monkeypatch.setattr(products, "prefers_onednn", chosen)
+def test_the_gru_is_the_same_on_either_library(narrow, tolerance, lengths):
     torch.manual_seed(0)
     gru, embedding, tokens = nn.GRU(5, 7), nn.Embedding(90, 5), torch.randint(90, (sum(lengths),))
     places, batch_sizes = pack(torch.tensor([0, *itertools.accumulate(lengths)]))
@@ -167,6 +171,7 @@ def test_written_gradients_are_autograds(settings, pull, offset):
 @pytest.mark.parametrize(
     "settings", ["local.batch_size=5", "local.batch_size=1 local.momentum=0.5"]
 )
+@pytest.mark.usefixtures("either_library")
 def test_lenets_written_gradients_are_autograds(shape, settings):
     torch.manual_seed(0)
     random, model = np.random.default_rng(0), vision.lenet(shape, 4, "none")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from task.models.dense import Judge, dense_gradients
+from task.models.products import product
 
 KERNEL, POOL = 5, 2
 PATCH = KERNEL + POOL - 1
@@ -35,7 +36,7 @@ class _Block:
         _kernels(self._filters).copy_(weight)
         patches = _patches(images)
         self._columns = patches.contiguous().flatten(0, 2).flatten(1)
-        values = self._filters.view(-1, len(self._columns)) @ self._columns
+        values = product(self._filters.view(-1, len(self._columns)), self._columns)
         values = values.view(POOL * POOL, len(weight), *patches.shape[3:])
         largest = values.amax(0)
         self._chosen = values.eq_(largest)
@@ -46,14 +47,14 @@ class _Block:
         slope = torch.ops.aten.threshold_backward(slope, self.outputs, 0)
         shared = slope / self._chosen.sum(0)  # equal values share their pool's gradient
         self._slope = self._chosen.mul_(shared).flatten(0, 1).flatten(1)
-        # A third faster than the transposed product, which would need no copy.
-        filters = (self._columns @ self._slope.T).T.contiguous().view_as(self._filters)
+        # With MKL, a third faster than the transposed product, which would need no copy.
+        filters = product(self._columns, self._slope.T).T.contiguous().view_as(self._filters)
         return [_kernels(filters).sum((0, 1)), slope.sum((1, 2, 3))]
 
     def input_gradient(self) -> Tensor:
         total = torch.zeros_like(self._images)
         patches = _patches(total)
-        parts = (self._filters.view(len(self._slope), -1).T @ self._slope).view(patches.shape)
+        parts = product(self._filters.view(len(self._slope), -1).T, self._slope).view(patches.shape)
         # Patches overlap, but no two share a pixel from the same corner of 2 by 2.
         corners = [slice(start, start + POOL) for start in range(0, PATCH, POOL)]
         for rows, columns in itertools.product(corners, corners):

@@ -29,8 +29,13 @@ def onednn_takes(dtype: torch.dtype) -> bool:
     )
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right`, for shapes that recur."""
+    return _linear(left, right.t()) if prefers_onednn(left.dtype) else left @ right
+
+
 def times(rows: Tensor, matrix: Tensor) -> Tensor:
-    """Return `rows @ matrix`."""
+    """Return `rows @ matrix`, for a number of rows that varies."""
     if not prefers_onednn(rows.dtype):
         return rows @ matrix
     padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % BLOCK))
