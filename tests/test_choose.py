@@ -209,6 +209,7 @@ def test_the_candidates_suit_the_data_and_the_fixed_settings():
         "quantize"
     }
     assert "outside its head" in skewed.left_out["newton"]
+    assert "rows" in skewed.left_out["feddyn_ridge"]
     alike = field_of("partition=iid", "privacy.noise=1")
     assert "label skew" in alike.left_out["scaffold"]
     assert "privacy.noise" in alike.left_out["newton"]

@@ -26,6 +26,14 @@ candidates:
   fedavg_ridge:
     arguments: [strategy=fedavg, refit=ridge]
     at_least: {skew: 0.1}
+  # These two gained about 2 points over fedavg_ridge, which it takes thousands of rows to show.
+  # Without a body, a refit leaves nothing of what the strategy trained.
+  feddyn_ridge:
+    arguments: [strategy=feddyn, refit=ridge]
+    at_least: {skew: 0.1, body: 0.5, rows: 5000}
+  fedacg_ridge:
+    arguments: [strategy=fedacg, refit=ridge]
+    at_least: {skew: 0.1, body: 0.5, rows: 5000}
   newton:
     arguments: [strategy=newton, "strategy.penalty=1,10,0.1"]
     without: [local.lr]
