@@ -6,14 +6,16 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import network_for, run_on
+from helpers import network_for, run_on, summary_of
 from test_trainer import SCORING, TURN, text_setup, texts
+from tiny_models import tiny
 
 from conf.compose import compose
 from conf.groups import choices
 from task.data.loading import load_data
 from task.training.sgd import Correction
 from task.training.trainer import Trainer
+from undrift.engines.flower_tools import free_port
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -89,3 +91,20 @@ def test_the_batched_engine_scores_as_the_local_one(pictures, model):
     settings = f"task=image task.path={pictures} model={model} clients=3 rounds=2 local.lr=0.01"
     local, ours = (run_on(f"{settings} device=cuda engine={e}") for e in ("local", "batched"))
     assert ours["test_loss"] == pytest.approx(local["test_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("train", ["all", "lora", "head"])
+def test_a_pretrained_model_scores_as_on_the_cpu(news, tokenizer, train):
+    model = f"{tiny('bert', tokenizer)} model.train={train} model.dropout=false"
+    settings = f"task=ag_news task.path={news} {model} partition=iid clients=2 rounds=2"
+    gpu, cpu = (run_on(f"{settings} device={device}") for device in ("cuda", "cpu"))
+    assert gpu["test_loss"] == pytest.approx(cpu["test_loss"], rel=1e-2)
+
+
+def test_flowers_engine_and_deployed_sites_give_the_local_weights(cli):
+    settings = "strategy=scaffold model=mlp clients=2 rounds=2 device=cuda"
+    cli("deploy", "init", "fed", "--sites", "a,b", "--port", free_port())
+    assert cli("deploy", "local", "fed", *settings.split(), "out=deployed")[0] == 0
+    assert cli("run", *settings.split(), "engine=flower", "out=flower")[0] == 0
+    digests = {summary_of(folder)["weights_sha256"] for folder in ("deployed", "flower")}
+    assert digests == {run_on(settings)["weights_sha256"]}
