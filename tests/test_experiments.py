@@ -138,6 +138,7 @@ def test_every_preset_composes(name):
         ("sweep local.lr=0.1,1 task.validation=0", "validation data"),
         ("sweep local.rate=0.1,1", "unknown key"),
         ("sweep local.lr=0.1,1 clients=2,3,4 --trials=2", "cannot cover 3 problems"),
+        ("sweep local.lr=0.1,1 task=digits,regression", "follows one score"),
         ("sweep study=none", "unknown study"),
         ("run -m hydra/launcher=rq", "unknown hydra/launcher"),
         ("run -m hydra/launcher=joblib hydra.launcher.jobs=2", "hydra.launcher.jobs"),

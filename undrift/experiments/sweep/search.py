@@ -48,7 +48,12 @@ def tuning_metric(studies: Sequence[Study]) -> str:
         or study.space.keys() & {"personal.finetune", "local.own_buffers"}
         for study in studies
     )
-    score = _score(studies[0].config)
+    score, *others = dict.fromkeys(_score(study.config) for study in studies)
+    if others:
+        raise BadInputError(
+            f"a sweep follows one score, but its problems have {score} and {others[0]}; "
+            "set a metric that all of them have, or sweep them apart"
+        )
     return f"val_personal_{score}" if is_personal else f"val_{score}"
 
 
