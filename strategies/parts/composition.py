@@ -65,7 +65,7 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
                 f"{parts[part]} needs {count} replies in a round, but there may be only {replies}"
             )
     rule, most = plan.aggregator, plan.cohort_size
-    if type(rule) is TrimmedMean and 0 < rule.settings.trim * most < 1:
+    if type(rule) is TrimmedMean and rule.settings.trim and not rule.trimmed(most):
         log.warning(
             "aggregator.trim=%g trims nothing from %d replies, so it withstands no attacker; "
             "raise it, or use aggregator=median",

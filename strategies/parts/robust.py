@@ -28,9 +28,13 @@ class TrimmedMean(Median):
         trim: Annotated[float, Field(ge=0, lt=0.5)]
         """The share of each coordinate's values that is cut from each end."""
 
-    def combine(self, vectors: Vectors, shares: np.ndarray) -> np.ndarray:
+    def trimmed(self, replies: int) -> int:
+        """Return how many values are cut from each end."""
         # In floats, 0.29 * 100 is just under 29.
-        return trimmed_mean(vectors, int(round(self.settings.trim * len(vectors), 12)))
+        return int(round(self.settings.trim * replies, 12))
+
+    def combine(self, vectors: Vectors, shares: np.ndarray) -> np.ndarray:
+        return trimmed_mean(vectors, self.trimmed(len(vectors)))
 
 
 class Krum(Weighing):
