@@ -18,7 +18,7 @@ from server_app.observers.tracking import tracked
 from server_app.startup.setup import Setup, set_up_new, set_up_resumed
 from server_app.storage.checkpoint import Checkpoint, load_checkpoint
 from server_app.storage.progress import Progress
-from server_app.storage.run_folder import RunFolder, Status, new_folder
+from server_app.storage.run_folder import RunFolder, Status, folder_for
 from server_app.storage.statement import STATEMENT, write_statement
 from strategies.base.lookup import find_strategy
 from task.data.loading import loading_once
@@ -36,7 +36,7 @@ def run_federation(
 ) -> dict[str, Any]:
     """Run or resume `config` on `grid`, and return the summary."""
     find_strategy(config)
-    folder = RunFolder(config.out or new_folder(config.strategy_title))
+    folder = RunFolder(folder_for(config))
     config = config.model_copy(update={"out": str(folder.path)})
     with loading_once(), folder.locked(), contextlib.ExitStack() as tracking:
         if config.resume:

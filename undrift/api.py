@@ -14,7 +14,7 @@ from conf.groups import import_from_here
 from conf.overrides import as_arguments, parse
 from server_app.startup.resuming import config_for
 from server_app.storage.models import open_model
-from server_app.storage.run_folder import RunFolder, new_folder
+from server_app.storage.run_folder import RunFolder, folder_for
 from task.training.process import as_guest
 from undrift.commands.predict import predict
 from undrift.engines import running
@@ -74,7 +74,7 @@ def run(*arguments: str, **settings: Any) -> Run:
     """Train or resume, as `undrift run` does: `run("local.lr=0.05", strategy="scaffold")`."""
     import_from_here()
     config = config_for(parse(arguments)[0] | _plain(settings))
-    out = config.out or str(new_folder(config.strategy_title))
+    out = folder_for(config)
     with as_guest():
         running.run(config.model_copy(update={"out": out}))
     return load_run(out)

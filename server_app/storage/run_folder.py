@@ -57,6 +57,11 @@ def new_folder(label: str) -> Path:
     ).resolve()
 
 
+def folder_for(config: Config) -> str:
+    """Return where a run is written: its `out`, or else a new folder."""
+    return config.out or str(new_folder(config.strategy_title))
+
+
 @dataclass(frozen=True)
 class StoredRun:
     config: Config

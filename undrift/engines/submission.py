@@ -12,7 +12,7 @@ from pathlib import Path
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from server_app.loop import resume_command
-from server_app.storage.run_folder import RunFolder, Status, new_folder
+from server_app.storage.run_folder import RunFolder, Status, folder_for
 from undrift.engines.flower_tools import last_lines, write_app
 from undrift.engines.own_code import copy_own_files
 from undrift.engines.processes import supervised
@@ -30,7 +30,7 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 @contextlib.contextmanager
 def summarised(config: Config) -> Iterator[RunFolder]:
     """Give a run its folder, and write the summary that a killed ServerApp could not."""
-    folder = RunFolder(config.out or new_folder(config.strategy_title))
+    folder = RunFolder(folder_for(config))
     try:
         yield folder
     except KeyboardInterrupt:

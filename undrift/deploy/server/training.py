@@ -15,7 +15,7 @@ from server_app.loop import run_federation
 from server_app.nodes.discovery import wait_until
 from server_app.observers.observer import log_round
 from server_app.startup.resuming import config_for
-from server_app.storage.run_folder import RunFolder, new_folder
+from server_app.storage.run_folder import RunFolder, folder_for
 from strategies.base.lookup import find_aggregator, find_strategy
 from undrift.deploy.folder import Deployment
 from undrift.deploy.registry import stop_runs
@@ -42,7 +42,7 @@ def deployed_config(overrides: Overrides, is_patient: bool = True) -> Config:
     find_aggregator(config)
     if config.out and not config.resume:
         RunFolder(config.out).refuse_if_taken()
-    return config.model_copy(update={"out": config.out or str(new_folder(config.strategy_title))})
+    return config.model_copy(update={"out": folder_for(config)})
 
 
 def train(
