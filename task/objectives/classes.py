@@ -102,6 +102,16 @@ class Classes(Objective):
         loss = nn.functional.nll_loss(log_p, labels)
         return loss, log_p.exp_().scatter_(1, labels[:, None], -1, reduce="add").div_(len(labels))
 
+    def stacked_losses_and_slopes(
+        self, outputs: Tensor, labels: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`loss_and_slope` of many batches, given each row's share of its own."""
+        if (weights := self.row_weights(labels)) is not None:
+            shares = shares * weights
+        log_p, places = outputs.log_softmax(2), labels[..., None]
+        losses = -(log_p.gather(2, places)[..., 0] * shares).sum(1)
+        return losses, log_p.exp_().scatter_(2, places, -1, reduce="add").mul_(shares[..., None])
+
     def headlines(self, labels: np.ndarray, outputs: np.ndarray, owners: np.ndarray) -> Any:
         return mean_by_owner(outputs.argmax(1) == labels, owners)
 

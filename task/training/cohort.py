@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from task.models.dense import has_hooks, is_dense
 from task.models.stacked import can_stack, stacked_pass
 from task.objectives.base import Objective
+from task.objectives.classes import Classes
 from task.training import schedule
+from task.training.devices import upload
 from task.training.request import Request, Trained
 from task.training.trainer import Trainer
 
@@ -67,9 +70,9 @@ def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
     sizes = [tensor.numel() for tensor in layout.tensors()]
 
     def stack(vectors: Sequence[np.ndarray]) -> list[Tensor]:
-        columns = zip(*(np.split(v, np.cumsum(sizes)[:-1]) for v in vectors), strict=True)
+        columns = trainer.feeder.upload(np.stack(vectors, dtype=np.float32)).split(sizes, 1)
         return [
-            trainer.feeder.upload(np.stack(column, dtype=np.float32)).view(-1, *shape)
+            column.contiguous().view(-1, *shape)
             for column, shape in zip(columns, layout.shapes, strict=True)
         ]
 
@@ -93,9 +96,9 @@ def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
         rule.apply(own, gradients, velocity, constant)
         losses[:count] += loss.double() * trainer.feeder.upload(lengths)
         seen[:count] += lengths
-    for n, (request, total) in enumerate(zip(requests, losses.tolist(), strict=True)):
-        end = torch.cat([weight[n].reshape(-1) for weight in weights]).cpu().numpy()
-        yield request.trained(request.start._replace(trainable=end), total, int(seen[n]))
+    ends = torch.cat([weight.flatten(1) for weight in weights], 1).cpu().numpy()
+    for request, end, total, rows in zip(requests, ends, losses.tolist(), seen, strict=True):
+        yield request.trained(request.start._replace(trainable=end), total, int(rows))
 
 
 def _batches(
@@ -117,22 +120,29 @@ def _batches(
         for n, window in enumerate(windows):
             lengths[: len(window), n] = [*map(len, window)]
             rows = np.concatenate([r if len(r) == width else np.resize(r, width) for r in window])
-            inputs.append(feeder.inputs(requests[n].examples, rows)[0].split(width))
-            labels.append(feeder.upload(requests[n].examples.labels[rows]).split(width))
-        for step, sizes in enumerate(lengths):
+            inputs.append(feeder.inputs(requests[n].examples, rows)[0])
+            labels.append(feeder.upload(requests[n].examples.labels[rows]))
+        by_step = (
+            pad_sequence([own.unflatten(0, (-1, width)) for own in each])
+            for each in (inputs, labels)
+        )
+        for x, y, sizes in zip(*by_step, lengths, strict=True):
             count = np.count_nonzero(sizes)
-            x, y = (torch.stack([own[step] for own in each[:count]]) for each in (inputs, labels))
-            yield x, y, sizes[:count]
+            yield x[:count], y[:count], sizes[:count]
 
 
 def _losses_and_slopes(
     objective: Objective, outputs: Tensor, labels: Tensor, lengths: np.ndarray
 ) -> tuple[Tensor, Tensor]:
     """Each loss sees its client's real rows alone, so it need not be a sum over rows."""
+    if type(objective) is Classes and labels.ndim == 2:
+        real = np.arange(labels.shape[1]) < lengths[:, None]
+        shares = torch.from_numpy(real / lengths[:, None]).to(outputs.dtype)
+        return objective.stacked_losses_and_slopes(outputs, labels, upload(shares, labels.device))
     losses, slopes = outputs.new_zeros(len(outputs)), torch.zeros_like(outputs)
     for n, length in enumerate(lengths.tolist()):
-        real = outputs[n, :length], labels[n, :length]
-        losses[n], slopes[n, :length] = objective.loss_and_slope(*real)
+        own = outputs[n, :length], labels[n, :length]
+        losses[n], slopes[n, :length] = objective.loss_and_slope(*own)
     return losses, slopes
 
 
