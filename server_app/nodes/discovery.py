@@ -9,13 +9,13 @@ from typing import NamedTuple
 from flwr.app import Error, MessageType
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
-from flwr.superlink.grid import InMemoryGrid
 from pydantic import ValidationError
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from conf.validation import listed
 from server_app.nodes.exchange import exchange, reason
+from server_app.nodes.grids import is_simulation
 from strategies.transport.protocol import Hello, Introduction, Refusal, own_code, who
 
 log = logging.getLogger("undrift")
@@ -43,11 +43,6 @@ class KeyHolder(NamedTuple):
 def key_holders(grid: Grid) -> Mapping[int, KeyHolder]:
     """Return the sites that a run expects by their node ids, where the grid knows them."""
     return getattr(grid, "key_holders", {})
-
-
-def is_simulation(grid: Grid) -> bool:
-    """Whether the nodes share one pool of workers, so that a few can answer for all."""
-    return isinstance(grid, InMemoryGrid) or getattr(grid, "is_simulation", False)
 
 
 def sample_size(config: Config) -> int:

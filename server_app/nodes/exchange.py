@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from flwr.app import Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
-from flwr.superlink.grid import HttpGrid
 
 from conf.validation import printable
+from server_app.nodes.grids import is_remote
 
 PULL_SECONDS = 1.0
 PULL_SHARE = 0.1
@@ -23,7 +23,7 @@ def exchange(
         return {}, {}
     # The time to live keeps a node that was away from starting on a round that is over.
     messages = [Message(body, node, message_type, ttl=timeout) for node, body in contents.items()]
-    if isinstance(grid, HttpGrid):
+    if is_remote(grid):
         pending, replies = Pending(grid, timeout), dict[int, RecordDict | Error]()
         pending.push(messages)
         while pending:
@@ -86,7 +86,7 @@ def _silence(timeout: float) -> Error:
 
 
 def _activations(grid: Grid) -> dict[int, str]:
-    nodes = grid.get_nodes() if isinstance(grid, HttpGrid) else ()
+    nodes = grid.get_nodes() if is_remote(grid) else ()
     return {node.node_id: node.last_activated_at for node in nodes}
 
 

@@ -22,6 +22,7 @@ from conf.validation import listed
 from server_app.nodes import discovery
 from server_app.nodes.errands import Errands
 from server_app.nodes.exchange import exchange, reason
+from server_app.nodes.grids import is_simulation
 from server_app.nodes.roster import Roster
 from strategies.transport.protocol import Close, Introduction, Join, Refusal, own_code
 from strategies.transport.state_store import StateLostError, StateStore
@@ -55,7 +56,7 @@ class Federation(SimpleClientManager):
         self._given_up: set[int] = set()
         """Sites that did not return in time, and that nothing waits for until they do."""
         self._all_answer = True
-        self._is_simulation = discovery.is_simulation(grid)
+        self._is_simulation = is_simulation(grid)
         self._unjoined: set[str] = set()
         """Simulated clients whose next message must carry their invitation."""
         self.errands = Errands(grid, config.faults.timeout)
