@@ -145,6 +145,16 @@ def field_of(*arguments, trials=1):
     return Field(by_key(arguments, {}), read_preset("default"), trials)
 
 
+def test_a_candidate_that_names_no_strategy_can_be_picked_by_its_own_name():
+    Path("mine.yaml").write_text("candidates: {robust: {arguments: [aggregator=median]}}")
+    given = by_key(["strategy=robust,scaffold"], {})
+    picked = Field(given, read_preset("mine.yaml"), 1).candidates
+    parts = {
+        n: (e.trials[0].strategy["name"], e.trials[0].aggregator["name"]) for n, e in picked.items()
+    }
+    assert parts == {"robust": ("fedavg", "median"), "scaffold": ("scaffold", "mean")}
+
+
 def first_split(field, name):
     given = dict(enumerate((field.candidates | field.references)[name].trials))
     return work(Job(name, 0, field.problem, given, field.is_cross_validated, Path()))

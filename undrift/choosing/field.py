@@ -87,7 +87,8 @@ class Field:
         given = self._given
         if "strategy._target_" in given:
             [target] = parse([given["strategy._target_"]])[0].values()
-            return {str(target).rpartition(".")[2]: Candidate(arguments=[])}
+            base = [given["strategy"]] if "strategy" in given else []
+            return {str(target).rpartition(".")[2]: Candidate(arguments=base)}
         if "strategy" not in given:
             return preset.candidates
         names = [str(job["strategy"]) for job in parse([given["strategy"]], multirun=True)]
@@ -133,11 +134,12 @@ class Field:
 
     def _arguments(self, own: Arguments, without: Sequence[str]) -> Arguments:
         """The user's come last, and each strategy gets only those of its settings that it has."""
-        chosen = parse([own.get("strategy", self._given.get("strategy", "strategy=fedavg"))])[0]
-        has = applicable(chosen | dict.fromkeys(self._given.keys() - self._shared - {"strategy"}))
-        given = {k: a for k, a in self._given.items() if k in self._shared or k in has}
+        typed = {k: a for k, a in self._given.items() if k != "strategy"}  # which names candidates
+        chosen = parse([own.get("strategy", f"strategy={BASELINE}")])[0]
+        has = applicable(chosen | dict.fromkeys(typed.keys() - self._shared))
+        given = {k: a for k, a in typed.items() if k in self._shared or k in has}
         common = {k: a for k, a in self._common.items() if k not in without}
-        return common | given | own | {k: a for k, a in given.items() if k != "strategy"}
+        return common | own | given
 
     def _entrant(self, name: str, arguments: Arguments) -> Entrant:
         study = _study(arguments)
