@@ -187,6 +187,15 @@ def test_the_next_command_repeats_a_method_that_has_the_default(change):
     assert [config for _, config in compose_jobs(jobs) if config.seed == 0] == configs
 
 
+def test_the_next_command_does_not_cross_settings_that_go_together():
+    private = ["privacy.clip=1", "privacy.epsilon=3"]
+    configs = [compose(["strategy=fedprox", *own]) for own in (["aggregator=median"], private)]
+    *runs, report = map(shlex.split, to_settle(configs, 2).split(" && "))
+    firsts = [compose_jobs(parse(run[3:], multirun=True))[0][1] for run in runs]
+    assert [first.model_copy(update={"out": None}) for first in firsts] == configs
+    assert {Path(first.out).parent for first in firsts} == {Path(report[2]).resolve()}
+
+
 def test_the_next_command_keeps_adamws_rate():
     assert "local.lr=5e-05" in to_settle([compose(["task=ag_news", "model=transformer"])], 1)
 
@@ -196,7 +205,9 @@ def test_a_class_given_over_a_shipped_strategy_goes_by_its_own_name():
     fake("fedavg@own", [0.8], strategy={"_target_": "my.Mine"})
     [problem] = undrift.compare("d").problems
     assert [(m.label, m.name) for m in problem.methods] == [("fedavg",) * 2, ("Mine",) * 2]
-    assert "strategy._target_=strategies.scaffold.Scaffold,my.Mine" in problem.next_command
+    first, second, _ = problem.next_command.split(" && ")
+    assert "strategy._target_=strategies.scaffold.Scaffold +strategy.option" in first
+    assert "strategy._target_=my.Mine clients" in second
 
 
 def test_a_sweep_is_ranked_in_the_direction_that_it_was_tuned():

@@ -18,6 +18,7 @@ USUAL = {
     "refit": "none",
     "partition": "dirichlet",
 }
+NEXT = "runs/next"
 _UNTYPED = ("out", "resume", "experiment", "seed", "compatibility", "wandb.group")
 _SIMULATED = [
     "task.path",
@@ -54,6 +55,8 @@ def overrides_of(config: Config) -> Overrides:
         typed[("" if is_known else "+") + key.replace("_sites_", "sites")] = value
     if config.local.steps:  # which clears it
         typed.pop("local.epochs", None)
+    if not config.early_stopping.patience:  # format 1 stored a metric regardless
+        typed.pop("early_stopping.metric", None)
     return typed
 
 
@@ -94,12 +97,19 @@ def to_settle(configs: Sequence[Config], seeds: int) -> str:
             kept["local.lr"] = configs[0].local.lr
         listing = [f"strategy={','.join(names)}"] * (len(names) > 1)
         return command("choose", *as_arguments(kept), *listing)
+    repeats = f"seed=range({max(5, 2 * seeds)})"
+    if len(differing) > 1:  # lists would cross them, into settings that may not go together
+        runs = [
+            command("run", "-m", *as_arguments(method), repeats, f"out={NEXT}/{number}")
+            for number, method in enumerate(methods, start=1)
+        ]
+        return " && ".join([*runs, command("report", NEXT)])
     whole = [USUAL | flatten(c.model_dump()) | m for c, m in zip(configs, methods, strict=True)]
     lists = [
         f"{key}={','.join(dict.fromkeys(_spelt(each[key]) for each in whole if key in each))}"
-        for key in sorted(differing)
+        for key in differing
     ]
-    return command("run", "-m", *as_arguments(shared), *lists, f"seed=range({max(5, 2 * seeds)})")
+    return command("run", "-m", *as_arguments(shared), *lists, repeats)
 
 
 def _spelt(value: object) -> str:
