@@ -17,6 +17,8 @@ from safetensors.numpy import load_file, save_file
 import undrift
 
 STORED = Path(__file__).resolve().parent / "stored/format-1"
+SCHEDULED = "2e9e84f868becd2ce4b09cdeda6d3ebce0cf6dd2676445eec5d7c14853fe6a8e"
+"""That release's identity of the sweep with a schedule below."""
 DIGITS = (
     "model=mlp model.hidden=6 clients=6 fraction=0.7 rounds=3 local.epochs=2 local.batch_size=64 "
     "local.momentum=0.5 personal.epochs=1"
@@ -88,6 +90,15 @@ def test_a_stored_sweep_is_reported_and_goes_on(cli, stored):
     assert json.loads(Path("sweep/sweep.json").read_text())["trials"][:2] == before
     [problem] = undrift.compare("sweep").problems
     assert [method.seeds for method in problem.methods] == [[1, 2]]
+
+
+def test_a_stored_sweep_of_a_class_with_a_schedule_goes_on(cli, stored):
+    own = ["strategy._target_=strategies.fedprox.FedProx", "+strategy.schedule=constant"]
+    words = [word for word in stored["sweep"] if not word.startswith(("strategy", "out"))]
+    shutil.copytree("sweep/trials", "own/trials")  # whose format sets the rules for new ones
+    Path("own/sweep.json").write_text(json.dumps({"format_version": 1, "identity": [SCHEDULED]}))
+    assert cli(*words, *own, "+strategy.mu=0.2", "out=own", "--trials=1", "--seeds=1")[0] == 2
+    assert cli(*words, *own, "+strategy.mu=0.1", "out=own", "--trials=1", "--seeds=1")[0] == 0
 
 
 if __name__ == "__main__":

@@ -96,3 +96,12 @@ def comparable(config: Config, own_code: str) -> dict[str, Any]:
 def identity(config: Config, own_code: str = "", fingerprint: str = "") -> str:
     settings = {k: v for k, v in comparable(config, own_code).items() if not is_incidental(k, v)}
     return json.dumps([fingerprint, settings], sort_keys=True)
+
+
+def first_identity(identity_now: str) -> str:
+    """Return it as format 1 did, which took any strategy's `schedule` for FedProx's."""
+    fingerprint, settings = json.loads(identity_now)
+    if settings.get("strategy.schedule") == "constant":
+        for key in ("schedule", "mu_start", "mu_step", "ramp_rounds"):
+            settings.pop(f"strategy.{key}", None)
+    return json.dumps([fingerprint, settings], sort_keys=True)

@@ -16,7 +16,7 @@ from conf.errors import BadInputError, UndriftError
 from conf.overrides import Overrides, as_arguments
 from conf.schema import Config
 from server_app.observers.console import show_log
-from server_app.startup.resuming import identity
+from server_app.startup.resuming import first_identity, identity
 from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_strategy
@@ -79,16 +79,15 @@ def trials_for(studies: Sequence[Study], trials: int) -> list[int]:
 
 class Search:
     def __init__(self, studies: Sequence[Study]) -> None:
-        self.studies, self.metric, self._identity = studies, tuning_metric(studies), []
+        self.studies, self.metric, works = studies, tuning_metric(studies), []
         for study in studies:
             checked = check_simulation(study.config.model_copy(update={"out": None}))
             if not checked.validation_rows:
                 raise BadInputError("a sweep tunes on validation data; raise task.validation")
-            work = identity(
-                study.config, own_digest(study.config.code_targets), checked.fingerprint
-            )
-            described = f"{work} {sorted(study.space.items())}"
-            self._identity.append(hashlib.sha256(described.encode()).hexdigest())
+            own_code = own_digest(study.config.code_targets)
+            works.append(identity(study.config, own_code, checked.fingerprint))
+        self._identity = [*map(_digest, works, studies)]
+        self._first_identity = [*map(_digest, map(first_identity, works), studies)]
         self.root = Path(studies[0].config.out or default_folder("sweep", self._identity))
         self.best: list[dict[str, Any]] = []
 
@@ -117,12 +116,14 @@ class Search:
 
     def _refuse_another_sweep(self) -> None:
         try:
-            earlier = json.loads((self.root / SWEEP_FILE).read_bytes())["identity"]
+            earlier = json.loads((self.root / SWEEP_FILE).read_bytes())
+            ours = self._first_identity if earlier["format_version"] == 1 else self._identity
+            is_same = earlier["identity"] == ours
         except FileNotFoundError:
             return
         except (ValueError, KeyError, TypeError):
-            earlier = None
-        if earlier != self._identity:
+            is_same = False
+        if not is_same:
             raise BadInputError(
                 f"{self.root} holds a sweep of other settings, data or code; choose another out"
             )
@@ -184,6 +185,10 @@ class Search:
         is_lower_better = tuning_direction(self.studies) == "minimize"
         scale = {"metric": self.metric, "is_lower_better": is_lower_better}
         write_json(self.root / SWEEP_FILE, header | scale | found)
+
+
+def _digest(work: str, study: Study) -> str:
+    return hashlib.sha256(f"{work} {sorted(study.space.items())}".encode()).hexdigest()
 
 
 def _ask(study: Study, stored: optuna.Study, number: int, count: int) -> optuna.Trial:
