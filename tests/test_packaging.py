@@ -43,3 +43,12 @@ def test_help_does_not_wait_for_pytorch():
 def test_a_local_run_does_not_import_flowers_superlink():
     script = "import sys, undrift.engines.running; sys.exit('flwr.superlink.grid' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_command_ends_quietly_when_its_output_is_closed():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "undrift", "new", "strategy", "mine"]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (141, b"")

@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import os
+import select
 import shlex
 import signal
 import sys
@@ -21,7 +22,7 @@ from undrift.deploy.parser import add_deploy
 if TYPE_CHECKING:
     from conf.overrides import Overrides
 
-INTERRUPTED = 130
+INTERRUPTED, OUTPUT_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,12 +39,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         import_from_here()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return int(arguments.command(arguments))
+        status = int(arguments.command(arguments))
+        print(end="", flush=True)  # here, where a closed pipe is caught
+        return status
     except UndriftError as error:
         print(f"error: {error.with_notes()}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:
+        if not _is_output_closed():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return OUTPUT_CLOSED
+
+
+def _is_output_closed() -> bool:
+    """As under `| head`. Any other broken pipe is a fault."""
+    watcher = select.poll()
+    watcher.register(sys.stdout, select.POLLERR)
+    return bool(watcher.poll(0))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -169,7 +184,6 @@ def _predict(arguments: argparse.Namespace) -> int:
     from server_app.storage.models import open_model
     from undrift.commands.predict import predict
 
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     overrides = parse(arguments.overrides)[0]
     exported = open_model(arguments.folder, arguments.best, arguments.client, arguments.site)
     predict(exported, arguments.file, overrides, arguments.probabilities).write(sys.stdout)

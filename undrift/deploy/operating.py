@@ -139,7 +139,6 @@ def stop(arguments: Namespace) -> None:
 
 
 def logs(arguments: Namespace) -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     if is_site(arguments.dir):
         _show(arguments.dir / audit.AUDIT_LOG, audit.describe, lambda: arguments.follow)
         return
