@@ -56,3 +56,7 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 def printable(text: str) -> str:
     """Blank the control characters in another machine's text, which would act on a terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.groups import is_reserved, shipped
 from conf.schema import Config
-from conf.validation import listed
+from conf.validation import counted, listed
 from server_app.course import Course, Stopper
 from server_app.observers.observer import Observer
 from server_app.observers.tracking import tracked
@@ -84,8 +84,8 @@ def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Check
 def _announce(setup: Setup, progress: Progress) -> None:
     config, rows = setup.run.config, setup.run.roster.rows()
     log.info(
-        "%s on %s, %d clients%s: %s",
-        *(config.strategy_title, config.task.name, len(rows)),
+        "%s on %s, %s%s: %s",
+        *(config.strategy_title, config.task.name, counted(len(rows), "client")),
         f", after round {progress.round}" if progress.round else "",
         config.out,
     )

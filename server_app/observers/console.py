@@ -60,7 +60,7 @@ def headline(scores: Mapping[str, Any], splits: Sequence[str], name: str | None)
 
 
 def describe_summary(summary: Mapping[str, Any]) -> str:
-    parts = [f"{summary['status']} after {summary['rounds']} rounds"]
+    parts = [f"{summary['status']} after {summary['rounds']} round{'s' * (summary['rounds'] != 1)}"]
     if summary["reason"]:
         parts[0] += f" ({summary['reason']})"
     if not summary.get("has_global_model", True):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from conf import schema
+from conf.validation import counted
 from server_app.storage.run_folder import StoredRun
 from strategies.base.strategy import Strategy
 from strategies.parts.accountant import Releases, epsilon_of
@@ -161,7 +162,7 @@ def _as_markdown(facts: dict[str, Any]) -> str:
     kind = "a simulation" if facts["is_simulation"] else "real sites"
     lines = [
         "# Privacy statement",
-        f"Run {facts['run']} on {kind}, after {facts['rounds']} rounds.",
+        f"Run {facts['run']} on {kind}, after {counted(facts['rounds'], 'round')}.",
     ]
     for key in (*_WORDS["record"], "secure_aggregation", "accountant"):
         if key in facts:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from conf.overrides import as_arguments
+from conf.validation import counted
 from server_app.observers.console import aligned
-from undrift.report.units import Unit, counted, listed, ratio, title
+from undrift.report.units import Unit, listed, ratio, title
 
 Choice = Mapping[str, Any]
 

@@ -81,10 +81,6 @@ def listed(names: list[str], last: str = "and", most: int = 3) -> str:
     return f" {last} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
 def ratio(first: float, second: float) -> str:
     times = first / second if second else 1
     if 0.95 < times < 1.05:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from conf.validation import counted
 from undrift.report.commands import command, to_settle
 from undrift.report.findings import Method, Problem
 from undrift.report.statistics import LEVEL, PairedTest
-from undrift.report.units import counted, listed, ratio, title
+from undrift.report.units import listed, ratio, title
 
 NAMED = 3
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from conf.errors import BadInputError
-from task.data.readers.sheet import Sheet, counted
+from conf.validation import counted
+from task.data.readers.sheet import Sheet
 from task.data.readers.sheets import Sheets, every
 from task.data.spellings import Spellings, is_number
 

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from conf.errors import BadInputError
+from conf.validation import counted
 from task.data.readers.categories import names
 from task.data.readers.marks import Marks
-from task.data.readers.sheet import Sheet, counted, first, is_among
+from task.data.readers.sheet import Sheet, first, is_among
 from task.data.signature import find_twins, key, sort_classes
 from task.data.spellings import Spellings, common_spellings, is_number, is_truth, same_number
 

@@ -16,12 +16,13 @@ import pyarrow as pa
 
 from conf import schema
 from conf.errors import BadInputError
+from conf.validation import counted
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.nested import parsed
 from task.data.readers.decoding import read_utf8
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources, format_of
-from task.data.readers.sheet import Reading, Sheet, as_text, counted, make_sheet, no_column
+from task.data.readers.sheet import Reading, Sheet, as_text, make_sheet, no_column
 from task.data.readers.sheets import every, read_sheet, read_sheets
 from task.data.readers.text import load_tokenizer
 from task.data.signature import Signature, key

@@ -14,12 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from conf.validation import counted
 from task.data.readers.decoding import read_utf8
 from task.data.readers.grids import Grid
 from task.data.readers.headers import Header, find_header, likeness
 from task.data.readers.quotes import Quoting, find_quoting, refuse_swallowed_rows
 from task.data.readers.rows import HEAD_ROWS, find_delimiter, split_rows
-from task.data.readers.sheet import Reading, Sheet, counted
+from task.data.readers.sheet import Reading, Sheet
 
 BLOCK_BYTES = 2**24
 

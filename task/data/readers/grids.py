@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from conf.validation import counted
 from task.data.readers.headers import Header
 from task.data.readers.rows import Row, sort_empty_rows
-from task.data.readers.sheet import Reading, Sheet, counted, fault, make_sheet
+from task.data.readers.sheet import Reading, Sheet, fault, make_sheet
 
 CHUNK_CELLS = 500_000
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from conf.errors import BadInputError
+from conf.validation import counted
 from task.data.readers.rows import Row
-from task.data.readers.sheet import Reading, check_width, counted, no_column
+from task.data.readers.sheet import Reading, check_width, no_column
 from task.data.signature import key
 
 LONG_SERIES = 8

@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from conf.errors import BadInputError
+from conf.validation import counted
 from task.data.readers.numerals import Numerals
-from task.data.readers.sheet import Sheet, counted
+from task.data.readers.sheet import Sheet
 
 FEW_AMOUNTS = 5
 """Up to this many different amounts, such as 5 mg and 10 mg, may be meant as categories."""

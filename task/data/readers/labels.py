@@ -7,6 +7,7 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
+from conf.validation import counted
 from task.data import public
 from task.data.examples import Corpus, Examples
 from task.data.readers.classes import Coded, as_event, read_classes, read_names
@@ -14,7 +15,7 @@ from task.data.readers.kinds import find_numerals
 from task.data.readers.label_sets import read_label_sets
 from task.data.readers.numbers import read_numbers
 from task.data.readers.oddities import note_outside
-from task.data.readers.sheet import Sheet, counted
+from task.data.readers.sheet import Sheet
 from task.data.readers.sheets import Sheets, every, notes_of
 from task.data.readers.times import read_times
 from task.data.signature import Column, Signature, key, name_sites

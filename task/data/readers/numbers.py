@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conf.validation import counted
 from task.data.readers.decimals import find_styles
 from task.data.readers.numerals import Numerals
-from task.data.readers.sheet import counted
 from task.data.signature import Notation
 
 

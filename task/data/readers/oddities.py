@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from task.data.readers.sheet import TOTAL, Sheet, counted, first
+from conf.validation import counted
+from task.data.readers.sheet import TOTAL, Sheet, first
 from task.data.signature import key
 
 FEWEST_ROWS = 10

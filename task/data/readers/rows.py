@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from conf.errors import BadInputError
+from conf.validation import counted
 from task.data.readers.decoding import read_utf8
 from task.data.readers.quotes import Quoting, find_quoting, refuse_swallowed_rows
-from task.data.readers.sheet import counted, fault
+from task.data.readers.sheet import fault
 
 MAX_CELL_CHARACTERS = 10_000_000
 HEAD_ROWS = 50

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from conf import schema
+from conf.validation import counted
 from task.data import features
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.readers import table
 from task.data.readers.classes import read_names
 from task.data.readers.locations import Sources
-from task.data.readers.sheet import Reading, Sheet, counted
+from task.data.readers.sheet import Reading, Sheet
 from task.data.readers.sheets import every, notes_of, read_sheets
 from task.data.readers.times import read_times
 from task.data.signature import Signature, key

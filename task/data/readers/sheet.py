@@ -170,10 +170,6 @@ def first(flags: Any) -> int | None:
     return None if place < 0 else place
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def check_width(source: object, titles: Sequence[str]) -> None:
     if len(titles) > MAX_COLUMNS:
         raise BadInputError(f"{source} is over the limit of {MAX_COLUMNS:,} columns")

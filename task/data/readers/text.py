@@ -10,12 +10,13 @@ import tokenizers
 
 from conf import schema
 from conf.errors import BadInputError
+from conf.validation import counted
 from task import hub
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
 from task.data.readers.marks import NOT_COMPUTED, SPREADSHEET_ERRORS
-from task.data.readers.sheet import Reading, Sheet, counted, is_among
+from task.data.readers.sheet import Reading, Sheet, is_among
 from task.data.readers.sheets import read_sheets
 from task.data.signature import Signature, key
 
