@@ -62,7 +62,9 @@ def test_a_target_is_met_at_every_site_and_a_resume_cannot_pass_it(cli):
     assert (summary["best"], summary["scores_outside_epsilon"]) == (None, True)
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "scaffold"])
+@pytest.mark.parametrize(
+    "strategy", ["fedavg", "fedprox", "scaffold", "fednova", "fedacg", "feddyn"]
+)
 def test_with_little_noise_and_every_row_it_is_the_plain_algorithm(strategy):
     given = f"strategy={strategy} clients=2 local.batch_size=2000 local.steps=3 rounds=2"
     private = f"{given} privacy.unit=record privacy.noise=0.01 privacy.clip=8"
