@@ -39,9 +39,8 @@ class Candidate(Settings):
         for bounds, sign, side in ((self.at_least, 1, "more"), (self.at_most, -1, "less")):
             for fact, bound in bounds.items():
                 if sign * (found := facts[fact]) < sign * bound:
-                    return (
-                        f"{FACTS[fact]} is {round(found, 2):,}, and it is for {bound:g} or {side}"
-                    )
+                    limit = f"{bound:,g} or {side}"
+                    return f"{FACTS[fact]} is {round(found, 2):,}, and it is tried only at {limit}"
         return None
 
 

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from importlib.metadata import version
@@ -96,7 +97,8 @@ def joined() -> Iterator[Cluster]:
 
     paths = os.pathsep.join(dict.fromkeys(str(Path(entry).resolve()) for entry in sys.path))
     environment = {"env_vars": {"PYTHONPATH": paths}}
-    ray.init(address, runtime_env=environment, logging_level=logging.ERROR, log_to_driver=False)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # tips for its callers
+        ray.init(address, runtime_env=environment, logging_level=logging.ERROR, log_to_driver=False)
     try:
         yield Cluster(ray)
     finally:
