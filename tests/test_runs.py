@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from conf.compose import compose
 from conf.errors import RunFailedError
 from task.data.loading import load_data
+from undrift.engines.delivery import Pool
 from undrift.engines.local import LocalGrid, simulated_nodes
 
 
@@ -151,3 +152,11 @@ def test_a_multirun_compares_its_jobs_and_outlives_a_failed_one(cli):
 def test_the_same_command_can_run_twice(cli):
     assert [cli("run", "rounds=0")[0] for _ in range(2)] == [0, 0]
     assert len(list(Path("runs").iterdir())) == 2
+
+
+def test_a_pool_starts_on_unknown_and_slow_clients_but_batches_in_order():
+    jobs = [(node, "train") for node in range(4)]
+    plain, batched = Pool(2, is_batched=False), Pool(2, is_batched=True)
+    plain._seconds = batched._seconds = {jobs[0]: 1.0, jobs[1]: 3.0, jobs[3]: 2.0}
+    assert plain._chunks(jobs) == [[2], [1], [3], [0]]
+    assert batched._chunks(jobs) == [[0, 1], [2, 3]]

@@ -1,0 +1,118 @@
+"""Hand the local engine's messages to the ClientApp, in this process or in a pool."""
+
+import functools
+import math
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+
+import loky
+import torch
+from flwr.app import Context, Error, Message
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.supercore.task_identity import TaskIdentity
+
+from client_app.app import app
+from conf.errors import RunFailedError
+from undrift.engines.batched import in_lockstep
+
+RUN_ID = 1
+IDLE_WORKER_SECONDS = 600
+CHUNKS_A_WORKER = 4
+
+Letter = tuple[Message, Context]
+Delivered = tuple[list[Letter], set[str]]
+"""The replies, and why any clients could not be batched."""
+
+
+class Pool:
+    def __init__(self, workers: int, is_batched: bool) -> None:
+        self._workers, self._is_batched = workers, is_batched
+        self._seconds: dict[tuple[int, str], float] = {}
+        """How long each node last took over each type of message."""
+
+    def deliver(self, letters: list[Letter]) -> Delivered:
+        jobs = [(context.node_id, message.metadata.message_type) for message, context in letters]
+        chunks, replies, reasons = self._chunks(jobs), dict[int, Letter](), set[str]()
+        answers = self._answers([[letters[n] for n in chunk] for chunk in chunks])
+        for chunk, ((part, why), seconds) in zip(chunks, answers, strict=True):
+            replies.update(zip(chunk, part, strict=True))
+            self._seconds.update((jobs[n], seconds / len(chunk)) for n in chunk)
+            reasons |= why
+        return [replies[n] for n in range(len(letters))], reasons
+
+    def _chunks(self, jobs: list[tuple[int, str]]) -> list[list[int]]:
+        """A chunk's messages share one pickled copy of the model."""
+        order = [*range(len(jobs))]
+        if self._is_batched:  # whose rounding follows who trains together, so no clock may decide
+            size = math.ceil(len(jobs) / self._workers)
+        else:  # the slowest first, so that none is left to run alone at the end
+            order.sort(key=lambda n: -self._seconds.get(jobs[n], math.inf))
+            size = max(1, len(jobs) // (self._workers * CHUNKS_A_WORKER))
+        return [order[n : n + size] for n in range(0, len(order), size)]
+
+    def _answers(self, chunks: list[list[Letter]]) -> list[tuple[Delivered, float]]:
+        # Reused by a multirun's next job, so PyTorch is imported once for each worker.
+        pool = loky.get_reusable_executor(
+            self._workers,
+            timeout=IDLE_WORKER_SECONDS,
+            initializer=start_worker,
+            initargs=(os.getpid(),),
+            # loky takes 300 MB of growth for a leak and restarts the worker, but data take that.
+            env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"},
+        )
+        try:
+            return [*pool.map(functools.partial(_timed, sys.path, self._is_batched), chunks)]
+        except loky.BrokenProcessPool:
+            raise RunFailedError("a worker process died, perhaps for lack of memory") from None
+        except BaseException:
+            pool.shutdown(kill_workers=True)
+            raise
+
+
+def _timed(path: list[str], is_batched: bool, letters: list[Letter]) -> tuple[Delivered, float]:
+    sys.path[:] = path  # a user's folder may have joined it since the worker started
+    began = time.perf_counter()
+    return deliver_all(letters, is_batched), time.perf_counter() - began
+
+
+def deliver_all(letters: list[Letter], is_batched: bool) -> Delivered:
+    if is_batched:
+        return in_lockstep([functools.partial(_deliver, *letter) for letter in letters])
+    return [_deliver(*letter) for letter in letters], set()
+
+
+def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
+    try:
+        return app(message, context), context
+    except Exception as error:
+        traceback.print_exc()  # unforeseen, so most likely a fault in a strategy's own code
+        failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, repr(error))
+        return Message(failure, reply_to=message), context
+
+
+def start_worker(parent: int) -> None:
+    assume_identity()
+
+    if (gpus := torch.cuda.device_count()) > 1:  # workers are named LokyProcess-1, -2 and so on
+        torch.cuda.set_device(
+            int(re.split("[-:]", multiprocessing.current_process().name)[-1]) % gpus
+        )
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=_die_with, args=[parent], daemon=True).start()
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def assume_identity() -> None:
+    """Flower builds no Message outside its own runtimes without this."""
+    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN_ID, 1, SUPERLINK_NODE_ID
