@@ -14,6 +14,7 @@ from helpers import run_on
 from hypothesis import given
 from hypothesis import strategies as st
 
+import undrift
 from conf.compose import compose
 from conf.errors import BadInputError
 from task.data import features
@@ -152,6 +153,7 @@ def sheet_with(cell):
         ("x,label\n1,yes\n2,NA\n3,No\n", {}, "row 3: column 'label' is empty"),
         ("x,label\n1,a\n2,\\N\n", {}, "row 3: column 'label' is empty"),
         ("x,label\n1,a\n2,b\nTotal,\n", {}, "a row of totals"),
+        ("x,label\n1,a\n2,b\n\n(2 rows)\n", {}, "row 5: it has 1 cell.* a footer"),
         ("63,145,3\n67,160,1\n41,130,0\n", {"label": "3"}, "row 1: .* task.columns"),
         ("63,1,1\n67,3,3\n41,130,0\n", {"label": "3"}, "row 2: .* task.columns"),
         ("5.1,3.5,1.4,a\n4.9,3,1.3,a\n", {"label": "a"}, "row 1: .* task.columns"),
@@ -166,6 +168,12 @@ def sheet_with(cell):
 def test_what_is_in_doubt_gets_a_message(content, task, message):
     with pytest.raises(BadInputError, match=message):
         read(content, **task)
+
+
+@pytest.mark.parametrize("name", ["t.xls", "t.xlsx", "t.ods"])
+def test_a_web_page_named_as_a_workbook_gets_advice(name):
+    with pytest.raises(BadInputError, match=r"text or HTML.* save it as \.xlsx"):
+        undrift.run("task=table", f"task.path={save('<table><tr><td>1</td></tr></table>', name)}")
 
 
 @pytest.mark.parametrize(

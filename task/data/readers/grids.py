@@ -78,4 +78,6 @@ def _ragged(row: Row, width: int) -> Exception:
     problem = f"it has {counted(len(row.cells), 'cell')}, but the header has {width}"
     if any("\n" in cell for cell in row.cells):
         problem += '; a stray " may have joined it to the lines below'
+    elif len(row.cells) == 1:
+        problem += "; if it is a note or a footer, delete it"
     return row.fault(problem)

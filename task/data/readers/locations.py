@@ -74,7 +74,10 @@ def find_sources(task: schema.Task) -> Sources:
         return _class_folders(path)
     for split, found in files.items():
         if not found:
-            raise BadInputError(f"{path} has no {split}.* file; it needs train.* and test.*")
+            raise BadInputError(
+                f"{path} has no {split}.* file; it needs train.* and test.*, or parts such as "
+                f"{split}-0.*. For a folder with a file from each site, use task.sites"
+            )
         if len({p.suffix.lower() for p in found}) > 1:
             names = " and ".join(p.name for p in found[:2])
             raise BadInputError(f"{path} has both {names}; keep one format")

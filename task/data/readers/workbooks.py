@@ -47,7 +47,10 @@ def read_workbook(path: Path, reading: Reading) -> Sheet:
     try:
         return _read(path, reading)
     except (python_calamine.CalamineError, zipfile.BadZipFile, ElementTree.ParseError) as error:
-        raise BadInputError(f"{path} is not a readable {path.suffix} file: {error}") from None
+        raise BadInputError(
+            f"{path} is not a readable {path.suffix} file ({error}). Programs often export text "
+            "or HTML under that name; open it in a spreadsheet program, and save it as .xlsx"
+        ) from None
 
 
 def _read(path: Path, reading: Reading) -> Sheet:
