@@ -53,7 +53,7 @@ class FedBe(FedAvg):
         if not (examples := plan.server_examples(settings.server_data)):
             raise BadInputError(
                 "strategy=fedbe needs unlabelled examples on the server: give "
-                "strategy.server_data=FILE, or in a simulation, raise task.validation"
+                "strategy.server_data=FILE, or where one data set is split, raise task.validation"
             )
         self._examples = examples
 

@@ -38,4 +38,9 @@ class FedRep(FedPer):
                 "strategy=fedrep shares a body, and this model trains only its head; use one with "
                 "more layers, such as model=mlp"
             )
+        if not Group.named(plan.trainer.layout, "head").size():
+            raise BadInputError(
+                "strategy=fedrep trains a head of each client's own, and this model has no "
+                "separate head; name one with model.head"
+            )
         super().__init__(plan, settings)

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from conf import schema
+from conf.errors import BadInputError
 from strategies.base.plan import Plan
 from strategies.fedavg import FedAvg
 from task.models.groups import Group
@@ -22,7 +23,13 @@ class OnLogits(FedAvg):
 class OnFeatures(FedAvg):
     def __init__(self, plan: Plan, settings: Any) -> None:
         super().__init__(plan, settings)
-        if not Group.named(plan.trainer.layout, "body").size():
+        layout = plan.trainer.layout
+        if not layout.head and any(layout.model.children()):
+            raise BadInputError(
+                f"strategy={plan.config.strategy.get('name')} acts on what enters the head, and "
+                "this model has no separate head; name one with model.head"
+            )
+        if not Group.named(layout, "body").size():
             logging.getLogger("undrift").warning(
                 "strategy=%s acts on the features, and this model trains only its head, so it is "
                 "FedAvg; use one with more layers, such as model=mlp",
