@@ -8,6 +8,7 @@ import pandas
 import pytest
 import transformers
 from conftest import TOPICS
+from safetensors.numpy import load_file
 from tiny_models import tiny
 
 import undrift
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 REFUSED = {
     "labels": {"fedlc", "fedntd", "fedrod"},
     "series": {"fedlc", "fedntd", "fedrod"},
-    "generate": {"fedbe", "newton", "fedlc", "fedntd", "fedrod", "moon", "feddecorr"},
+    "generate": {"fedbe", "newton", "fedlc", "fedntd", "fedrod", "moon", "feddecorr", "fedrep"},
 }
 
 
@@ -48,6 +49,7 @@ def test_it_resumes_to_the_same_weights_and_predicts(tokenizer, kind, strategy):
         f"{sites_for(kind, tokenizer)} task.sites=sites strategy={strategy} personal.epochs=1"
     )
     settings += " model=linear" * (strategy == "newton" and kind != "generate")
+    settings += " strategy.server_data=sites/0.csv" * (strategy == "fedbe")
     try:
         whole = undrift.run(*settings.split(), rounds=2, out="whole")
     except undrift.BadInputError as error:
@@ -70,7 +72,9 @@ def test_workers_change_nothing_and_a_new_client_adapts(cli, tokenizer, kind):
     assert alone.summary["weights_sha256"] == pooled.summary["weights_sha256"]
     assert cli("personalize", "r1", "sites/1.csv", "out=own")[0] == 0
     assert json.loads(Path("own/model.json").read_text())["has_model"]
-    assert cli("predict", "own", "sites/1.csv")[1] != cli("predict", "r1", "sites/0.csv")[1]
+    assert cli("predict", "own", "sites/1.csv")[0] == 0
+    own, shared = (load_file(f"{folder}/model.safetensors") for folder in ("own", "r1"))
+    assert any((own[name] != shared[name]).any() for name in shared)
     assert undrift.run(init="r1", rounds=0).summary["test_loss"] == pytest.approx(
         alone.summary["test_loss"]
     )

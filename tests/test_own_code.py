@@ -57,8 +57,8 @@ def test_every_strategy_trains_a_batchnorm_resnet(pictures, strategy):
         assert load_file("r/clients/0/predictor.safetensors")["0.counters"].dtype == torch.int64
         return
     counters = [t for name, t in load_file("r/model.safetensors").items() if "num_batches" in name]
-
-    assert {(t.dtype, t.shape, t.item()) for t in counters} == {(torch.int64, (), 4)}
+    batches = 0 if strategy == "fedbn" else 4  # whose clients keep theirs
+    assert {(t.dtype, t.shape, t.item()) for t in counters} == {(torch.int64, (), batches)}
 
 
 def test_a_last_batch_of_one_example_does_not_break_batchnorm():
