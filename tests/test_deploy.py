@@ -27,7 +27,7 @@ from server_app.nodes.exchange import exchange
 from undrift.deploy import credentials, operating
 from undrift.deploy.connecting import TAKE_RUN
 from undrift.deploy.folder import Deployment
-from undrift.deploy.registry import stop_runs
+from undrift.deploy.registry import nodes_by_client, stop_runs
 from undrift.deploy.rehearsal import Rehearsal, brought_up
 from undrift.deploy.server.grid import OwnGrid
 from undrift.deploy.server.training import bundle, deployed_config, train
@@ -270,9 +270,12 @@ def test_a_federation_of_the_first_release_works_as_it_is_and_goes_on_after_an_u
 
     def run(*words):
         with contextlib.ExitStack() as running:
-            for part in (deployment.server, deployment.site(0), deployment.site(1)):
-                running.enter_context(supervised([str(part / "start.sh")], log, env))
-            wait_for(lambda: is_listening(Deployment.open(Path("fed")).control_port))
+            port = Deployment.open(Path("fed")).control_port
+            running.enter_context(supervised([str(deployment.server / "start.sh")], log, env))
+            # A stock node exits if it comes before its key is registered.
+            wait_for(lambda: is_listening(port) and len(nodes_by_client(deployment, port)) == 2)
+            for site in map(deployment.site, range(2)):
+                running.enter_context(supervised([str(site / "start.sh")], log, env))
             return cli("deploy", "run", "fed", *words)
 
     assert cli("deploy", "local", "fed", "rounds=1")[0] == 0
