@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from task.data.partitions import rows_by_owner
+from task.data.parts import Parts
 from task.data.readers.regression import distance_to_optimum
 from task.data.shares import SPLITS, Shares
 from task.files import Arrays
@@ -44,7 +44,7 @@ class ServerScoring:
             outputs = predictor.outputs(self.trainer, examples)
             tallies[split] = tally_of(objective, examples.labels, outputs)
             if split in own:
-                owners = self.shares.owners[split]
+                owners = self.shares.held_out[split].owners
                 each = metric_by_owner(objective, examples.labels, outputs, owners)
                 own[split] = {self.clients[part]: score for part, score in each.items()}
             if split == "test" and has_curves:
@@ -66,7 +66,7 @@ class ServerScoring:
         parts = [shares.train, *(shares.held_out[split] for split in SPLITS)]
         if shares.site_names:
             names, splits = [*shares.site_names], (data.train, data.validation, data.test)
-            parts = [rows_by_owner(np.asarray(each.sites), len(names)) for each in splits]
+            parts = [Parts(np.asarray(each.sites), len(names)) for each in splits]
         found = {}
         for name, *rows in zip(names, *parts, strict=True):
             test = rows[-1]

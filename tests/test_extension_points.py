@@ -23,6 +23,7 @@ from torch import nn
 
 import undrift
 from conf.compose import compose
+from conf.errors import BadInputError
 from strategies.transport import limbs
 from strategies.transport.wire import from_parameters
 from task.data.examples import Examples
@@ -333,6 +334,13 @@ def test_a_users_objective_is_tuned_and_personalised_and_told_what_it_lacks(cli)
     )
     assert run.summary["personal_worst_tenth"] == max(run.summary["personal_by_client"].values())
     assert "Objective.soft_labels" in cli("run", *settings, "strategy=fedbe")[1]
+
+
+def test_a_kind_of_row_that_the_objective_does_not_name_is_refused(monkeypatch):
+    visits("0", 0)
+    monkeypatch.setattr("counts.Poisson.strata_names", lambda _: ["few", "many"])
+    with pytest.raises(BadInputError, match=r"strata_names\(\) names only 0 to 1"):
+        run_on("task=table task.path=0 task.target=counts.Poisson")
 
 
 def test_a_starting_point_that_reads_its_instructions_is_scored_at_sites():

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MessageType
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MessageType,
+    RecordDict,
+)
 from flwr.common import Parameters
 from flwr.common.constant import ErrorCode
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
@@ -68,8 +77,8 @@ def test_masking_works_with_signed_keys_and_beside_a_stock_node():
     masked = f"{RUN} rounds=1 task.standardize=false privacy.secure_aggregation=true"
     expected = run_on(f"{masked} {SIMULATED}")["weights_sha256"]
     mixed = GuardedGrid(deployment)
-    context = mixed.contexts[FIRST_NODE_ID]
-    context.node_config.update(SiteConfig.read(deployment.site(0)).node_config(deployment.site(0)))
+    stock = SiteConfig.read(deployment.site(0)).node_config(deployment.site(0))
+    context = Context(1, FIRST_NODE_ID, stock, RecordDict(), {})
     mixed.sites[FIRST_NODE_ID].handle = lambda message: app(message, context)
     assert run_on(masked, mixed)["weights_sha256"] == expected
     for client in range(3):

@@ -54,6 +54,8 @@ def test_every_row_goes_to_exactly_one_client(partition, labels, test_labels, cl
     assert sorted(np.concatenate(test_parts)) == list(range(len(test_labels)))
     assert all(len(own) or not len(test) for own, test in zip(parts, test_parts, strict=True))
     assert all(map(np.array_equal, parts, split_rows(partition, train, clients, seed)))
+    assert all((parts.owners[rows] == client).all() for client, rows in enumerate(parts))
+    assert np.array_equal(parts.counts(train.labels, max(labels) + 1), counts(parts, train.labels))
 
 
 @given(st.integers(1, 10), st.integers(10, 40), st.integers(0, 99))

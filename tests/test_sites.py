@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from flwr.app import RecordDict
 from helpers import metrics_of, run_on, write_digits
 from safetensors.torch import load_file
 from sklearn.metrics import accuracy_score, f1_score
@@ -125,7 +124,6 @@ def test_scores_that_miss_a_site_are_marked_and_stop_nothing_early(sites):
 def test_a_stranger_that_connects_during_a_run_is_ignored(sites):
     grid = LocalGrid([*sites, sites[0] | {"partition-id": 9}])
     node, stranger = grid.contexts.popitem()
-    stranger.state = RecordDict()
     run_on("rounds=3 out=r", grid, [lambda *_: grid.contexts.update({node: stranger})])
     assert metrics_of("r")[-1]["clients"] == list(DIGITS)
 

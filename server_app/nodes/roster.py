@@ -12,6 +12,7 @@ from conf.validation import listed
 from strategies.transport.protocol import Introduction, who
 from task.data.agreement import agree
 from task.data.examples import Examples
+from task.data.parts import Parts
 from task.data.pooling import joint_digest
 from task.data.shares import Shares
 from task.data.signature import Signature, key
@@ -84,22 +85,27 @@ class Roster(Settings):
         if self.pooled_counts:
             return self.pooled_counts[of_test]
         counts = self.test_label_counts if of_test else self.label_counts
-        return [sum(column) for column in zip(*counts, strict=True)]
+        return np.sum(counts, axis=0).tolist()
 
 
 def split_roster(
     shares: Shares, strata: list[str], clients: Iterable[int], sites: list[int]
 ) -> Roster:
     """`strata` are the Objective's names for the kinds of rows."""
-    data, train = shares.data, shares.data.train
+    data = shares.data
 
-    def counts(examples: Examples, by_client: list[np.ndarray]) -> list[list[int]]:
+    def counts(examples: Examples, parts: Parts) -> list[list[int]]:
         kinds = examples.kinds()
-        return [np.bincount(kinds[rows], minlength=len(strata)).tolist() for rows in by_client]
+        if len(strays := kinds[(kinds < 0) | (kinds >= len(strata))]):
+            raise BadInputError(
+                f"the Objective's strata() gives a row the kind {strays[0]}, "
+                f"but its strata_names() names only 0 to {len(strata) - 1}"
+            )
+        return parts.counts(kinds, len(strata)).tolist()
 
     return Roster(
         clients=list(clients),
-        label_counts=counts(train, shares.train),
+        label_counts=counts(data.train, shares.train),
         test_label_counts=counts(data.test, shares.held_out["test"]),
         signature=data.signature,
         validation_rows=len(data.validation),

@@ -6,28 +6,21 @@ from numpy.random import Generator
 from conf import schema
 from conf.errors import BadInputError
 from task.data.examples import Examples
+from task.data.parts import Parts
 from task.seeds import stream
 from task.targets import call_target, find_target
 
 
-def split_rows(
-    partition: schema.Partition, train: Examples, clients: int, seed: int
-) -> list[np.ndarray]:
+def split_rows(partition: schema.Partition, train: Examples, clients: int, seed: int) -> Parts:
     """Return each client's row numbers. A client may be left with none."""
-    return rows_by_owner(_owners(partition, train, clients, seed), clients)
+    return Parts(_owners(partition, train, clients, seed), clients)
 
 
 def split_alike(
-    partition: schema.Partition,
-    train: Examples,
-    parts: list[np.ndarray],
-    other: Examples,
-    seed: int,
-) -> list[np.ndarray]:
+    partition: schema.Partition, train: Examples, parts: Parts, other: Examples, seed: int
+) -> Parts:
     """Deal held-out rows so that each client's follow the distribution of its training rows."""
-    random, owners = stream(seed, "held-out partition"), np.empty(len(train), np.int64)
-    for client, rows in enumerate(parts):
-        owners[rows] = client
+    random, owners = stream(seed, "held-out partition"), parts.owners
     kinds, other_kinds = _kinds(partition, train), _kinds(partition, other)
     if isinstance(partition, schema.Length):  # a length that no client has goes with the next
         known = np.unique(kinds)
@@ -39,7 +32,7 @@ def split_alike(
         dealt[random.permutation(rows)] = sharers[
             (_points(len(rows), random) * len(sharers)).astype(int)
         ]
-    return rows_by_owner(dealt, len(parts))
+    return Parts(dealt, len(parts))
 
 
 def skew(label_counts: np.ndarray) -> float:
@@ -179,10 +172,4 @@ def _points(count: int, random: Generator) -> np.ndarray:
 
 def _groups(values: np.ndarray) -> list[np.ndarray]:
     """Return the rows that hold each value, in the values' order."""
-    found, codes = np.unique(values, return_inverse=True)
-    return rows_by_owner(codes, len(found)) if len(found) else []
-
-
-def rows_by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
-    sizes = np.bincount(owners, minlength=count)
-    return np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
+    return [*Parts(np.unique(values, return_inverse=True)[1])]

@@ -10,6 +10,7 @@ from conf.schema import Natural, Partition
 from task.data.examples import Examples
 from task.data.loading import Data
 from task.data.partitions import split_alike, split_rows
+from task.data.parts import Parts
 
 SPLITS = ("val", "test")
 
@@ -39,23 +40,15 @@ class Shares:
         )
 
     @functools.cached_property
-    def train(self) -> list[np.ndarray]:
+    def train(self) -> Parts:
         return split_rows(self.partition, self.data.train, self.clients, self.seed)
 
     @functools.cached_property
-    def held_out(self) -> dict[str, list[np.ndarray]]:
+    def held_out(self) -> dict[str, Parts]:
         partition, seed, data = self.partition, self.seed, self.data
         return {
             split: split_alike(partition, data.train, self.train, data.held_out[split], seed)
             for split in SPLITS
-        }
-
-    @functools.cached_property
-    def owners(self) -> dict[str, np.ndarray]:
-        """For each held-out row, the part that it is in."""
-        return {
-            split: np.arange(len(parts)).repeat([*map(len, parts)])[np.concatenate(parts).argsort()]
-            for split, parts in self.held_out.items()
         }
 
     def of(self, part: int) -> tuple[Examples, dict[str, Examples]]:

@@ -5,7 +5,7 @@ from numpy.random import Generator
 
 from conf.errors import BadInputError
 from task.data.examples import Examples
-from task.data.partitions import rows_by_owner
+from task.data.parts import Parts
 
 FOLDS = 5
 
@@ -106,7 +106,7 @@ def _latest(examples: Examples, share: float) -> np.ndarray:
         np.zeros(len(times_of := examples.times), bool),
     )
     np.maximum.at(times, units, times_of)
-    for rows in rows_by_owner(sites, sites.max() + 1):
+    for rows in Parts(sites):
         moments, counts = np.unique(times[units[rows]], return_counts=True)
         if len(later := len(rows) - np.cumsum(counts)[:-1]):
             is_held[rows] = times[units[rows]] > moments[np.abs(later - share * len(rows)).argmin()]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from task.data.partitions import rows_by_owner
+from task.data.parts import Parts
 from task.files import Arrays, as_json
 from task.objectives.base import Objective
 
@@ -124,7 +124,7 @@ def metric_by_owner(
     if each is not None:
         return {owner: score for owner, score in enumerate(each.tolist()) if not math.isnan(score)}
     found: dict[int, float] = {}
-    for owner, rows in enumerate(rows_by_owner(owners, 0)):
+    for owner, rows in enumerate(Parts(owners)):
         if len(rows):
             scores = scores_of(objective, tally_of(objective, labels[rows], outputs[rows]))
             found |= {owner: scores[objective.metric]} if objective.metric in scores else {}

@@ -80,7 +80,7 @@ class Field:
             raise BadInputError("choose tunes on validation data; raise task.validation")
         if not len(data.test):
             raise BadInputError("there are no test rows to compare methods on")
-        if sum(map(bool, map(len, self.held_out.shares.train))) < 2:
+        if np.count_nonzero(self.held_out.shares.train.sizes) < 2:
             raise BadInputError("choose compares federations, which need two clients with data")
 
     def _named(self, preset: Preset) -> dict[str, Candidate]:

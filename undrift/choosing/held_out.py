@@ -107,15 +107,15 @@ class HeldOut:
     def rows(self) -> list[int]:
         """Return how many rows each site has in all."""
         if not self.names:
-            parts = zip(self.shares.train, *self.shares.held_out.values(), strict=True)
-            return [sum(map(len, each)) for each in parts]
+            held_out = (parts.sizes for parts in self.shares.held_out.values())
+            return sum(held_out, self.shares.train.sizes).tolist()
         splits = (self.data.train, self.data.validation, self.data.test)
         sites = np.concatenate([np.asarray(split.sites) for split in splits])
         return np.bincount(sites, minlength=len(self.names)).tolist()
 
     def _sites(self, split: str) -> np.ndarray:
         rows = self.data.held_out[split]
-        return np.asarray(rows.sites) if self.names else self.shares.owners[split]
+        return np.asarray(rows.sites) if self.names else self.shares.held_out[split].owners
 
     def _each(self, labels: np.ndarray, outputs: np.ndarray, sites: np.ndarray) -> np.ndarray:
         scores = np.full(len(self.names) or self.shares.clients, np.nan)

@@ -31,10 +31,10 @@ class LocalGrid(Grid):
         self._run = Run.create_empty(RUN_ID)
         self._message_ids = itertools.count()
         self._pending: dict[str, Message] = {}
-        self.contexts = {
-            node: Context(RUN_ID, node, dict(config), RecordDict(), {})
-            for node, config in enumerate(node_configs, start=FIRST_NODE_ID)
-        }
+        self._node_configs = node_configs
+        nodes = range(FIRST_NODE_ID, FIRST_NODE_ID + len(node_configs))
+        self.contexts: dict[int, Context | None] = dict.fromkeys(nodes)
+        """None until a node's first message, since most of a large federation never get one."""
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -65,7 +65,7 @@ class LocalGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         messages = [self._pending.pop(message_id) for message_id in message_ids]
-        contexts = [self.contexts[message.metadata.dst_node_id] for message in messages]
+        contexts = [self._context(message.metadata.dst_node_id) for message in messages]
         # A message outside the rounds is answered sooner than it is carried to a worker.
         letters = [*zip(messages, contexts, strict=True)]
         if self._pool is None or messages[0].metadata.message_type == MessageType.QUERY:
@@ -82,6 +82,11 @@ class LocalGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         return self.pull_messages(self.push_messages(messages))
+
+    def _context(self, node: int) -> Context:
+        return self.contexts[node] or Context(
+            RUN_ID, node, dict(self._node_configs[node - FIRST_NODE_ID]), RecordDict(), {}
+        )
 
 
 def simulated_nodes(clients: int) -> list[dict[str, Any]]:
