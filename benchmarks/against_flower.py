@@ -45,7 +45,8 @@ Timed = tuple[float, float]
 def timed(command: list[str], env: Mapping[str, str] | None = None) -> Timed:
     began = time.perf_counter()
     printed = subprocess.check_output(command, env=env, text=True, stderr=subprocess.STDOUT)
-    return time.perf_counter() - began, float(re.findall(r"test accuracy (\d\.\d+)", printed)[-1])
+    shares = re.findall(r"test accuracy (\d\.\d{4})", printed)  # not a report's percentages
+    return time.perf_counter() - began, float(shares[-1])
 
 
 def time_undrift(settings: str) -> Timed:
