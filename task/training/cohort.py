@@ -37,7 +37,7 @@ def obstacle(trainer: Trainer, request: Request) -> str | None:
         "the rows are stored sparse, or are windows of a series": not isinstance(
             request.examples.inputs, np.ndarray
         ),
-        "convolutions run on a CPU, which is no faster at them stacked": (
+        "convolutions run on a CPU, which gains little by stacking them": (
             trainer.device.type == "cpu" and not is_dense(trainer.model)
         ),
         "local.optimizer is not sgd": local.optimizer != "sgd",
