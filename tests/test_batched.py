@@ -182,7 +182,7 @@ def test_a_hook_or_a_layer_with_statistics_is_an_obstacle():
         return cohort.obstacle(trainer, next(requests_for(trainer, [4], {})))
 
     assert "without BatchNorm" in why(trainer_for("model=lenet model.norm=batch"))
-    assert "no faster" in why(trainer_for("model=lenet"))
+    assert "on a CPU" in why(trainer_for("model=lenet"))
     with (trainer := trainer_for("model=mlp")).model.register_forward_hook(lambda *_: None):
         assert why(trainer) == "the model has PyTorch hooks"
 
