@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from conf import schema
+from conf.validation import counted
 from task.data.signature import Column, Signature, key
 from task.data.spellings import Spellings, is_number, same_number
 
@@ -84,7 +85,7 @@ def _kind(column: Column) -> str:
 
 def _listed(names: list[str]) -> str:
     shown = [*map(_short, names[:LISTED_NAMES]), *["..."] * (len(names) > LISTED_NAMES)]
-    return f"{len(names):,} value{'s' * (len(names) != 1)}: {' / '.join(shown)}".rstrip(": ")
+    return f"{counted(len(names), 'value')}: {' / '.join(shown)}".rstrip(": ")
 
 
 def _short(text: str, most: int = 20) -> str:

@@ -200,16 +200,16 @@ def _how_tested(problem: Config) -> tuple[bool, bool]:
 
 
 def _facts(problem: Config, held_out: HeldOut) -> dict[str, float]:
-    train, parts = held_out.data.train, [rows for rows in held_out.shares.train if len(rows)]
-    kinds, sizes = train.kinds(), [*map(len, parts)]
-    counts = np.array([np.bincount(kinds[rows], minlength=kinds.max() + 1) for rows in parts])
+    kinds, parts = held_out.data.train.kinds(), held_out.shares.train
+    has_rows = parts.sizes > 0
+    counts, sizes = parts.counts(kinds, kinds.max() + 1)[has_rows], parts.sizes[has_rows]
     layout = Trainer.for_run(problem.training, held_out.data.signature, "cpu").layout
     body, head = (Group.named(layout, name).size() for name in ("body", "head"))
     return {
         "skew": skew(counts),
-        "imbalance": float(max(sizes) / np.median(sizes)),
+        "imbalance": float(sizes.max() / np.median(sizes)),
         "body": body / (body + head),
-        "clients": len(parts),
+        "clients": len(sizes),
         "rows": sum(held_out.rows()),
     }
 
