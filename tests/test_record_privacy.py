@@ -67,7 +67,9 @@ def test_a_target_is_met_at_every_site_and_a_resume_cannot_pass_it(cli):
 )
 def test_with_little_noise_and_every_row_it_is_the_plain_algorithm(strategy):
     given = f"strategy={strategy} clients=2 local.batch_size=2000 local.steps=3 rounds=2"
-    private = f"{given} privacy.unit=record privacy.noise=0.01 privacy.clip=8"
+    private = f"{given} privacy.unit=record privacy.noise=0.01 privacy.clip=8 out=r"
+    Path("r").mkdir()
+    Path("r/privacy.key").write_bytes(bytes(32))  # a new key would draw other noise each time
     first, second = (undrift.run(*each.split()).model().weight.data for each in (given, private))
     assert 0 < (first - second).abs().max() < 2e-4
 
