@@ -41,6 +41,8 @@ from task.export import Outcome
 from task.files import Arrays
 from task.objectives.base import Objective
 
+FORESEEN = (UndriftError, OSError)
+
 _read_hello = functools.lru_cache(maxsize=1)(Hello.model_validate_json)
 _read_join = functools.lru_cache(maxsize=1)(Join.model_validate_json)
 
@@ -53,20 +55,20 @@ def plain_errors_mod(message: Message, context: Context, call_next: ClientAppCal
     """Turn a foreseen failure into a reply that the server can act on."""
     try:
         return call_next(message, context)
-    except StateLostError as error:
-        code, reason = Refusal.STATE_LOST, str(error)
-    except UndriftError as error:
-        code, reason = (
-            Refusal.BAD_INPUT if isinstance(error, BadInputError) else Refusal.FAILED,
-            str(error),
-        )
-        if "data" in context.node_config:
-            logging.getLogger("flwr").error(error.with_notes())
-    except OSError as error:
-        code, reason = Refusal.FAILED, str(error)
-    client = context.node_config.get("partition-id", f"on node {context.node_id}")
-    sender = who(client, str(context.node_config.get("name", "")))
-    return Message(Error(int(code), f"{sender}: {reason}"), reply_to=message)
+    except FORESEEN as error:
+        code = refusal_for(error)
+        is_shown = isinstance(error, UndriftError) and code != Refusal.STATE_LOST
+        if is_shown and "data" in context.node_config:
+            logging.getLogger("flwr").error(cast(UndriftError, error).with_notes())
+        client = context.node_config.get("partition-id", f"on node {context.node_id}")
+        sender = who(client, str(context.node_config.get("name", "")))
+        return Message(Error(int(code), f"{sender}: {error}"), reply_to=message)
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, StateLostError):
+        return Refusal.STATE_LOST
+    return Refusal.BAD_INPUT if isinstance(error, BadInputError) else Refusal.FAILED
 
 
 def membership_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:

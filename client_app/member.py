@@ -3,10 +3,10 @@
 import functools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import RecordDict
 from flwr.common import EvaluateIns
 
 from client_app.node import Node
@@ -23,7 +23,7 @@ from strategies.parts.records.curator import Curator
 from strategies.parts.records.ledger import LEDGER, Ledger
 from strategies.parts.records.terms import Terms, has_noised_scores
 from strategies.parts.sharing import groups_of
-from strategies.transport.protocol import Join, text_of
+from strategies.transport.protocol import Invitation, Join
 from strategies.transport.state_store import StateStore
 from task.data.pooling import load_all
 from task.data.shares import Shares
@@ -64,28 +64,32 @@ class Member:
     @classmethod
     def of(cls, node: Node, content: RecordDict) -> Self:
         """Raises whatever would stop this node in a round. `content` holds a `Join`."""
-        invitation, text = cast(ConfigRecord, content["Join"]), text_of(Join, content)
+        invitation = Invitation.from_record(content)
         if "init" in content and node.state:
             weights = content.array_records["init"].to_numpy_ndarrays()[0].tobytes()
-            write_atomically(_home(node, Join.model_validate_json(text)) / INITIAL, weights)
+            write_atomically(_home(node, Join.from_record(content)) / INITIAL, weights)
+        return cls.invited(node, invitation, has_init="init" in content["Join"])
+
+    @classmethod
+    def invited(cls, node: Node, invitation: Invitation, has_init: bool = False) -> Self:
         run = _prepare(
-            text,
+            invitation.json,
             replace(
                 node,
                 client=0,
                 data=None,
                 name=None,
                 ledger=None,
-                state=node.state if "init" in invitation else None,
+                state=node.state if has_init else None,
             ),
         )
-        key = (node.data, str(invitation["data"]))
+        key = (node.data, invitation.data)
         if key not in run.holdings:
             holding = _load(node, run.join)
-            if holding.shares.data.fingerprint != invitation["data"]:
+            if holding.shares.data.fingerprint != invitation.data:
                 raise BadInputError(_OTHER_DATA)
             run.holdings[key] = holding
-        return cls(node, cast(int, invitation["part"]), run, run.holdings[key])
+        return cls(node, invitation.part, run, run.holdings[key])
 
     @property
     def config(self) -> Config:

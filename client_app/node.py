@@ -1,11 +1,13 @@
 """A node's own settings, and what it tells a server of itself."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from flwr.app import Context
+from flwr.common import Scalar
 
 from conf.errors import BadInputError
 from conf.schema import Config, DataSettings, with_path
@@ -42,7 +44,10 @@ class Node:
 
     @classmethod
     def of(cls, context: Context) -> Self:
-        given = context.node_config
+        return cls.from_config(context.node_config)
+
+    @classmethod
+    def from_config(cls, given: Mapping[str, Scalar]) -> Self:
         client, nodes = given.get("partition-id"), given.get("num-partitions")
         if not isinstance(client, int) or client < 0 or not isinstance(nodes, int | None):
             raise BadInputError("its node config needs partition-id, a whole number from 0")

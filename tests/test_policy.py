@@ -62,7 +62,7 @@ class Server:
         data = Introduction.from_record(self.hello(config)).data
         signature = data.signature.model_copy(update={"classes": ["ill", "well"]})  # if masked
         join = Join(run_id=run_id, config=config, signature=signature, class_counts=[])
-        return join.model_copy(update=changes).to_record_for(0, 0, data.fingerprint)
+        return join.model_copy(update=changes).invitation(0, 0, data.fingerprint).to_record()
 
     def fit(self, orders=None):
         weights = Weights(np.zeros(10, np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
@@ -187,7 +187,8 @@ def test_a_setting_that_breaks_a_rule_is_refused_by_name(
     without_data(server.site) if policy is None else add_lines(server.site, policy)
     config, blank = config_of(settings), Signature(classes=[], shape=[1])
     join = Join(run_id="ab", config=config, signature=blank, class_counts=[])
-    reply = server.hello(config) if note == "hello" else server.send(join.to_record_for(0, 0, ""))
+    invitation = join.invitation(0, 0, "").to_record()
+    reply = server.hello(config) if note == "hello" else server.send(invitation)
     server.assert_refused(reply, rule, words)
     assert not (server.site / "state/ab").exists()
 

@@ -22,9 +22,10 @@ from conf.validation import listed
 from server_app.nodes import discovery
 from server_app.nodes.errands import Errands
 from server_app.nodes.exchange import exchange, reason
-from server_app.nodes.grids import is_simulation
+from server_app.nodes.grids import direct_grid, is_simulation
 from server_app.nodes.roster import Roster
-from strategies.transport.protocol import Close, Introduction, Join, Refusal, own_code
+from strategies.transport.direct import Call, DirectGrid
+from strategies.transport.protocol import Close, Introduction, Invitation, Join, Refusal, own_code
 from strategies.transport.state_store import StateLostError, StateStore
 from strategies.transport.wire import pack_array
 from task.export import INITIAL, Outcome
@@ -56,7 +57,7 @@ class Federation(SimpleClientManager):
         self._given_up: set[int] = set()
         """Sites that did not return in time, and that nothing waits for until they do."""
         self._all_answer = True
-        self._is_simulation = is_simulation(grid)
+        self._is_simulation, self._direct = is_simulation(grid), direct_grid(grid, config)
         self._unjoined: set[str] = set()
         """Simulated clients whose next message must carry their invitation."""
         self.errands = Errands(grid, config.faults.timeout)
@@ -83,7 +84,7 @@ class Federation(SimpleClientManager):
         are_alike = self._is_simulation and not self._roster.site_fingerprints
         most = discovery.sample_size(self._config) if are_alike else None
         asked = list(introductions)[:most]
-        joins = {node: self._invitation(introductions[node].client) for node in asked}
+        joins = {node: self._join_record(introductions[node].client) for node in asked}
         patience = discovery.patience(self._config)
         answers, errors = exchange(self._grid, joins, MessageType.QUERY, patience)
         for node, error in errors.items():
@@ -149,8 +150,19 @@ class Federation(SimpleClientManager):
     def fit(
         self, instructions: Sequence[tuple[ClientProxy, FitIns]]
     ) -> tuple[list[tuple[ClientProxy, FitRes]], Absences]:
+        if self._direct:
+            return self._call(self._direct, instructions)
         contents = {p.cid: compat.fitins_to_recorddict(ins, True) for p, ins in instructions}
         return self.ask(contents, MessageType.TRAIN, lambda r: compat.recorddict_to_fitres(r, True))
+
+    def _call(
+        self, grid: DirectGrid, instructions: Sequence[tuple[ClientProxy, FitIns]]
+    ) -> tuple[list[tuple[ClientProxy, FitRes]], Absences]:
+        calls = [Call(p.node_id, self._invitation(int(p.cid)), ins) for p, ins in instructions]
+        replies = [*zip((proxy for proxy, _ in instructions), grid.call(calls), strict=True)]
+        errors = {int(proxy.cid): error for proxy, error in replies if isinstance(error, Error)}
+        results = [(proxy, reply) for proxy, reply in replies if isinstance(reply, FitRes)]
+        return results, {client: self.explain(client, error) for client, error in errors.items()}
 
     def evaluate(
         self, instructions: Sequence[tuple[ClientProxy, EvaluateIns]]
@@ -223,7 +235,7 @@ class Federation(SimpleClientManager):
     ) -> tuple[dict[str, tuple[ClientProxy, RecordDict]], dict[str, Error]]:
         proxies = {self.clients[c].node_id: self.clients[c] for c in contents if c in self.clients}
         for cid in self._unjoined.intersection(contents):
-            contents[cid]["Join"] = self._invitation(int(cid))["Join"]
+            contents[cid]["Join"] = self._join_record(int(cid))["Join"]
             self._unjoined.remove(cid)
         by_node = {node: contents[proxy.cid] for node, proxy in proxies.items()}
         answers, errors = exchange(self._grid, by_node, kind, self._config.faults.timeout)
@@ -285,8 +297,11 @@ class Federation(SimpleClientManager):
         own = self._roster.site_fingerprints
         return own[self._places[client]] if own else self._roster.fingerprint
 
-    def _invitation(self, client: int) -> RecordDict:
-        content = self._join.to_record_for(client, self._places[client], self._fingerprint(client))
+    def _invitation(self, client: int) -> Invitation:
+        return self._join.invitation(client, self._places[client], self._fingerprint(client))
+
+    def _join_record(self, client: int) -> RecordDict:
+        content = self._invitation(client).to_record()
         if self._config.init and client in self._sites:  # for what stays frozen, or with the client
             content.config_records["Join"]["init"] = True
             content["init"] = ArrayRecord(

@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from flwr.serverapp import Grid
 
+from conf.schema import Config
+from strategies.base.lookup import find_strategy
+from strategies.transport.direct import DirectGrid
+
 if TYPE_CHECKING:
     from flwr.superlink.grid import HttpGrid
 
@@ -12,6 +16,14 @@ if TYPE_CHECKING:
 def is_simulation(grid: Grid) -> bool:
     """Whether the nodes share one pool of workers, so that a few can answer for all."""
     return _is_flowers(grid, "InMemoryGrid") or getattr(grid, "is_simulation", False)
+
+
+def direct_grid(grid: Grid, config: Config) -> DirectGrid | None:
+    """Return the grid if its clients may train without messages. Privacy works on their bytes."""
+    needs_messages = config.privacy.is_on or find_strategy(config)[0].handles_messages()
+    return (
+        grid if isinstance(grid, DirectGrid) and grid.takes_calls and not needs_messages else None
+    )
 
 
 def is_remote(grid: Grid) -> TypeGuard["HttpGrid"]:

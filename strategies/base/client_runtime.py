@@ -40,18 +40,10 @@ class ClientRuntime(NumPyClient):
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        client, bench = cast("Client", self), self.bench
-        instructions = open_message(client, parameters, config)
+        bench, packed = self.bench, parameters[0].tobytes()
         if bench.curator:
-            bench.curator.hear(bench.client, parameters[0].tobytes(), config)
-        bench.store.prune(accepted=int(config[keys.VERSION]), before=self.turn.round)
-        with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
-            sent = _take_turn(client, instructions, config)
-        if stored := state.joined(self.state, bench.runtime_state):
-            bench.store.save(self.turn.round, stored)
-        metrics: dict[str, Scalar] = {"saved": bool(stored)}
-        if bench.curator:
-            metrics[keys.STEPS] = bench.curator.count("steps")
+            bench.curator.hear(bench.client, packed, config)
+        sent, metrics = train_round(cast("Client", self), unpack(packed), config)
         if keys.MASKED in sent:
             return [sent[keys.MASKED]], int(config[keys.MASKING_WEIGHT]), metrics
         return [pack_array(sent)], len(bench.examples), metrics
@@ -75,13 +67,33 @@ class ClientRuntime(NumPyClient):
         return 0.0, 0, queries.as_metrics(answer)
 
 
+def train_round(
+    client: "Client", received: Arrays, config: Mapping[str, Scalar]
+) -> tuple[Arrays, dict[str, Scalar]]:
+    """Return the encoded report and the reply's metrics, once the new state is stored."""
+    bench, instructions = client.bench, _take_in(client, received, config)
+    bench.store.prune(accepted=int(config[keys.VERSION]), before=client.turn.round)
+    with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
+        sent = _take_turn(client, instructions, config)
+    if stored := state.joined(client.state, bench.runtime_state):
+        bench.store.save(client.turn.round, stored)
+    metrics: dict[str, Scalar] = {"saved": bool(stored)}
+    if bench.curator:
+        metrics[keys.STEPS] = bench.curator.count("steps")
+    return sent, metrics
+
+
 def open_message(
     client: "Client", parameters: NDArrays, config: Mapping[str, Scalar]
 ) -> Instructions:
     """Take in a message, and load the state that it names."""
+    return _take_in(client, unpack(parameters[0].tobytes()), config)
+
+
+def _take_in(client: "Client", received: Arrays, config: Mapping[str, Scalar]) -> Instructions:
     bench, work = client.bench, float(config.get(keys.WORK, 1))
     client.turn = Turn(bench.seed, int(config[keys.ROUND]), bench.client, work)
-    client.received = received = unpack(parameters[0].tobytes())
+    client.received = received
     for field, initial in bench.trainer.initial._asdict().items():
         if bench.groups.kept and field in received:
             received[field] = bench.groups.unkept.put(initial, received[field], field)

@@ -1,15 +1,19 @@
 """The Flower Strategy behind every algorithm. A client proxy's `cid` is its partition id."""
 
+from typing import ClassVar
+
 import flwr.server.strategy
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
+from strategies.base.client import Client
 from strategies.base.coordinator import Coordinator
 from task.models.weights import Weights
 
 
 class StrategyRuntime(flwr.server.strategy.Strategy):
+    client: ClassVar[type[Client]]
     coordinator: Coordinator
     weights: Weights
 
@@ -23,6 +27,16 @@ class StrategyRuntime(flwr.server.strategy.Strategy):
         """Whether it queries its clients at any of these moments, or at all."""
         hooks = [f"{moment}_rounds" for moment in moments or ("before", "between", "after")]
         return any(sum(hook in vars(base) for base in cls.__mro__) > 1 for hook in hooks)
+
+    @classmethod
+    def handles_messages(cls) -> bool:
+        """Whether either half overrides a method of Flower's that a round's messages go through."""
+        return (cls.configure_fit, cls.aggregate_fit, cls.client.fit, cls.client.to_client) != (
+            StrategyRuntime.configure_fit,
+            StrategyRuntime.aggregate_fit,
+            Client.fit,
+            Client.to_client,
+        )
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         return self.coordinator.packed(self.weights.sections())

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Self, cast
+from typing import Annotated, NamedTuple, Self, cast
 
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import Field
@@ -97,17 +97,31 @@ class Join(Proposal):
     awaits_names: bool = False
     """Whether the signature has no labels or categories yet, so that only those can be asked."""
 
-    def to_record_for(self, client: int, part: int, fingerprint: str) -> RecordDict:
-        """A simulated node takes `client` as its id. `part` is its part of shared data, and
-        `fingerprint` is of the data that it must load.
-        """
-        own = ConfigRecord({"json": self._json, "code": code_digest(), "data": fingerprint})
-        own.update(client=client, part=part)
-        return RecordDict({"Join": own})
+    def invitation(self, client: int, part: int, fingerprint: str) -> "Invitation":
+        return Invitation(self._json, fingerprint, client, part)
 
     @functools.cached_property
     def _json(self) -> str:
         return self.model_dump_json()
+
+
+class Invitation(NamedTuple):
+    """A `Join` for one node."""
+
+    json: str
+    data: str
+    """The fingerprint of the data that it must load."""
+    client: int
+    """A simulated node takes this as its id."""
+    part: int
+    """Its part of shared data."""
+
+    def to_record(self) -> RecordDict:
+        return RecordDict({"Join": ConfigRecord({"code": code_digest(), **self._asdict()})})
+
+    @classmethod
+    def from_record(cls, content: RecordDict) -> Self:
+        return cls._make(cast(ConfigRecord, content["Join"])[key] for key in cls._fields)
 
 
 class Close(Note):

@@ -3,6 +3,7 @@
 The array is the bytes of a safetensors file.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,7 +73,33 @@ def to_parameters(sections: Mapping[str, np.ndarray]) -> Parameters:
     return ndarrays_to_parameters([pack_array(sections)])
 
 
+class Unpacked(Parameters):
+    """Stands for `to_parameters(sections)` within a simulation, and packs only if it must."""
+
+    tensor_type = "numpy.ndarray"
+
+    def __init__(self, sections: Mapping[str, np.ndarray]) -> None:
+        self.sections = copied(sections)
+        self.size = _packed_size(tuple((n, a.dtype, a.shape) for n, a in self.sections.items()))
+
+    @functools.cached_property
+    def tensors(self) -> list[bytes]:  # type: ignore[override]
+        return to_parameters(self.sections).tensors
+
+
+@functools.lru_cache(maxsize=64)
+def _packed_size(layout: tuple[tuple[str, np.dtype, tuple[int, ...]], ...]) -> int:
+    return len(to_parameters({n: np.zeros(shape, kind) for n, kind, shape in layout}).tensors[0])
+
+
+def copied(sections: Mapping[str, np.ndarray]) -> Arrays:
+    """Return what packing and unpacking would."""
+    return {name: np.array(sections[name], order="C") for name in sorted(sections)}
+
+
 def from_parameters(parameters: Parameters) -> Arrays:
+    if isinstance(parameters, Unpacked):
+        return parameters.sections
     if len(parameters.tensors) != 1:
         raise MalformedError(f"{len(parameters.tensors)} arrays in place of one")
     # Skip the .npy header. Loading by it would allocate whatever size the sender claims.
@@ -82,9 +109,12 @@ def from_parameters(parameters: Parameters) -> Arrays:
 
 def payload_bytes(message: FitIns | FitRes | EvaluateIns | EvaluateRes) -> int:
     """Count the arrays and the config or metrics, but not Flower's framing."""
-    arrays = [] if isinstance(message, EvaluateRes) else message.parameters.tensors
     record = message.config if isinstance(message, FitIns | EvaluateIns) else message.metrics
-    return sum(map(len, arrays)) + _entry_bytes(record)
+    if isinstance(message, EvaluateRes):
+        return _entry_bytes(record)
+    arrays = message.parameters
+    size = arrays.size if isinstance(arrays, Unpacked) else sum(map(len, arrays.tensors))
+    return size + _entry_bytes(record)
 
 
 def record_bytes(content: RecordDict) -> int:

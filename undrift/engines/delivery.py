@@ -10,23 +10,30 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import loky
 import torch
 from flwr.app import Context, Error, Message
+from flwr.common import FitRes, Scalar
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.supercore.task_identity import TaskIdentity
 
+from client_app import direct
 from client_app.app import app
 from conf.errors import RunFailedError
+from strategies.transport.direct import Call
 from undrift.engines.batched import in_lockstep
 
 RUN_ID = 1
 IDLE_WORKER_SECONDS = 600
 CHUNKS_A_WORKER = 4
 
-Letter = tuple[Message, Context]
-Delivered = tuple[list[Letter], set[str]]
+Reply = TypeVar("Reply")
+Job = Callable[[], Reply]
+"""Hands one node its message."""
+Delivered = tuple[list[Reply], set[str]]
 """The replies, and why any clients could not be batched."""
 
 
@@ -36,27 +43,27 @@ class Pool:
         self._seconds: dict[tuple[int, str], float] = {}
         """How long each node last took over each type of message."""
 
-    def deliver(self, letters: list[Letter]) -> Delivered:
-        jobs = [(context.node_id, message.metadata.message_type) for message, context in letters]
-        chunks, replies, reasons = self._chunks(jobs), dict[int, Letter](), set[str]()
-        answers = self._answers([[letters[n] for n in chunk] for chunk in chunks])
+    def deliver(self, jobs: Sequence[Job[Reply]], kinds: list[tuple[int, str]]) -> Delivered[Reply]:
+        """`kinds` are each job's node and type of message."""
+        chunks, replies, reasons = self._chunks(kinds), dict[int, Reply](), set[str]()
+        answers = self._answers([[jobs[n] for n in chunk] for chunk in chunks])
         for chunk, ((part, why), seconds) in zip(chunks, answers, strict=True):
             replies.update(zip(chunk, part, strict=True))
-            self._seconds.update((jobs[n], seconds / len(chunk)) for n in chunk)
+            self._seconds.update((kinds[n], seconds / len(chunk)) for n in chunk)
             reasons |= why
-        return [replies[n] for n in range(len(letters))], reasons
+        return [replies[n] for n in range(len(jobs))], reasons
 
-    def _chunks(self, jobs: list[tuple[int, str]]) -> list[list[int]]:
+    def _chunks(self, kinds: list[tuple[int, str]]) -> list[list[int]]:
         """A chunk's messages share one pickled copy of the model."""
-        order = [*range(len(jobs))]
+        order = [*range(len(kinds))]
         if self._is_batched:  # whose rounding follows who trains together, so no clock may decide
-            size = math.ceil(len(jobs) / self._workers)
+            size = math.ceil(len(kinds) / self._workers)
         else:  # the slowest first, so that none is left to run alone at the end
-            order.sort(key=lambda n: -self._seconds.get(jobs[n], math.inf))
-            size = max(1, len(jobs) // (self._workers * CHUNKS_A_WORKER))
+            order.sort(key=lambda n: -self._seconds.get(kinds[n], math.inf))
+            size = max(1, len(kinds) // (self._workers * CHUNKS_A_WORKER))
         return [order[n : n + size] for n in range(0, len(order), size)]
 
-    def _answers(self, chunks: list[list[Letter]]) -> list[tuple[Delivered, float]]:
+    def _answers(self, chunks: list[list[Job[Reply]]]) -> list[tuple[Delivered[Reply], float]]:
         # Reused by a multirun's next job, so PyTorch is imported once for each worker.
         pool = loky.get_reusable_executor(
             self._workers,
@@ -75,25 +82,35 @@ class Pool:
             raise
 
 
-def _timed(path: list[str], is_batched: bool, letters: list[Letter]) -> tuple[Delivered, float]:
+def _timed(
+    path: list[str], is_batched: bool, jobs: list[Job[Reply]]
+) -> tuple[Delivered[Reply], float]:
     sys.path[:] = path  # a user's folder may have joined it since the worker started
     began = time.perf_counter()
-    return deliver_all(letters, is_batched), time.perf_counter() - began
+    return deliver_all(jobs, is_batched), time.perf_counter() - began
 
 
-def deliver_all(letters: list[Letter], is_batched: bool) -> Delivered:
-    if is_batched:
-        return in_lockstep([functools.partial(_deliver, *letter) for letter in letters])
-    return [_deliver(*letter) for letter in letters], set()
+def deliver_all(jobs: Sequence[Job[Reply]], is_batched: bool) -> Delivered[Reply]:
+    return in_lockstep(jobs) if is_batched else ([job() for job in jobs], set())
 
 
-def _deliver(message: Message, context: Context) -> tuple[Message, Context]:
+def deliver_message(message: Message, context: Context) -> tuple[Message, Context]:
     try:
         return app(message, context), context
     except Exception as error:
-        traceback.print_exc()  # unforeseen, so most likely a fault in a strategy's own code
-        failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, repr(error))
-        return Message(failure, reply_to=message), context
+        return Message(_unforeseen(error), reply_to=message), context
+
+
+def deliver_call(call: Call, node_config: Mapping[str, Scalar]) -> FitRes | Error:
+    try:
+        return direct.answer(call, node_config)
+    except Exception as error:
+        return _unforeseen(error)
+
+
+def _unforeseen(error: Exception) -> Error:
+    traceback.print_exception(error)  # most likely a fault in a strategy's own code
+    return Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, repr(error))
 
 
 def start_worker(parent: int) -> None:

@@ -3,14 +3,27 @@
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import Context, Error, Message, MessageType, RecordDict
+from flwr.common import FitIns, FitRes
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from undrift.engines.delivery import RUN_ID, Pool, assume_identity, deliver_all
+from strategies.transport.direct import Call
+from strategies.transport.wire import Unpacked, from_parameters
+from undrift.engines.delivery import (
+    RUN_ID,
+    Job,
+    Pool,
+    Reply,
+    assume_identity,
+    deliver_all,
+    deliver_call,
+    deliver_message,
+)
 
 log = logging.getLogger("undrift")
 
@@ -28,6 +41,8 @@ class LocalGrid(Grid):
         workers = min(workers, len(node_configs))
         self._pool = Pool(workers, is_batched) if workers > 1 else None
         self.is_simulation = node_configs == simulated_nodes(len(node_configs))
+        self.takes_calls = self.is_simulation and type(self) is LocalGrid
+        """A subclass may be there to see or alter the messages."""
         self._run = Run.create_empty(RUN_ID)
         self._message_ids = itertools.count()
         self._pending: dict[str, Message] = {}
@@ -65,18 +80,35 @@ class LocalGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         messages = [self._pending.pop(message_id) for message_id in message_ids]
-        contexts = [self._context(message.metadata.dst_node_id) for message in messages]
+        kinds = [(m.metadata.dst_node_id, m.metadata.message_type) for m in messages]
+        jobs = [
+            partial(deliver_message, m, self._context(m.metadata.dst_node_id)) for m in messages
+        ]
+        outcomes = self._deliver(jobs, kinds)
+        self.contexts.update((context.node_id, context) for _, context in outcomes)
+        return [reply for reply, _ in outcomes]
+
+    def call(self, calls: list[Call]) -> list[FitRes | Error]:
+        if not calls:
+            return []
+        common = calls[0].instruction.parameters  # which most strategies send to all
+        unpacked, jobs = Unpacked(from_parameters(common)), []
+        for call in calls:
+            if call.instruction.parameters is common:
+                call = call._replace(instruction=FitIns(unpacked, call.instruction.config))
+            jobs.append(partial(deliver_call, call, self._node_configs[call.node - FIRST_NODE_ID]))
+        return self._deliver(jobs, [(call.node, MessageType.TRAIN) for call in calls])
+
+    def _deliver(self, jobs: Sequence[Job[Reply]], kinds: list[tuple[int, str]]) -> list[Reply]:
         # A message outside the rounds is answered sooner than it is carried to a worker.
-        letters = [*zip(messages, contexts, strict=True)]
-        if self._pool is None or messages[0].metadata.message_type == MessageType.QUERY:
-            outcomes, reasons = deliver_all(letters, self._is_batched)
+        if self._pool is None or kinds[0][1] == MessageType.QUERY:
+            replies, reasons = deliver_all(jobs, self._is_batched)
         else:
-            outcomes, reasons = self._pool.deliver(letters)
+            replies, reasons = self._pool.deliver(jobs, kinds)
         for reason in sorted(reasons - self._noted):
             log.warning("engine=batched trains clients one at a time where %s", reason)
         self._noted |= reasons
-        self.contexts.update((context.node_id, context) for _, context in outcomes)
-        return [reply for reply, _ in outcomes]
+        return replies
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
