@@ -1,6 +1,5 @@
-"""Sums of clients' updates, and measures of how far they drift apart."""
+"""Sums and products of flat vectors, in float64."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,33 +13,11 @@ def weighted_sum(vectors: Iterable[np.ndarray], weights: Iterable[float]) -> np.
     total = None
     for vector, weight in zip(vectors, weights, strict=True):
         total = np.zeros(len(vector)) if total is None else total
-        _add(total, vector, weight)
+        for start in range(0, len(total), BLOCK):
+            part = slice(start, start + BLOCK)
+            total[part] += np.multiply(vector[part], weight, dtype=np.float64)
     assert total is not None
     return total
-
-
-def drift(updates: Iterable[np.ndarray], shares: Iterable[float]) -> dict[str, float]:
-    """Return the updates' RMS distance from their weighted mean, and their mean pairwise cosine."""
-    mean = units = np.zeros(0)
-    mean_square, moved = 0.0, 0
-    for update, share in zip(updates, shares, strict=True):
-        if not mean.size:
-            mean, units = np.zeros((2, len(update)))
-        if length := math.sqrt(square(update)):
-            _add(mean, update, share)
-            _add(units, update, 1 / length)
-            mean_square, moved = mean_square + share * length**2, moved + 1
-    spread = {"drift_spread": math.sqrt(max(0.0, mean_square - square(mean)))}
-    if moved < 2:
-        return spread
-    # The square of a sum of unit vectors is their count plus every pair's cosine.
-    return spread | {"drift_cosine": (square(units) - moved) / (moved**2 - moved)}
-
-
-def _add(total: np.ndarray, vector: np.ndarray, weight: float) -> None:
-    for start in range(0, len(total), BLOCK):
-        part = slice(start, start + BLOCK)
-        total[part] += np.multiply(vector[part], weight, dtype=np.float64)
 
 
 def square(vector: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """`engine=batched` against `engine=local`."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -202,3 +203,14 @@ def test_a_failure_of_the_shared_steps_leaves_no_client_paused(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         batched.in_lockstep([client])
     assert (ended, torch.is_grad_enabled()) == ([True], True)
+
+
+@pytest.mark.parametrize("is_one_set", [True, False])
+def test_clients_read_their_own_rows_of_one_data_set_or_of_several(is_one_set):
+    trainer = trainer_for("model=mlp")
+    requests = [*requests_for(trainer, [20] * 3, {"batch_size": 4, "lr": 0.01})]
+    for n, request in enumerate(requests):
+        whole = requests[0 if is_one_set else n].examples
+        own = replace(whole, rows=None, labels=np.arange(20) % 3).select(np.arange(n, 20, n + 2))
+        requests[n] = replace(request, examples=own)
+    assert_as_alone(trainer, requests)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from conf.compose import compose
+from strategies.parts.figures import drift
 from task.data.examples import Examples
 from task.data.loading import load_data
 from task.data.signature import Signature
@@ -22,7 +23,7 @@ from task.objectives.classes import Classes
 from task.training import schedule
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
-from task.vectors import drift, weighted_sum
+from task.vectors import weighted_sum
 
 TURN = Turn(seed=0, round=1, client=0)
 TEXT = Signature(classes=list("abc"), shape=[60])

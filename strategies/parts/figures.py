@@ -1,13 +1,16 @@
 """Log a round's training loss, and how far its updates drift apart."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+import torch
 
 from strategies.base.replies import Reply, mean_statistic
 from strategies.parts.chain import Part, Round
 from strategies.transport import keys
 from task.objectives.scoring import DETAILS
-from task.vectors import drift
 
 UPDATE_SCALE = "update_scale"
 """A statistic that an algorithm sends if its `update` is the client's move divided by this."""
@@ -41,3 +44,23 @@ class Figures(Part):
             )
             figures |= drift(moves, (reply.cohort_share for reply in replies))
         return replies
+
+
+def drift(updates: Iterable[np.ndarray], shares: Iterable[float]) -> dict[str, float]:
+    """Return the updates' RMS distance from their weighted mean, and their mean pairwise cosine."""
+    # In PyTorch, which scales and adds in one pass where NumPy takes two.
+    mean = units = wide = torch.zeros(0)
+    mean_square, moved = 0.0, 0
+    for update, share in zip(updates, shares, strict=True):
+        if not len(mean):
+            mean, units, wide = torch.zeros(3, len(update), dtype=torch.float64)
+        np.copyto(wide.numpy(), update)
+        if square := float(wide.dot(wide)):
+            mean.add_(wide, alpha=share)
+            units.add_(wide, alpha=square**-0.5)
+            mean_square, moved = mean_square + share * square, moved + 1
+    spread = {"drift_spread": math.sqrt(max(0.0, mean_square - float(mean.dot(mean))))}
+    if moved < 2:
+        return spread
+    # The square of a sum of unit vectors is their count plus every pair's cosine.
+    return spread | {"drift_cosine": (float(units.dot(units)) - moved) / (moved**2 - moved)}

@@ -26,9 +26,12 @@ def is_dense(model: nn.Module) -> bool:
 
 
 def has_hooks(model: nn.Module) -> bool:
-    return any(p._backward_hooks for p in model.parameters()) or any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
-        for m in model.modules()
+    """Asked for every client, so it spares the names that `modules()` would make up."""
+    return bool(
+        (model._forward_hooks or model._forward_pre_hooks)
+        or (model._backward_hooks or model._backward_pre_hooks)
+        or any(p is not None and p._backward_hooks for p in model._parameters.values())
+        or any(child is not None and has_hooks(child) for child in model._modules.values())
     )
 
 

@@ -1,6 +1,7 @@
 """Passes through many copies of a model at once. Weights and inputs have the copy first."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,19 @@ from torch import Tensor, nn
 from task.models.dense import FlatLinear, Mlp, is_dense
 from task.models.vision import ChannelsLast, PlainLeNet
 
-Backward = Callable[[Tensor], Sequence[Tensor]]
+
+class Outer(NamedTuple):
+    """A linear layer's gradient as its two factors, which a step can apply without forming it."""
+
+    slope: Tensor
+    inputs: Tensor
+
+
+def formed(gradient: Tensor | Outer) -> Tensor:
+    return gradient.slope.mT @ gradient.inputs if isinstance(gradient, Outer) else gradient
+
+
+Backward = Callable[[Tensor], Sequence[Tensor | Outer]]
 """From the gradient in the outputs to those in the weights."""
 
 _ROW_BY_ROW = (
@@ -19,8 +32,11 @@ _ROW_BY_ROW = (
 
 def can_stack(model: nn.Module) -> bool:
     """These layers draw nothing, keep no statistics, and let no row affect another."""
-    is_trained = all(parameter.requires_grad for parameter in model.parameters())
-    return is_trained and all(type(module) in _ROW_BY_ROW for module in model.modules())
+    return (
+        type(model) in _ROW_BY_ROW
+        and all(p is None or p.requires_grad for p in model._parameters.values())
+        and all(child is None or can_stack(child) for child in model._modules.values())
+    )
 
 
 def stacked_pass(
@@ -40,15 +56,15 @@ def stacked_pass(
 
 def _dense(weights: list[Tensor], inputs: Tensor) -> tuple[Tensor, Backward]:
     def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        product = rows @ weight.mT
+        product = rows.bmm(weight.mT)
         return product if bias is None else product.add_(bias[:, None])
 
     if len(weights) <= 2:
-        return linear(inputs, *weights), lambda slope: [slope.mT @ inputs, slope.sum(1)]
+        return linear(inputs, *weights), lambda slope: [Outer(slope, inputs), slope.sum(1)]
     hidden = linear(inputs, *weights[:2]).relu_()
 
-    def backward(slope: Tensor) -> list[Tensor]:
-        inner = (slope @ weights[2]).mul_(torch.sign(hidden))
-        return [inner.mT @ inputs, inner.sum(1), slope.mT @ hidden, slope.sum(1)]
+    def backward(slope: Tensor) -> list[Tensor | Outer]:
+        inner = slope.bmm(weights[2]).mul_(torch.sign(hidden))
+        return [Outer(inner, inputs), inner.sum(1), Outer(slope, hidden), slope.sum(1)]
 
     return linear(hidden, *weights[2:]), backward

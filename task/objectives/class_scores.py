@@ -51,7 +51,8 @@ def scores(sums: Arrays, classes: Sequence[str], has_event: bool) -> dict[str, A
     judged = np.arange(len(classes)) == 1 if has_event else np.ones(len(classes), bool)
     seen, recall = judged & (actual + predicted > 0), correct / actual
     _, stated, held = sums["calibration"]
-    others, own = sums["ranks"].swapaxes(0, 1)
+    filled = sums["ranks"].any((0, 1))  # few bins are, for a small client
+    others, own = sums["ranks"][..., filled].swapaxes(0, 1)
     is_ranked = others.sum(1) * own.sum(1) > 0
     ordered = (own * (others.cumsum(1) - others / 2)).sum(1) / (others.sum(1) * own.sum(1))
     found, flagged = (counts[:, ::-1].cumsum(1) for counts in (own, own + others))

@@ -1,25 +1,29 @@
 """Train many clients as one computation, with each weight stacked along a new first axis."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from task.data.examples import Examples
 from task.models.dense import has_hooks, is_dense
-from task.models.stacked import can_stack, stacked_pass
+from task.models.stacked import Outer, can_stack, formed, stacked_pass
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.training import schedule
 from task.training.devices import upload
+from task.training.feeding import Feeder
 from task.training.request import Request, Trained
+from task.training.sgd import Rule
 from task.training.trainer import Trainer
 
-STACKED_WEIGHTS = {"cpu": 2**19, "cuda": 2**26}
-"""The most in one stack. On a CPU, a stack that outgrows the cache takes twice the time."""
+STACKED_WEIGHTS = {"cpu": 2**20, "cuda": 2**26}
+"""The most in one stack. On a CPU, a stack that outgrows the cache is slower."""
 FED_VALUES = 2**22
 """About the most input values that are gathered at a time."""
 
@@ -64,41 +68,66 @@ def train_together(trainer: Trainer, requests: Sequence[Request]) -> list[Traine
 
 def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
     """They come longest first, so those that still train are always the first few."""
-    first, layout = requests[0], trainer.layout
+    first, layout, feeder = requests[0], trainer.layout, trainer.feeder
     rule, still = first.rule, first.frozen.names if first.frozen else ()
     moving = [n for n, name in enumerate(layout.trainable) if name not in still]
-    sizes = [tensor.numel() for tensor in layout.tensors()]
+    sizes = [*map(math.prod, layout.shapes)]
 
-    def stack(vectors: Sequence[np.ndarray]) -> list[Tensor]:
-        columns = trainer.feeder.upload(np.stack(vectors, dtype=np.float32)).split(sizes, 1)
-        return [
-            column.contiguous().view(-1, *shape)
-            for column, shape in zip(columns, layout.shapes, strict=True)
-        ]
+    def by_tensor(matrix: Tensor) -> list[Tensor]:
+        columns = zip(matrix.split(sizes, 1), layout.shapes, strict=True)
+        return [column.unflatten(1, shape) for column, shape in columns]
 
-    weights, constants = stack([request.start.trainable for request in requests]), []
+    flat = feeder.upload(
+        np.stack([request.start.trainable for request in requests], dtype=np.float32)
+    )
+    weights, constants = by_tensor(flat), []
     given = [request.correction.constant(request.start.trainable) for request in requests]
     if any(constant is not None for constant in given):
-        constants = stack([np.zeros(sum(sizes)) if c is None else c for c in given])
-    velocities = [torch.zeros_like(weight) for weight in weights] if rule.momentum else []
+        filled = [np.zeros(sum(sizes)) if constant is None else constant for constant in given]
+        constants = by_tensor(feeder.upload(np.stack(filled, dtype=np.float32)))
+    velocities = by_tensor(torch.zeros_like(flat)) if rule.momentum else []
     losses = torch.zeros(len(requests), dtype=torch.float64, device=trainer.device)
     seen = np.zeros(len(requests), np.int64)
     for inputs, labels, lengths in _batches(trainer, requests):
-        count = len(lengths)
-        outputs, backward = stacked_pass(trainer.model, [w[:count] for w in weights], inputs)
+        if (count := len(lengths)) < len(weights[0]):
+            weights, velocities, constants = (
+                [tensor[:count] for tensor in each] for each in (weights, velocities, constants)
+            )
+        outputs, backward = stacked_pass(trainer.model, weights, inputs)
         loss, slope = _losses_and_slopes(trainer.objective, outputs, labels, lengths)
         every = backward(slope)
-        gradients = _clipped([every[n] for n in moving], first.local.clip)
-        own, velocity, constant = (
-            [tensors[n][:count] for n in moving if tensors]
-            for tensors in (weights, velocities, constants)
-        )
-        rule.apply(own, gradients, velocity, constant)
-        losses[:count] += loss.double() * trainer.feeder.upload(lengths)
+        for n, gradient in zip(
+            moving, _clipped([every[n] for n in moving], first.local.clip), strict=True
+        ):
+            _step(rule, weights[n], gradient, velocities[n:][:1], constants[n:][:1])
+        losses[:count].addcmul_(loss, feeder.upload(lengths))
         seen[:count] += lengths
-    ends = torch.cat([weight.flatten(1) for weight in weights], 1).cpu().numpy()
+    ends = flat.cpu().numpy()
     for request, end, total, rows in zip(requests, ends, losses.tolist(), seen, strict=True):
         yield request.trained(request.start._replace(trainable=end), total, int(rows))
+
+
+def _step(
+    rule: Rule,
+    weight: Tensor,
+    gradient: Tensor | Outer,
+    velocity: list[Tensor],
+    constant: list[Tensor],
+) -> None:
+    """`rule.apply`, but a linear layer's gradient goes straight into the tensor that it moves."""
+    if not isinstance(gradient, Outer):
+        rule.apply([weight], [gradient], velocity, constant)
+        return
+    slope, inputs = gradient.slope.mT, gradient.inputs
+    if velocity:
+        direction = velocity[0].baddbmm_(slope, inputs, beta=rule.momentum)
+        if rule.shrink:
+            direction.add_(weight, alpha=rule.shrink)
+        weight.add_(direction.add_(*constant) if constant else direction, alpha=-rule.rate)
+    else:
+        weight.baddbmm_(slope, inputs, beta=1 - rule.rate * rule.shrink, alpha=-rule.rate)
+        if constant:
+            weight.add_(*constant, alpha=-rule.rate)
 
 
 def _batches(
@@ -106,29 +135,36 @@ def _batches(
 ) -> Iterator[tuple[Tensor, Tensor, np.ndarray]]:
     """Yield each step's inputs and labels by client, and how many of each one's rows are real.
 
-    A short batch is filled up with repeats of its own rows.
+    A short batch is filled up with the client's first row.
     """
-    feeder, streams = trainer.feeder, [request.batches() for request in requests]
+    streams, held = [r.batches() for r in requests], [r.examples for r in requests]
     width = max(
         min(len(r.examples), schedule.step_size(r.local, len(r.examples))) for r in requests
     )
-    values = len(requests) * width * requests[0].examples.inputs[0].size
-    steps = max(1, FED_VALUES // values)
+    steps = max(1, FED_VALUES // (len(requests) * width * held[0].inputs[0].size))
     while windows := [w for stream in streams if (w := [*itertools.islice(stream, steps)])]:
         lengths = np.zeros((len(windows[0]), len(windows)), np.int64)
-        inputs, labels = [], []
-        for n, window in enumerate(windows):
-            lengths[: len(window), n] = [*map(len, window)]
-            rows = np.concatenate([r if len(r) == width else np.resize(r, width) for r in window])
-            inputs.append(feeder.inputs(requests[n].examples, rows)[0])
-            labels.append(feeder.upload(requests[n].examples.labels[rows]))
-        by_step = (
-            pad_sequence([own.unflatten(0, (-1, width)) for own in each])
-            for each in (inputs, labels)
-        )
-        for x, y, sizes in zip(*by_step, lengths, strict=True):
+        rows = np.zeros((*lengths.shape, width), np.int64)
+        for client, window in enumerate(windows):
+            for step, batch in enumerate(window):
+                lengths[step, client], rows[step, client, : len(batch)] = len(batch), batch
+        for x, y, sizes in zip(*_gathered(trainer.feeder, held, rows), lengths, strict=True):
             count = np.count_nonzero(sizes)
             yield x[:count], y[:count], sizes[:count]
+
+
+def _gathered(feeder: Feeder, held: Sequence[Examples], rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Return the inputs and labels of `rows`, which go by step, client and place in the batch."""
+    each = [*zip(held, rows.swapaxes(0, 1), strict=False)]
+    labels = feeder.upload(np.stack([examples.labels[own] for examples, own in each], 1))
+
+    def inputs(examples: Examples, rows: np.ndarray) -> Tensor:
+        return feeder.inputs(examples, rows.ravel())[0].unflatten(0, rows.shape)
+
+    if any(examples.inputs is not held[0].inputs for examples in held):
+        return torch.stack([inputs(*pair) for pair in each], 1), labels
+    stored = np.stack([own if e.rows is None else e.rows[own] for e, own in each], 1)
+    return inputs(replace(held[0], rows=None), stored), labels
 
 
 def _losses_and_slopes(
@@ -146,9 +182,10 @@ def _losses_and_slopes(
     return losses, slopes
 
 
-def _clipped(gradients: list[Tensor], most: float | None) -> list[Tensor]:
+def _clipped(given: list[Tensor | Outer], most: float | None) -> Sequence[Tensor | Outer]:
     if most is None:
-        return gradients
+        return given
+    gradients = [*map(formed, given)]
     norms = torch.stack([gradient.flatten(1).norm(dim=1) for gradient in gradients]).norm(dim=0)
     factors = (most / norms).clamp(max=1.0)
     return [g * factors.view(-1, *[1] * (g.ndim - 1)) for g in gradients]
