@@ -24,6 +24,7 @@ from client_app.node import Node
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from strategies.base import queries
 from strategies.base.masked_scores import packing_for
+from strategies.parts.records.curator import OverBudgetError, spending_of
 from strategies.transport import keys, sketch
 from strategies.transport.protocol import (
     KEYS_LOST,
@@ -68,6 +69,8 @@ def plain_errors_mod(message: Message, context: Context, call_next: ClientAppCal
 def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, StateLostError):
         return Refusal.STATE_LOST
+    if isinstance(error, OverBudgetError):
+        return Refusal.OVER_BUDGET
     return Refusal.BAD_INPUT if isinstance(error, BadInputError) else Refusal.FAILED
 
 
@@ -93,6 +96,9 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
         return call_next(message, context)
     if Close.is_in(content):
         _close(Member.of(Node.of(context), context.state), content)
+    join = _join_in(context.state)
+    if join.config.privacy.hides_records and (ledger := Node.of(context).ledger):
+        return Message(spending_of(ledger, join.run_id).to_record(), reply_to=message)
     return Message(RecordDict(), reply_to=message)
 
 

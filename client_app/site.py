@@ -135,6 +135,8 @@ def _described(request: Request) -> dict[str, Any]:
         sent += ", masked"
     if request.kind == "hello" and (request.config.masks_names or schema_of(request.config.task)):
         sent = "columns and row counts"
+    if request.kind in ("join", "close") and request.is_expected:
+        sent = "its counts of noisy releases" if request.config.privacy.hides_records else sent
     entry: dict[str, Any] = {"asked": request.kind, "sent": sent}
     if request.run_id:
         entry["run"] = request.run_id

@@ -17,6 +17,7 @@ FREE_KEYS = (
     "faults.min_replies",
     "faults.lost_state",
     "privacy.max_epsilon",
+    "privacy.min_signal",
     "privacy.secure_range",
     "wandb.mode",
     "wandb.project",

@@ -69,6 +69,7 @@ privacy:
   delta: 1.0e-5
   max_epsilon: null
   planned_rounds: null
+  min_signal: 0.5
   score_share: 0.1
   secure_aggregation: false
   secure_range: 64.0

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from conf.errors import DIVERGED, RunFailedError
+from conf.validation import listed
 from server_app.nodes.clock import seconds_of_round
 from server_app.nodes.flights import in_flight
 from server_app.observers.console import describe_sites
@@ -21,7 +22,11 @@ from server_app.storage.models import as_trained
 from server_app.storage.progress import CLOSING, Progress
 from server_app.storage.run_folder import RunFolder
 from server_app.storage.tables import write_table
+from strategies.parts.records.curator import OverBudgetError, spending_of
+from strategies.parts.records.intervals import WITHHELD
+from strategies.parts.records.ledger import LEDGER, Ledger
 from strategies.parts.records.scores import ask_for_scores
+from strategies.transport.state_store import StateStore
 from task.export import export_model, write_outcome
 
 log = logging.getLogger("undrift")
@@ -62,7 +67,11 @@ class Course:
             progress.totals = progress.add_traffic(self._query("before"))
             self._save()
         while not (reason := self._reason_to_stop()) and progress.round < config.rounds:
-            record = play_round(config, strategy, federation, progress.round + 1, self._save)
+            try:
+                record = play_round(config, strategy, federation, progress.round + 1, self._save)
+            except OverBudgetError as error:
+                strategy.round = progress.round
+                return f"stopped early: {error}"
             progress.advance(record := self._timed(record))
             if progress.is_scored(self._clients):
                 self._watch()
@@ -105,6 +114,7 @@ class Course:
             log.warning("The final model missed %s (%s); resume to send it again", who, why)
         if is_changed and progress.best_model and not final:
             final = progress.best_model | {"as_trained": True}
+        self._settle_epsilon()
         summary = self._folder.finish("completed", reason, final)
         if summary.get("sites") and not all(map(str.isdecimal, summary["sites"])):
             log.info("%s", describe_sites(summary))
@@ -172,8 +182,28 @@ class Course:
             self._save()
         if any(key.startswith("test_") for key in progress.scores):
             log.info("The scores come from counts with noise, and are counted in epsilon")
+            if withheld := progress.scores.get(f"test_{WITHHELD}"):
+                log.warning(
+                    "The noise hides the test %s: there are too few test rows at this epsilon. "
+                    "Score the model at each site with `undrift predict`",
+                    listed([name.replace("_", " ") for name in withheld]),
+                )
         else:
             log.info("The sites sent no scores; score the model at each with `undrift predict`")
+
+    def _settle_epsilon(self) -> None:
+        """The ledgers have the last word. Those of simulated clients are in the run folder."""
+        federation, accounts = self._setup.federation, self._strategy.coordinator.accounts
+        if not accounts:
+            return
+        accounts.catch_up(federation.spending)
+        if federation.is_simulated:
+            homes = {c: StateStore.of(self._folder.path, c).folder for c in accounts.terms}
+            run = self._setup.run.run_id
+            accounts.catch_up({c: spending_of(Ledger(homes[c] / LEDGER), run) for c in homes})
+        if (epsilon := accounts.epsilon()) > (self.progress.epsilon or 0):
+            self.progress.epsilon = epsilon
+            self._save()
 
     def _query(self, moment: Literal["before", "after"]) -> dict[str, Any]:
         strategy, started = self._strategy, time.perf_counter()
@@ -182,6 +212,8 @@ class Course:
 
     def _reason_to_stop(self) -> str | None:
         config, progress = self._config, self.progress
+        if accounts := self._strategy.coordinator.accounts:
+            accounts.catch_up(self._setup.federation.spending)
         if progress.has_stalled(config.early_stopping.patience):
             return f"stopped early: {self._watched} stalled"
         if progress.round < config.rounds and (budget := self._strategy.coordinator.overspending()):

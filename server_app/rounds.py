@@ -65,7 +65,10 @@ def play_round(
             record["train_loss"] = float(strategy.notes.pop("train_loss"))
         record |= strategy.coordinator.notes()
     is_last = server_round == config.rounds or bool(strategy.reason_to_stop())
-    if server_round % config.eval_every == 0 or is_last:
+    # Such sites send no scores. If they saw a model before it is committed, a kill and a resume
+    # could show them a second one for the same round, which epsilon does not count.
+    is_unscored = config.privacy.hides_clients and strategy.plan.has_real_sites
+    if (server_round % config.eval_every == 0 or is_last) and not is_unscored:
         is_closing = is_last and not strategy.coordinator.askers("after")
         record |= evaluate(strategy, federation, server_round, is_closing)
     if not all(math.isfinite(value) for value in record.values() if isinstance(value, float)):

@@ -280,6 +280,7 @@ def test_only_the_candidates_are_private(unit):
         "{columns: {a: {min: 0, max: 6}, b: {min: -3, max: 3}}, labels: ['no', 'yes']}"
     )
     private = [f"privacy.unit={unit}", "privacy.epsilon=2", "task.schema=public.yaml"]
+    private += ["privacy.min_signal=0"] * (unit == "client")
     choice = undrift.choose(*TABLE, write_sites("s"), *private, budget=0.1, trials=1, workers=1)
     assert {"fedavg", "alone", "pooled", "pooled_trees"} <= choice["methods"].keys()
     for method in choice["methods"].values():

@@ -51,7 +51,7 @@ def test_newton_conforms():
         ("fednova", "aggregator=trimmed_mean server_opt=adagrad attack=label_flip strategy.mu=0.1"),
         ("fedavg", "aggregator=rfa server_opt=adam codec=quantize attack=sign_flip"),
         ("fedavg", "aggregator=geometric_median personal.finetune=true personal.new_clients=1"),
-        ("fedavg", "privacy.noise=0.5 codec=topk"),
+        ("fedavg", "privacy.noise=0.5 privacy.min_signal=0 codec=topk"),
         pytest.param(
             "scaffold", "privacy.secure_aggregation=true clients=4 rounds=4", marks=pytest.mark.slow
         ),

@@ -173,7 +173,7 @@ def test_a_constant_buffer_neither_travels_nor_blocks_privacy(value):
     summary = run_on(f"{settings} out=r")
     assert summary | {"seconds": 0} == plain | {"seconds": 0}
     np.testing.assert_equal(load_file("r/model.safetensors")["constant"].numpy(), np.float32(value))
-    assert run_on(f"{settings} privacy.noise=1")["epsilon"]
+    assert run_on(f"{settings} privacy.noise=1 privacy.min_signal=0")["epsilon"]
 
 
 def test_a_buffer_that_only_looked_constant_is_named_and_can_be_declared(cli):

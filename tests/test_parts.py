@@ -221,6 +221,7 @@ def test_what_the_table_allows_runs(row):
         if name == row and is_sound and part != "sampling":
             fewer = "clients=3" * ("masking" in (row, part))
             settings = f"{small} {PARTS.get(row, f'strategy={row}')} {PARTS[part]} {fewer}"
+            settings += " privacy.min_signal=0"
             assert run_on(f"{settings} out={part.replace(' ', '')}")["status"] == "completed"
 
 

@@ -161,7 +161,7 @@ OWN = 'policy.modules = ["allowed"]'
         ("policy.min_rows = 3", "task=table task.label=patient task.target=labels", "policy.min_rows", "labels"),
         ("", f"{TABLE} attack=label_flip", "no attacks", ""),
         ("policy.secure_aggregation = true", TABLE, "policy.secure_aggregation", "must set"),
-        ("policy.min_noise = 2", f"{TABLE} privacy.noise=1.9", "policy.min_noise", "2 or more"),
+        ("policy.min_noise = 2", f"{TABLE} privacy.noise=1.9 privacy.min_signal=0", "policy.min_noise", "2 or more"),
         ("policy.min_noise = 2", TABLE, "policy.min_noise", "2 or more"),
         (LIMITED, "task=table task.label=patient", "policy.labels", "patient"),
         (LIMITED, f"{TABLE} task.categories=[patient]", "policy.features", "patient"),

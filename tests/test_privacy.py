@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Privacy
 from strategies.base.replies import Reply
+from strategies.parts.accountant import Releases, epsilon_of
 from strategies.parts.chain import Round
 from strategies.parts.masking import Masking
 from strategies.parts.privacy import ClippedAndNoised, Mechanism
@@ -19,7 +20,8 @@ from strategies.transport.wire import from_parameters
 from task.models.weights import Weights
 from undrift.engines.local import LocalGrid, simulated_nodes
 
-PRIVATE = "privacy.noise=1 fraction=0.5 clients=4"
+ANYWAY = "privacy.min_signal=0"
+PRIVATE = f"{ANYWAY} privacy.noise=1 fraction=0.5 clients=4"
 
 
 class Listening(LocalGrid):
@@ -59,6 +61,22 @@ def test_epsilon_bounds_a_tighter_accountants_closely(fraction):
     assert 1 < mechanism(fraction).epsilon(30) / tight.get_epsilon(1e-5) < 1.15
 
 
+@pytest.mark.parametrize(
+    ("deviation", "steps", "delta"),
+    [
+        (0.4, 10**6, 1e-10),
+        (1, 2 * 10**6, 1e-12),
+        (0.4, 10**4, 1e-14),
+        (1, 10**4, 5e-11),
+        (5, 1, 1e-5),
+    ],
+)
+def test_epsilon_is_never_below_the_exact_one(deviation, steps, delta):
+    """With no sampling, the steps together are one Gaussian release."""
+    found = epsilon_of([Releases(1.0, deviation * steps**0.5, steps)], delta)
+    assert 1 <= found / dp_accounting.get_epsilon_gaussian(deviation, delta) < 1.1
+
+
 def test_with_little_noise_and_a_wide_clip_it_is_unweighted_fedavg():
     clients = [examples.select(np.arange(5)) for examples in UNEQUAL]
     private = Toy("privacy.noise=0.01 privacy.clip=2", clients, two_layers()).run()
@@ -66,7 +84,10 @@ def test_with_little_noise_and_a_wide_clip_it_is_unweighted_fedavg():
 
 
 def test_a_client_sends_a_clipped_update_and_nothing_else():
-    run_on("privacy.noise=1 privacy.clip=0.1 rounds=1 out=r", grid := Listening(simulated_nodes(3)))
+    run_on(
+        f"{ANYWAY} privacy.noise=1 privacy.clip=0.1 rounds=1 out=r",
+        grid := Listening(simulated_nodes(3)),
+    )
     results = [recorddict_to_fitres(c, True) for c in grid.heard if "fitres.parameters" in c]
     assert [result.metrics for result in results] == [{"saved": False}] * 3
     for sections in (from_parameters(result.parameters) for result in results):
@@ -110,19 +131,53 @@ def test_two_copies_of_a_run_share_no_noise_unless_they_share_every_update():
 
 
 def test_a_target_decides_the_noise_and_the_statement_gives_both_relations():
-    summary = run_on("privacy.epsilon=2 fraction=0.5 clients=4 rounds=3 out=r")
+    summary = run_on(f"{ANYWAY} privacy.epsilon=2 fraction=0.5 clients=4 rounds=3 out=r")
     [stated] = json.loads(Path("r/privacy.json").read_text())["sites"].values()
     assert 1.98 < summary["epsilon"] == stated["epsilon"] <= 2 < stated["epsilon_if_replaced"]
     assert stated["epsilon"] == mechanism(0.5, noise=stated["noise"]).epsilon(3)
     assert "Add or remove" in Path("r/privacy.md").read_text()
     assert run_on("resume=r rounds=5")["rounds"] == 3
-    roomy = run_on("privacy.epsilon=2 privacy.planned_rounds=3 fraction=0.5 clients=4 rounds=1")
+    roomy = run_on(
+        f"{ANYWAY} privacy.epsilon=2 privacy.planned_rounds=3 fraction=0.5 clients=4 rounds=1"
+    )
     assert roomy["epsilon"] == metrics_of("r")[0]["epsilon"]
+
+
+def test_the_signal_is_all_updates_in_a_line_over_the_walk_of_the_noise():
+    assert mechanism().signal(9, 100) == pytest.approx(9 * 10 / (2 * (9 * 100) ** 0.5))
+    assert mechanism().signal(9, 10**6) == mechanism().signal(9, 400)
+    short = mechanism(max_epsilon=mechanism().epsilon(4))
+    assert short.signal(9, 100) == mechanism().signal(4, 100)
+
+
+@pytest.mark.parametrize("given", ["privacy.epsilon=1", "privacy.noise=3 privacy.clip=0.01"])
+def test_noise_that_must_drown_the_updates_is_refused(cli, given):
+    status, printed = cli("run", "clients=4", *given.split(), "out=r")
+    assert (status, "privacy.unit=record" in printed, Path("r").exists()) == (2, True, False)
+
+
+def test_real_sites_see_no_model_before_its_round_is_committed():
+    """Or a kill and a resume could show them two models for one round's epsilon."""
+    sites = [
+        {"partition-id": n, "state": f"s{n}", "data": str(write_digits(f"{n}.csv"))}
+        for n in range(2)
+    ]
+    grid, committed = LocalGrid(sites), []
+    push = grid.push_messages
+
+    def watching(messages):
+        if any("evaluateins.config" in message.content for message in messages):
+            committed.append(len(metrics_of("r")))
+        return push(messages)
+
+    grid.push_messages = watching
+    run_on("privacy.noise=0.1 personal.finetune=true personal.every=1 rounds=2 out=r", grid)
+    assert committed == [2]
 
 
 def test_an_empty_cohort_still_gets_its_noise():
     run_on("privacy.noise=1 fraction=1e-9 clients=2 rounds=0 out=start")
-    summary = run_on("privacy.noise=1 fraction=1e-9 clients=2 rounds=1 out=r")
+    summary = run_on(f"{ANYWAY} privacy.noise=1 fraction=1e-9 clients=2 rounds=1 out=r")
     assert summary["bytes_up"] == 0
     assert not np.allclose(*(load_file(f"{n}/model.safetensors")["bias"] for n in ("start", "r")))
 
@@ -163,7 +218,7 @@ def test_a_value_out_of_range_stops_the_run_instead_of_being_clipped():
 
 
 @pytest.mark.parametrize(
-    "switch", ["privacy.noise=1", "privacy.noise=1 privacy.secure_aggregation=true"]
+    "switch", ["privacy.noise=0.1", "privacy.noise=0.1 privacy.secure_aggregation=true"]
 )
 def test_sites_under_noise_send_no_counts_or_scores(switch):
     sites = [

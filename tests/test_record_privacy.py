@@ -17,15 +17,17 @@ from test_privacy import Listening
 
 import undrift
 from conf.errors import BadInputError, RunFailedError
+from server_app.observers.console import describe_summary
 from strategies.base import queries
 from strategies.fedavg import FedAvg
 from strategies.parts.accountant import Releases, epsilon_of
+from strategies.parts.records.intervals import noised_scores
 from strategies.parts.records.ledger import Entry, Ledger, SpentError
 from strategies.transport import keys
 from strategies.transport.wire import from_parameters, to_parameters
 from task.objectives.classes import Classes
 from task.objectives.scoring import scores_of, tally_of
-from undrift.engines.local import FIRST_NODE_ID, simulated_nodes
+from undrift.engines.local import FIRST_NODE_ID, LocalGrid, simulated_nodes
 
 RECORD = "privacy.unit=record privacy.noise=2"
 DIGITS = f"{RECORD} clients=3 partition=iid local.batch_size=256"
@@ -182,7 +184,7 @@ def test_real_sites_count_every_run_and_round_and_keep_their_noise_to_themselves
     deployment = federation(["a_b_c", "east"])
     add_lines(deployment.site(1), "policy.noised_scores = false")
     summary = run_on(f"{SITES} out=r", GuardedGrid(deployment))
-    assert 0 <= summary["test_accuracy"] <= 1
+    assert (summary["test_accuracy"], "accuracy" in summary["test_withheld"]) == (None, True)
     assert "scores_outside_epsilon" not in summary
     asked = [entry["asked"] for entry in audit_of(deployment.site(0))]
     assert asked == ["hello", "join", "update", "update", "noised scores", "close"]
@@ -200,6 +202,101 @@ def test_real_sites_count_every_run_and_round_and_keep_their_noise_to_themselves
     shutil.rmtree(deployment.site(1) / "state")
     run_on(f"{SITES} seed=1", GuardedGrid(deployment))
     assert ledger_of(deployment.site(1)).epsilon() == epsilon_of([Releases(1 / 3, 2, 18)], 1e-5)
+
+
+class KilledError(BaseException):
+    pass
+
+
+def killed_after(grid, replies):
+    """Stop the server once this many sites' updates or scores have been computed."""
+    pull = grid.pull_messages
+
+    def dying(message_ids):
+        nonlocal replies
+        for each in message_ids:
+            [reply] = pull([each])
+            replies -= any(name.startswith(("fitres", "evaluateres")) for name in reply.content)
+            if not replies:
+                raise KilledError
+            yield reply
+
+    grid.pull_messages = dying
+    return grid
+
+
+@pytest.mark.parametrize(
+    ("budget", "kills", "rounds"),
+    [
+        ("privacy.epsilon=1", [3], 1),
+        ("privacy.epsilon=1", [5], 2),
+        ("privacy.epsilon=1", [1, 1], 0),
+        ("privacy.noise=9 privacy.max_epsilon=1", [4], 1),
+    ],
+)
+def test_no_kill_takes_real_sites_past_the_budget(budget, kills, rounds):
+    deployment = federation(["a", "b"])
+    given = f"{SITES.replace('privacy.noise=2', budget)} local.batch_size=64 local.epochs=2 out=r"
+    for count in kills:
+        with pytest.raises(KilledError):
+            run_on(given, killed_after(GuardedGrid(deployment), count))
+        given = "resume=r"
+    summary = run_on(given, GuardedGrid(deployment))
+    spent = [ledger_of(deployment.site(n)).epsilon() for n in range(2)]
+    assert spent == [site["epsilon"] for site in statement("r")["sites"].values()]
+    assert (summary["status"], summary["rounds"]) == ("completed", rounds)
+    assert 0.8 < summary["epsilon"] == max(spent) <= 1
+
+
+def test_a_site_that_restarts_in_the_last_round_refuses_to_repeat_it():
+    grid = GuardedGrid(deployment := federation(["a", "b"]))
+    site, answer = grid.sites[FIRST_NODE_ID], grid.sites[FIRST_NODE_ID].handle
+
+    def restarting(message):
+        reply = answer(message)
+        if "fitins.config" in message.content and reply.has_content():
+            site._sessions.clear()
+            return answer(message)
+        return reply
+
+    site.handle = restarting
+    summary = run_on(f"{SITES} privacy.noise=null privacy.epsilon=1 rounds=1 out=r", grid)
+    assert "would pass privacy.epsilon" in metrics_of("r")[0]["dropped"]["0"]
+    assert summary["epsilon"] == ledger_of(deployment.site(0)).epsilon() <= 1
+
+
+@pytest.mark.parametrize(("has_key", "rounds"), [(True, 2), (False, 1)])
+def test_a_killed_simulation_repeats_its_round_only_if_that_is_free(has_key, rounds):
+    given = f"{DIGITS} privacy.noise=null privacy.epsilon=1 rounds=2 out=r"
+    with pytest.raises(KilledError):
+        run_on(given, killed_after(LocalGrid(simulated_nodes(3)), 5))
+    if not has_key:
+        Path("r/privacy.key").unlink()
+    summary = run_on("resume=r")
+    spent = max(ledger_of(folder).epsilon() for folder in Path("r/clients").iterdir())
+    assert (summary["status"], summary["rounds"]) == ("completed", rounds)
+    assert 0.99 < summary["epsilon"] == spent <= 1
+
+
+def test_noised_scores_are_printed_with_an_interval():
+    given = f"{SITES} privacy.noise=0.5 privacy.score_share=0.9 local.steps=40"
+    summary = run_on(given, GuardedGrid(federation(["a", "b"])))
+    low, high = summary["test_accuracy_interval"]
+    assert low < summary["test_accuracy"] <= high
+    assert f"(95% interval {low:.3f} to {high:.3f})" in describe_summary(summary)
+
+
+@pytest.mark.parametrize(("rows", "given"), [(24, 0), (1500, 20)])
+def test_an_interval_holds_the_exact_score_and_none_is_given_that_says_nothing(rows, given):
+    random, objective = np.random.default_rng(0), Classes("ab", has_event=True)
+    labels = random.integers(2, size=rows)
+    cells = objective.cells(labels, random.normal(size=(rows, 2)) + np.eye(2)[labels])
+    exact, noisy = objective.cell_scores(cells), cells + random.normal(0, 12, (20, *cells.shape))
+    found = [noised_scores(objective, counts, rows, 12) for counts in noisy]
+    for name in ("accuracy", "auroc"):
+        intervals = [each[f"{name}_interval"] for each in found if name in each]
+        assert len(intervals) == given
+        assert sum(low <= exact[name] <= high for low, high in intervals) >= 0.9 * given
 
 
 def test_a_site_counts_a_reply_that_never_arrives():
@@ -223,7 +320,7 @@ def test_a_site_holds_to_its_lifetime_budget_which_a_target_may_use_up():
         run_on(TABLE, GuardedGrid(deployment))
     summary = run_on(f"{target} privacy.secure_aggregation=true", GuardedGrid(deployment))
     assert 2.97 < summary["epsilon"] == ledger_of(deployment.site(0)).epsilon() <= 3
-    assert summary["test_accuracy"] is not None
+    assert "accuracy" in summary["test_withheld"]
     with pytest.raises(BadInputError, match=r"the run would take its epsilon from (2\.9|3 )"):
         run_on(target, GuardedGrid(deployment))
 

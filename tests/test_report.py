@@ -230,7 +230,7 @@ def test_a_method_that_never_reached_the_target_has_no_bar():
 
 
 def test_runs_that_differ_in_epsilon_are_plotted_against_it():
-    runs = [run_on(f"rounds=1 privacy.noise={n} out=d/{n}") for n in (4, 1)]
+    runs = [run_on(f"rounds=1 privacy.noise={n} privacy.min_signal=0 out=d/{n}") for n in (4, 1)]
     plain = run_on("rounds=1 out=d/plain")
     [chooser] = plots.privacy_plots(*undrift.compare("d").problems)
     private, level = chooser["figures"][0]["data"]

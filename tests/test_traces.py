@@ -19,7 +19,7 @@ from undrift.engines.local import LocalGrid, simulated_nodes
 
 NAMES = ["rare_disease", "leper_colony"]
 SCHEMA = "columns: {dose: {min: -3, max: 5}, ward: {categories: [a, b, c]}}\nlabels: [ill, well]"
-NOISE, MASKED = "privacy.noise=1", "privacy.secure_aggregation=true"
+NOISE, MASKED = "privacy.noise=1 privacy.min_signal=0", "privacy.secure_aggregation=true"
 SLOW = pytest.mark.slow
 
 
@@ -68,7 +68,7 @@ def files_in(*folders):
         ("", True, True),  # so the search does find them
         (f"{NOISE} task.schema=schema.yaml", False, False),
         ("privacy.unit=record privacy.noise=1 task.schema=schema.yaml", False, False),
-        ("privacy.epsilon=8 task.standardize=false", False, False),
+        ("privacy.epsilon=8 privacy.min_signal=0 task.standardize=false", False, False),
         pytest.param(f"{NOISE} {MASKED} task.standardize=false", False, False, marks=SLOW),
         pytest.param(f"{MASKED} task.schema=schema.yaml", False, False, marks=SLOW),
         (MASKED, False, True),  # the names are in the model, but not whose they are

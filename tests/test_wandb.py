@@ -73,7 +73,7 @@ def test_each_job_has_one_run_with_config_curves_a_table_and_the_model(cli):
 
 
 def test_a_resume_continues_the_run_and_the_privacy_key_stays_out():
-    run_on(f"{SMALL} wandb.mode=offline privacy.noise=1 out=r")
+    run_on(f"{SMALL} wandb.mode=offline privacy.noise=1 privacy.min_signal=0 out=r")
     Path("r/wandb").rename("wandb")
     run_on("resume=r rounds=3")
     [first], [second] = logs_of("."), logs_of("r")
@@ -83,7 +83,7 @@ def test_a_resume_continues_the_run_and_the_privacy_key_stays_out():
 
 
 def test_nothing_shows_the_size_of_a_secret_cohort():
-    run_on(f"{SMALL} wandb.mode=offline privacy.noise=1 fraction=0.5 out=r")
+    run_on(f"{SMALL} wandb.mode=offline privacy.noise=1 privacy.min_signal=0 fraction=0.5 out=r")
     [records] = logs_of("r")
     assert [line["round"] for line in history(records)] == [1, 2]
     sent = "".join(f"{record.history}{record.summary}" for record in records)

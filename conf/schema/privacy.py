@@ -33,6 +33,9 @@ class Privacy(Settings):
     planned_rounds: Count | None = None
     """The rounds over which `privacy.epsilon` is spread. With null it is the `rounds` that the run
     begins with; set more to leave room for a resume."""
+    min_signal: Annotated[float, Field(ge=0)] = 0.0
+    """With `privacy.unit=client`, a run does not start if all its updates together cannot reach
+    this multiple of its noise. With 0 it starts anyway."""
     score_share: Annotated[float, Field(ge=0, le=0.9)] = 0.1
     """With `privacy.unit=record`, about what share of the budget real sites spend on the final
     model's scores. With 0 they send none."""

@@ -1,5 +1,6 @@
 """The clients of a run as they come and go, and the messages to them."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -24,8 +25,17 @@ from server_app.nodes.errands import Errands
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.grids import direct_grid, is_simulation
 from server_app.nodes.roster import Roster
+from strategies.parts.records.curator import OverBudgetError
 from strategies.transport.direct import Call, DirectGrid
-from strategies.transport.protocol import Close, Introduction, Invitation, Join, Refusal, own_code
+from strategies.transport.protocol import (
+    Close,
+    Introduction,
+    Invitation,
+    Join,
+    Refusal,
+    Spending,
+    own_code,
+)
 from strategies.transport.state_store import StateLostError, StateStore
 from strategies.transport.wire import pack_array
 from task.export import INITIAL, Outcome
@@ -61,6 +71,8 @@ class Federation(SimpleClientManager):
         self._unjoined: set[str] = set()
         """Simulated clients whose next message must carry their invitation."""
         self.errands = Errands(grid, config.faults.timeout)
+        self.spending: dict[int, Spending] = {}
+        """What each site's ledger held for this run when the site last joined or closed."""
 
     @property
     def is_simulated(self) -> bool:
@@ -97,6 +109,12 @@ class Federation(SimpleClientManager):
             self.clients[proxy.cid] = proxy
             if node not in answers:
                 self._unjoined.add(proxy.cid)
+            else:
+                self._note_spending(introductions[node].client, answers[node])
+
+    def _note_spending(self, client: int, answer: RecordDict) -> None:
+        with contextlib.suppress(KeyError, ValueError):  # only private sites send any
+            self.spending[client] = Spending.from_record(answer)
 
     def revise(self, roster: Roster, introductions: Mapping[int, Introduction]) -> None:
         """Have these nodes join again, if `roster` gives them other scaling or class weights."""
@@ -185,7 +203,10 @@ class Federation(SimpleClientManager):
             if client in self._sites:
                 content["weights"] = final
             contents[str(client)] = content
-        return self.ask(contents, MessageType.QUERY, lambda _: None)[1]
+        answers, absences = self.ask(contents, MessageType.QUERY, lambda answer: answer)
+        for proxy, answer in answers:
+            self._note_spending(int(proxy.cid), answer)
+        return absences
 
     def ask(
         self, contents: Mapping[str, RecordDict], kind: str, read: Callable[[RecordDict], Result]
@@ -226,6 +247,8 @@ class Federation(SimpleClientManager):
             lost.client = client
             raise lost
         # Going on without a simulated client would silently change the result.
+        if client not in self._sites and error.code == Refusal.OVER_BUDGET:
+            raise OverBudgetError(why)
         if client not in self._sites and error.code not in discovery.ABSENCES:
             raise RunFailedError(f"{who} failed: {why}")
         return why

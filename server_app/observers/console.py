@@ -55,8 +55,16 @@ def headline(scores: Mapping[str, Any], splits: Sequence[str], name: str | None)
     """Word the main score of each split, whose `name` format 1 does not give."""
     splits, names = [*splits, "personal", "new_client"], [name] if name else ["accuracy", "rmse"]
     keys = [*(f"{split}_{name}" for split in splits for name in names), "epsilon"]
-    words = [f"{k.replace('_', ' ')} {scores[k]:.4f}" for k in keys if scores.get(k) is not None]
+    words = [
+        f"{k.replace('_', ' ')} {_figure(scores, k)}" for k in keys if scores.get(k) is not None
+    ]
     return [f"distance {scores['distance']:.3g}"] if "distance" in scores else words
+
+
+def _figure(scores: Mapping[str, Any], key: str) -> str:
+    if interval := scores.get(f"{key}_interval"):
+        return "{:.3f} (95% interval {:.3f} to {:.3f})".format(scores[key], *interval)
+    return f"{scores[key]:.4f}"
 
 
 def describe_summary(summary: Mapping[str, Any]) -> str:
@@ -74,7 +82,7 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
         parts.append(f"F1 {summary['test_f1']:.4f}")
     recall = summary.get("test_recall") or {}
     if "test_sensitivity" in summary and metric != "sensitivity":
-        parts.append(f"sensitivity {summary['test_sensitivity']:.4f}")
+        parts.append(f"sensitivity {_figure(summary, 'test_sensitivity')}")
     elif recall and min(recall.values()) < LOW_RECALL:
         worst = min(recall, key=recall.__getitem__)
         parts.append(f"lowest recall {recall[worst]:.2f} (label {worst[:20]!r})")

@@ -89,6 +89,7 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "privacy.secure_range",
             not privacy.secure_aggregation,
         ),
+        "without client-level privacy": ("privacy.min_signal", not privacy.hides_clients),
         "with client-level privacy": ("privacy.secure_range", privacy.hides_clients),
         "with differential privacy, which withholds the loss": ("max_loss", privacy.is_noised),
         "under an attack, where a wrecked model is the result": (

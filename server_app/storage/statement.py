@@ -50,7 +50,7 @@ _MASKING = (
 )
 _ACCOUNTANT = (
     "The privacy loss distribution accountant of dp-accounting, or its Renyi accountant for very "
-    "small noise or millions of steps. Both give upper bounds. "
+    "small noise or delta, or millions of steps. Both give upper bounds. "
     "Floating-point sampling and timing are not accounted for."
 )
 _COLUMNS = {

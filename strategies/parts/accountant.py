@@ -13,6 +13,9 @@ from conf.schema.privacy import LEAST_NOISE, MOST_NOISE
 # Past these the distribution of the privacy loss is too wide to hold, and Rényi's bound serves.
 LEAST_EXACT_NOISE, MOST_EXACT_VARIANCE, MOST_EXACT_TIMES = 0.3, 300.0, 2_000_000
 MOST_POINTS = 20_000
+ROUNDING = 2e-15
+"""The most by which float64 moves delta for each release. The library raises a Fourier transform
+to the power of their number, which multiplies its rounding error by that number."""
 NOISE_GRID = 1.002
 """Derived noise is a power of this, so that every machine finds the same."""
 
@@ -69,8 +72,11 @@ def noise_for(
 def _epsilon(releases: tuple[Releases, ...], delta: float, is_replaced: bool) -> float:
     """Both accountants give upper bounds."""
     variance = sum(times * _deviation(rate, noise) ** 2 for rate, noise, times in releases)
-    if variance < MOST_EXACT_VARIANCE and all(
-        r.noise >= LEAST_EXACT_NOISE and r.times <= MOST_EXACT_TIMES for r in releases
+    rounding = ROUNDING * sum(each.times for each in releases)
+    if (
+        variance < MOST_EXACT_VARIANCE
+        and rounding < delta / 2
+        and all(r.noise >= LEAST_EXACT_NOISE and r.times <= MOST_EXACT_TIMES for r in releases)
     ):
         spacing = max(
             min(0.02, *(_deviation(rate, noise) / 8 for rate, noise, _ in releases)),
@@ -80,7 +86,7 @@ def _epsilon(releases: tuple[Releases, ...], delta: float, is_replaced: bool) ->
         first, *rest = (_losses(each, spacing, is_replaced) for each in releases)
         for losses in rest:
             first = first.compose(losses)
-        if math.isfinite(found := float(first.get_epsilon_for_delta(delta))):
+        if math.isfinite(found := float(first.get_epsilon_for_delta(delta - rounding))):
             return found
     if is_replaced:  # which moves a sum twice as far; no credit is taken for sampling
         releases = tuple(Releases(1.0, noise / 2, times) for _, noise, times in releases)

@@ -9,11 +9,13 @@ from typing import cast
 from conf import schema
 from conf.errors import BadInputError
 from conf.schema import Config
+from conf.validation import counted
 from strategies.base.client import Client, is_loss_hook
 from strategies.base.linearity import keeps_linear_promise
 from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
 from strategies.parts.masking import FEWEST_MASKED
+from strategies.parts.privacy import Mechanism
 from strategies.parts.records import refusals
 from strategies.parts.robust import TrimmedMean
 from task.models.groups import Group
@@ -117,6 +119,21 @@ def _check_privacy(strategy: Strategy) -> None:
         raise BadInputError(
             f"one round costs epsilon {strategy.coordinator.next_epsilon():.3g}, which is over "
             f"privacy.max_epsilon={plan.config.privacy.max_epsilon:g}; {remedy}"
+        )
+    if plan.privacy and plan.config.rounds and not plan.config.resume:
+        _refuse_drowned(plan.privacy, plan.config.rounds, strategy.coordinator.groups.shared.size())
+
+
+def _refuse_drowned(mechanism: Mechanism, rounds: int, size: int) -> None:
+    privacy, clients = mechanism.settings, len(mechanism.clients)
+    signal = mechanism.signal(max(rounds, privacy.planned_rounds or 0), size)
+    if signal < privacy.min_signal:
+        raise BadInputError(
+            "noise that hides a whole client would drown the updates: those of "
+            f"{counted(clients, 'client')} together reach at most {signal:.2g} of it, under "
+            f"privacy.min_signal={privacy.min_signal:g}. Set {refusals.RECORDS}, which hides each "
+            f"row and suits a few sites. Hiding clients at this noise takes at least "
+            f"{math.ceil(clients * privacy.min_signal / signal):,} of them"
         )
 
 

@@ -1,5 +1,6 @@
 """Client-level differential privacy: Poisson cohorts, clipped updates, and Gaussian noise."""
 
+import bisect
 import functools
 import hashlib
 import math
@@ -17,6 +18,8 @@ from task.training.noise import secret_stream
 from task.vectors import square, weighted_sum
 
 KEY_FILE, KEY_BYTES = "privacy.key", 32
+MOST_DIRECTIONS = 400
+"""A large model ignores noise in most directions, so no more than these are held against it."""
 
 
 def clip(update: np.ndarray, limit: float) -> np.ndarray:
@@ -64,6 +67,16 @@ class Mechanism:
 
     def allows(self, rounds: int) -> bool:
         return not (budget := self.settings.budget) or self.epsilon(rounds) <= budget[1]
+
+    def signal(self, rounds: int, size: int) -> float:
+        """Return the longest that the sum of a run's updates can be, over that of its noise.
+
+        Updates add up at best in a line, and noise as a random walk. The clip cancels.
+        """
+        if self.settings.max_epsilon:
+            rounds = bisect.bisect(range(1, rounds + 1), False, key=lambda n: not self.allows(n))
+        cohort = self.fraction * len(self.clients)
+        return cohort * math.sqrt(rounds / min(size, MOST_DIRECTIONS)) / self.noise
 
 
 @dataclass(frozen=True)

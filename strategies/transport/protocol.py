@@ -27,6 +27,7 @@ class Refusal(IntEnum):
     NOT_JOINED = 101
     STATE_LOST = 102
     FAILED = 103
+    OVER_BUDGET = 104
 
 
 class Note(Settings):
@@ -129,6 +130,13 @@ class Close(Note):
 
     round: int
     accepted: int
+
+
+class Spending(Note):
+    """A site's answer to `Join` and `Close` under record-level privacy: its ledger for the run."""
+
+    steps: Amount
+    scorings: Amount
 
 
 def who(client: object, name: str = "") -> str:

@@ -11,6 +11,7 @@ from strategies.parts.accountant import Releases, epsilon_of
 from strategies.parts.chain import Part, Round
 from strategies.parts.records.terms import Terms
 from strategies.transport import keys
+from strategies.transport.protocol import Spending
 from task.files import Arrays, State
 
 MOST_STEPS = 10**12
@@ -41,9 +42,21 @@ class Accounts:
             self._counts(_STEPS)[self._places[client]] = steps
 
     def hear_of_scores(self, client: int, scorings: int | None) -> None:
-        """None stands for an answer that did not arrive."""
+        """None stands for an answer that did not arrive. A site releases none past the budget."""
         counts, place = self._counts(_SCORINGS), self._places[client]
-        counts[place] = counts[place] + 1 if scorings is None else min(scorings, MOST_STEPS)
+        if scorings is not None:
+            counts[place] = min(scorings, MOST_STEPS)
+            return
+        more = [*self.releases(client), *self.terms[client].releases(0, 1)]
+        budget = self.settings.budget
+        counts[place] += not budget or epsilon_of(more, self.settings.delta) <= budget[1]
+
+    def catch_up(self, ledgers: Mapping[int, Spending]) -> None:
+        """Count what a kill, of the server or of a site, kept from being heard of."""
+        for client in ledgers.keys() & self._places.keys():
+            place, told = self._places[client], ledgers[client]
+            for key, count in ((_STEPS, told.steps), (_SCORINGS, told.scorings)):
+                self._counts(key)[place] = max(self._counts(key)[place], count)
 
     def releases(self, client: int) -> list[Releases]:
         place = self._places[client]

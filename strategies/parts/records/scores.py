@@ -9,6 +9,7 @@ from conf.errors import BadInputError
 from conf.schema import MAX_SITES
 from strategies.base.queries import NOISED_SCORES, Ask
 from strategies.parts.records.accounts import Accounts
+from strategies.parts.records.intervals import noised_scores
 from task.data.shares import SPLITS
 from task.files import Arrays, as_json
 from task.objectives.base import Objective
@@ -33,22 +34,21 @@ def answer(bench: "Workbench", server_round: int, arguments: Mapping[str, Any]) 
                 sums[split] += trainer.objective.cells(np.asarray(rows.labels), outputs)
                 sums[split] += noise.draw(sums[split].size).numpy().reshape(sums[split].shape)
                 sums["rows"][place] = len(rows)
+                sums["variance"][place] = (curator.terms.score_noise or 0) ** 2
     sums["answered"][bench.client], sums["released"][bench.client] = 1, curator.count("scores")
     return sums
 
 
-def ask_for_scores(ask: Ask, objective: Objective, accounts: Accounts) -> dict[str, float]:
-    places, scores = max(accounts.terms) + 1, dict[str, float]()
+def ask_for_scores(ask: Ask, objective: Objective, accounts: Accounts) -> dict[str, Any]:
+    places, scores = max(accounts.terms) + 1, dict[str, Any]()
     sums = ask(NOISED_SCORES, _shapes(objective, places), places=places)
     for client in accounts.terms:
         released = max(0, round(sums["released"][client]))
         accounts.hear_of_scores(client, released if sums["answered"][client] > 0.5 else None)
-    for split, rows in zip(SPLITS, sums["rows"], strict=True):
+    for split, rows, variance in zip(SPLITS, sums["rows"], sums["variance"], strict=True):
         if rows > 0.5:
-            counts = sums[split] + (rows - sums[split].sum()) / sums[split].size  # rows are public
-            with np.errstate(all="ignore"):
-                found = as_json(objective.cell_scores(counts))
-            scores |= {f"{split}_{name}": v for name, v in found.items() if v is not None}
+            found = noised_scores(objective, sums[split], rows, max(variance, 0) ** 0.5)
+            scores |= {f"{split}_{name}": value for name, value in as_json(found).items()}
     return scores
 
 
@@ -56,4 +56,5 @@ def _shapes(objective: Objective, places: int) -> dict[str, tuple[int, ...]]:
     labels = made_up_labels(objective)
     cells = objective.cells(labels, np.zeros((len(labels), objective.outputs), np.float32)).shape
     each_site = dict.fromkeys(("answered", "released"), (places,))
-    return {**dict.fromkeys(SPLITS, cells), "rows": (len(SPLITS),), **each_site}
+    each_split = dict.fromkeys(("rows", "variance"), (len(SPLITS),))
+    return {**dict.fromkeys(SPLITS, cells), **each_split, **each_site}
