@@ -21,7 +21,7 @@ from task.data.overview import show_notes
 from task.data.signature import Signature
 from task.data.sites import site_paths
 from task.files import write_atomically
-from task.training.devices import pick_device
+from task.training.devices import emulated_precisions, pick_device
 
 _BUDGET = ("max_epsilon", "delta")
 
@@ -80,7 +80,7 @@ class Node:
         return replace(self, data=str(path), name=name)
 
     def introduce(self, config: Config) -> Introduction:
-        pick_device(self.device or config.device)
+        device = pick_device(self.device or config.device)
         summary = None
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
@@ -94,6 +94,7 @@ class Node:
             is_site=bool(self.state),
             data=summary,
             name=self.name or "",
+            emulates=[] if config.precision == "fp32" else emulated_precisions(device),
         )
 
     def names(self, config: Config) -> list[str]:

@@ -92,6 +92,7 @@ workers: 1
 threads: 1
 device: auto
 precision: fp32
+auto_precision: null
 
 out: null
 resume: null

@@ -29,10 +29,15 @@ def find_commit(name: str, revision: str | None) -> str | None:
 
 
 def read_json(name: str, commit: str | None, file: str) -> dict[str, Any]:
-    """Return nothing for a file that the model lacks."""
+    """Return nothing for a file that the model lacks, and raise if that cannot be known."""
     try:
         path = library().utils.cached_file(name, file, revision=commit)
-    except OSError:
+    except OSError as error:
+        # An absent file has no cause, or a plain 404 from a mirror of the hub.
+        answers = [getattr(link, "response", None) for link in _chain(error)[1:]]
+        is_missed = any(getattr(answer, "status_code", None) == 404 for answer in answers)
+        if error.errno or (answers and not is_missed):
+            raise
         return {}
     return json.loads(Path(path).read_bytes()) if path else {}
 
@@ -48,12 +53,13 @@ def explained(what: str, name: str, offline: str) -> Iterator[None]:
         raise BadInputError(f"cannot load {what} {name}: {_cause(error, name, offline)}") from None
 
 
+def _chain(error: BaseException) -> list[BaseException]:
+    return [error, *(_chain(error.__cause__) if error.__cause__ else ())]
+
+
 def _cause(error: BaseException, name: str, offline: str) -> str:
     from huggingface_hub import errors
 
-    chain = [error]
-    while chain[-1].__cause__:
-        chain.append(chain[-1].__cause__)
     unknown = "no folder has that name, and the Hugging Face hub"
     private = "Check its spelling; a private model needs `hf auth login`"
     causes: dict[type[BaseException], str] = {
@@ -66,7 +72,7 @@ def _cause(error: BaseException, name: str, offline: str) -> str:
         errors.LocalEntryNotFoundError: f"{unknown} cannot be reached. Without it, {offline}",
     }
     for kind, cause in causes.items():
-        if any(isinstance(link, kind) for link in chain):
+        if any(isinstance(link, kind) for link in _chain(error)):
             return cause
     text = " ".join(str(error).split())
     if "trust_remote_code" in text:

@@ -69,6 +69,47 @@ def test_only_what_the_assistant_writes_is_learnt(chatty, tokenizer):
     assert marked(f"{chatty} {write(PAIRS[:1] * 5)}") == "treaty MINISTER BORDER ELECTION AFTER"
 
 
+ANSWER = "{{ m.content }} after "
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (  # a token that ends the whole chat, and begins as the user's does
+            TEMPLATE.replace("if add_generation_prompt", "if add_generation_prompt else 'treaty'"),
+            "today goal after says COACH ROBOT AFTER today bank after says PROFIT AFTER TREATY",
+        ),
+        (  # thoughts that only the last answer keeps
+            TEMPLATE.replace(
+                ANSWER,
+                "{{ 'big' if loop.last and m.role == 'assistant' }} "
+                "{{ m.content if loop.last else m.content.split(' ')[-1] }} after ",
+            ),
+            "today goal after says ROBOT AFTER today bank after says BIG PROFIT AFTER",
+        ),
+        (
+            TEMPLATE.replace(ANSWER, "{{ m.content if loop.last or m.role == 'user' }} after "),
+            "today goal after says after today bank after says PROFIT AFTER",
+        ),
+    ],
+)
+def test_every_answer_is_learnt_as_the_whole_chat_shows_it(chatty, template, expected):
+    Path("tiny/chat_template.jinja").write_text(template)
+    turns = zip(["user", "assistant"] * 2, ["goal", "coach robot", "bank", "profit"], strict=True)
+    chats = write([{"messages": [{"role": r, "content": c} for r, c in turns]}] * 5)
+    assert marked(f"{chatty} {chats}") == expected
+    notes = data_for(*chatty.split(), chats).raw.notes
+    assert any("earlier answers" in note for note in notes) == ("ROBOT" not in expected)
+
+
+def test_a_template_gets_the_same_date_on_every_day(chatty):
+    dated = "{% if strftime_now is defined %}{{ strftime_now('%-d %b %Y, %H:%M') }}{% endif %}"
+    Path("tiny/chat_template.jinja").write_text(f"{dated} {TEMPLATE}")
+    tokenizer = open_tokenizer(data_for(*chatty.split(), write(PAIRS * 2)).tokenizer)
+    text = tokenizer.apply_chat_template([{"role": "user", "content": "goal"}], tokenize=False)
+    assert text == "1 Jan 2025, 00:00 today goal after "
+
+
 @pytest.mark.parametrize(
     ("row", "settings", "cause"),
     [
@@ -105,6 +146,35 @@ def test_the_loss_is_that_of_transformers_alone_or_in_a_padded_batch(chatty):
     loss = plain(torch.maximum(padded, ~padded), labels=padded.where(padded >= 0, -100)).loss.item()
     scores = scores_of(trainer.objective, tally_of(trainer.objective, train.labels, outputs))
     assert scores == pytest.approx({"loss": loss, "perplexity": np.exp(loss)}, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "mamba"])
+def test_other_causal_models_train_every_adapter(chatty, kind):
+    tiny(kind)
+    settings = f"{chatty} {write(PAIRS * 2)} local.lr=0.1 local.steps=1"
+    trainer, train = trainer_for(settings)
+    trained = trainer.train(trainer.initial, train, Turn(0, 1, 0), Correction())
+    trainer.layout.write(trained.weights)
+    moved = [w.any() for name, w in trainer.model.named_parameters() if "lora_B" in name]
+    assert (trainer.model.network.config.model_type, len(moved) > 0) == (kind, True)
+    assert all(moved)
+    assert len(trainer.model.continued([np.array([3]), np.array([4, 5])], 2, 0)) == 2
+
+
+def test_a_model_that_sees_the_next_token_is_refused(chatty):
+    tiny("bert")
+    with pytest.raises(BadInputError, match="not a causal"):
+        trainer_for(f"{chatty} {write(PAIRS * 2)} task.max_tokens=20")
+
+
+def test_the_likeliest_token_is_taken_whatever_the_model_prefers(chatty):
+    def written():
+        model = trainer_for(f"{chatty} {write(PAIRS * 2)}")[0].model
+        return model.continued([np.array([n, n + 1]) for n in range(3, 11)], 8, 0)
+
+    plain, path = written(), Path("tiny/generation_config.json")
+    path.write_text('{"num_beams": 4, "no_repeat_ngram_size": 1, "eos_token_id": 0}')
+    assert written() == plain
 
 
 def test_checkpointing_changes_nothing_and_bf16_halves_only_what_is_frozen(chatty):

@@ -1,5 +1,6 @@
 """Pretrained models: what is pinned, what is refused, their defaults, and frozen features."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import metrics_of, run_on
+from helpers import metrics_of, run_on, summary_of
 from huggingface_hub import constants, errors
 from safetensors.torch import load_file
 from tiny_models import tiny
@@ -18,6 +19,7 @@ import undrift
 from conf.compose import compose
 from conf.errors import BadInputError
 from conf.schema import ServerSgd
+from server_app.storage.run_folder import RunFolder
 from strategies.parts.server_opt import ServerOptimiser
 from task import hub
 from task.data.loading import load_data
@@ -137,6 +139,78 @@ def test_weights_are_asked_for_by_commit_and_never_by_branch(monkeypatch, articl
     monkeypatch.setattr(loader, "from_pretrained", load)
     trainer_for(f"{articles} model=transformer model.pretrained=a/b task.tokenizer={tokenizer}")
     assert asked == ["abc"]
+
+
+@pytest.mark.parametrize("is_known_absent", [False, True])
+def test_offline_a_pooling_file_that_is_not_cached_is_not_taken_for_absent(
+    monkeypatch, articles, tokenizer, is_known_absent
+):
+    home, commit = Path("cache/models--a--b").resolve(), "c" * 40
+    tiny("bert", tokenizer, home / "snapshots" / commit)
+    if is_known_absent:
+        (home / ".no_exist" / commit / "1_Pooling").mkdir(parents=True)
+        (home / ".no_exist" / commit / "1_Pooling/config.json").touch()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home.parent))
+    settings = f"{articles} model=transformer model.pretrained=a/b model.revision={commit}"
+    settings += f" task.tokenizer={tokenizer}"
+    if not is_known_absent:
+        with pytest.raises(BadInputError, match=r"cannot be reached.*model\.pooling=mean"):
+            trainer_for(settings)
+        settings += " model.pooling=cls"
+    assert trainer_for(settings)[0].model.pooling == "cls"
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_mirror_that_lacks_a_file_is_told_from_one_that_fails(monkeypatch, status):
+    def download(*_, **__):
+        response = httpx.Response(status, request=httpx.Request("GET", "/"))
+        raise errors.LocalEntryNotFoundError("") from errors.HfHubHTTPError("", response=response)
+
+    monkeypatch.setattr(transformers.utils.hub, "hf_hub_download", download)
+    with contextlib.nullcontext() if status == 404 else pytest.raises(OSError, match="connect"):
+        assert hub.read_json("a/b", "c" * 40, "1_Pooling/config.json") == {}
+
+
+def has_bf16(monkeypatch, *answers):
+    """Each look at a device gets the next answer, and the last one stays."""
+    left = [*answers]
+    monkeypatch.setattr(
+        torch.cpu,
+        "get_capabilities",
+        lambda: {"amx_bf16": left.pop(0) if len(left) > 1 else left[0]},
+    )
+
+
+@pytest.mark.slow
+def test_auto_precision_is_settled_once_and_a_multirun_finds_its_run_again(
+    cli, monkeypatch, articles, tokenizer
+):
+    given = f"{articles} {tiny('bert', tokenizer)} model.train=head device=cpu rounds=1"
+    has_bf16(monkeypatch, True)
+    multirun = ["run", "-m", *given.split(), "precision=auto", "out=m"]
+    assert "emulated" not in cli(*multirun)[1]
+    [folder] = (path.parent for path in Path("m").glob("*/config.yaml"))
+    has_bf16(monkeypatch, False)
+    (folder / "summary.json").unlink()
+    assert cli(*multirun)[0] == 0
+    assert "bf16 is only emulated on this device" in cli("resume", folder, "rounds=2")[1]
+    ends = [
+        run_on(f"{given} rounds=2 precision={p}")["weights_sha256"]
+        for p in ("bf16", "fp32", "auto")
+    ]
+    assert summary_of(folder)["weights_sha256"] == ends[0] != ends[1] == ends[2]
+
+
+def test_one_site_without_bf16_decides_auto_and_is_named_otherwise(
+    monkeypatch, caplog, articles, tokenizer
+):
+    given = f"{articles} {tiny('bert', tokenizer)} device=cpu rounds=0"
+    sites = [{"partition-id": n, "state": f"s{n}"} for n in range(2)]
+    for precision in ("auto", "bf16"):
+        has_bf16(monkeypatch, True, False, True)
+        run_on(f"{given} precision={precision} out={precision}", LocalGrid(sites))
+    assert RunFolder("auto").read().config.training.precision == "fp32"
+    assert caplog.text.count("only emulated on the device of client") == 1
 
 
 def test_texts_are_cut_to_the_positions_that_the_model_has(cli, tokenizer):

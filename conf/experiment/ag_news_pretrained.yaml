@@ -29,5 +29,5 @@ server_opt:
   warmup_rounds: 30
   decay_rounds: ${rounds}
 eval_every: ${rounds}
-precision: bf16
+precision: auto
 workers: 2

@@ -167,10 +167,13 @@ class Config(Settings):
     """PyTorch threads for each worker. It changes the rounding."""
     device: Device
     """Where to train. `auto` uses a GPU if there is one."""
-    precision: Precision
+    precision: Literal["auto", Precision]
     """`bf16` and `fp16` use autocast, while weights and messages stay float32. With `fp16` the loss
     is scaled, and a gradient that overflows is computed again at a lower scale, so no step is
-    skipped."""
+    skipped. `auto` is `bf16` for a pretrained model if every client's device has that in hardware,
+    and otherwise `fp32`."""
+    auto_precision: Precision | None = None
+    """What `precision=auto` stands for. With null a new run decides, and stores it here."""
     out: str | None
     """The run's folder; for a multirun or sweep, the folder that holds its runs. With null it is a
     new folder under `runs/`."""
@@ -219,7 +222,7 @@ class Config(Settings):
             self.local,
             self.seed,
             self.threads,
-            self.precision,
+            (self.auto_precision or "fp32") if self.precision == "auto" else self.precision,
             self.compatibility,
             self.metric,
         )

@@ -71,6 +71,7 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "clock.spread clock.speed clock.bandwidth",
             has_sites,
         ),
+        "without precision=auto": ("auto_precision", config.precision != "auto"),
         "in a simulation": ("faults.rejoin_timeout", not has_sites),
         "without privacy.noise or privacy.epsilon": ("privacy.delta", not privacy.is_noised),
         "without privacy.epsilon": (

@@ -24,7 +24,7 @@ def with_origin(config: Config, roster: Roster) -> Roster:
     if config.init:  # whose weights replace them all
         origin = origin.model_copy(update={"digest": ""})
     facts = [f"revision {origin.revision[:12]}"] if origin.revision else []
-    facts += ["mean pooling"] * (getattr(model, "pooling", "") == "mean")
+    facts += [f"{pooling} pooling"] if (pooling := getattr(model, "pooling", "")) else []
     facts.append(f"{config.local.optimizer} at local.lr={config.local.lr:g}")
     log.info("%s: %s", settings.pretrained, ", ".join(facts))
     _warn(config, settings, getattr(model, "positions", None))

@@ -81,7 +81,7 @@ def is_incidental(key: str, value: object = None) -> bool:
 
 def comparable(config: Config, own_code: str) -> dict[str, Any]:
     """Return the settings by dotted key, without those that the run does not use."""
-    blocks = config.model_dump(exclude={"compatibility"})
+    blocks = config.model_dump(exclude={"compatibility", "auto_precision"})
     if not config.metric:
         blocks["early_stopping"]["metric"] = config.early_stopping.metric or "val_loss"
     # By the shipped class of that name, since reading a run must import no code that it names.

@@ -18,6 +18,7 @@ from server_app.startup.idle_settings import warn_of_idle_settings
 from server_app.startup.naming import with_masked_names
 from server_app.startup.pinning import with_origin
 from server_app.startup.planning import make_plan
+from server_app.startup.precision import with_precision, with_stored_precision
 from server_app.startup.releases import warn_of_names, warn_of_unscaled
 from server_app.startup.simulation import simulated_split
 from server_app.startup.statistics import with_statistics
@@ -54,7 +55,7 @@ class Setup:
 def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     earlier = copy_initial(config.init, config.task, Path(str(config.out))) if config.init else None
     nodes = discover(grid, config, announced)
-    config = config.model_copy(update={"clients": len(nodes)})
+    config = with_precision(config.model_copy(update={"clients": len(nodes)}), nodes.values())
     run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
     shares, roster, tokenizer = _gather(grid, config, run_id, nodes, earlier)
     roster = with_origin(config, roster)
@@ -112,6 +113,7 @@ def _gather(
 
 def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
     roster, shares = stored.roster, None
+    config = with_stored_precision(config, stored.config, bool(roster.sites))
     if not roster.site_fingerprints:
         if load_all(config.data).fingerprint != roster.fingerprint:
             source = config.task.path or config.site_files or f"task={config.task.name}"

@@ -10,6 +10,7 @@ from flwr.app import ConfigRecord, RecordDict
 from pydantic import Field
 
 from conf.schema import MAX_CLIENTS, Config, Settings
+from conf.schema.common import Precision
 from task.data.signature import Signature
 from task.targets import own_digest
 
@@ -82,6 +83,8 @@ class Introduction(Note):
     data: DataSummary | None
     """Its own data, if it has any."""
     name: Annotated[str, Field(max_length=255, pattern=r"^[^\x00-\x1f\x7f]*$")] = ""
+    emulates: list[Precision] = []  # noqa: RUF012
+    """The precisions that its device lacks in hardware. It says so only if the run may use one."""
 
     @property
     def who(self) -> str:

@@ -20,7 +20,7 @@ from task.files import checksum, write_json
 from task.objectives.lookup import objective_kind
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 5
+READER_VERSION = 6
 # These act after the cache, so changing them reads nothing again.
 _LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center", "max_new_tokens"}
 

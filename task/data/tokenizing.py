@@ -1,5 +1,6 @@
 """A run's own copy of its tokenizer, which needs no hub."""
 
+import datetime
 import json
 from typing import Any
 
@@ -12,6 +13,9 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
 )
 """For a model that has no chat template."""
+TODAY = datetime.datetime(2025, 1, 1)
+"""For a template that prints the date. The real one would give other tokens every day."""
+_DATE_CODES = [*"aAbBdeFHIjmMpSTyY", "-d", "-m"]
 
 
 def describe_for_chat(tokenizer: Any) -> str:
@@ -29,5 +33,13 @@ def open_tokenizer(description: str, **options: Any) -> Any:
 
     stored = json.loads(description)
     options = stored.pop(_CHAT, {}) | options
+    if "strftime_now" in options.get("chat_template", ""):
+        options["chat_template"] = _stopped_clock() + options["chat_template"]
     backend = tokenizers.Tokenizer.from_str(json.dumps(stored))
     return hub.library().PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+
+
+def _stopped_clock() -> str:
+    """`transformers` passes a template no functions of ours, so this macro hides its own."""
+    filters = "".join(f"|replace('%{code}', '{TODAY:%{code}}')" for code in _DATE_CODES)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"

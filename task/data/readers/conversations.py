@@ -30,6 +30,10 @@ from task.data.tokenizing import describe_for_chat, open_tokenizer
 
 Chat = list[dict[str, str]]
 
+_MARK = "4711802593660274"
+"""Stands in for an answer. No filter of a template alters digits."""
+_DROPPED = "The model's chat template leaves out earlier answers, so those are not learnt"
+
 
 def read_conversations(
     task: schema.Generate,
@@ -125,12 +129,36 @@ def _chat_tokens(
     starts, ends = np.array(encoded.offset_mapping).T
     is_learnt = np.zeros(len(starts), bool)
     for turn in turns:
-        # A template may rewrite earlier answers, and those are then only read.
         if text.startswith(through := _rendered(tokenizer, chat[: turn + 1], sheet, place)):
             before = _rendered(tokenizer, chat[:turn], sheet, place, is_open=True)
-            start = len(os.path.commonprefix([before, text]))  # noqa: RUF071
-            is_learnt |= (ends > start) & (starts < len(through.rstrip()))
+            is_learnt |= (ends > _shared(before, text)) & (starts < len(through.rstrip()))
+        elif span := _earlier_answer(tokenizer, chat[: turns[-1] + 1], turn, text, sheet, place):
+            start, written, closed = span
+            whole = ends[ends <= closed].max(initial=0)  # the next role may begin like an ending
+            is_learnt |= (ends > start) & (starts < max(written, len(text[:whole].rstrip())))
+        elif _DROPPED not in sheet.notes:
+            sheet.notes.append(_DROPPED)
     return np.array(encoded.input_ids, np.int32), is_learnt
+
+
+def _earlier_answer(
+    tokenizer: Any, chat: Chat, turn: int, text: str, sheet: Sheet, place: int
+) -> tuple[int, int, int] | None:
+    """Find an answer that the template writes otherwise when it is not the last.
+
+    Return where in `text` it starts, where it ends, and where its end of turn does.
+    """
+    marked = [*chat[:turn], chat[turn] | {"content": _MARK}, *chat[turn + 1 :]]
+    before, is_kept, after = _rendered(tokenizer, marked, sheet, place).partition(_MARK)
+    if not is_kept:
+        return None
+    ending = _rendered(tokenizer, marked[: turn + 1], sheet, place).partition(_MARK)[2]
+    end = len(text) - _shared(after[::-1], text[::-1])
+    return _shared(before, text), end, end + _shared(ending, text[end:])
+
+
+def _shared(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def _rendered(tokenizer: Any, chat: Chat, sheet: Sheet, place: int, is_open: bool = False) -> str:

@@ -12,6 +12,10 @@ from conf.schema import Transformer
 from task.data.signature import Origin
 from task.models.pretrained.loading import Source
 
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_SCANNED = ("x_proj", "dt_proj", "out_proj")
+"""Mamba's scan reads these layers' weights and never calls them, so it would miss an adapter."""
+
 _frozen = weakref.WeakValueDictionary[str, nn.Parameter]()
 
 
@@ -100,6 +104,8 @@ class Pretrained(nn.Module):
         layers = {n: m for n, m in named.items() if isinstance(m, nn.Linear | Conv1D)} or {
             n: m for n, m in named.items() if isinstance(m, nn.Conv2d) and m.groups == 1
         }
+        if self.network.config.model_type in _MAMBAS:
+            layers = {n: m for n, m in layers.items() if n.rpartition(".")[2] not in _SCANNED}
         is_transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
         adapters = peft.LoraConfig(
             r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=is_transposed

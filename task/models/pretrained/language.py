@@ -1,12 +1,14 @@
 """A causal language model, which gives each text's loss and can continue it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from conf.errors import BadInputError
+from task import hub
 from task.models.pretrained.base import Pretrained, check_vocabulary, padded, positions_of
 from task.models.pretrained.loading import Source
 
@@ -21,9 +23,11 @@ class LanguageModel(Pretrained):
         is_halved = source.run.precision == "bf16" and source.settings.train == "lora"
         dtype = torch.bfloat16 if is_halved else torch.float32
         self.network = source.network("AutoModelForCausalLM", dtype)
-        config = self.network.config.get_text_config()
-        if config.is_encoder_decoder or not getattr(config, "is_decoder", True):
-            raise BadInputError(f"{source.name} is not a causal language model")
+        with source.explained():
+            if self.network.config.get_text_config().is_encoder_decoder or (
+                not source.origin and _looks_ahead(self.network)
+            ):
+                raise BadInputError(f"{source.name} is not a causal language model")
         self.positions = positions_of(self.network)
         if self.positions and max_tokens > self.positions:
             raise BadInputError(
@@ -31,6 +35,8 @@ class LanguageModel(Pretrained):
             )
         check_vocabulary(source, self.network, vocabulary)
         ends = self.network.generation_config.eos_token_id
+        # Whatever `generate` is not told, such as beams or penalties, it would take from there.
+        self.network.generation_config = hub.library().GenerationConfig()
         self.settle(source, stop_tokens=[] if ends is None else np.ravel(ends).tolist())
         for weight in (weight for weight in self.parameters() if weight.requires_grad):
             weight.data = weight.data.float()
@@ -68,10 +74,25 @@ class LanguageModel(Pretrained):
                 attention_mask=(rows >= 0).long(),
                 max_new_tokens=min(most, self.positions - length) if self.positions else most,
                 do_sample=False,
-                repetition_penalty=1.0,
                 eos_token_id=stops,
                 pad_token_id=end,
             )
             for n, row in zip(chosen, whole[:, length:].tolist(), strict=True):
                 written[n] = [token for token in row if token not in stops]
         return [written[n] for n in range(len(prompts))]
+
+
+@torch.enable_grad()
+def _looks_ahead(network: Any) -> bool:
+    """Whether a token moves the prediction before it. A config's `is_decoder` does not tell."""
+    embedded: list[Tensor] = []
+
+    def keep(_: nn.Module, __: object, vectors: Tensor) -> Tensor:
+        embedded.append(vectors.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    middle = network.get_input_embeddings().num_embeddings // 2  # neither is padding
+    with network.get_input_embeddings().register_forward_hook(keep):
+        logits = network(torch.tensor([[middle, middle + 1]]), use_cache=False).logits
+    [slopes] = torch.autograd.grad(logits[0, 0].square().sum(), embedded[0])
+    return bool(slopes.reshape(2, -1)[1].any())

@@ -14,8 +14,8 @@ from task import hub
 from task.data.signature import Origin
 
 _OFFLINE = (
-    "put its config.json, model.safetensors and tokenizer or preprocessor files in a folder, and "
-    "pass model.pretrained=FOLDER"
+    "put its config.json, model.safetensors, tokenizer or preprocessor files and any 1_Pooling "
+    "in a folder, and pass model.pretrained=FOLDER"
 )
 _OPTIONAL = ("pooler", "mask_token")
 """Parts of a body that many checkpoints lack."""
@@ -39,8 +39,8 @@ class Source:
     def explained(self) -> AbstractContextManager[None]:
         return hub.explained("the model", self.name, _OFFLINE)
 
-    def read_json(self, file: str) -> dict[str, Any]:
-        with self.explained():
+    def read_json(self, file: str, offline: str) -> dict[str, Any]:
+        with hub.explained(f"{file} of", self.name, offline):
             return hub.read_json(self.name, self._commit, file)
 
     def image_processor(self) -> Any:

@@ -54,6 +54,9 @@ def _pooling(source: Source) -> str:
         return source.settings.pooling
     if source.origin:  # a site's copy of the model may lack the file
         return source.origin.pooling
-    declared = source.read_json("1_Pooling/config.json")
+    declared = source.read_json(
+        "1_Pooling/config.json",
+        "set model.pooling=mean for a sentence encoder, or else model.pooling=cls",
+    )
     is_mean = declared.get("pooling_mode_mean_tokens") or declared.get("pooling_mode") == "mean"
     return "mean" if is_mean else "cls"
