@@ -10,12 +10,13 @@ steps really cover along a unit gradient, which keeps c_i a mean of the client's
 
 `damping` and `layers` (FedPVR; Li et al., 2023) apply only part of c - c_i. Option 2 then
 subtracts only that part from the mean step, so that c_i is still a mean of gradients.
+A round whose correction the safeguard withdraws has applied none of it.
 
 A robust rule's errors would pile up in that sum and move the fixed point. So under one, clients
 send c_i' - c, and the server's c follows the rule's estimate of the c_i' themselves.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -26,7 +27,13 @@ from conf import schema
 from conf.errors import BadInputError
 from strategies.base.client import Client, Instructions
 from strategies.base.plan import Plan
-from strategies.base.replies import Reply, Role
+from strategies.base.replies import Reply
+from strategies.families.safeguard import (
+    WITHDREW,
+    Safeguarded,
+    SafeguardedClient,
+    SafeguardSettings,
+)
 from strategies.fedavg import FedAvg
 from task.files import Arrays, State
 from task.models.groups import Group
@@ -36,11 +43,15 @@ from task.training.trainer import Trained
 from task.vectors import weighted_sum
 
 
-class ScaffoldClient(Client):
+class ScaffoldClient(SafeguardedClient):
     only_trains = True
 
     def correction(self, instructions: Instructions) -> Correction:
-        return Correction(offset=self._applied(instructions["variate"]))
+        self.offset = self._applied(instructions["variate"])
+        return Correction(offset=self.offset)
+
+    def without_offset(self) -> Correction:
+        return Correction()
 
     def _applied(self, server: np.ndarray) -> np.ndarray:
         offset = self.settings.damping * (server - self.state.get("variate", 0))
@@ -51,7 +62,7 @@ class ScaffoldClient(Client):
 
     def variate_change(self, start: Weights, trained: Trained, server: np.ndarray) -> np.ndarray:
         if self.settings.option == 2:
-            withheld = server - self.state.get("variate", 0) - self._applied(server)
+            withheld = server - self.state.get("variate", 0) - self.offset
             return trained.update / -trained.reach - server + withheld
         gradient = self.full_gradient(start)
         return gradient - self.state.get("variate", 0)
@@ -62,29 +73,31 @@ class ScaffoldClient(Client):
         self._base = own
         if self.bench.config.is_robust:
             self._base, change = server, own + change - server
-        return {"update": trained.update, "variate_change": change}
+        return {
+            "update": trained.update,
+            "variate_change": change,
+            WITHDREW: np.array(self.withdrew),
+        }
 
     def settle(self, received: Arrays) -> None:
         self.state["variate"] = self._base + received["variate_change"]
 
 
-class Scaffold(FedAvg):
+class Scaffold(Safeguarded, FedAvg):
     client: ClassVar[type[Client]] = ScaffoldClient
     needs_sgd = is_linear = True
-    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "variate_change": Role.VARIATE}
     remedies: ClassVar[Sequence[str]] = (
         *FedAvg.remedies,
         "set strategy.damping=0.5",
         "set strategy.layers=head",
     )
 
-    class Settings(schema.Settings):
+    class Settings(SafeguardSettings):
         option: Literal[1, 2]
         """How a client finds its new control variate. 1 takes an extra pass for the gradient at the
         global model; 2 reuses the local steps."""
         damping: Annotated[float, Field(ge=0, le=1)] = 1.0
-        """The share of the correction that is applied. 1 is the paper's, and 0.5 can stop a
-        collapse in long rounds."""
+        """The share of the correction that is applied. 1 is the paper's."""
         layers: schema.Titles | None = None
         """The parameter groups that are corrected, such as `head`; the rest train as in FedAvg.
         With null, all are."""
@@ -111,6 +124,7 @@ class Scaffold(FedAvg):
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
         self.state["variate"] = (self.state["variate"] + variate_step(replies)).astype(np.float32)
+        self.note_withdrawals()
         return super().aggregate(replies)
 
 

@@ -17,7 +17,7 @@ from flwr.common import Scalar
 from strategies.base.client import Instructions
 from strategies.base.replies import Reply, Role, weighted_mean
 from strategies.families.subspace import Subspace, SubspaceClient
-from strategies.scaffold import Scaffold, variate_step
+from strategies.scaffold import variate_step
 from task.files import Arrays, State
 from task.models.weights import Weights
 from task.training.sgd import Correction
@@ -43,7 +43,7 @@ class SsfClient(SubspaceClient):
 class Ssf(Subspace):
     client = SsfClient
     is_linear = True
-    sends: ClassVar[Mapping[str, Role]] = Scaffold.sends
+    sends: ClassVar[Mapping[str, Role]] = {"update": Role.UPDATE, "variate_change": Role.VARIATE}
 
     def initial_state(self) -> State:
         return {"variate": np.zeros_like(self.weights.trainable)}

@@ -66,10 +66,11 @@ def test_with_balanced_labels_or_a_zero_coefficient_the_global_model_is_fedavgs(
     assert_close(ours, plain)
 
 
-def test_fedlc_descends_on_the_calibrated_loss():
+@pytest.mark.parametrize(("settings", "lacking"), [("", 1), ("strategy.absent=1e-8", 100)])
+def test_fedlc_descends_on_the_calibrated_loss(settings, lacking):
     model = network()
-    loss = cross_entropy(model(INPUTS) - torch.tensor([8**-0.25, 1, 100]), LABELS)
-    assert_close(classified("strategy=fedlc").run(), stepped(model, loss))
+    loss = cross_entropy(model(INPUTS) - torch.tensor([8**-0.25, 1, lacking]), LABELS)
+    assert_close(classified(f"strategy=fedlc {settings}").run(), stepped(model, loss))
 
 
 def test_fedntd_distils_the_wrong_classes_alone():

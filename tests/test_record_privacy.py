@@ -80,7 +80,7 @@ def test_a_client_sends_what_follows_from_its_noisy_steps_and_nothing_else():
     run_on(f"{DIGITS} strategy=scaffold rounds=1 out=r", grid := Listening(simulated_nodes(3)))
     results = [compat.recorddict_to_fitres(c, True) for c in grid.heard if "fitres.parameters" in c]
     assert [result.metrics for result in results] == [{"saved": True, keys.STEPS: 2}] * 3
-    assert {*from_parameters(results[0].parameters)} == {"update", "variate_change"}
+    assert {*from_parameters(results[0].parameters)} == {"update", "variate_change", "withdrew"}
     assert metrics_of("r")[0]["train_loss"] is None
 
 
