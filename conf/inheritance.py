@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from conf import formats
 from conf.errors import BadInputError
 from conf.overrides import Overrides
 from conf.schema import Config, with_path
@@ -35,9 +36,12 @@ def _config_in(folder: Path) -> Config | None:
     """A stopped run has only config.yaml, and a site's model folder only model.json."""
     try:
         if (folder / "model.json").is_file():
-            stored = json.loads((folder / "model.json").read_bytes())["config"]
+            described = json.loads((folder / "model.json").read_bytes())
+            formats.check_format(folder / "model.json", {**described}, formats.RUN)
+            stored = described["config"]
         elif (folder / "config.yaml").is_file():
             stored = yaml.safe_load((folder / "config.yaml").read_bytes())
+            formats.check_format(folder / "config.yaml", {**stored}, formats.RUN)
         else:
             return None
         return validate(Config, {key: stored[key] for key in Config.model_fields if key in stored})

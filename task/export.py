@@ -1,7 +1,6 @@
 """A trained model with all that is needed to use it offline."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,10 +12,12 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from conf import formats
 from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import validate
 from task.data.signature import Signature
+from task.documents import read_document, write_document
 from task.files import (
     Arrays,
     DamagedError,
@@ -24,7 +25,6 @@ from task.files import (
     load_state,
     save_state,
     write_atomically,
-    write_json,
 )
 from task.models import build_model
 from task.models.weights import Weights
@@ -32,7 +32,6 @@ from task.objectives.lookup import objective_for
 from task.predictor import Predictor
 from task.training.trainer import Trainer
 
-FORMAT_VERSION = 2
 TOKENIZER = "tokenizer.json"
 PREDICTOR = "predictor.safetensors"
 INITIAL = "init.safetensors"
@@ -100,7 +99,6 @@ def export_model(
     if tokenizer:
         write_atomically(folder / TOKENIZER, tokenizer)
     description = {
-        "format_version": FORMAT_VERSION,
         "config": config.model_dump() | {"out": None, "resume": None},
         "signature": signature.model_dump(),
         "architecture": getattr(trainer.model, "architecture", None),
@@ -111,7 +109,9 @@ def export_model(
     if config.init and not outcome.weights:  # whose frozen weights no seed would give
         trainer.layout.write(trainer.initial)
         write_tensors(folder / INITIAL, trainer.model.state_dict())
-    write_json(folder / "model.json", description)
+    # Without these, the plain weights would answer in silence.
+    description["predictors"] = [name for _, name in _FILES.values() if (folder / name).exists()]
+    write_document(folder / "model.json", description, formats.RUN)
 
 
 def write_outcome(folder: Path, outcome: Outcome, trainer: Trainer, best: bool = False) -> None:
@@ -168,8 +168,7 @@ def described(folder: Path) -> tuple[Config, Signature, dict[str, Any]]:
     if not (folder / "model.json").is_file():
         raise BadInputError(f"{folder} holds no finished model: it has no model.json")
     try:
-        description = json.loads((folder / "model.json").read_bytes())
-        check_format(folder, description["format_version"])
+        description = read_document(folder / "model.json", formats.RUN)
         config = validate(Config, description["config"])
         return config, Signature(**description["signature"]), description
     except (OSError, KeyError, TypeError, ValueError) as error:
@@ -187,18 +186,12 @@ def import_model(folder: Path, best: bool = False) -> Exported:
         if tensors := read_tensors(weights) if has_model else initial_tensors(folder, config):
             model.load_state_dict(tensors)
         tokenizer = read_tokenizer(folder, signature)
-        predictor = Predictor.from_sections(load_state(mixed)) if mixed.exists() else None
+        is_mixed = mixed.exists() or mixed.name in description.get("predictors", [])
+        predictor = Predictor.from_sections(load_state(mixed)) if is_mixed else None
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise unreadable(folder, error) from None
     unshared = description.get("unshared", [])
     return Exported(model, config, signature, tokenizer, predictor, has_model, unshared)
-
-
-def check_format(folder: Path, version: object) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise BadInputError(
-            f"{folder} has format {version}, but this Undrift reads 1 to {FORMAT_VERSION}"
-        )
 
 
 def unreadable(folder: Path, error: Exception) -> BadInputError:

@@ -18,6 +18,7 @@ from conf.groups import choices, is_reserved
 from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.startup.resuming import config_for
+from server_app.storage.run_folder import RunFolder
 from strategies.base.bench import Workbench
 from strategies.base.client_runtime import open_message
 from strategies.base.lookup import find_aggregator, find_strategy
@@ -167,7 +168,7 @@ def run_on(settings, grid=None, observers=()):
 
 
 def summary_of(folder):
-    return json.loads(Path(folder, "summary.json").read_text())
+    return RunFolder(folder).summary()
 
 
 def metrics_of(folder):

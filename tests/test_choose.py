@@ -56,7 +56,7 @@ def chosen(tmp_path_factory):
 
 def test_a_site_whose_labels_conflict_makes_the_personal_method_win(chosen):
     choice, _, out = chosen
-    assert choice == json.loads((out / "choice.json").read_text())
+    assert choice.items() <= json.loads((out / "choice.json").read_text()).items()
     assert (choice["winner"]["name"], choice["metric"]) == ("tuned", "accuracy")
     scores, versus = choice["scores"], choice["versus"]
     assert scores.keys() == {"fedavg", "tuned", "alone", "pooled", "pooled_trees", "constant"}

@@ -25,7 +25,7 @@ def test_the_run_folder_describes_the_run(cli):
     counts = json.loads(Path("r/partition.json").read_text())["label_counts"]
     data = load_data(compose([]).data)
 
-    assert (config["format_version"], config["clients"]) == (2, 10)
+    assert (config["format_version"], config["clients"]) == (3, 10)
     assert config["data_fingerprint"] == data.fingerprint
     assert config["versions"]["flwr"].startswith("1.42")
     assert (len(counts), sum(map(sum, counts))) == (10, len(data.train))

@@ -86,8 +86,9 @@ def write_folders():
     for client, site in enumerate(SITES):
         add_lines(deployment.site(client), f'data = "../../hospitals/{site}.csv"')
         (deployment.site(client) / "privacy.key").write_bytes(bytes(32))
-    Path("private").mkdir()
-    Path("private/privacy.key").write_bytes(bytes(32))
+    for name in ("private", "deployed_private"):
+        Path(name).mkdir()
+        Path(name, "privacy.key").write_bytes(bytes(32))
     for name, words in RUNS.items():
         undrift.run(*words.split(), out=name)
     for name, words in DEPLOYED.items():

@@ -1,6 +1,5 @@
 """Runs from a script or a notebook."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from conf import formats
 from conf.errors import BadInputError
 from conf.groups import import_from_here
 from conf.overrides import as_arguments, parse
 from server_app.startup.resuming import config_for
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, folder_for
+from task.documents import read_document
 from task.training.process import as_guest
 from undrift.commands.predict import predict
 from undrift.engines import running
@@ -121,7 +122,7 @@ def choose(
             [*arguments, *as_arguments(_plain(settings))], limit, trials, margin
         )
     write_report(compare(folder), folder)
-    return Choice(json.loads((folder / CHOICE_FILE).read_bytes()))
+    return Choice(read_document(folder / CHOICE_FILE, formats.CHOICE))
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from conf.changes import forbidden_changes, is_free
 from conf.compose import amend, compose_jobs
 from conf.defaults import shipped_block
 from conf.errors import BadInputError
+from conf.formats import ADDED_IN_3
 from conf.overrides import Overrides
 from conf.schema import Config
 from conf.validation import flatten
@@ -53,6 +54,7 @@ _ADDED: dict[str, Any] = {
     "faults.rejoin_timeout": 0.0,
     "task.sites": None,
     "task._sites_": None,
+    **ADDED_IN_3,
 }
 
 

@@ -19,6 +19,7 @@ import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
+from conf import formats
 from conf.errors import BadInputError
 from conf.schema import Config, Privacy
 from conf.validation import validate
@@ -26,14 +27,14 @@ from server_app.nodes.roster import Roster
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.progress import Progress
 from strategies.parts.privacy import KEY_BYTES, KEY_FILE
-from task.export import FORMAT_VERSION, INITIAL, TOKENIZER, check_format, read_tokenizer, unreadable
+from task.documents import read_document, stamped, verified, write_document
+from task.export import INITIAL, TOKENIZER, read_tokenizer, unreadable
 from task.files import (
     DamagedError,
     checksum,
     remove_partial_files,
     sync,
     write_atomically,
-    write_json,
 )
 
 log = logging.getLogger("undrift")
@@ -41,6 +42,7 @@ log = logging.getLogger("undrift")
 Status = Literal["completed", "failed", "interrupted"]
 
 _PACKAGES = ("undrift", "flwr", "torch", "numpy", "transformers", "datasets", "hydra-core")
+_LOG_CHECKSUM = "log_checksum"
 _RUN_FILES = (
     "config.yaml",
     "metrics.jsonl",
@@ -71,6 +73,8 @@ class StoredRun:
     own_code: str = ""
     """A digest of the user's modules when the run began."""
     privacy_key: bytes = field(default=b"", repr=False)
+    first_format: int = formats.RUN
+    """The format that it began in. A resume writes the newest."""
 
 
 class RunFolder:
@@ -120,7 +124,7 @@ class RunFolder:
         if run.privacy_key:
             write_atomically(self.privacy_key, run.privacy_key, mode=0o600)
         header = {
-            "format_version": FORMAT_VERSION,
+            "first_format": run.first_format,
             "run_id": run.run_id,
             "data_fingerprint": run.roster.fingerprint,
             "own_code": run.own_code,
@@ -128,9 +132,8 @@ class RunFolder:
         }
         settings = run.config.model_dump() | {"resume": None}
         # Written after the roster: a folder with a config.yaml can always be resumed.
-        text = yaml.dump(
-            settings | header, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
-        )
+        content = stamped(settings | header, formats.RUN)
+        text = yaml.dump(content, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text)
         self._keep_metrics(progress)
 
@@ -144,21 +147,30 @@ class RunFolder:
         return key
 
     def write_roster(self, roster: Roster) -> None:
-        write_atomically(self.path / "partition.json", roster.model_dump_json() + "\n")
+        content = stamped(roster.model_dump(), formats.RUN)
+        text = json.dumps(content, separators=(",", ":"), ensure_ascii=False)
+        write_atomically(self.path / "partition.json", text + "\n")
 
     def read(self) -> StoredRun:
         if not self.holds_run():
             raise BadInputError(f"{self.path} holds no run: it has no config.yaml")
         try:
-            stored = yaml.load((self.path / "config.yaml").read_bytes(), yaml.CSafeLoader)
-            check_format(self.path, stored.pop("format_version"))
+            path = self.path / "config.yaml"
+            stored = verified(path, yaml.load(path.read_bytes(), yaml.CSafeLoader), formats.RUN)
+            first_format = int(stored.pop("first_format", stored.pop("format_version")))
             run_id, own_code = str(stored.pop("run_id")), str(stored.pop("own_code", ""))
             del stored["data_fingerprint"], stored["versions"]
-            roster = Roster.model_validate_json((self.path / "partition.json").read_bytes())
+            roster = Roster.model_validate(self._document("partition.json"))
             tokenizer = read_tokenizer(self.path, roster.signature)
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise unreadable(self.path, error) from None
-        return StoredRun(validate(Config, stored), roster, run_id, tokenizer, own_code)
+        config = validate(Config, stored)
+        return StoredRun(config, roster, run_id, tokenizer, own_code, first_format=first_format)
+
+    def _document(self, name: str) -> dict[str, Any]:
+        content = read_document(self.path / name, formats.RUN)
+        content.pop("format_version", None)
+        return content
 
     def log_round(self, record: dict[str, Any], progress: Progress) -> None:
         line = (json.dumps(record, allow_nan=False) + "\n").encode()
@@ -179,7 +191,7 @@ class RunFolder:
             return
         count = progress.round if progress.logged is None else progress.logged
         lines = self._metrics.read_bytes().splitlines(keepends=True)[:count] if count else []
-        found = functools.reduce(_with_line, lines, "")
+        found = _of_lines(lines)
         if progress.logged is None and [*map(_round_of, lines)] == list(range(1, count + 1)):
             progress.logged, progress.log_checksum = count, found
         if progress.logged is None or found != progress.log_checksum:
@@ -190,11 +202,23 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the whole lines: a run that is going, or was killed, may have begun another."""
+        written = self._stored_summary().get(_LOG_CHECKSUM)
         text = self._metrics.read_bytes() if self._metrics.exists() else b""
+        if text and written and written != _of_lines(text.splitlines(keepends=True)):
+            raise DamagedError(
+                f"{self._metrics} is damaged: it is not the log that the run ended with. "
+                "Restore it, or move it away"
+            )
         return [self._parsed(line) for line in text.split(b"\n")[:-1]]
 
     def summary(self) -> dict[str, Any] | None:
-        return self._parsed(self._summary.read_bytes()) if self._summary.exists() else None
+        return {k: v for k, v in self._stored_summary().items() if k != _LOG_CHECKSUM} or None
+
+    def _stored_summary(self) -> dict[str, Any]:
+        try:
+            return self._document(self._summary.name)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
 
     def _parsed(self, text: bytes) -> dict[str, Any]:
         try:
@@ -227,7 +251,7 @@ class RunFolder:
         }
         if checkpoint and progress.has_global_model and not summary["weights_sha256"]:
             summary["weights_sha256"] = checkpoint.weights.sha256()
-        write_json(self._summary, summary)
+        write_document(self._summary, summary | {_LOG_CHECKSUM: progress.log_checksum}, formats.RUN)
         return summary
 
     def _keep_metrics(self, progress: Progress) -> None:
@@ -240,6 +264,10 @@ class RunFolder:
 
 def _with_line(earlier: str, line: bytes) -> str:
     return checksum({"line": np.frombuffer(line, np.uint8)}, earlier)
+
+
+def _of_lines(lines: list[bytes]) -> str:
+    return functools.reduce(_with_line, lines, "")
 
 
 def _round_of(line: bytes) -> int | None:

@@ -1,16 +1,17 @@
 """Scores under secure aggregation: a site's share of the sum, and the scores that it keeps."""
 
-import json
 from typing import Any
 
 import numpy as np
 
+from conf import formats
 from strategies.base import queries
 from strategies.parts.masking import FEWEST_MASKED
 from strategies.transport import limbs
 from strategies.transport.state_store import StateStore
 from task.data.shares import SPLITS
-from task.files import Arrays, write_json
+from task.documents import read_document, write_document
+from task.files import Arrays
 from task.objectives.base import Objective
 from task.objectives.scoring import histograms_of, site_scores
 
@@ -54,9 +55,11 @@ def mean_scores(objective: Objective, sums: Arrays) -> dict[str, float]:
 def keep_own_scores(store: StateStore, objective: Objective, answer: Arrays) -> None:
     """The server cannot list each site's scores, so the site writes them down itself."""
     if own := {n.removeprefix("own."): sums for n, sums in answer.items() if n.startswith("own.")}:
-        write_json(store.folder / _FILE, site_scores(objective, answer["rows"].tolist(), own))
+        scores = site_scores(objective, answer["rows"].tolist(), own)
+        write_document(store.folder / _FILE, scores, formats.RUN)
 
 
 def kept_scores(store: StateStore) -> dict[str, Any] | None:
     path = store.folder / _FILE
-    return json.loads(path.read_bytes()) if path.is_file() else None
+    stored = read_document(path, formats.RUN) if path.is_file() else {}
+    return {key: value for key, value in stored.items() if key != "format_version"} or None

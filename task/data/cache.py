@@ -11,12 +11,14 @@ from filelock import FileLock
 
 from conf import schema
 from conf.errors import BadInputError
+from conf.formats import NewerFormatError
 from task.data.examples import Corpus, Examples
 from task.data.readers import read_corpus
 from task.data.readers.custom import with_site_codes
 from task.data.readers.locations import Sources, find_sources, format_of
 from task.data.signature import Signature
-from task.files import checksum, write_json
+from task.documents import read_document, write_document
+from task.files import DamagedError, checksum
 from task.objectives.lookup import objective_kind
 
 # Raise this when a reader starts to give other arrays for the same files.
@@ -44,7 +46,7 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
         with FileLock(f"{entry}.lock"):
             try:
                 corpus = _load(entry)
-            except (FileNotFoundError, EOFError, ValueError):
+            except (FileNotFoundError, EOFError, ValueError, DamagedError, NewerFormatError):
                 _save(entry, _with_digest(read_corpus(settings)))
                 corpus = _load(entry)
     except OSError as error:
@@ -108,20 +110,20 @@ def _save(entry: Path, corpus: Corpus) -> None:
         "digest": corpus.digest,
         "site_names": corpus.site_names,
         "notes": corpus.notes,
-        "checksum": _checksum(corpus.splits),
+        "arrays": _checksum(corpus.splits),
     }
-    write_json(entry / "index.json", index)  # last, as it marks the entry whole
+    write_document(entry / "index.json", index, 1)  # last, as it marks the entry whole
 
 
 def _load(entry: Path) -> Corpus:
-    index = json.loads((entry / "index.json").read_bytes())
+    index = read_document(entry / "index.json", 1)
     splits = {
         split: Examples(
             **{f: np.asarray(np.load(entry / f"{split}.{f}.npy", mmap_mode="r")) for f in fields}
         )
         for split, fields in index["splits"].items()
     }
-    if index.get("checksum") != _checksum(splits):
+    if index.get("arrays") != _checksum(splits):
         raise ValueError("the entry is damaged")
     facts = {name: index[name] for name in ("tokenizer", "digest", "site_names", "notes")}
     return Corpus(splits, Signature(**index["signature"]), **facts)

@@ -15,29 +15,30 @@ from pathlib import Path
 
 import torch
 
+from conf import formats
 from conf.compose import compose_jobs
 from conf.errors import BadInputError, RunFailedError
-from conf.overrides import Overrides, parse
+from conf.overrides import Overrides, as_arguments, parse
 from conf.schema import Config
 from server_app.observers.console import muted
 from server_app.startup.resuming import identity
 from server_app.storage.run_folder import RunFolder
 from task.data.loading import loading_once
-from task.files import write_json
+from task.documents import write_document
 from task.objectives.scoring import is_error
 from task.targets import own_digest
 from task.training.devices import pick_device
 from undrift.choosing.field import Entrant, Field
 from undrift.choosing.gains import Scale, mean_score
 from undrift.choosing.jobs import Job, work
-from undrift.choosing.ledger import Ledger
+from undrift.choosing.ledger import Ledger, first_format
 from undrift.choosing.preset import MOST_TRIALS, by_key, read_preset
 from undrift.choosing.race import Race
 from undrift.choosing.record import record
 from undrift.engines.cluster import Cluster
 from undrift.engines.running import run_or_resume
 from undrift.experiments.launching import Launcher, split_launcher
-from undrift.experiments.multirun import default_folder
+from undrift.experiments.multirun import default_folder, earlier_defaults
 from undrift.experiments.spreading import spread, usable_cores
 from undrift.report.gathering import CHOICE_FILE, WINNER
 from undrift.report.units import Unit, is_share
@@ -91,6 +92,9 @@ def choose(
     own = parse([given.pop(key) for key in ("out", "workers") if key in given])[0]
     placed = compose_jobs([own])[0][1]
     field = Field(given, preset, trials or preset.trials)
+    if placed.out and first_format(Path(placed.out)) == 1:
+        rules = by_key(as_arguments(earlier_defaults(_configs(field), given)), {})
+        field = Field(rules | given, preset, trials or preset.trials) if rules else field
     objective, entrants = field.held_out.objective, field.candidates | field.references
     metric = objective.metric
     scale = Scale(is_error(objective, metric), is_share(metric), field.is_cross_validated)
@@ -105,8 +109,7 @@ def choose(
         for stored in ledger.read():
             race.add(*stored)
         _announce(field, root, race.splits)
-        configs = [t for e in entrants.values() for t in e.trials if isinstance(t, Config)]
-        with Launcher(for_launcher, 1, root).cluster(configs, root) as cluster:
+        with Launcher(for_launcher, 1, root).cluster(_configs(field), root) as cluster:
             room = cluster.room_for(field.problem) if cluster else _at_once(field.problem)
             at_once = placed.workers if "workers" in own else room
             _run(race, field, ledger, budget, at_once, root / ".scratch", cluster)
@@ -114,8 +117,14 @@ def choose(
         ledger.note_looks(race.looks)
         (root / CHOICE_FILE).unlink(missing_ok=True)  # it may name a winner that is replaced now
         overrides = _train_winner(race, entrants[standing.winner], root / WINNER)
-        write_json(root / CHOICE_FILE, record(race, field, overrides, root / WINNER))
+        choice = record(race, field, overrides, root / WINNER)
+        write_document(root / CHOICE_FILE, choice, formats.CHOICE)
     return root
+
+
+def _configs(field: Field) -> list[Config]:
+    entrants = (field.candidates | field.references).values()
+    return [trial for each in entrants for trial in each.trials if isinstance(trial, Config)]
 
 
 def _identity(entrants: dict[str, Entrant], fingerprint: str) -> str:

@@ -19,7 +19,6 @@ from undrift.choosing.references import REFERENCES
 from undrift.report.commands import commands_for
 from undrift.report.decision import sentences
 
-FORMAT_VERSION = 1
 _COSTS: dict[str, Any] = {"bytes": statistics.fmean, "seconds": statistics.fmean, "epsilon": max}
 
 
@@ -43,7 +42,6 @@ def record(race: Race, field: Field, overrides: Overrides, run: Path) -> dict[st
     }
     failures = {name: race.failure(name, standing.splits) for name in race.outcomes}
     choice = {
-        "format_version": FORMAT_VERSION,
         "metric": held_out.objective.metric,
         "is_lower_better": race.scale.is_error,
         "winner": {

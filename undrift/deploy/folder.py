@@ -11,12 +11,12 @@ from typing import Self
 
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
+from conf import formats
 from conf.errors import BadInputError
 from task.files import write_atomically, write_json
 from undrift.deploy import credentials, scripts
 from undrift.engines.flower_tools import write_app, write_connection
 
-FORMAT_VERSION = 2
 DESCRIPTION = "deployment.json"
 MAX_SITES = 1000
 LOOPBACK = ("127.0.0.1", "localhost")
@@ -74,8 +74,7 @@ class Deployment:
     def open(cls, path: Path) -> Self:
         try:
             stored = json.loads((path / DESCRIPTION).read_bytes())
-            if (version := stored["format_version"]) > FORMAT_VERSION:
-                raise BadInputError(f"{path} has format {version}, which needs a newer Undrift")
+            formats.check_format(path, stored, formats.FEDERATION)
             names = {int(client): str(name) for client, name in stored.get("names", {}).items()}
             port, is_guarded = int(stored["port"]), bool(stored.get("guarded"))
             control_port = int(stored.get("control_port", port))
@@ -98,7 +97,7 @@ class Deployment:
             folder.mkdir()
             for client in keys:
                 shutil.copyfile(self._key(client), folder / f"{self.name(client)}.pub")
-        stored = {"format_version": FORMAT_VERSION, "host": self.host, "port": self.port}
+        stored = {"format_version": formats.FEDERATION, "host": self.host, "port": self.port}
         stored |= {"control_port": self.control_port, "guarded": self.is_guarded}
         write_json(self.path / DESCRIPTION, stored | {"names": self.names})
 

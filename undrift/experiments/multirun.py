@@ -10,14 +10,16 @@ import re
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from conf import formats
 from conf.compose import compose_jobs
 from conf.errors import BadInputError, UndriftError
-from conf.overrides import Overrides
+from conf.overrides import Overrides, as_arguments
 from conf.schema import Config
+from conf.validation import flatten
 from server_app.observers.console import describe_summary, show_log
 from server_app.startup.resuming import identity
 from server_app.startup.simulation import check_simulation
@@ -104,8 +106,9 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
         raise BadInputError("resume takes one run; to go on with a multirun, repeat its command")
     keys = dict.fromkeys(key for job in jobs for key in job)
     swept = [key for key in keys if any(job.get(key) != jobs[0].get(key) for job in jobs)]
-    earlier_rules = rules_of_earlier_runs(jobs[0].get("out"))
-    composed, identities = compose_jobs([earlier_rules | job for job in jobs]), []
+    composed, identities = compose_jobs(jobs), []
+    if rules := rules_of_earlier_runs(jobs[0].get("out"), (c for _, c in composed), keys):
+        composed = compose_jobs([rules | job for job in jobs])
     for _, config in composed:
         checked = check_simulation(config.model_copy(update={"out": None}))
         counted = config.model_copy(update={"clients": checked.clients})
@@ -135,13 +138,28 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
     return root, planned
 
 
-def rules_of_earlier_runs(out: object) -> Overrides:
-    """Return the `compatibility` of the runs that `out` already holds, so that new ones compare."""
+def rules_of_earlier_runs(
+    out: object, configs: Iterable[Config], given: Collection[str]
+) -> Overrides:
+    """Return the defaults of the release that began `out`, so that new runs compare with its."""
     root = Path(str(out)).expanduser()
     paths = itertools.chain(root.glob("*/config.yaml"), root.glob(f"{TRIALS}/*/config.yaml"))
-    first = next(paths, None) if out else None
-    is_old = first and RunFolder(first.parent).read().config.compatibility == 1
-    return {"compatibility": 1} if is_old else {}
+    runs = [RunFolder(path.parent).read() for path in paths] if out else []
+    rules: Overrides = {"compatibility": 1} if runs and runs[0].config.compatibility == 1 else {}
+    is_old = any(run.first_format < 3 for run in runs)
+    return rules | (earlier_defaults(configs, given) if is_old else {})
+
+
+def earlier_defaults(configs: Iterable[Config], given: Collection[str]) -> Overrides:
+    """Return, and announce, the settings that were not `given` and whose default has changed."""
+    changed = formats.settings_of_format_2(flatten(config.model_dump()) for config in configs)
+    if rules := {key: value for key, value in changed.items() if key not in given}:
+        logging.getLogger("undrift").warning(
+            "An earlier release began this folder, so it goes on with %s. For today's defaults, "
+            "choose another out",
+            " ".join(as_arguments(rules)),
+        )
+    return rules
 
 
 def placed(config: Config, folder: Path, root: Path) -> Config:

@@ -1,6 +1,5 @@
 """The figures of a comparison, as comparison.json holds them."""
 
-import json
 import math
 import os
 import statistics
@@ -10,7 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from conf import formats
 from conf.errors import BadInputError
+from task.documents import read_document
 from undrift.report import decision
 from undrift.report.choice_plots import choice_plots, decision_plots
 from undrift.report.findings import Method, Problem
@@ -72,8 +73,8 @@ def compare(*folders: str | os.PathLike[str], metric: str | None = None) -> Comp
     """Compare the runs in or below `folders`, by `metric` or by the score that suits them."""
     roots = [Path(folder) for folder in folders]
     problems, left_out = gather(roots)
-    sweeps = _stored(roots, SWEEP_FILE, _sweep, left_out)
-    choices = _stored(roots, CHOICE_FILE, _choice, left_out)
+    sweeps = _stored(roots, SWEEP_FILE, formats.SWEEP, _sweep, left_out)
+    choices = _stored(roots, CHOICE_FILE, formats.CHOICE, _choice, left_out)
     if not (problems or sweeps or choices):
         raise BadInputError(
             left_out[0] if left_out else f"there is no run in {' or '.join(map(str, roots))}"
@@ -85,13 +86,19 @@ def compare(*folders: str | os.PathLike[str], metric: str | None = None) -> Comp
 
 
 def _stored(
-    roots: Sequence[Path], name: str, read: Callable[[Any], dict[str, Any]], left_out: list[str]
+    roots: Sequence[Path],
+    name: str,
+    newest: int,
+    read: Callable[[Any], dict[str, Any]],
+    left_out: list[str],
 ) -> list[dict[str, Any]]:
     """`read` also draws what the page will, so that damage shows here."""
     found = []
     for path in (path for root in roots for path in sorted(root.rglob(name))):
         try:
-            found.append(read(json.loads(path.read_bytes())))
+            found.append(read(read_document(path, newest)))
+        except BadInputError as error:
+            left_out.append(str(error))
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             left_out.append(f"{path} is not a readable {path.stem}")
     return found

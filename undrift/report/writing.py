@@ -7,14 +7,13 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from conf import formats
 from conf.errors import BadInputError
 from task.files import write_atomically, write_json
 from undrift.report import choice_plots, decision, pictures, plots, sweep_plots, tables, units
 from undrift.report.comparison import Comparison
 from undrift.report.findings import Problem
 from undrift.report.latex import table_latex
-
-FORMAT_VERSION = 1
 
 
 def write_report(
@@ -37,7 +36,7 @@ def write_report(
         plotly=get_plotlyjs(),
     )
     described = {
-        "format_version": FORMAT_VERSION,
+        "format_version": formats.COMPARISON,
         "answer": comparison.answer,
         "problems": [_described(problem) for problem in problems],
         "left_out": comparison.left_out,

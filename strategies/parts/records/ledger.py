@@ -1,18 +1,22 @@
 """A site's ledger: a line of JSON for each noisy release, written before it is computed."""
 
+import contextlib
 import datetime
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from filelock import FileLock
+from pydantic import Field
 
+from conf import formats
 from conf.errors import BadInputError
 from conf.schema import Count, Positive, Settings, Share
 from strategies.parts.accountant import Releases, epsilon_of
-from task.files import DamagedError
+from task.files import DamagedError, checksum
 
 LEDGER = "ledger.jsonl"
 
@@ -20,6 +24,7 @@ Kind = Literal["steps", "scores"]
 
 
 class Entry(Settings):
+    format_version: Annotated[int, Field(ge=1, le=formats.LEDGER)] = 1
     time: str = ""
     run: str
     round: int
@@ -29,6 +34,8 @@ class Entry(Settings):
     times: Count
     id: str
     """A digest of its secret. A simulation that repeats a release exactly tells nothing new."""
+    checksum: str = ""
+    """Of all lines up to here, even those of format 1, which have none. It comes last."""
 
     @property
     def releases(self) -> Releases:
@@ -48,15 +55,7 @@ class Ledger:
     delta: float = 1e-5
 
     def entries(self, run: str | None = None) -> list[Entry]:
-        found = []
-        for number, line in enumerate(self._whole_lines().splitlines(), 1):
-            try:
-                found += [Entry.model_validate_json(line)] if line.strip() else []
-            except ValueError:
-                raise DamagedError(
-                    f"line {number} of its {self.path.name} is damaged; restore the file"
-                ) from None
-        return [entry for entry in found if run in (None, entry.run)]
+        return [entry for entry in self._read()[0] if run in (None, entry.run)]
 
     def epsilon(self, more: Iterable[Releases] = ()) -> float:
         """Over every run, and these further releases."""
@@ -75,19 +74,47 @@ class Ledger:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         with FileLock(self.path.with_suffix(".lock")):
-            if any(earlier.id == entry.id for earlier in self.entries()):
+            entries, chain = self._read()
+            if any(earlier.id == entry.id for earlier in entries):
                 return
             if reason := self.shortfall([entry.releases]):
                 raise SpentError(f"round {entry.round} {reason}")
             whole = self._whole_lines()
+            entry = entry.model_copy(update={"format_version": formats.LEDGER, "time": now})
+            chain = _with_line(chain, entry.model_dump_json().encode())
+            line = entry.model_copy(update={"checksum": chain}).model_dump_json().encode()
             with self.path.open("ab") as file:
                 file.truncate(file.tell() if whole.endswith(b"}") else len(whole))
-                line = entry.model_copy(update={"time": now}).model_dump_json().encode()
                 file.write(b"\n" * whole.endswith(b"}") + line + b"\n")
                 file.flush()
                 os.fsync(file.fileno())
 
+    def _read(self) -> tuple[list[Entry], str]:
+        """Return the entries, and the checksum of them all."""
+        entries, chain = [], ""
+        for number, line in enumerate(self._whole_lines().splitlines(), 1):
+            if not line.strip():
+                continue
+            chain = _with_line(chain, line)
+            try:
+                entries.append(entry := Entry.model_validate_json(line))
+                if entry.checksum != (chain if entry.format_version > 1 else ""):
+                    raise ValueError
+            except ValueError:
+                with contextlib.suppress(TypeError, ValueError):
+                    formats.check_format(Path(self.path.name), {**json.loads(line)}, formats.LEDGER)
+                raise DamagedError(
+                    f"line {number} of its {self.path.name} is damaged, or one before it is; "
+                    "restore the file"
+                ) from None
+        return entries, chain
+
     def _whole_lines(self) -> bytes:
         """A line that was cut short as it was written stands for nothing that left."""
         text = self.path.read_bytes() if self.path.exists() else b""
-        return text if text.endswith(b"}") else text[: text.rfind(b"\n") + 1]
+        whole, end, rest = text.rpartition(b"\n")
+        return text if b"}" in rest else whole + end
+
+
+def _with_line(earlier: str, line: bytes) -> str:
+    return checksum({}, earlier + line.partition(b',"checksum":')[0].strip().decode("latin-1"))

@@ -31,7 +31,9 @@ def sweep(
     if not (1 <= trials <= MAX_JOBS and 0 <= seeds <= MAX_JOBS):
         raise BadInputError(f"--trials must be 1 to {MAX_JOBS:,}, and --seeds 0 to {MAX_JOBS:,}")
     outs = parse([argument for argument in arguments if argument.startswith("out=")])[0]
-    studies = read_studies([*as_arguments(rules_of_earlier_runs(outs.get("out"))), *arguments])
+    studies, given = read_studies(arguments), [word.partition("=")[0] for word in arguments]
+    if rules := rules_of_earlier_runs(outs.get("out"), (each.config for each in studies), given):
+        studies = read_studies([*as_arguments(rules), *arguments])
     if not any(study.space for study in studies):
         raise BadInputError(
             "there is nothing to tune; give a setting several values, or a range such as "

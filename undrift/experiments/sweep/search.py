@@ -1,7 +1,6 @@
 """Run a sweep's trials with Optuna. Repeating the command goes on where it stopped."""
 
 import hashlib
-import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from conf import formats
 from conf.compose import compose_jobs
 from conf.errors import BadInputError, UndriftError
 from conf.overrides import Overrides, as_arguments
@@ -20,7 +20,8 @@ from server_app.startup.resuming import first_identity, identity
 from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_strategy
-from task.files import write_json
+from task.documents import read_document, write_document
+from task.files import DamagedError
 from task.objectives.lookup import objective_kind
 from task.objectives.scoring import is_error
 from task.seeds import stream
@@ -33,7 +34,6 @@ from undrift.experiments.sweep.space import Study
 from undrift.experiments.sweep.trial import Ending, Trial, run_trial
 from undrift.report.gathering import SWEEP_FILE, TRIALS
 
-FORMAT_VERSION = 2
 TRIALS_BEFORE_PRUNING = 3
 REDRAWS = 200
 
@@ -100,33 +100,49 @@ class Search:
         show_log(logging.WARNING)
         RunFolder(self.root).refuse_if_taken()
         with RunFolder(self.root).locked():
-            self._refuse_another_sweep()
-            address = f"sqlite:///{(self.root / 'study.db').as_uri()}?uri=true"
-            direction = tuning_direction(self.studies)
+            self._open_studies(self._earlier_trials())
+            self._write({})
+            self._search(counts, cluster)
+            self._write(importance(list(zip(self.studies, self._stored, strict=True))))
+        return [best["overrides"] for best in self.best]
+
+    def _open_studies(self, earlier: Sequence[dict[str, Any]]) -> None:
+        """SQLite has no checksums, so its trials are held against those in sweep.json."""
+        path, direction = self.root / "study.db", tuning_direction(self.studies)
+        address, is_new = f"sqlite:///{path.as_uri()}?uri=true", not path.exists()
+        try:
             self._stored = [
                 optuna.create_study(
                     study_name=s.name, storage=address, direction=direction, load_if_exists=True
                 )
                 for s in self.studies
             ]
-            self._write({})
-            self._search(counts, cluster)
-            self._write(importance(list(zip(self.studies, self._stored, strict=True))))
-        return [best["overrides"] for best in self.best]
+            found = list_trials(list(zip(self.studies, self._stored, strict=True)))
+            is_whole = all(stored.direction.name.lower() == direction for stored in self._stored)
+            is_whole &= is_new or all(trial in found for trial in earlier)
+        except Exception:  # SQLite, SQLAlchemy and Optuna each have their own errors
+            if is_new:
+                raise
+            is_whole = False
+        if not is_whole:
+            raise DamagedError(
+                f"{path} is damaged. Restore it, or delete it to search again with the trials' runs"
+            )
 
-    def _refuse_another_sweep(self) -> None:
+    def _earlier_trials(self) -> list[dict[str, Any]]:
         try:
-            earlier = json.loads((self.root / SWEEP_FILE).read_bytes())
+            earlier = read_document(self.root / SWEEP_FILE, formats.SWEEP)
             ours = self._first_identity if earlier["format_version"] == 1 else self._identity
             is_same = earlier["identity"] == ours
         except FileNotFoundError:
-            return
-        except (ValueError, KeyError, TypeError):
+            return []
+        except KeyError:
             is_same = False
         if not is_same:
             raise BadInputError(
                 f"{self.root} holds a sweep of other settings, data or code; choose another out"
             )
+        return earlier.get("trials", [])
 
     def _search(self, counts: Sequence[int], cluster: Cluster | None) -> None:
         """A study has one trial under way at most, so it draws the same on any cluster."""
@@ -180,11 +196,11 @@ class Search:
     def _write(self, shares: dict[str, dict[str, float]]) -> None:
         searched = list(zip(self.studies, self._stored, strict=True))
         self.best = list_best(searched)
-        header = {"format_version": FORMAT_VERSION, "identity": self._identity}
+        header = {"identity": self._identity}
         found = {"trials": list_trials(searched), "importance": shares, "best": self.best}
         is_lower_better = tuning_direction(self.studies) == "minimize"
         scale = {"metric": self.metric, "is_lower_better": is_lower_better}
-        write_json(self.root / SWEEP_FILE, header | scale | found)
+        write_document(self.root / SWEEP_FILE, header | scale | found, formats.SWEEP)
 
 
 def _digest(work: str, study: Study) -> str:
