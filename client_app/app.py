@@ -24,6 +24,7 @@ from client_app.node import Node
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from strategies.base import queries
 from strategies.base.masked_scores import packing_for
+from strategies.parts.masks import use_strong_masks
 from strategies.parts.records.curator import OverBudgetError, spending_of
 from strategies.transport import keys, sketch
 from strategies.transport.protocol import (
@@ -109,6 +110,7 @@ def masking_mod(message: Message, context: Context, call_next: ClientAppCallable
     step = message.content.config_records.get(RECORD_KEY_CONFIGS)
     if step and step.get(Key.STAGE) != Stage.SETUP and not context.state.get(RECORD_KEY_STATE):
         raise RunFailedError(KEYS_LOST)
+    use_strong_masks(secaggplus_mod)
     return secaggplus_mod(message, context, call_next)
 
 

@@ -153,6 +153,11 @@ def test_other_causal_models_train_every_adapter(chatty, kind):
     tiny(kind)
     settings = f"{chatty} {write(PAIRS * 2)} local.lr=0.1 local.steps=1"
     trainer, train = trainer_for(settings)
+    tokens = torch.tensor(train.take(np.zeros(1, int)).inputs).long()[None]
+    plain = transformers.AutoModelForCausalLM.from_pretrained("tiny")
+    loss = plain(torch.maximum(tokens, ~tokens), labels=tokens.where(tokens >= 0, -100)).loss
+    found = trainer.predict(trainer.initial, train)[0, 0]
+    assert found == pytest.approx((loss * (tokens >= 0).sum()).item(), rel=1e-4)
     trained = trainer.train(trainer.initial, train, Turn(0, 1, 0), Correction())
     trainer.layout.write(trained.weights)
     moved = [w.any() for name, w in trainer.model.named_parameters() if "lora_B" in name]

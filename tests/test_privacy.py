@@ -6,12 +6,14 @@ import dp_accounting
 import numpy as np
 import pytest
 from flwr.compat.common.recorddict_compat import recorddict_to_fitres
+from guarded import TABLE, write_table
 from helpers import UNEQUAL, Toy, metrics_of, run_on, two_layers, write_digits
 from safetensors.numpy import load_file
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Privacy
 from strategies.base.replies import Reply
+from strategies.parts import masks
 from strategies.parts.accountant import Releases, epsilon_of
 from strategies.parts.chain import Round
 from strategies.parts.masking import Masking
@@ -201,6 +203,27 @@ def test_a_masked_run_equals_the_plain_one(settings):
     for first, second in zip(metrics_of("plain"), metrics_of("masked"), strict=True):
         assert (first["clients"], first["examples"]) == (second["clients"], second["examples"])
         assert first["train_loss"] == pytest.approx(second["train_loss"], abs=1e-3)
+
+
+def test_flower_draws_every_mask_from_the_whole_secret(monkeypatch):
+    secret, shapes = bytes(range(32)), [(), (2, 5000)]
+    swapped = secret[4:] + secret[:4]  # which Flower folds to the same 32 bits
+    first, second = (masks.draw_masks(each, 2**32, shapes) for each in (secret, swapped))
+    assert [mask.shape for mask in first] == shapes
+    assert (first[1] != second[1]).all()
+    assert first[1].mean() == pytest.approx(2**31, rel=0.03)
+
+    draw, calls = masks.draw_masks, []
+    monkeypatch.setattr(masks, "draw_masks", lambda *given: calls.append(1) or draw(*given))
+    run_on("privacy.secure_aggregation=true clients=3 rounds=1")
+    assert len(calls) == 3 * 3 + 3  # each client's own and two shared, and the server's removals
+
+
+@pytest.mark.parametrize("given", ["", "local.class_weights=balanced", "early_stopping.patience=2"])
+def test_a_simulation_puts_no_exact_figure_in_a_private_model(given):
+    table = f"{TABLE} task.path={write_table('data/a.csv')} privacy.noise=0.1"
+    with pytest.raises(BadInputError, match=f"{given.partition('=')[0]} needs figures"):
+        run_on(f"{table} task.standardize={not given} {given}")
 
 
 def test_a_masked_mean_is_unpacked_once_for_the_whole_cohort(monkeypatch):

@@ -16,7 +16,7 @@ CONFIGS = {
     "distilbert": {"vocab_size": 25, "dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 32},
     "gpt2": {"vocab_size": 25, "n_embd": 16, "n_layer": 1, "n_head": 2, "eos_token_id": 0},
     "llama": TEXT | {"tie_word_embeddings": True, "eos_token_id": 0},
-    "gpt_neox": TEXT | {"eos_token_id": 0},
+    "gpt_neox": TEXT | {"tie_word_embeddings": True, "eos_token_id": 0},
     "mamba": {"vocab_size": 25, "hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
     "vit": SIZES | {"intermediate_size": 32, "image_size": 24, "patch_size": 8},
     "dinov2": SIZES | {"image_size": 24, "patch_size": 8},

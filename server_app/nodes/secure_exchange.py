@@ -19,6 +19,7 @@ from conf.errors import RunFailedError
 from server_app.nodes.federation import MOST_RESENDS, Absences, Federation
 from server_app.observers.console import muted
 from strategies.parts.masking import FEWEST_MASKED
+from strategies.parts.masks import use_strong_masks
 from strategies.transport import keys
 from strategies.transport.limbs import MODULUS_BITS
 from strategies.transport.protocol import KEYS_LOST
@@ -91,6 +92,7 @@ class SecureExchange:
     ) -> None:
         self._clients = {proxy.node_id: proxy.cid for proxy, _ in instructions}
         self._stage, self._shares = Stage.SETUP, min(len(instructions), MOST_SHARES)
+        use_strong_masks(SecAggPlusWorkflow)
         workflow = SecAggPlusWorkflow(
             self._shares,
             self._shares // 2 + 1,

@@ -19,7 +19,7 @@ _WORDS = {
     "record": {
         "guarantee": "Record-level differential privacy. It holds against the server, the other "
         "sites, and anyone who sees their messages or the models.",
-        "unit": "One row of one site's data.",
+        "unit": "One row of one site's data. Whoever has several rows is less well hidden.",
         "neighbouring_relation": "Add or remove. Two data sets are neighbours if one row counts in "
         "the first and is blank in the second, so that it adds nothing to any sum. The number of "
         "rows is public. The last column of the table is for a row that is replaced by any other.",
@@ -71,7 +71,7 @@ def write_statement(folder: Path, run: StoredRun, strategy: Strategy, rounds: in
     facts: dict[str, Any] = {"run": run.run_id, "rounds": rounds, "is_simulation": not is_real}
     facts |= {name: text.format(clip=privacy.clip) for name, text in words.items()}
     if privacy.hides_records and (group := getattr(run.config.task, "group", None)):
-        facts["unit"] += f" It is not one {group}: whoever has several rows is less well hidden."
+        facts["unit"] += f" It is not one {group}."
     facts |= {"secure_aggregation": _MASKING} if privacy.secure_aggregation else {}
     facts |= {"accountant": _ACCOUNTANT} if privacy.is_noised else {}
     facts["sites"] = dict(_sites(strategy, rounds))

@@ -95,17 +95,13 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
         else "scale the numbers in the files by public figures, and then turn it off"
     }
     for key in filter(figures.get, figures):
-        if config.privacy.hides_records or (has_own_data and config.privacy.is_noised):
+        if config.privacy.is_noised and (has_own_data or not config.resume):
             raise BadInputError(
                 f"{key} needs figures from the sites' data, which privacy does not cover and so "
                 f"withholds; {advice.get(key, 'turn it off')}"
             )
         if plan.privacy:
-            log.warning(
-                "%s puts exact figures of the data in the model, outside epsilon%s",
-                key,
-                f"; {advice[key]}" if key in advice else "",
-            )
+            log.warning("This run's model holds exact figures, outside epsilon, through %s", key)
 
 
 def _check_privacy(strategy: Strategy) -> None:

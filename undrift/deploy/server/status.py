@@ -60,8 +60,12 @@ def describe(status: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _scores(record: dict[str, Any]) -> dict[str, float]:
-    return {k: v for k, v in record.items() if k.startswith(_SCORES) and isinstance(v, float)}
+def _scores(record: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in record.items()
+        if key.startswith(_SCORES) and (isinstance(value, float) or key.endswith("_interval"))
+    }
 
 
 def _results(folder: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
