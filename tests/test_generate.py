@@ -14,6 +14,7 @@ from tiny_models import tiny
 import undrift
 from conf.compose import compose
 from conf.errors import BadInputError
+from task.data.signature import Origin
 from task.data.tokenizing import open_tokenizer
 from task.objectives.scoring import scores_of, tally_of
 from task.training.sgd import Correction
@@ -164,6 +165,21 @@ def test_other_causal_models_train_every_adapter(chatty, kind):
     assert (trainer.model.network.config.model_type, len(moved) > 0) == (kind, True)
     assert all(moved)
     assert len(trainer.model.continued([np.array([3]), np.array([4, 5])], 2, 0)) == 2
+
+
+def test_lora_trains_an_output_layer_only_if_it_is_new_or_a_stored_run_did(chatty):
+    settings = f"{chatty} {write(PAIRS * 2)}"
+
+    def trains_output(trainer):
+        return trainer.model.network.get_output_embeddings().weight.requires_grad
+
+    config = transformers.AutoConfig.from_pretrained("tiny", tie_word_embeddings=False)
+    config.save_pretrained("tiny")
+    assert trains_output(trainer_for(settings)[0])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("tiny")
+    assert not trains_output(trainer_for(settings)[0])
+    stored = data_for(*settings.split()).signature.model_copy(update={"origin": Origin()})
+    assert trains_output(Trainer.for_run(compose(settings.split()).training, stored, "cpu"))
 
 
 def test_a_model_that_sees_the_next_token_is_refused(chatty):

@@ -59,6 +59,8 @@ class Origin(Settings):
     mean: list[float] = []  # noqa: RUF012
     std: list[float] = []  # noqa: RUF012
     stop_tokens: list[int] = []  # noqa: RUF012
+    keeps_output: bool = False
+    """Whether LoRA leaves alone a language model's own output layer, as it does the body."""
 
 
 class Signature(Settings):

@@ -35,7 +35,7 @@ class Pretrained(nn.Module):
         if settings.train == "head":
             network.base_model.requires_grad_(False)
         elif settings.train == "lora":
-            self._add_lora(settings.lora_rank)
+            self._add_lora(settings.lora_rank, (source.origin or Origin(**facts)).keeps_output)
         self._freeze(settings)
         self._still = [m for m in self.modules() if _is_frozen_norm(m)]
         for norm in self._still:  # as frozen weights, its statistics never travel
@@ -91,7 +91,7 @@ class Pretrained(nn.Module):
         finally:
             del body.forward
 
-    def _add_lora(self, rank: int) -> None:
+    def _add_lora(self, rank: int, keeps_output: bool) -> None:
         import peft  # slow to import
         from transformers.pytorch_utils import Conv1D
 
@@ -112,7 +112,7 @@ class Pretrained(nn.Module):
         )
         self.network = peft.inject_adapter_in_model(adapters, self.network)
         for weight in head:
-            weight.requires_grad_(True)
+            weight.requires_grad_(not keeps_output)
 
     def _freeze(self, settings: Transformer) -> None:
         trainable = {name: w for name, w in self.named_parameters() if w.requires_grad}

@@ -31,6 +31,8 @@ class Source:
         self.run, self.settings, self.name = run, run.model, run.model.pretrained
         self.origin, self._architecture, self._commit = origin, architecture, None
         self._loaded: dict[str, Tensor] = {}
+        self.has_new_head = False
+        """Whether the files lacked some of the weights outside the body."""
         if not architecture:
             with self.explained():
                 pinned = origin and origin.revision
@@ -66,6 +68,7 @@ class Source:
             )
         drawn = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
         fresh = {weight for name, weight in network.named_parameters() if name in drawn}
+        self.has_new_head = bool(fresh - {*network.base_model.parameters()})
         for name, weight in network.base_model.named_parameters():
             if weight not in fresh:
                 self._loaded[name] = weight
