@@ -145,16 +145,12 @@ class Member:
         )
 
     def statistics(self, centres: np.ndarray) -> Arrays:
-        """Return its label counts, and the moments of its columns around `centres`."""
+        """Return its label and category counts, and its columns' moments around `centres`."""
         data, count = self._holding.shares.data, self._run.trainer.objective.label_counts
-        is_public = schema_of(self.config.task)
-        return {
-            "moments": np.zeros((3, 0))
-            if is_public
-            else data.moments(self._run.join.signature, centres),
-            "train": count(data.train.labels),
-            "test": count(data.test.labels),
-        }
+        labels = {"train": count(data.train.labels), "test": count(data.test.labels)}
+        if schema_of(self.config.task):
+            return {"moments": np.zeros((3, 0)), **labels}
+        return data.sums(self._run.join.signature, centres) | labels
 
     def keep_model(self, last_round: int, outcome: Outcome) -> None:
         """Leave the site the global model, and its own predictor if it has one."""

@@ -56,13 +56,17 @@ def _work_in_scratch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(capsys):
-    """Call `undrift` in this process. Returns the exit status and what it printed."""
+    """Call `undrift` in this process. Returns the exit status and what it printed.
+
+    `cli.out` is then its standard output alone.
+    """
     from undrift.cli import main
 
     def call(*arguments):
         capsys.readouterr()
         status = main([str(argument) for argument in arguments])
         printed = capsys.readouterr()
+        call.out = printed.out
         return status, printed.out + printed.err
 
     return call

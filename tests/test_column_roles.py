@@ -108,7 +108,7 @@ def test_new_rows_keep_their_id_and_may_lack_a_column(kind):
     signature = data_for("task=table", "task.path=t.csv", *words).signature
     Path("new.csv").write_text("who,x\n007,1.5\n")
     source = Path("new.csv") if kind is Path else kind({"who": ["007"], "x": [1.5]})
-    examples, copied = read_new(task, source, signature, None)
-    assert (examples.inputs.tolist(), copied) == ([[1.5, 4]], {"Who": ["007"]})
+    new = read_new(task, source, signature, None)
+    assert (new.examples.inputs.tolist(), new.copied) == ([[1.5, 4]], {"Who": ["007"]})
     with pytest.raises(BadInputError, match="has no column 'x'"):
         read_new(task, pa.table({"z": [1]}), signature, None)

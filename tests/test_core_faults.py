@@ -143,7 +143,8 @@ def test_models_as_people_write_them_train_resume_and_predict(cli, style):
     run_on(f"{settings} out=r")
     assert run_on("resume=r rounds=6")["weights_sha256"] == whole["weights_sha256"]
     np.save("new.npy", [[1.0, 1, 1], [-1, -1, -1]])
-    assert [line.split(",")[0] for line in cli("predict", "r", "new.npy")[1].split()] == [
+    cli("predict", "r", "new.npy")
+    assert [line.split(",")[0] for line in cli.out.split()] == [
         "label",
         "True",
         "False",

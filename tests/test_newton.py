@@ -98,7 +98,7 @@ def test_a_penalty_is_scikit_learns_and_a_resume_changes_nothing(classes, weight
 def test_a_separating_term_is_named_and_the_others_keep_their_fit(caplog):
     labels, ward = 1 * (SIGNAL > 0), np.where((SIGNAL > 0) & (WARD == "c"), None, "a")
     write(age=AGE, ward=ward, label=labels)
-    run_on(f"{NEWTON} out=r")
+    run_on(f"{NEWTON} task.indicators=ward out=r")
     rest = ward == "a"
     oracle = LogisticRegression(C=np.inf, tol=1e-10).fit(AGE[rest, None] - 60, labels[rest])
     assert table().coefficient["age"] == pytest.approx(oracle.coef_.item(), abs=1e-4)

@@ -57,10 +57,8 @@ def exported(cli, *flags):
 
 
 def predicted(cli, source, *flags):
-    lines = [
-        line for line in cli("predict", "r", source, *flags)[1].splitlines() if ": " not in line
-    ]
-    return list(csv.DictReader(io.StringIO("\n".join(lines))))
+    cli("predict", "r", source, *flags)
+    return list(csv.DictReader(io.StringIO(cli.out)))
 
 
 def assert_same_classes(session, inputs, rows, tolerance=1e-5):

@@ -80,7 +80,9 @@ def predictor(content, **task):
 
     def inputs(new, **changes):
         source = new if isinstance(new, pandas.DataFrame) else save(new, "new.csv")
-        return read_new(settings.task.model_copy(update=changes), source, signature, None)[0].inputs
+        return read_new(
+            settings.task.model_copy(update=changes), source, signature, None
+        ).examples.inputs
 
     return inputs
 
@@ -326,7 +328,7 @@ def test_answers_line_up_with_rows(new, logged):
 
 def test_a_model_that_recorded_no_notation_shows_its_guess(logged):
     signature = Signature(classes=[], shape=[1], columns=[Column(name="x")])
-    same(read_new(BASE.task, save("x\ty\n80.000\t1\n"), signature, None)[0].inputs, [80])
+    same(read_new(BASE.task, save("x\ty\n80.000\t1\n"), signature, None).examples.inputs, [80])
     assert "'80.000' is read with the point as the decimal mark" in logged.text
 
 
@@ -409,7 +411,7 @@ def test_every_run_shows_how_each_column_was_read(cli):
 
 
 def test_a_setting_that_the_file_leaves_idle_is_named():
-    notes = read({"S": [["k", "label"], ["p", "a"]]}, indicators=["k"], encoding="cp1251").notes
+    notes = read({"S": [["k", "label"], ["p", "a"]]}, indicators=["label"], encoding="cp1251").notes
     assert [note.split(" has no effect")[0] for note in notes] == [
         "task.encoding",
         "task.indicators",
@@ -432,7 +434,7 @@ def test_a_site_with_empty_columns_and_labels_as_decimals_agrees_with_the_others
     sites = [{"partition-id": n, "state": f"s{n}", "data": str(p)} for n, p in enumerate(paths)]
     words = "task=table task.path=x.csv task.columns=[a,b,c,label] task.indicators=true"
     run_on(f"{words} model=linear rounds=1 out=r", LocalGrid(sites))
-    assert '"classes":["0","1"],"shape":[6]' in Path("r/partition.json").read_text()
+    assert '"classes":["0","1"],"shape":[7]' in Path("r/partition.json").read_text()
 
 
 def test_sites_must_share_a_unit_but_not_a_decimal_mark():

@@ -69,8 +69,8 @@ def stored():
 @pytest.mark.parametrize("name", ["fedprism", "table", "fedper", "own_buffers", "compressed"])
 def test_a_stored_run_predicts_and_resumes_as_it_did_in_its_release(cli, stored, name):
     expected = stored[name]
-    status, printed = cli("predict", name, *expected["predict"])
-    rows = [line.split(",") for line in printed.splitlines()[1:]]
+    status, _ = cli("predict", name, *expected["predict"])
+    rows = [line.split(",") for line in cli.out.splitlines()[1:]]
     assert (status, [row[0] for row in rows]) == (0, expected["labels"])
     assert [float(row[1]) for row in rows] == pytest.approx(expected["chances"], abs=1e-5)
 

@@ -38,7 +38,7 @@ def test_rows_are_fitted_to_the_schema():
     rows = ["0.5,a,ill,x", "9,b,Well,x", "0,a,rare,x", "-9,z,well,x", ",,ill,x"]
     data = data_for(*write(rows))
     end = 3**0.5
-    expected = [[0, 0, 1, 0], [end, 1, 0, 0], [-end, 0, 0, 0], [0, 0, 0, 0]]
+    expected = [[0, 0, 1, 0], [end, 1, 0, 0], [-end, *[1 / 3] * 3], [0, *[1 / 3] * 3]]
     np.testing.assert_allclose(data.train.take().inputs, expected, rtol=1e-6)
     assert data.train.labels.tolist() == data.test.labels.tolist() == [1, 0, 0, 1]
     notes = " ".join(data.raw.notes)
@@ -160,7 +160,7 @@ def test_onnx_clips_as_predict_does(capsys):
     capsys.readouterr()
     assert main(["predict", "run", "new.csv", "--probabilities"]) == 0
     lines = capsys.readouterr().out.splitlines()[1:]
-    chances = [[*map(float, line.split(",")[2:])] for line in lines]
+    chances = [[*map(float, line.split(",")[2:-1])] for line in lines]
     inputs = {"Dose": new.Dose.to_numpy(np.float32), "ward": new.ward.to_numpy(object)}
     [exported] = runtime.InferenceSession("model.onnx").run(None, inputs)
     assert chances[0] == chances[1]

@@ -94,7 +94,7 @@ def test_a_client_is_found_by_name_or_number_and_predictions_carry_the_id(frames
         for client in ("East", 1, 2)
     )
     assert by_name == by_number != other
-    table = pandas.read_csv(io.StringIO(by_name), dtype={"id": str})
+    table = pandas.read_csv(io.StringIO(by_name), nrows=len(frames["east"]), dtype={"id": str})
     assert list(table)[:4] == ["label", "probability", "risk", "id"]
     assert list(table["id"]) == list(frames["east"]["id"])
     assert list(table["probability_ill"]) == list(table["risk"])
@@ -202,7 +202,7 @@ def test_an_interrupted_extension_predicts_from_its_checkpoint(frames, cli, monk
     monkeypatch.setattr(course, "play_round", play_two)
     assert (cli("resume", "r", "rounds=9")[0], len(metrics_of("r"))) == (130, 2)
     printed = cli("predict", "r", "data/east.csv")[1]
-    assert printed.startswith(expected)
+    assert cli.out == expected.partition("`risk`")[0]
     assert "Using round 2, from its checkpoint" in printed
 
 

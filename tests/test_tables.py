@@ -171,7 +171,9 @@ def test_features_by_hand():
     data = table("d", "task.ignore=id", "task.validation=0")
     assert data.signature.classes == ["2", "9", "10"]
     assert data.train.take().inputs.tolist() == [[-1, 0, 1, 0], [0, 1, 0, 0], [1, 0, 1, 0]]
-    assert data.test.take().inputs.tolist() == [[2, 0, 0, 1], [0, 0, 0, 0]]
+    np.testing.assert_allclose(
+        data.test.take().inputs, [[2, 1 / 3, 2 / 3, 1], [0, 1 / 3, 2 / 3, 0]]
+    )
     assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([2, 1, 0], [1, 0])
 
 
@@ -247,7 +249,8 @@ def test_scaffold_regresses_to_the_least_squares_solution(cli):
 
     rmse = run_on(f"{settings} out=scaled")["test_rmse"]
     assert rmse == pytest.approx(np.sqrt(np.mean((design @ solution - targets) ** 2)), rel=1e-4)
-    header, *predicted = cli("predict", "scaled", "d/test.csv")[1].split()
+    cli("predict", "scaled", "d/test.csv")
+    header, *predicted = (line.partition(",")[0] for line in cli.out.splitlines())
     assert header == "prediction"
     np.testing.assert_allclose(np.float64(predicted), design @ solution, atol=1e-3)
 
@@ -320,8 +323,8 @@ def test_predictions_reproduce_the_runs_accuracy_and_formulas_stay_text(cli):
     save("d/train.csv", [HEADER, *rows[:200]]), save("d/test.csv", [HEADER, *rows[200:]])
     cli("run", "task=table", "task.path=d", "rounds=3", "out=r")
     save("new.csv", [row[:-1][::-1] for row in [HEADER, *rows[200:]]])
-    status, printed = cli("predict", "r", "new.csv")
-    header, *lines = csv.reader(io.StringIO(printed))
+    status, _ = cli("predict", "r", "new.csv")
+    header, *lines = (line[:2] for line in csv.reader(io.StringIO(cli.out)))
     assert (status, header) == (0, ["label", "probability"])
     assert {label for label, _ in lines} == {"'=HYPERLINK(1)", "-1"}
     assert all(0.5 <= float(chance) <= 1 for _, chance in lines)
@@ -330,8 +333,8 @@ def test_predictions_reproduce_the_runs_accuracy_and_formulas_stay_text(cli):
     assert "has no column 'age'" in cli("predict", "r", save("short.csv", "dose,ward\n1,b\n"))[1]
     save("vague.csv", "age;dose;ward;site\n30;1,250;b;s1\n;;;\n31;1,250;b;s1\n")
     assert "task.decimal=comma" in cli("predict", "r", "vague.csv")[1]
-    *answers, warning = cli("predict", "r", "vague.csv", "task.decimal=comma")[1].splitlines()
-    assert (len(answers), "1 empty row, from row 3" in warning) == (4, True)
+    printed = cli("predict", "r", "vague.csv", "task.decimal=comma")[1]
+    assert (cli.out.count("\n"), "1 empty row, from row 3" in printed) == (4, True)
     assert cli("predict", "r", "nothing.csv")[0] == cli("predict", "d", "new.csv")[0] == 2
 
 

@@ -226,8 +226,8 @@ class Table(Columnar):
     categories: Titles
     """Columns to one-hot encode although they hold numbers."""
     indicators: bool | Titles = False
-    """Columns of numbers that get a second feature, which is 1 where the number is missing. `true`
-    is all of them."""
+    """Columns that get one more feature, which is 1 where the cell is missing. `true` is all of
+    them."""
 
 
 class Series(_WithNumbers):

@@ -49,4 +49,4 @@ def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
 def _server_examples(run: StoredRun, data: Data | None, path: str | None) -> Examples | None:
     if path is None:
         return data.validation if data else None
-    return read_new(run.config.task, Path(path), run.roster.signature, run.tokenizer)[0]
+    return read_new(run.config.task, Path(path), run.roster.signature, run.tokenizer).examples

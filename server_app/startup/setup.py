@@ -118,8 +118,7 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
         if load_all(config.data).fingerprint != roster.fingerprint:
             source = config.task.path or config.site_files or f"task={config.task.name}"
             raise BadInputError(f"the data ({source}) differ from those that the run began with")
-        is_given = config.init or config.data.is_discreet
-        data = load_all(config.data, roster.signature if is_given else None)
+        data = load_all(config.data, roster.signature)
         shares = Shares(data, config.partition, len(roster.clients), config.seed)
     if not roster.signature.origin:  # format 1 has none
         roster = with_origin(config, roster)

@@ -23,14 +23,16 @@ def with_statistics(roster: Roster, federation: Federation, config: Config) -> R
         refuse_too_few_to_mask(len(roster.clients))
     objective, signature = objective_for(config.task, roster.signature), roster.signature
     labels, by_client = objective.label_counts(made_up_labels(objective)).shape, dict[int, Arrays]()
+    counts = {"categories": (features.category_total(signature),), "rows": (1,)}
 
-    def sums(centres: np.ndarray) -> np.ndarray:
+    def sums(centres: np.ndarray) -> Arrays:
         shapes = {"moments": (3, len(centres)), "train": labels, "test": labels}
+        shapes |= {} if schema_of(config.task) else counts
         query = EvaluateIns(to_parameters({"centres": centres}), {keys.QUERY: queries.STATISTICS})
         asking = Asking(federation, config.privacy.secure_aggregation)
         answers = asking.from_everyone(query, shapes, "statistics of its data")
         by_client.update(answers.by_client)
-        return answers.total(shapes)["moments"]
+        return answers.total(shapes)
 
     if schema_of(config.task):
         sums(np.zeros(0))  # for the label counts alone

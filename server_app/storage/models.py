@@ -11,6 +11,7 @@ from server_app.storage.run_folder import RunFolder
 from strategies.base.lookup import find_strategy
 from strategies.parts.sharing import groups_of
 from strategies.transport.state_store import StateStore
+from task.data.features import with_even_shares
 from task.export import Exported, import_model, initial_tensors
 from task.predictor import Predictor
 from task.training.trainer import Trainer
@@ -32,6 +33,7 @@ def open_model(
     if best and not is_stopped and not summary.get("best"):
         raise _no_best(path)
     exported = _from_checkpoint(folder, best) if is_stopped else import_model(path, best)
+    exported = replace(exported, signature=with_even_shares(exported.signature))
     if best and not is_stopped:
         kept = summary["best"]
         lacking = as_trained(exported.config) if "as_trained" in kept else ""

@@ -145,17 +145,26 @@ class Terms:
 def _terms_of(columns: list[Column], is_scaled: bool, rows: int) -> Iterator[_Term]:
     start = 0
     for column, shift, scale in zip(columns, *scaling(columns, is_scaled), strict=True):
-        title = column.title or column.name
+        title, gaps = column.title or column.name, rows - column.count if column.count else 0
         if column.categories is None:
-            gaps = rows - column.count if column.count else 0
             note = f"{gaps:,} missing, taken as {column.mean:.4g}" if gaps > 0 else ""
             yield _Term(title, {start: 1}, shift, scale, note)
             if column.has_indicator:
                 yield _Term(f"{title} missing", {start + 1: 1}, is_gap=True)
         elif column.categories:
-            note = f"against {title}={column.categories[0]}"
-            for place, name in enumerate(column.categories[1:], start + 1):
-                yield _Term(f"{title}={name}", {place: 1}, note=note)
-            none = dict.fromkeys(range(start, start + column.width), -1.0) | {-1: 1.0}
-            yield _Term(f"{title} missing", none, note=note, is_gap=True)
+            yield from _category_terms(column, start, gaps)
         start += column.width
+
+
+def _category_terms(column: Column, start: int, gaps: int) -> Iterator[_Term]:
+    """With an indicator, a missing cell is a category of its own, with no share in the others."""
+    title, [first, *others] = column.title or column.name, column.categories or []
+    note, end = f"against {title}={first}", start + column.width
+    is_mixed = gaps > 0 and any(column.mix) and not column.has_indicator
+    for place, (name, share) in enumerate(zip(others, column.mix[1:], strict=True), start + 1):
+        features = {place: 1.0} | ({end - 1: -share} if column.has_indicator else {})
+        taken = f"; {gaps:,} missing, taken as {share:.4g}" * is_mixed
+        yield _Term(f"{title}={name}", features, note=note + taken)
+    none = dict.fromkeys(range(start, end), -1.0) | {-1: 1.0}  # which only format 2 makes 1
+    features = {end - 1: 1.0} if column.has_indicator else none
+    yield _Term(f"{title} missing", features, note=note, is_gap=True)

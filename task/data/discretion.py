@@ -20,7 +20,7 @@ from task.objectives.lookup import objective_for, objective_kind
 
 def without_figures(signature: Signature) -> Signature:
     def blank(columns: Sequence[Column]) -> list[Column]:
-        return [c.model_copy(update={"count": 0, "mean": 0.0, "sd": 0.0}) for c in columns]
+        return [column.without_figures() for column in columns]
 
     changes = {"columns": blank(signature.columns), "targets": blank(signature.targets)}
     return signature.model_copy(update=changes)
@@ -47,9 +47,8 @@ def _shared(column: Column, read: Column, cells: np.ndarray) -> Column:
     if read.categories is None:
         return column
     codes, rows = np.unique(cells[~np.isnan(cells)], return_counts=True)
-    return column.model_copy(
-        update={"categories": [read.categories[int(code)] for code in codes[rows > 1]]}
-    )
+    categories = [read.categories[int(code)] for code in codes[rows > 1]]
+    return column.model_copy(update={"categories": categories}).without_figures(column.count)
 
 
 def with_known_labels(

@@ -85,3 +85,14 @@ class Corpus:
     """The name of each code in `Examples.sites`. Empty where the sites have only numbers."""
     notes: list[str] = field(default_factory=list)
     """Warnings from reading. They may quote cells, so they never leave a site."""
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """What is to be predicted."""
+
+    examples: Examples
+    copied: dict[str, list[str]] = field(default_factory=dict)
+    """Columns that go beside the predictions: `file` for images, and `task.id` as it is typed."""
+    cautions: list[str] | None = None
+    """For tables, series and texts: each row's missing, unseen and far-out values, in words."""

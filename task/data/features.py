@@ -6,13 +6,14 @@ Cells arrive as float64: a number, or a place in the column's categories, with N
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from conf.errors import BadInputError
 from task.data.signature import Column, Notation, Signature, key
 from task.data.spellings import Spellings, common_spellings
+from task.files import Arrays
 
 DENSE_CELLS, DENSE_WIDTH = 2**25, 2048
 """Larger or wider one-hot tables are written out a batch at a time."""
@@ -25,8 +26,11 @@ def summarise(cells: np.ndarray, columns: Sequence[Column]) -> list[Column]:
     for values, column in zip(cells.T, columns, strict=True):
         known = values[~np.isnan(values)]
         summary: dict[str, object] = {"count": len(known)}
+        summary["may_be_missing"] = len(known) < len(values)
         if column.categories is not None:
-            summary["categories"] = [column.categories[int(code)] for code in np.unique(known)]
+            codes, counts = np.unique(known, return_counts=True)
+            summary["categories"] = [column.categories[int(code)] for code in codes]
+            summary["shares"] = _shares(counts)
         elif len(known):
             # A constant column's deviation must be exactly 0, or scaling would blow up its noise.
             sd = float(known.std()) if known.min() < known.max() else 0.0
@@ -35,13 +39,30 @@ def summarise(cells: np.ndarray, columns: Sequence[Column]) -> list[Column]:
     return summaries
 
 
+def _shares(counts: np.ndarray) -> list[float]:
+    counts = counts.round().clip(0)  # as sites may have sent them
+    return (counts / counts.sum()).tolist() if counts.any() else []
+
+
+def with_even_shares(signature: Signature) -> Signature:
+    """Formats 1 and 2 kept no shares. Only a column with gaps has learnt what its zeros mean."""
+    rows = max((column.count for column in [*signature.columns, *signature.targets]), default=0)
+    columns = [
+        column.model_copy(update={"shares": []})
+        if column.categories and column.shares is None and 0 < column.count == rows
+        else column
+        for column in signature.columns
+    ]
+    return signature.model_copy(update={"columns": columns})
+
+
 def merged(summaries: Sequence[Column]) -> Column:
     """Return the column with the categories of all sites, and as yet no statistics."""
     filled = [summary for summary in summaries if summary.count] or summaries[:1]
     names = common_categories([summary.categories or [] for summary in filled])
     categories = None if filled[0].categories is None else names
     changes = {"categories": categories, "notation": _common_notation(filled)}
-    return filled[0].model_copy(update=changes | {"count": 0, "mean": 0.0, "sd": 0.0})
+    return filled[0].model_copy(update=changes).without_figures()
 
 
 def common_categories(sites: Sequence[Sequence[str]]) -> list[str]:
@@ -93,6 +114,20 @@ def moments(cells: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return np.array([(~np.isnan(gaps)).sum(0), np.nansum(gaps, 0), np.nansum(gaps**2, 0)])
 
 
+def category_counts(cells: np.ndarray, columns: Sequence[Column]) -> np.ndarray:
+    """Return how many cells have each category of each column, end to end."""
+    counts = [
+        np.bincount(codes[~np.isnan(codes)].astype(np.int64), minlength=len(column.categories))
+        for codes, column in zip(cells.T, columns, strict=True)
+        if column.categories
+    ]
+    return np.concatenate([[], *counts])
+
+
+def category_total(signature: Signature) -> int:
+    return sum(len(column.categories or []) for column in signature.columns)
+
+
 def with_moments(columns: Sequence[Column], sums: np.ndarray) -> list[Column]:
     """Add statistics from `moments` around the columns' present means.
 
@@ -109,11 +144,18 @@ def with_moments(columns: Sequence[Column], sums: np.ndarray) -> list[Column]:
     return summaries
 
 
-def with_statistics(signature: Signature, sums: Callable[[np.ndarray], np.ndarray]) -> Signature:
-    """`sums` gives all sites' `moments` of the features and targets, around the given centres."""
+def with_statistics(signature: Signature, sums: Callable[[np.ndarray], Arrays]) -> Signature:
+    """`sums` gives all sites' `rows`, their `category_counts` as `categories`, and their `moments`
+    of the features and targets around the given centres."""
     columns = [*signature.columns, *signature.targets]
     for _ in range(2 if any(column.categories is None for column in columns) else 1):
-        columns = with_moments(columns, sums(np.array([column.mean for column in columns])))
+        found = sums(np.array([column.mean for column in columns]))
+        columns = with_moments(columns, found["moments"])
+    ends = np.cumsum([len(column.categories or []) for column in columns], dtype=np.int64)
+    for place, counts in enumerate(np.split(found["categories"], ends)[:-1]):
+        changes: dict[str, object] = {"shares": _shares(counts)} if len(counts) else {}
+        changes["may_be_missing"] = columns[place].count < round(found["rows"].item())
+        columns[place] = columns[place].model_copy(update=changes)
     split = len(signature.columns)
     return signature.model_copy(update={"columns": columns[:split], "targets": columns[split:]})
 
@@ -135,7 +177,7 @@ def encode(
 ) -> np.ndarray:
     """Return model inputs in the `agreed` order, from cells that are laid out as `own`.
 
-    An empty number becomes the mean. An empty or unknown category sets none of its columns.
+    An empty number becomes the mean. So does an empty or unknown category, in its one-hot columns.
     """
     cells, width = aligned(cells, own, agreed), sum(column.width for column in agreed)
     if any(column.bounds for column in agreed):
@@ -146,20 +188,24 @@ def encode(
         filled -= shift
         return np.divide(filled, scale, out=filled).astype(np.float32)
     places: list[np.ndarray | int] = []
-    values, start = [], 0
+    values, start, gaps = [], 0, list[Gap]()
     for found, column, shift, scale in zip(
         cells.T, agreed, *scaling(agreed, standardize), strict=True
     ):
         if column.categories is None:
-            places += range(start, start + column.width)
+            places.append(start)
             values.append((np.nan_to_num(found, nan=column.mean) - shift) / scale)
-            values += [np.isnan(found)] if column.has_indicator else []
         elif column.categories:
+            gaps += [Gap(len(values), start, tuple(column.mix))] if np.isnan(found).any() else []
             places.append(start + np.nan_to_num(found).astype(np.int32))
             values.append(~np.isnan(found))
         start += column.width
+        if column.has_indicator:
+            places.append(start - 1)
+            values.append(np.isnan(found) & column.may_be_missing)
     rows = len(cells)
-    sparse = SparseRows(_table(places, rows, np.int32), _table(values, rows, np.float32), width)
+    tables = _table(places, rows, np.int32), _table(values, rows, np.float32)
+    sparse = SparseRows(*tables, width, frozenset(gaps))
     is_large = rows * width > DENSE_CELLS or width > DENSE_WIDTH
     return cast(np.ndarray, sparse) if is_large and width > 4 * len(values) else sparse[:]
 
@@ -169,7 +215,8 @@ def concatenated(parts: Sequence[Any]) -> np.ndarray:
     if not all(isinstance(part, SparseRows) for part in parts):
         return np.concatenate([np.asarray(part) for part in parts])
     places, values = zip(*((part.places, part.values) for part in parts), strict=True)
-    return cast(np.ndarray, SparseRows(np.vstack(places), np.vstack(values), parts[0].width))
+    gaps = frozenset(gap for part in parts for gap in part.gaps)
+    return cast(np.ndarray, SparseRows(np.vstack(places), np.vstack(values), parts[0].width, gaps))
 
 
 def _table(columns: Sequence[np.ndarray | int], rows: int, kind: type) -> np.ndarray:
@@ -179,6 +226,14 @@ def _table(columns: Sequence[np.ndarray | int], rows: int, kind: type) -> np.nda
     return table
 
 
+class Gap(NamedTuple):
+    """A categorical column with unknown cells, whose rows have the value 0 in this `slot`."""
+
+    slot: int
+    start: int
+    mix: tuple[float, ...]
+
+
 @dataclass(frozen=True)
 class SparseRows:
     """Stands in for an array that is mostly one-hot zeros, and writes out the rows asked for."""
@@ -186,6 +241,7 @@ class SparseRows:
     places: np.ndarray
     values: np.ndarray
     width: int
+    gaps: frozenset[Gap]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -198,6 +254,8 @@ class SparseRows:
         values = self.values[rows]
         dense = np.zeros((*values.shape[:-1], self.width), np.float32)
         np.put_along_axis(dense, self.places[rows], values, -1)
+        for slot, start, mix in self.gaps:
+            dense[values[..., slot] == 0, start : start + len(mix)] = mix
         return dense
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -18,6 +18,7 @@ from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
 from task.data.spellings import spelt_as
 from task.data.windows import require_windows, windows_of
+from task.files import Arrays
 from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
 
@@ -51,16 +52,17 @@ class Data:
         splits = [self.train, *self.held_out.values()]
         return discretion.without_lone_names(self.signature, self.raw, splits, task)
 
-    def moments(self, agreed: Signature, centres: np.ndarray) -> np.ndarray:
+    def sums(self, agreed: Signature, centres: np.ndarray) -> Arrays:
         """Of the training rows, for each of the `agreed` features and targets."""
         raw, own = self.raw.splits["train"], self.raw.signature.columns
         cells = [features.aligned(raw.take().inputs, own, agreed.columns)] if own else []
         cells.append(raw.labels if agreed.targets else np.zeros((len(raw), 0)))
-        moments = features.moments(np.hstack(cells), centres)
+        moments = features.moments(table := np.hstack(cells), centres)
         for place, column in enumerate(agreed.columns):
             if column.categories is not None:  # whose codes mean nothing as numbers
                 moments[1:, place] = 0
-        return moments
+        counts = features.category_counts(table, [*agreed.columns, *agreed.targets])
+        return {"moments": moments, "categories": counts, "rows": np.array([len(raw)], float)}
 
 
 @contextmanager

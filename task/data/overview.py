@@ -74,7 +74,9 @@ def _table(task: schema.Table, site: str | None, signature: Signature, rows: int
 
 def _kind(column: Column) -> str:
     if column.categories is not None:
-        return f"category, {_listed(column.categories)}"
+        return (
+            f"category{' with an indicator' * column.has_indicator}, {_listed(column.categories)}"
+        )
     words = ["number" + (" from {:g} to {:g}".format(*column.bounds) if column.bounds else "")]
     if (notation := column.notation) and notation.unit:
         words.append(f"in {_short(notation.unit)}")

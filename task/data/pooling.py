@@ -16,6 +16,7 @@ from task.data.examples import Examples
 from task.data.loading import Data, load_data, with_strata
 from task.data.signature import Signature
 from task.data.sites import site_paths
+from task.files import Arrays
 
 
 def load_all(settings: schema.DataSettings, agreed: Signature | None = None) -> Data:
@@ -69,10 +70,12 @@ def _agreed(settings: schema.DataSettings, sites: Mapping[str, Data]) -> Signatu
     agreed = agree({f"site {name}": data.signature for name, data in sites.items()})
     if schema.schema_of(settings.task):
         return public.with_schema(agreed, settings)
-    return features.with_statistics(
-        agreed,
-        lambda centres: np.sum([site.moments(agreed, centres) for site in sites.values()], 0),
-    )
+
+    def sums(centres: np.ndarray) -> Arrays:
+        each = [site.sums(agreed, centres) for site in sites.values()]
+        return {name: np.sum([own[name] for own in each], 0) for name in each[0]}
+
+    return features.with_statistics(agreed, sums)
 
 
 def _joined(parts: Sequence[Examples]) -> Examples:

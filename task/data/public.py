@@ -52,7 +52,9 @@ def columns_of(task: schema.Table, site_column: str | None) -> list[Column]:
 def _column(title: str, facts: schema.Facts, has_indicator: bool = False) -> Column:
     if facts.categories:
         names = [name.lower() for name in _tidied(facts.categories)]
-        return Column(name=key(title), title=title, categories=names)
+        return Column(
+            name=key(title), title=title, categories=names, shares=[], has_indicator=has_indicator
+        )
     assert facts.min is not None
     assert facts.max is not None
     mean, sd = facts.scaling

@@ -34,17 +34,40 @@ class Column(Settings):
     """Its name as the file types it."""
     notation: Notation | None = None
     has_indicator: bool = False
-    """Whether a second feature follows this number, which is 1 where it is missing."""
+    """Whether one more feature follows its own, which is 1 where it is missing."""
+    may_be_missing: bool = True
+    """False if every training row had a value. Its indicator has learnt nothing, so it stays 0."""
     bounds: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     """From `task.schema`, which also gives the mean and deviation. Numbers are clipped to it."""
+    shares: list[float] | None = None
+    """Of each category in training, which an unknown cell gets in place of a 1. Empty where they
+    are not known, and so equal. None in run formats 1 and 2, where such a cell is all zeros."""
 
     @property
     def width(self) -> int:
-        return 1 + self.has_indicator if self.categories is None else len(self.categories)
+        return (1 if self.categories is None else len(self.categories)) + self.has_indicator
+
+    @property
+    def mix(self) -> list[float]:
+        """The one-hot features of a cell whose category is unknown."""
+        count = len(self.categories or [])
+        return self.shares or [0.0 if self.shares is None else 1 / count for _ in range(count)]
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether training saw only 0 and 1, which its mean and deviation tell."""
+        if self.bounds:
+            return self.bounds == [0, 1]
+        return math.isclose(self.sd**2, self.mean * (1 - self.mean), abs_tol=1e-9)
+
+    def without_figures(self, count: int = 0) -> Self:
+        shares: list[float] | None = None if self.categories is None else []
+        figures = {"count": count, "mean": 0.0, "sd": 0.0, "may_be_missing": True}
+        return self.model_copy(update=figures | {"shares": shares})
 
     def without_statistics(self) -> Self:
         """Return what a site tells of it at first, where `count` says only if any cell is full."""
-        return self.model_copy(update={"count": min(1, self.count), "mean": 0.0, "sd": 0.0})
+        return self.without_figures(min(1, self.count))
 
 
 class Origin(Settings):

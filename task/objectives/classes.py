@@ -1,5 +1,6 @@
 """`task.target=class`: one of several names for each row."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from task.files import Arrays
 from task.objectives import class_scores
 from task.objectives.base import Fitted, Likelihood, Objective, mean_by_owner
+from task.objectives.events import event_of
 from task.training.devices import upload
 from task.vectors import softmax
 
@@ -53,8 +55,20 @@ class Classes(Objective):
         return {
             "label": [self.classes[best] for best in outputs.argmax(1)],
             "probability": chances.max(1),
-            **({"risk": chances[:, 1]} if self.has_event else {}),
+            **self._risks(chances),
         }
+
+    @functools.cached_property
+    def event(self) -> int | None:
+        """The class whose probability is the `risk`."""
+        return 1 if self.has_event else event_of(self.classes)
+
+    def _risks(self, chances: np.ndarray) -> dict[str, np.ndarray]:
+        """Of two classes with no known event, a bare `risk` could be taken for the other's."""
+        if self.event is not None:
+            return {"risk": chances[:, self.event]}
+        names = self.classes if len(self.classes) == 2 else []
+        return {f"risk_of_{name}": chances[:, n] for n, name in enumerate(names)}
 
     def curves(self, tally: Arrays) -> Mapping[str, Any]:
         return class_scores.curves(tally)

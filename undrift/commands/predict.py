@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
@@ -9,17 +10,22 @@ from typing import Any, TextIO
 import numpy as np
 from torch import nn
 
-from conf.compose import amend
 from conf.errors import BadInputError
 from conf.overrides import Overrides
+from conf.schema import Config
+from conf.validation import counted, listed
 from task.cells import as_text
 from task.data.readers import FILE_KEYS, read_new
+from task.data.spellings import Spellings
 from task.export import Exported
-from task.objectives.base import Request
+from task.objectives.base import Objective, Request
+from task.objectives.classes import Classes
 from task.objectives.lookup import require
 from task.predictor import Predictor
 from task.training.schedule import chunks
 from task.training.trainer import Trainer
+
+log = logging.getLogger("undrift")
 
 OUTPUTS_AT_ONCE = 2**25
 READING_KEYS = (
@@ -29,6 +35,7 @@ READING_KEYS = (
     "task.text",
     "task.prompt",
     "task.messages",
+    "task.positive",
 )
 
 
@@ -54,18 +61,21 @@ def predict(
         raise BadInputError(
             f"{key} cannot change when predicting; only {', '.join(READING_KEYS)} can"
         )
-    config, signature = amend(exported.config, overrides), exported.signature
+    reading = {key: value for key, value in overrides.items() if key != "task.positive"}
+    config, signature = _amended(exported.config, reading), exported.signature
     if probabilities:
         require(config.task, "probabilities", "--probabilities", "classes")
-    examples, copied = read_new(config.task, source, signature, exported.tokenizer)
+    new = read_new(config.task, source, signature, exported.tokenizer)
     trainer = Trainer.for_run(config.training, signature, "auto", model=exported.model)
     predictor, objective = exported.predictor or Predictor([trainer.initial]), trainer.objective
+    if (event := overrides.get("task.positive")) is not None:
+        _name_event(objective, event)
 
     def first_model() -> nn.Module:
         trainer.layout.write(predictor.models[0])
         return trainer.model
 
-    answers, chances = [], []
+    examples, answers, chances = new.examples, [], []
     for rows in chunks(np.arange(len(examples)), max(1, OUTPUTS_AT_ONCE // objective.outputs)):
         part = examples.select(rows)
         compute = functools.partial(predictor.outputs, trainer, part)
@@ -73,9 +83,43 @@ def predict(
         answers.append(objective.respond(request))
         chances.append(objective.probabilities(request.outputs) if probabilities else {})
     columns, details = _joined(answers), _joined(chances)
-    for name, column in [*dict[str, Any](copied).items(), *details.items()]:
+    if isinstance(objective, Classes):
+        _explain_risk(objective, columns)
+    added: list[tuple[str, Any]] = [*new.copied.items(), *details.items()]
+    if new.cautions is not None:
+        added.append(("warning", new.cautions))
+        if count := sum(map(bool, new.cautions)):
+            log.warning("The column `warning` marks %d of %s", count, counted(len(examples), "row"))
+    for name, column in added:
         columns[f"{name}_" if name in columns else name] = column
     return Predictions(columns, objective.number_format)
+
+
+def _amended(config: Config, overrides: Overrides) -> Config:
+    if not overrides:
+        return config
+    from conf.compose import amend  # Hydra is slow to import
+
+    return amend(config, overrides)
+
+
+def _name_event(objective: Objective, given: object) -> None:
+    if not isinstance(objective, Classes):
+        raise BadInputError("task.positive needs a model of classes")
+    names = [*map(str, given)] if isinstance(given, list) else [str(given)]
+    objective.event = Spellings(objective.classes).find("|".join(names))
+    if objective.event is None:
+        raise BadInputError(
+            f"task.positive={','.join(names)} should be one of the model's classes: "
+            + listed(objective.classes)
+        )
+
+
+def _explain_risk(objective: Classes, columns: Mapping[str, Any]) -> None:
+    if "risk" in columns and objective.event is not None:
+        log.info("`risk` is the probability of %r", objective.classes[objective.event])
+    elif any(name.startswith("risk_of_") for name in columns):
+        log.info("For one column `risk`, name the event: task.positive=LABEL")
 
 
 def _joined(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def _table(graph: Graph, task: schema.Table, columns: Sequence[Column]) -> str:
         )
         for c in columns
     }
-    parts, matches, places = [], list[str](), list[int]()
+    parts, places, end = [], list[int](), 2 * len(numeric)
     if numeric:
         raw = graph.stack([cells[column.name] for column in numeric])
         is_missing = graph.add("IsNaN", raw)
@@ -93,14 +93,31 @@ def _table(graph: Graph, task: schema.Table, columns: Sequence[Column]) -> str:
         if column.categories is None:
             places += [position[column.name], len(numeric) + position[column.name]][: column.width]
             continue
-        for pattern in _patterns(column.categories):
-            places.append(2 * len(numeric) + len(matches))
-            matches.append(graph.add("RegexFullMatch", cells[column.name], pattern=pattern))
-    parts += [graph.stack(matches)] if matches else []
+        parts += _one_hot(graph, cells[column.name], column)
+        places += range(end, end + column.width)
+        end += len(column.categories) + 1
     joined = graph.add(
         "Concat", *(graph.add("Cast", p, to=TensorProto.FLOAT) for p in parts), axis=1
     )
-    return graph.add("Gather", joined, np.array(places, np.int64), axis=1)
+    is_used = np.ones(len(places), np.float32)
+    for column, after in zip(columns, np.cumsum([c.width for c in columns]), strict=True):
+        if column.has_indicator:
+            is_used[after - 1] = column.may_be_missing
+    return graph.add(
+        "Mul", graph.add("Gather", joined, np.array(places, np.int64), axis=1), is_used
+    )
+
+
+def _one_hot(graph: Graph, cells: str, column: Column) -> list[str]:
+    """Return a column's categories, and whether it has none of them."""
+    if not column.categories:
+        return [graph.stack([graph.add("RegexFullMatch", cells, pattern="(?s).*")])]
+    matches = [graph.add("RegexFullMatch", cells, pattern=p) for p in _patterns(column.categories)]
+    found = graph.add("Cast", graph.stack(matches), to=TensorProto.FLOAT)
+    is_known = graph.add("ReduceMax", found, np.array([1], np.int64))
+    is_unknown = graph.add("Sub", np.float32(1), is_known)
+    mix = graph.add("Mul", is_unknown, np.array(column.mix, np.float32))
+    return [graph.add("Add", found, mix), is_unknown]
 
 
 def _patterns(categories: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data.examples import Corpus, Examples
+from task.data.examples import Corpus, Examples, NewRows
 from task.data.overview import show_notes
 from task.data.readers.locations import checked, find_sources
 from task.data.signature import Signature, key
@@ -18,9 +18,6 @@ from task.data.spellings import spelt_as
 
 FILE_KEYS = ("task.decimal", "task.encoding", "task.columns", "task.missing")
 """The settings in which a new file may differ from the one that a run trained on."""
-
-Copied = dict[str, list[str]]
-"""Columns that go beside the predictions: `file` for images, and `task.id` as it is typed."""
 
 
 def read_corpus(settings: schema.DataSettings) -> Corpus:
@@ -55,7 +52,7 @@ def read_corpus(settings: schema.DataSettings) -> Corpus:
 
 def read_new(
     task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
-) -> tuple[Examples, Copied]:
+) -> NewRows:
     """Return an example for each row of a path, a pandas DataFrame or a pyarrow Table."""
     if not isinstance(source, str | os.PathLike):
         return _read_new_sheet(task, source, signature, tokenizer)
@@ -107,51 +104,64 @@ def read_labelled(
 
 def _read_new_file(
     task: schema.Task, path: Path, signature: Signature, tokenizer: str | None
-) -> tuple[Examples, Copied]:
-    from task.data.readers import ag_news, custom, digits, images, text
-
+) -> NewRows:
     match task:
         case schema.Regression() | schema.CustomTask():
-            return custom.read_array(path, signature), {}
+            from task.data.readers import custom
+
+            return NewRows(custom.read_array(path, signature))
         case schema.Digits():
-            return digits.read_new_digits(path), {}
+            from task.data.readers import digits
+
+            return NewRows(digits.read_new_digits(path))
         case schema.AgNews():
-            return text.TextEncoder(str(tokenizer)).encode(ag_news.read_new_articles(path)), {}
+            from task.data.readers import ag_news, text
+
+            return NewRows(text.TextEncoder(str(tokenizer)).encode(ag_news.read_new_articles(path)))
         case schema.Pictures() if path.suffix.lower() != ".parquet":
+            from task.data.readers import images
+
             examples, files = images.read_new_images(task, path)
-            return examples, {"file": files} if files else {}
+            return NewRows(examples, {"file": files} if files else {})
         case _:
             return _read_new_sheet(task, path, signature, tokenizer)
 
 
 def _read_new_sheet(
     task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
-) -> tuple[Examples, Copied]:
-    from task.data.readers import conversations, images, series, table, text
+) -> NewRows:
+    from task.data.readers import cautions, series, table
     from task.data.readers.sheet import Reading
     from task.data.readers.sheets import read_sheet
 
     if not isinstance(task, schema.OwnFiles | schema.Pictures):
         raise BadInputError(f"task={task.name} has no named columns, so it predicts from a file")
     wanted = task.text if isinstance(task, schema.Text) else [c.name for c in signature.columns]
-    copied: Copied = {}
     if isinstance(task, schema.Generate):
+        from task.data.readers import conversations
+
         sheet = conversations.open_texts(task, source, is_new=True)
     else:
         sheet = read_sheet(source, Reading.of(task, wanted, is_new=True))
     match task:
         case schema.Generate():
-            examples = conversations.read_prompts(task, sheet, str(tokenizer))
+            new = NewRows(conversations.read_prompts(task, sheet, str(tokenizer)))
         case schema.Series():
-            examples, copied = series.read_latest(task, sheet, signature)
+            new = series.read_latest(task, sheet, signature)
         case schema.Table():
-            examples = table.read_new_features(task, sheet, signature)
+            new = table.read_new_features(task, sheet, signature)
         case schema.Text():
+            from task.data.readers import text
+
             examples = text.TextEncoder(str(tokenizer)).encode(text.joined(sheet, task.text))
+            marks = cautions.text_marks(sheet, task.text)
+            new = NewRows(examples, cautions=cautions.in_words(marks, len(sheet)))
         case _:
-            examples = images.read_new_image_column(task, sheet)
+            from task.data.readers import images
+
+            new = NewRows(images.read_new_image_column(task, sheet))
     if (title := getattr(task, "id", None)) and key(title) not in sheet.columns:
         sheet.notes.append(f"The file has no column '{title}' (task.id) to copy")
         title = None
     show_notes(sheet.notes, sheet.source)
-    return examples, {title: sheet.texts(title).to_pylist()} if title else copied
+    return replace(new, copied={title: sheet.texts(title).to_pylist()}) if title else new

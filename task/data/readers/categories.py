@@ -70,6 +70,12 @@ def read_codes(
     return codes[places]
 
 
+def is_filled(sheet: Sheet, title: str) -> np.ndarray:
+    coded, marks = pc.dictionary_encode(sheet.texts(title)), sheet.reading.marks.numbers
+    found = pc.utf8_lower(names(coded.dictionary)).to_pylist()
+    return np.array([name not in marks for name in found], bool)[np.asarray(coded.indices)]
+
+
 def _distinct(sheet: Sheet, title: str, known: Sequence[str] = ()) -> tuple[list[str], np.ndarray]:
     """Return a column's names in lower case, and each cell's place among them."""
     coded = pc.dictionary_encode(sheet.texts(title))

@@ -8,8 +8,9 @@ import numpy as np
 from conf import schema
 from conf.validation import counted
 from task.data import features
-from task.data.examples import Corpus, Examples, unlabelled
+from task.data.examples import Corpus, NewRows, unlabelled
 from task.data.readers import table
+from task.data.readers.cautions import in_words, table_marks
 from task.data.readers.classes import read_names
 from task.data.readers.locations import Sources
 from task.data.readers.sheet import Reading, Sheet
@@ -44,9 +45,7 @@ def read_series(
     return replace(corpus, splits=splits, signature=signature, notes=notes_of(sheets))
 
 
-def read_latest(
-    task: schema.Series, sheet: Sheet, signature: Signature
-) -> tuple[Examples, dict[str, list[str]]]:
+def read_latest(task: schema.Series, sheet: Sheet, signature: Signature) -> NewRows:
     """Return the last window of each series, and its name and last time as they are typed."""
     sheet.column(task.label)
     order, series, stretches = _in_order(task, [sheet], read_times([sheet], task.time)[0], None)
@@ -55,14 +54,17 @@ def read_latest(
         if (known := np.sum(stretches == stretches[end])) < task.window:
             problem = f"a forecast needs {task.window} rows with no gap up to here, not {known}"
             raise sheet.fault(order[end], problem)
-    cells = table.read_new_cells(sheet, signature)[order]
-    used = (ends[:, None] - np.arange(task.window)).ravel()
+    cells, used = table.read_new_cells(sheet, signature), ends[:, None] - np.arange(task.window)
+    marks = table_marks(sheet, cells, signature.columns)
+    cautions = in_words(((text, holds[order[used]].any(1)) for text, holds in marks), len(ends))
+    cells = cells[order]
     for place in used[np.isnan(cells[used, 0])]:
         raise sheet.fault(order[place], f"column '{task.label}' is empty")
     rows = features.encode(cells, signature.columns, signature.columns, task.standardize)
     titles = [title for title in (task.group, task.time) if title]
     windows = Windows(np.asarray(rows), ends + 1 - task.window, task.window)
-    return unlabelled(windows[:]), {t: sheet.texts(t).take(order[ends]).to_pylist() for t in titles}
+    copied = {title: sheet.texts(title).take(order[ends]).to_pylist() for title in titles}
+    return NewRows(unlabelled(windows[:]), copied, cautions)
 
 
 def _as_table(task: schema.Series) -> schema.Table:

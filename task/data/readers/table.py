@@ -1,6 +1,5 @@
 """`task=table`: rows of numbers and categories."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +8,9 @@ from conf import schema
 from conf.errors import BadInputError
 from conf.validation import listed
 from task.data import features, public
-from task.data.examples import Corpus, Examples, unlabelled
+from task.data.examples import Corpus, NewRows, unlabelled
 from task.data.readers.categories import find_categories, read_codes
+from task.data.readers.cautions import in_words, table_marks
 from task.data.readers.kinds import find_numerals
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
@@ -83,9 +83,10 @@ def from_sheets(
     return labelled(inputs, sheets, signature, settings, task.labels, targets)
 
 
-def read_new_features(task: schema.Table, sheet: Sheet, signature: Signature) -> Examples:
+def read_new_features(task: schema.Table, sheet: Sheet, signature: Signature) -> NewRows:
     cells, columns = read_new_cells(sheet, signature), signature.columns
-    return unlabelled(features.encode(cells, columns, columns, task.standardize))
+    examples = unlabelled(features.encode(cells, columns, columns, task.standardize))
+    return NewRows(examples, cautions=in_words(table_marks(sheet, cells, columns), len(cells)))
 
 
 def read_new_cells(sheet: Sheet, signature: Signature) -> np.ndarray:
@@ -145,20 +146,20 @@ def _find_columns(
                 f"name it, or add \"task.ignore=['{name}']\""
             )
         title, is_listed = first.titles[name], name in map(key, task.categories)
+        has_indicator = task.indicators is True or name in flagged
         if found := [] if is_listed else find_numerals(parts, name):
-            has_indicator = task.indicators is True or name in flagged
             columns.append(Column(name=name, title=title, has_indicator=has_indicator))
             for own, column in zip(numerals, found, strict=True):
                 own.append(column)
         else:
             categories = find_categories(sheets, name, is_listed)
-            columns.append(Column(name=name, title=title, categories=categories))
+            columns.append(
+                Column(name=name, title=title, categories=categories, has_indicator=has_indicator)
+            )
     for name in sorted(
         (first.columns.keys() & flagged) - {c.name for c in columns if c.has_indicator}
     ):
-        first.notes.append(
-            f"task.indicators has no effect on '{name}', which is no numeric feature"
-        )
+        first.notes.append(f"task.indicators has no effect on '{name}', which is no feature")
     if not columns:
         raise BadInputError(f"{first.source} has no column left to use as a feature")
     return columns, numerals
@@ -169,17 +170,10 @@ def _numerals(sheet: Sheet, columns: Sequence[Column]) -> list[Numerals]:
     if not any(column.name in sheet.columns for column in columns):
         sheet.column(columns[0].name)
     return [
-        Numerals(sheet, c.name, c.notation.unit if c.notation else "", _is_binary(c))
+        Numerals(sheet, c.name, c.notation.unit if c.notation else "", c.is_binary)
         for c in columns
         if c.categories is None and c.name in sheet.columns
     ]
-
-
-def _is_binary(column: Column) -> bool:
-    """Whether training saw only 0 and 1, which its mean and deviation tell."""
-    if column.bounds:
-        return column.bounds == [0, 1]
-    return math.isclose(column.sd**2, column.mean * (1 - column.mean), abs_tol=1e-9)
 
 
 def _cells(

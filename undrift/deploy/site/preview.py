@@ -142,6 +142,9 @@ def _figures(data: Data, config: Config) -> Iterator[str]:
         table.append([printable(c.name), f"{c.count:,}", *figures])
     if len(table) > 1 and not schema_of(config.task):
         yield textwrap.indent(aligned(table), "  ")
+        for c in (c for c in signature.columns if c.shares):
+            rows = [round(share * c.count) for share in c.mix]
+            yield f"Rows of each category of {printable(c.name)}: {rows}"
     yield "At each evaluation: the loss and tallies of the model's outputs on the held-out rows"
 
 
