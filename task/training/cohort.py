@@ -71,21 +71,23 @@ def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
     first, layout, feeder = requests[0], trainer.layout, trainer.feeder
     rule, still = first.rule, first.frozen.names if first.frozen else ()
     moving = [n for n, name in enumerate(layout.trainable) if name not in still]
-    sizes = [*map(math.prod, layout.shapes)]
+    bounds = [0, *itertools.accumulate(map(math.prod, layout.shapes))]
+    parts = [*itertools.starmap(slice, itertools.pairwise(bounds))]
 
-    def by_tensor(matrix: Tensor) -> list[Tensor]:
-        columns = zip(matrix.split(sizes, 1), layout.shapes, strict=True)
-        return [column.unflatten(1, shape) for column, shape in columns]
+    def stack(vectors: Sequence[np.ndarray]) -> list[Tensor]:
+        """Each tensor is contiguous, or its products would be taken one client at a time."""
+        return [
+            feeder.upload(np.array([vector[part] for vector in vectors], np.float32)).view(
+                -1, *shape
+            )
+            for part, shape in zip(parts, layout.shapes, strict=True)
+        ]
 
-    flat = feeder.upload(
-        np.stack([request.start.trainable for request in requests], dtype=np.float32)
-    )
-    weights, constants = by_tensor(flat), []
-    given = [request.correction.constant(request.start.trainable) for request in requests]
+    whole = weights = stack([request.start.trainable for request in requests])
+    given, constants = [r.correction.constant(r.start.trainable) for r in requests], []
     if any(constant is not None for constant in given):
-        filled = [np.zeros(sum(sizes)) if constant is None else constant for constant in given]
-        constants = by_tensor(feeder.upload(np.stack(filled, dtype=np.float32)))
-    velocities = by_tensor(torch.zeros_like(flat)) if rule.momentum else []
+        constants = stack([np.zeros(bounds[-1]) if c is None else c for c in given])
+    velocities = [torch.zeros_like(weight) for weight in weights] if rule.momentum else []
     losses = torch.zeros(len(requests), dtype=torch.float64, device=trainer.device)
     seen = np.zeros(len(requests), np.int64)
     for inputs, labels, lengths in _batches(trainer, requests):
@@ -102,7 +104,7 @@ def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
             _step(rule, weights[n], gradient, velocities[n:][:1], constants[n:][:1])
         losses[:count].addcmul_(loss, feeder.upload(lengths))
         seen[:count] += lengths
-    ends = flat.cpu().numpy()
+    ends = torch.cat([weight.flatten(1) for weight in whole], 1).cpu().numpy()
     for request, end, total, rows in zip(requests, ends, losses.tolist(), seen, strict=True):
         yield request.trained(request.start._replace(trainable=end), total, int(rows))
 
