@@ -2,8 +2,8 @@
 
     python benchmarks/against_flower.py --mnist FOLDER --fashion-mnist FOLDER [WORK...]
 
-The sides take turns. Ratios are to the faster of Flower's two resource settings. If the package
-`pfl` is installed, pfl-research does the same work too.
+The sides take turns, and `--sides` picks some. Ratios are to the faster of Flower's sides, and to
+the faster of pfl-research's, which runs if the package `pfl` is installed.
 """
 
 import argparse
@@ -124,11 +124,13 @@ def sides_of(work: str, settings: str) -> dict[str, Callable[[], Timed]]:
         "pfl, one process": functools.partial(time_pfl, settings, 1),
         "pfl, one for each core": functools.partial(time_pfl, settings, CORES),
     }
+    batched = f"{settings} engine=batched"
     return (pfl if importlib.util.find_spec("pfl") else {}) | {
         "Flower, a CPU a client": functools.partial(time_baseline, settings),
         "Flower, all for each": functools.partial(time_baseline, settings, CORES),
         "Undrift": functools.partial(time_undrift, settings),
-        "Undrift, engine=batched": functools.partial(time_undrift, f"{settings} engine=batched"),
+        "Undrift, engine=batched": functools.partial(time_undrift, batched),
+        "Undrift, batched, threads": functools.partial(time_undrift, f"{batched} threads={CORES}"),
         "Undrift, workers": functools.partial(time_undrift, parallel),
         "Undrift, engine=flower": functools.partial(time_undrift, f"{parallel} engine=flower"),
         "Undrift, flwr run": functools.partial(time_undrift_app, parallel),
@@ -141,33 +143,43 @@ def twelve_simulations(settings: str) -> Timed:
     return JOBS * seconds, accuracy
 
 
+def report(work: str, turns: list[dict[str, Timed]]) -> None:
+    medians = {
+        name: [*map(statistics.median, zip(*(turn[name] for turn in turns), strict=True))]
+        for name in turns[0]
+    }
+    for name, (seconds, accuracy) in medians.items():
+        line = f"{work:<9}{name:<26}{seconds:7.1f} s  accuracy {accuracy:.3f}"
+        for rival in ("Flower", "pfl"):
+            if own := [side for side in medians if side.startswith(rival)]:
+                best = min(own, key=medians.__getitem__)
+                ratios = [turn[best][0] / turn[name][0] for turn in turns]
+                spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+                line += f"  {statistics.median(ratios):5.2f}x {rival} {spread}"
+        print(line, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mnist", default="null")
     parser.add_argument("--fashion-mnist", default="null")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--sides", default="", help="a regular expression for their names")
     parser.add_argument("work", nargs="*", default=["small", "lenet", "multirun"])
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process compiles PyTorch again
     settings = {
         "small": f"{SMALL} task.validation=0 task.path={options.mnist}",
         "lenet": f"{LENET} task.path={options.fashion_mnist}",
         "multirun": SHORT,
     }
     for work in options.work:
-        sides = sides_of(work, settings[work])
-        turns = [{name: side() for name, side in sides.items()} for _ in range(options.repeats)]
-        medians = {
-            name: [*map(statistics.median, zip(*(turn[name] for turn in turns), strict=True))]
-            for name in sides
-        }
-        best = min((name for name in sides if name.startswith("Flower")), key=medians.__getitem__)
-        for name, (seconds, accuracy) in medians.items():
-            ratios = [turn[best][0] / turn[name][0] for turn in turns]
-            spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-            print(
-                f"{work:<9}{name:<24}{seconds:7.1f} s  {spread}  accuracy {accuracy:.3f}",
-                flush=True,
-            )
+        every = sides_of(work, settings[work])
+        if not (sides := {n: side for n, side in every.items() if re.search(options.sides, n)}):
+            parser.error(f"--sides matches none of: {'; '.join(every)}")
+        report(
+            work, [{name: side() for name, side in sides.items()} for _ in range(options.repeats)]
+        )
 
 
 if __name__ == "__main__":
