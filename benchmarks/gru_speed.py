@@ -21,6 +21,7 @@ from task.data.loading import load_data
 from task.data.signature import Signature
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
+from undrift.engines.delivery import rounding_freely
 
 BATCH, MAX_TOKENS, VOCABULARY = 16, 128, 30_522
 
@@ -74,7 +75,9 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true", help="also time precision=bf16")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
 
     config = compose(["task=ag_news", f"task.path={options.path or 'null'}"])
     count = options.steps * BATCH
@@ -89,12 +92,13 @@ def main() -> None:
     def ours(correction: Correction) -> Callable[[], object]:
         return lambda: trainer.train(start, examples, Turn(0, 1, 0), correction)
 
-    loops = {
+    loops: dict[str, Callable[[], object]] = {
         "plain, padded to 128": plain_loop(examples, options.device, per_batch=False),
         "plain, padded per batch": plain_loop(examples, options.device, per_batch=True),
         "Undrift, FedAvg": ours(Correction()),
         "Undrift, FedProx": ours(Correction(pull=0.01)),
-        "Undrift, SCAFFOLD": ours(Correction(offset=start.trainable * 1e-3)),
+        "Undrift, SCAFFOLD": (scaffold := ours(Correction(offset=start.trainable * 1e-3))),
+        "the same, engine=batched": lambda: rounding_freely(scaffold),
     }
     if options.bf16:
         halved = config.model_copy(update={"precision": "bf16"})
@@ -103,10 +107,10 @@ def main() -> None:
     rates: dict[str, list[float]] = {name: [] for name in loops}
     # The loops take turns, so a change in the machine's load falls on all. The first is a warm-up.
     for repeat, (name, loop) in itertools.product(range(options.repeats + 1), loops.items()):
-        began = time.perf_counter()
+        began = clock()
         loop()
         if repeat:
-            rates[name].append(count / (time.perf_counter() - began))
+            rates[name].append(count / (clock() - began))
 
     print(f"{len(examples.inputs) / count:.0f} tokens an example, on {options.device}")
     for name, measured in rates.items():

@@ -290,6 +290,11 @@ def _run(arguments: argparse.Namespace) -> int:
         jobs[0]["resume"] = arguments.folder
     if arguments.multirun and arguments.may_diverge:
         raise BadInputError("--may-diverge is for a single run")
+    workers, is_local = jobs[0].get("workers"), jobs[0].get("engine") != "flower"
+    if isinstance(workers, int) and workers > 1 and is_local and not arguments.multirun:
+        from undrift.engines.workers import start_early
+
+        start_early(workers)
     _load_engines()
     if arguments.multirun:
         return _multirun(jobs, launcher)

@@ -1,11 +1,12 @@
 """Matrix products on the CPU, by whichever of PyTorch's two libraries is faster there.
 
-PyTorch's default is MKL, which on AMD's processors has half the speed of oneDNN. The choice rests
-on the processor's name, never on a timing, so that one type of CPU always gives the same bits.
+PyTorch's default is MKL, which on AMD's processors with AVX-512 has half the speed of oneDNN. The
+choice rests on the processor's type, never on a timing, so that one type always gives one result.
 """
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -15,11 +16,20 @@ BLOCK = 32
 FEW_ROWS = 2
 """Up to here, the cost of calling oneDNN is more than it saves."""
 
+KEEPS_BITS = ContextVar("keeps_bits", default=True)
+"""False under `engine=batched`, which may round differently."""
+
+
+def prefers_onednn(dtype: torch.dtype) -> bool:
+    return _prefers_onednn(dtype, KEEPS_BITS.get())
+
 
 @functools.cache
-def prefers_onednn(dtype: torch.dtype) -> bool:
+def _prefers_onednn(dtype: torch.dtype, keeps_bits: bool) -> bool:
     is_amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
-    return is_amd and onednn_takes(dtype)
+    # With AVX2 alone MKL is the faster, but the other engines' weights there are oneDNN's.
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and (is_wide or keeps_bits) and onednn_takes(dtype)
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:

@@ -2,19 +2,13 @@
 
 import functools
 import math
-import multiprocessing
-import os
-import re
-import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import loky
-import torch
 from flwr.app import Context, Error, Message
 from flwr.common import FitRes, Scalar
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
@@ -24,10 +18,11 @@ from client_app import direct
 from client_app.app import app
 from conf.errors import RunFailedError
 from strategies.transport.direct import Call
+from task.models.products import KEEPS_BITS
 from undrift.engines.batched import in_lockstep
+from undrift.engines.workers import executor
 
 RUN_ID = 1
-IDLE_WORKER_SECONDS = 600
 CHUNKS_A_WORKER = 4
 
 Reply = TypeVar("Reply")
@@ -64,15 +59,7 @@ class Pool:
         return [order[n : n + size] for n in range(0, len(order), size)]
 
     def _answers(self, chunks: list[list[Job[Reply]]]) -> list[tuple[Delivered[Reply], float]]:
-        # Reused by a multirun's next job, so PyTorch is imported once for each worker.
-        pool = loky.get_reusable_executor(
-            self._workers,
-            timeout=IDLE_WORKER_SECONDS,
-            initializer=start_worker,
-            initargs=(os.getpid(),),
-            # loky takes 300 MB of growth for a leak and restarts the worker, but data take that.
-            env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"},
-        )
+        pool = executor(self._workers)
         try:
             return [*pool.map(functools.partial(_timed, sys.path, self._is_batched), chunks)]
         except loky.BrokenProcessPool:
@@ -108,26 +95,17 @@ def deliver_call(call: Call, node_config: Mapping[str, Scalar]) -> FitRes | Erro
         return _unforeseen(error)
 
 
+def rounding_freely(job: Job[Reply]) -> Reply:
+    token = KEEPS_BITS.set(False)
+    try:
+        return job()
+    finally:
+        KEEPS_BITS.reset(token)
+
+
 def _unforeseen(error: Exception) -> Error:
     traceback.print_exception(error)  # most likely a fault in a strategy's own code
     return Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, repr(error))
-
-
-def start_worker(parent: int) -> None:
-    assume_identity()
-
-    if (gpus := torch.cuda.device_count()) > 1:  # workers are named LokyProcess-1, -2 and so on
-        torch.cuda.set_device(
-            int(re.split("[-:]", multiprocessing.current_process().name)[-1]) % gpus
-        )
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    threading.Thread(target=_die_with, args=[parent], daemon=True).start()
-
-
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os._exit(1)
 
 
 def assume_identity() -> None:

@@ -56,7 +56,7 @@ def spread(
 def _processes(count: int) -> Iterator[Callable[..., futures.Future[Any]]]:
     import loky
 
-    from undrift.engines.delivery import start_worker
+    from undrift.engines.workers import start_worker
 
     pool = loky.ProcessPoolExecutor(
         count,
