@@ -1,4 +1,4 @@
-"""How loading a table grows with its rows, and how long a split takes.
+"""How loading a table grows with its rows, and how long a split and a small prediction take.
 
 python benchmarks/loading.py
 """
@@ -6,6 +6,9 @@ python benchmarks/loading.py
 import importlib
 import os
 import resource
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -41,9 +44,29 @@ def load(path: Path) -> tuple[float, float, float]:
     return time.perf_counter() - began, time.process_time() - used, peak
 
 
+def cpu_seconds(*arguments: str) -> float:
+    """Return the median over five fresh processes, after one that leaves the bytecode."""
+    each = []
+    for _ in range(6):
+        before = os.times()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        each.append(sum(os.times()[2:4]) - sum(before[2:4]))
+    return statistics.median(each[1:])
+
+
+def time_prediction(folder: Path) -> None:
+    write_table(table := folder / "small.csv", 300)
+    run = [sys.executable, "-m", "undrift", "run", "task=table", f"task.path={table}", "rounds=1"]
+    subprocess.run([*run, f"out={folder / 'run'}"], check=True, capture_output=True)
+    whole = cpu_seconds("-m", "undrift", "predict", str(folder / "run"), str(table))
+    least = cpu_seconds("-c", "import gc; gc.disable(); import torch; gc.freeze()")
+    print(f"undrift predict, 300 rows: {whole:.2f} CPU s; importing PyTorch: {least:.2f} CPU s")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["UNDRIFT_CACHE"] = folder
+        time_prediction(Path(folder))
         for rows in (50_000, 500_000):
             path = Path(folder, f"{rows}.csv")
             write_table(path, rows)

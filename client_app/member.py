@@ -18,7 +18,6 @@ from strategies.base.client import Client
 from strategies.base.lookup import find_strategy
 from strategies.base.self_scoring import IS_NEW
 from strategies.base.strategy import Strategy
-from strategies.parts.privacy import KEY_FILE
 from strategies.parts.records.curator import Curator
 from strategies.parts.records.ledger import LEDGER, Ledger
 from strategies.parts.records.terms import Terms, has_noised_scores
@@ -28,7 +27,7 @@ from strategies.transport.state_store import StateStore
 from task.data.pooling import load_all
 from task.data.shares import Shares
 from task.export import INITIAL, Outcome, export_model, initial_tensors
-from task.files import Arrays, write_atomically
+from task.files import KEY_FILE, Arrays, write_atomically
 from task.models.groups import Groups
 from task.objectives.base import Objective
 from task.training.trainer import Trainer

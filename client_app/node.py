@@ -11,16 +11,16 @@ from flwr.common import Scalar
 
 from conf.errors import BadInputError
 from conf.schema import Config, DataSettings, with_path
-from strategies.parts.privacy import KEY_BYTES, KEY_FILE
+from conf.validation import who
 from strategies.parts.records.ledger import LEDGER, Ledger
 from strategies.parts.records.refusals import missing_schema
-from strategies.transport.protocol import DataSummary, Introduction, who
+from strategies.transport.protocol import DataSummary, Introduction
 from task.data.loading import Data, load_data
 from task.data.names import entries_of, without_names
 from task.data.overview import show_notes
 from task.data.signature import Signature
 from task.data.sites import site_paths
-from task.files import write_atomically
+from task.files import KEY_BYTES, KEY_FILE, write_atomically
 from task.training.devices import emulated_precisions, pick_device
 
 _BUDGET = ("max_epsilon", "delta")

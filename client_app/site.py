@@ -16,9 +16,9 @@ from client_app.node import Node
 from client_app.policy import RefusedError, enforce, kept_here
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.schema import Config, schema_of, with_path
-from conf.validation import printable
+from conf.validation import printable, who
 from strategies.transport import keys
-from strategies.transport.protocol import Join, Proposal, Refusal, own_code, who
+from strategies.transport.protocol import Join, Proposal, Refusal, own_code
 from strategies.transport.wire import record_bytes
 from task.data.loading import loading_once
 

@@ -60,3 +60,8 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def who(client: object, name: str = "") -> str:
+    """Return what messages call a client."""
+    return f"site {name}" if name else f"client {client}"

@@ -20,6 +20,9 @@ Arrays = dict[str, np.ndarray]
 State = dict[str, Any]
 """Named arrays, and values that JSON can hold."""
 
+KEY_FILE, KEY_BYTES = "privacy.key", 32
+"""The secret behind private noise, in a run's folder or a site's."""
+
 _PARTIAL = ".partial"
 _is_disposable = ContextVar("is_disposable", default=False)
 

@@ -2,6 +2,8 @@
 
 import io
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -195,3 +197,13 @@ def test_where_the_names_do_not_tell_the_event_each_risk_is_named(cli):
 )
 def test_the_event_is_the_class_beside_the_uneventful_one(classes, event):
     assert event_of(classes.split(",")) == event
+
+
+@pytest.mark.slow
+def test_the_command_answers_alike_without_flower_hydra_and_pandas(cli):
+    words = ["predict", str(STORED / "ditto"), str(STORED / "blanks.csv"), "--client=east"]
+    command = [sys.executable, "-X", "importtime", "-m", "undrift", *words]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition(" ")[2] for line in done.stderr.splitlines()}
+    assert imported & {"torch", "flwr", "hydra", "pandas.core"} == {"torch"}
+    assert (cli(*words)[0], cli.out) == (0, done.stdout)

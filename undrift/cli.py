@@ -1,9 +1,6 @@
 """The `undrift` command. Each subcommand imports its own code, so `--help` answers at once."""
 
 import argparse
-import functools
-import gc
-import importlib
 import os
 import select
 import shlex
@@ -17,6 +14,7 @@ from typing import TYPE_CHECKING
 from conf.errors import DIVERGED, BadInputError, RunFailedError, UndriftError
 from conf.groups import OPEN_GROUPS, import_from_here
 from server_app.observers.console import show_log
+from undrift.commands import imports
 from undrift.deploy.parser import add_deploy
 
 if TYPE_CHECKING:
@@ -33,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         arguments.overrides += rest
+    arguments.is_own_process = argv is None
     show_log()
     # Not from inside a run folder, which may be someone else's.
     if not Path.cwd().is_relative_to(Path(getattr(arguments, "folder", os.devnull)).resolve()):
@@ -180,12 +179,19 @@ def _schema(arguments: argparse.Namespace) -> int:
 
 
 def _predict(arguments: argparse.Namespace) -> int:
-    from conf.overrides import parse
+    imports.load("server_app.storage.models", "undrift.commands.predict")
     from server_app.storage.models import open_model
     from undrift.commands.predict import predict
 
-    overrides = parse(arguments.overrides)[0]
+    overrides = {}
+    if arguments.overrides:
+        from conf.overrides import parse
+
+        overrides = parse(arguments.overrides)[0]
     exported = open_model(arguments.folder, arguments.best, arguments.client, arguments.site)
+    is_table = exported.config.task.name == "table" and arguments.file.suffix.lower() != ".parquet"
+    if arguments.is_own_process and is_table:
+        imports.spare_pandas()
     predict(exported, arguments.file, overrides, arguments.probabilities).write(sys.stdout)
     return 0
 
@@ -225,7 +231,7 @@ def _new(arguments: argparse.Namespace) -> int:
 
 def _choose(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
-    _load_engines()
+    imports.load("undrift.engines.running")
     from undrift.choosing.command import Budget, choose
 
     budget = Budget.of(arguments.budget, started)
@@ -271,15 +277,6 @@ def _multirun(jobs: "Sequence[Overrides]", launcher: Sequence[str]) -> int:
     return status
 
 
-@functools.cache
-def _load_engines() -> None:
-    """Hide what the imports make from the collector, which would spend seconds on walking it."""
-    gc.disable()
-    importlib.import_module("undrift.engines.running")
-    gc.freeze()
-    gc.enable()
-
-
 def _run(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
     from undrift.experiments.launching import split_launcher
@@ -295,7 +292,7 @@ def _run(arguments: argparse.Namespace) -> int:
         from undrift.engines.workers import start_early
 
         start_early(workers)
-    _load_engines()
+    imports.load("undrift.engines.running")
     if arguments.multirun:
         return _multirun(jobs, launcher)
     if launcher:

@@ -27,10 +27,9 @@ from strategies.base.lookup import find_aggregator, find_strategy
 from strategies.base.queries import SCORES
 from strategies.base.strategy import Strategy
 from strategies.fedavg import FedAvg
-from strategies.parts.privacy import KEY_BYTES
 from strategies.transport.keys import QUERY
 from task.data.loading import loading_once
-from task.files import write_atomically
+from task.files import KEY_BYTES, write_atomically
 from task.targets import find_target
 from task.training.process import as_guest
 from task.training.trainer import Trainer

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
-from conf.validation import listed
+from conf.validation import listed, who
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.grids import is_simulation
-from strategies.transport.protocol import Hello, Introduction, Refusal, own_code, who
+from strategies.transport.protocol import Hello, Introduction, Refusal, own_code
 
 log = logging.getLogger("undrift")
 

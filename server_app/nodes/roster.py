@@ -3,13 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import Settings
-from conf.validation import listed
-from strategies.transport.protocol import Introduction, who
+from conf.validation import listed, who
 from task.data.agreement import agree
 from task.data.examples import Examples
 from task.data.parts import Parts
@@ -17,6 +17,9 @@ from task.data.pooling import joint_digest
 from task.data.shares import Shares
 from task.data.signature import Signature, key
 from task.objectives.base import TENTHS
+
+if TYPE_CHECKING:  # reading a run must not wait for Flower
+    from strategies.transport.protocol import Introduction
 
 
 class Roster(Settings):
@@ -118,7 +121,7 @@ def split_roster(
     )
 
 
-def agree_roster(nodes: Sequence[Introduction]) -> Roster:
+def agree_roster(nodes: Sequence["Introduction"]) -> Roster:
     """Give sites with their own data one label order, or name the one that does not fit."""
     owners = [node for node in nodes if node.data]
     for node in nodes:
@@ -143,7 +146,7 @@ def agree_roster(nodes: Sequence[Introduction]) -> Roster:
     )
 
 
-def names_of(nodes: Sequence[Introduction]) -> list[str]:
+def names_of(nodes: Sequence["Introduction"]) -> list[str]:
     names = [node.name or str(node.client) for node in nodes]
     for name, count in Counter(names).most_common(1):
         if count > 1:

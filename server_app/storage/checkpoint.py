@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from conf.errors import BadInputError
 from server_app.storage.progress import Progress
 from strategies.base import state
-from strategies.base.strategy import Strategy
 from task.export import Outcome
 from task.files import State, load_state, save_state
 from task.models.weights import Weights
 from task.predictor import Predictor
+
+if TYPE_CHECKING:  # reading a run must not wait for Flower
+    from strategies.base.strategy import Strategy
 
 _STATE, _PARTS, _PREDICTOR, _BEST = "state.", "parts.", "predictor.", "best."
 _FINAL = "final."
@@ -34,7 +36,7 @@ class Checkpoint:
     """The same after the queries that end a run, if it has any. Rounds never go on from this."""
 
     @classmethod
-    def of(cls, progress: Progress, strategy: Strategy, best: Outcome | None) -> Self:
+    def of(cls, progress: Progress, strategy: "Strategy", best: Outcome | None) -> Self:
         stored, coordinator = state.joined(strategy.state, {}), strategy.coordinator
         return cls(
             progress,
@@ -52,7 +54,7 @@ class Checkpoint:
     def best_outcome(self) -> Outcome:
         return self.best or self.outcome()
 
-    def restore(self, strategy: Strategy) -> None:
+    def restore(self, strategy: "Strategy") -> None:
         if [*map(len, self.weights)] != [*map(len, strategy.weights)]:
             raise BadInputError("the model has other sizes than when the checkpoint was written")
         strategy.weights, strategy.state = self.weights, state.parted(self.state)[0]
@@ -77,7 +79,7 @@ class Checkpoint:
         return self.weights.sections() | _above(self.state, _STATE) | predictor
 
 
-def outcome_of(strategy: Strategy) -> Outcome:
+def outcome_of(strategy: "Strategy") -> Outcome:
     return Outcome.of(strategy.weights, strategy.coordinator.predictor(), strategy.has_global_model)
 
 

@@ -8,8 +8,6 @@ from conf.errors import BadInputError
 from conf.schema import Config, Ridge
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder
-from strategies.base.lookup import find_strategy
-from strategies.parts.sharing import groups_of
 from strategies.transport.state_store import StateStore
 from task.data.features import with_even_shares
 from task.export import Exported, import_model, initial_tensors
@@ -61,6 +59,9 @@ def _ends_in_refit(config: Config) -> bool:
 
 def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
     """Any model file in the folder is of an earlier round."""
+    from strategies.base.lookup import find_strategy  # Flower is slow to import
+    from strategies.parts.sharing import groups_of
+
     run, checkpoint = folder.read(), load_checkpoint(folder.checkpoint)
     if checkpoint is None:
         raise BadInputError(f"{folder.path} holds no model: its run has not finished a round")

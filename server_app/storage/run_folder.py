@@ -26,10 +26,11 @@ from conf.validation import validate
 from server_app.nodes.roster import Roster
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.progress import Progress
-from strategies.parts.privacy import KEY_BYTES, KEY_FILE
 from task.documents import read_document, stamped, verified, write_document
 from task.export import INITIAL, TOKENIZER, read_tokenizer, unreadable
 from task.files import (
+    KEY_BYTES,
+    KEY_FILE,
     DamagedError,
     checksum,
     remove_partial_files,

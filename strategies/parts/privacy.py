@@ -17,7 +17,6 @@ from task.files import Arrays, State
 from task.training.noise import secret_stream
 from task.vectors import square, weighted_sum
 
-KEY_FILE, KEY_BYTES = "privacy.key", 32
 MOST_DIRECTIONS = 400
 """A large model ignores noise in most directions, so no more than these are held against it."""
 

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from conf.schema import MAX_CLIENTS, Config, Settings
 from conf.schema.common import Precision
+from conf.validation import who
 from task.data.signature import Signature
 from task.targets import own_digest
 
@@ -140,11 +141,6 @@ class Spending(Note):
 
     steps: Amount
     scorings: Amount
-
-
-def who(client: object, name: str = "") -> str:
-    """Return what messages call a client."""
-    return f"site {name}" if name else f"client {client}"
 
 
 def own_code(config: Config) -> str:

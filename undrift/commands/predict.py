@@ -11,7 +11,6 @@ import numpy as np
 from torch import nn
 
 from conf.errors import BadInputError
-from conf.overrides import Overrides
 from conf.schema import Config
 from conf.validation import counted, listed
 from task.cells import as_text
@@ -54,7 +53,7 @@ class Predictions:
 
 
 def predict(
-    exported: Exported, source: Any, overrides: Overrides, probabilities: bool = False
+    exported: Exported, source: Any, overrides: Mapping[str, Any], probabilities: bool = False
 ) -> Predictions:
     """`source` is a path, or a data frame."""
     for key in overrides.keys() - READING_KEYS:
@@ -95,7 +94,7 @@ def predict(
     return Predictions(columns, objective.number_format)
 
 
-def _amended(config: Config, overrides: Overrides) -> Config:
+def _amended(config: Config, overrides: dict[str, Any]) -> Config:
     if not overrides:
         return config
     from conf.compose import amend  # Hydra is slow to import

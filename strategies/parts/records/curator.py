@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from conf.schema import Local, Privacy
 from strategies.parts.accountant import Releases, epsilon_of
-from strategies.parts.privacy import KEY_BYTES
 from strategies.parts.records.ledger import Entry, Kind, Ledger, SpentError
 from strategies.parts.records.terms import Terms
 from strategies.transport.protocol import Spending
+from task.files import KEY_BYTES
 from task.training.dp_sgd import DpSgd
 from task.training.schedule import step_count
 from task.training.trainer import Turn
