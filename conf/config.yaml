@@ -78,6 +78,7 @@ personal:
   finetune: false
   epochs: 5
   lr: null
+  checked: true
   new_clients: 0
   every: 10
 

@@ -8,7 +8,11 @@ from conf.errors import BadInputError
 
 RUN, SWEEP, CHOICE, COMPARISON, FEDERATION, LEDGER = 3, 3, 2, 1, 2, 2
 
-ADDED_IN_3: dict[str, Any] = {}
+ADDED_IN_3: dict[str, Any] = {
+    "personal.checked": False,
+    "strategy.absent": 1e-8,
+    "strategy.safeguard": False,
+}
 """Settings that run format 2 lacks, with the values that it stands for. Every new one goes here."""
 
 

@@ -16,7 +16,6 @@ from strategies.fedavg import FedAvg
 from strategies.local import KeepingClient
 from task.files import Arrays
 from task.models.weights import Weights
-from task.predictor import Predictor
 from task.training.sgd import Correction
 from task.training.stepping import Step
 from task.training.trainer import Trained
@@ -39,9 +38,9 @@ class PFedMeClient(KeepingClient):
         self.keep(trained.weights._replace(trainable=self._own.cpu().numpy()))
         return {"update": trained.update}
 
-    def personalise(self, instructions: Instructions) -> Predictor:
-        [model] = super().personalise(instructions).models
-        return Predictor([self.kept() or model._replace(trainable=self._own.cpu().numpy())])
+    def _attempt(self, start: Weights, correction: Correction | None, share: float) -> Weights:
+        copy = super()._attempt(start, correction, share)
+        return copy._replace(trainable=self._own.cpu().numpy())
 
 
 class PFedMe(FedAvg):

@@ -96,7 +96,8 @@ def test_where_the_target_is_a_number_the_personal_score_is_an_error():
 def test_personalize_gives_a_new_user_a_predictor(cli, strategy):
     run_on(f"{SKEWED} strategy={strategy} out=r")
     write_digits("mine.csv", lambda row, digit: digit in (3, 8) and row % 2 == 1)
-    assert cli("personalize", "r", "mine.csv")[0] == 0
+    status, printed = cli("personalize", "r", "mine.csv")
+    assert (status, "held-out examples" in printed) == (0, True)
     test = shares_of(SKEWED).data.test
     test = test.select(np.flatnonzero(np.isin(test.labels, (3, 8))))
     assert accuracy(cli, test, "r/personal/mine") > (

@@ -192,7 +192,7 @@ def test_what_cannot_be_refitted_is_refused_before_training(cli, settings, reaso
     assert (status, reason in printed, Path("r").exists()) == (2, True, False), printed
 
 
-@pytest.mark.parametrize(("more", "is_warned"), [("", True), ("personal.lr=0.001", False)])
-def test_fine_tuning_under_a_refitted_head_is_warned_of(cli, more, is_warned):
+@pytest.mark.parametrize(("more", "is_warned"), [("personal.checked=false", True), ("", False)])
+def test_unchecked_fine_tuning_under_a_refitted_head_is_warned_of(cli, more, is_warned):
     settings = f"model=mlp clients=2 rounds=0 refit=ridge personal.finetune=true {more}"
     assert ("can wreck the body" in cli("run", *settings.split())[1]) == is_warned

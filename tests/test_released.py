@@ -40,6 +40,8 @@ PINNED = {name: f"{DIGITS} strategy={name}" for name in PLAIN} | {
     "own personal strategy": f"{NET} strategy._target_=released_program.OwnHead personal.new_clients=1",
     "own rule": f"{NET} aggregator._target_=released_program.Shortened +aggregator.limit=0.1",
 }
+HARMED = ("fedhb_niw", "fedhb_mixture", "flipped")
+"""In these, adapting at the full rate fails a client's check."""
 
 
 def weights_of(folder):
@@ -56,7 +58,8 @@ def weights_of(folder):
 
 @pytest.mark.parametrize("name", PINNED)
 def test_a_short_run_gives_the_released_weights(name):
-    weights = weights_of(undrift.run(*PINNED[name].split()).path)
+    words = PINNED[name].split() + ["personal.checked=false"] * (name in HARMED)
+    weights = weights_of(undrift.run(*words).path)
     np.testing.assert_allclose(weights, load_file(STORED / "pins.safetensors")[name], atol=2e-4)
 
 

@@ -209,8 +209,8 @@ def _personalize(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
     from undrift.commands.personalize import personalize
 
-    out, rows = personalize(arguments.folder, arguments.file, parse(arguments.overrides)[0])
-    print(f"Adapted to {rows:,} examples. To use it: undrift predict {shlex.quote(str(out))} FILE")
+    out, account = personalize(arguments.folder, arguments.file, parse(arguments.overrides)[0])
+    print(f"{account}\nTo use it: undrift predict {shlex.quote(str(out))} FILE")
     return 0
 
 

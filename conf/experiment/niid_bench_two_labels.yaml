@@ -1,5 +1,5 @@
 # @package _global_
-# niid_bench with two labels for each client. SCAFFOLD can collapse here without local.clip=1.
+# niid_bench with two labels for each client.
 defaults:
   - override /task: fashion_mnist
   - override /partition: classes

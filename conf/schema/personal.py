@@ -20,6 +20,8 @@ class Personal(Settings):
     """Epochs of fine-tuning, and of any other adaptation to a client's data."""
     lr: Annotated[float, Field(gt=0, le=1e38)] | None = None
     """The learning rate of that adaptation, with no schedule. With null it is `local.lr`."""
+    checked: bool = False
+    """Whether a client adapts at a lower rate, or not at all, where that rate would harm it."""
     new_clients: Annotated[int, Field(ge=0, le=MAX_CLIENTS)] = 0
     """How many clients the seed holds out of training. They are scored after they adapt."""
     every: Count = 10

@@ -49,8 +49,6 @@ _ADDED: dict[str, Any] = {
     "privacy.score_share": 0.1,
     "strategy.damping": 1.0,
     "strategy.layers": None,
-    "strategy.absent": 1e-8,
-    "strategy.safeguard": True,  # which changes no run that was sound without it
     "faults.rejoin_timeout": 0.0,
     "task.sites": None,
     "task._sites_": None,

@@ -151,7 +151,7 @@ class Evaluation:
                     self._sites[self._plan.name_of(client)] = site_scores(objective, rows, own)
         pooled = _tallies(total)
         scores = split_scores(objective, {s: pooled[s] for s in SPLITS if s in pooled})
-        scores |= self._personal(answers)
+        scores |= self._personal(answers) | self._held_back(total)
         return scores | (self._details(pooled) if self.is_closing else {})
 
     def _of_sum(self, answers: queries.Answers) -> dict[str, Any]:
@@ -161,7 +161,7 @@ class Evaluation:
         [total] = answers.by_client.values()
         pooled = _tallies(total)
         scores = split_scores(objective, {s: pooled[s] for s in SPLITS if s in pooled})
-        scores |= masked_scores.mean_scores(objective, total)
+        scores |= masked_scores.mean_scores(objective, total) | self._held_back(total)
         if not self.is_closing:
             return scores
         for client in sorted(
@@ -170,6 +170,17 @@ class Evaluation:
             if own := masked_scores.kept_scores(StateStore.of(str(plan.config.out), client)):
                 self._sites[plan.name_of(client)] = own
         return scores | {"personal_by_client": {}} | self._details(pooled)
+
+    def _held_back(self, total: Arrays) -> dict[str, int]:
+        slowed, unadapted = map(round, total.get(self_scoring.HELD_BACK, (0, 0)))
+        if self.is_closing and slowed + unadapted:
+            log.info(
+                "Adapting at the full rate failed some clients' checks: %d took a lower rate, "
+                "and %d kept the model as it came (personal.checked)",
+                *(slowed, unadapted),
+            )
+        counts = {"personal_slowed": slowed, "personal_unadapted": unadapted}
+        return {key: count for key, count in counts.items() if count}
 
     def _details(self, pooled: dict[str, Arrays]) -> dict[str, Any]:
         plan, objective, details = self._plan, self._plan.objective, dict[str, Any]()
@@ -196,6 +207,8 @@ class Evaluation:
         for score, count in (answer[split] for split in SPLITS):
             if count not in (0, 1) or not objective.is_possible_score(score):
                 raise MalformedError("impossible counts")
+        if not np.isin(answer[self_scoring.HELD_BACK], (0, 1)).all():
+            raise MalformedError("impossible counts")
 
     def _personal(self, answers: dict[int, Arrays]) -> dict[str, Any]:
         plan = self._plan

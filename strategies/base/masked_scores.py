@@ -6,6 +6,7 @@ import numpy as np
 
 from conf import formats
 from strategies.base import queries
+from strategies.base.self_scoring import HELD_BACK
 from strategies.parts.masking import FEWEST_MASKED
 from strategies.transport import limbs
 from strategies.transport.state_store import StateStore
@@ -38,6 +39,8 @@ def summand(answer: Arrays, is_new: bool = False, newcomers: int = 0) -> Arrays:
         own, blank = answer[split], np.zeros_like(answer[split])
         sums[split] = blank if is_new else own
         sums[NEW + split] = own if is_new and newcomers >= FEWEST_MASKED else blank
+    if is_new and newcomers < FEWEST_MASKED:
+        sums[HELD_BACK] = np.zeros_like(answer[HELD_BACK])
     return sums
 
 

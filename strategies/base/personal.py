@@ -1,9 +1,13 @@
 """The client's hooks for a model of its own, which only personalised strategies need."""
 
+import functools
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+import numpy as np
+
 from conf.errors import BadInputError
+from strategies.base.adaptation import Adaptation
 from strategies.base.bench import Instructions, Workbench
 from task.models.weights import Weights
 from task.predictor import Predictor
@@ -17,6 +21,8 @@ class Personalising:
     adapts_with_correction: ClassVar[bool] = False
     """Whether adapting uses the algorithm's `loss` and `correction`, and not the plain loss."""
 
+    adaptation: Adaptation | None = None
+    """What `adapt` last tried, and chose."""
     bench: Workbench
     turn: Turn
 
@@ -38,14 +44,28 @@ class Personalising:
         return self.bench.start
 
     def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
-        """Train every weight for `personal.epochs`."""
-        trainer, personal = self.bench.trainer, self.bench.config.personal
-        if self.bench.curator:  # in a run; `undrift personalize` sends nothing
+        """Train every weight for `personal.epochs`, more slowly or not at all if that harms it."""
+        bench, attempt = self.bench, functools.partial(self._attempt, start, correction)
+        if bench.curator:  # in a run; `undrift personalize` sends nothing
             raise BadInputError("privacy.unit=record does not cover adapting")
-        changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant"}
-        local = trainer.local.model_copy(update=changes | {"lr": personal.lr or trainer.local.lr})
+        bench.start = bench.start or start
+        if not bench.config.personal.checked:
+            return attempt(1)
+        # A few unlucky rows must not send a client back to weights that nobody has trained.
+        is_untrained = start.trainable is bench.trainer.initial.trainable or (
+            bench.lacks_kept and bench.groups.kept.size()
+        )
+        no_rows = bench.examples.select(np.arange(0))
+        validation = no_rows if is_untrained else bench.held_out.get("val", no_rows)
+        self.adaptation = Adaptation(bench.trainer, start, attempt, bench.examples, validation)
+        return self.adaptation.weights
+
+    def _attempt(self, start: Weights, correction: Correction | None, share: float) -> Weights:
+        trainer, personal = self.bench.trainer, self.bench.config.personal
+        rate = share * (personal.lr or trainer.local.lr)
+        changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant", "lr": rate}
+        local = trainer.local.model_copy(update=changes)
         loss = self._own_loss() if self.adapts_with_correction else None
-        self.bench.start = self.bench.start or start
         return trainer.train(
             start, self.bench.examples, self.turn, correction or Correction(), local, loss=loss
         ).weights

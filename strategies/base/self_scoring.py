@@ -28,6 +28,8 @@ WANTS_DETAIL, CONSTANT = f"{PREFIX}detail", f"{PREFIX}constant"
 GLOBAL = f"{PREFIX}global."
 """Prefixes the global predictor's sections, where it is not the weights that were sent."""
 DIGEST_BYTES = 32
+HELD_BACK = "held back"
+"""Two flags in an answer: that the client adapted at a lower rate, and that it did not adapt."""
 
 
 def blank_answer(objective: Objective, asked: Mapping[str, Scalar]) -> Arrays:
@@ -39,7 +41,7 @@ def blank_answer(objective: Objective, asked: Mapping[str, Scalar]) -> Arrays:
     ]
     tally = blank_tally(objective) if tallied else {}
     answer = {f"{kind}.{name}": tally[name] for kind in tallied for name in tally}
-    answer |= {split: np.zeros(2) for split in SPLITS}
+    answer |= {split: np.zeros(2) for split in SPLITS} | {HELD_BACK: np.zeros(2)}
     return answer | {"digest": np.zeros(DIGEST_BYTES), "rows": np.zeros(1 + len(SPLITS))}
 
 
@@ -70,6 +72,10 @@ def score_self(client: "Client", instructions: Instructions, asked: Mapping[str,
     digest = own.sha256()
     if shared is None or digest != shared.sha256():
         outputs = {split: own.outputs(trainer, rows) for split, rows in held_out.items()}
+    if (adaptation := client.adaptation) and not bench.is_silent:
+        answer[HELD_BACK] = np.array([0 < adaptation.share < 1, not adaptation.share], float)
+        if adaptation.chose(own):
+            outputs["val"] = adaptation.validation_outputs()
     for split, rows in held_out.items():
         owners = np.zeros(len(rows), np.int64)
         if found := metric_by_owner(trainer.objective, rows.labels, outputs[split], owners):

@@ -74,11 +74,13 @@ class Refit:
         if found := made_up_pass(head.layout, signature, plan.objective):
             head.check(plan.objective, *found, head.layout.read())
         personal = plan.config.personal
-        adapts = (personal.finetune or personal.new_clients) and not personal.lr
+        adapts = (personal.finetune or personal.new_clients) and not (
+            personal.lr or personal.checked
+        )
         if adapts and self.is_due("after") and Group.named(head.layout, "body").size():
             log.warning(
                 "Fine-tuning under a refitted head can wreck the body at local.lr; set a smaller "
-                "personal.lr"
+                "personal.lr, or personal.checked=true"
             )
 
     def is_due(self, moment: str) -> bool:

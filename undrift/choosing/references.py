@@ -1,6 +1,7 @@
 """What the candidates are measured against, and the settings that make a run one of those."""
 
 from conf.compose import compose
+from conf.formats import ADDED_IN_3
 from conf.overrides import as_arguments
 from conf.schema import Config, Iid, Natural
 from conf.validation import flatten
@@ -29,7 +30,8 @@ def without_federation(arguments: Arguments) -> Arguments:
     kept = {
         k: a for k, a in arguments.items() if not is_below(k, ["strategy", *_PARTS, *_SETTINGS])
     }
-    return kept | by_key(as_arguments(plain), {})
+    earlier = {k: a for k, a in arguments.items() if k in ADDED_IN_3}  # a stored choice's defaults
+    return kept | by_key(as_arguments(plain), {}) | earlier
 
 
 def as_pooled(config: Config, problem: Config) -> Config:
