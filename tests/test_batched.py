@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
+import undrift
 from conf.compose import compose
 from conf.groups import choices
 from task.data.examples import Examples
@@ -228,3 +229,17 @@ def test_only_this_engine_may_take_products_that_round_differently(monkeypatch):
     for engine in ("batched", "local"):
         run_on(f"engine={engine} clients=2 rounds=1 local.steps=1")
     assert seen == [False, False, True, True]
+
+
+class DrawingClient(undrift.Client):
+    def report(self, start, trained, instructions):
+        held = self.bench.trainer.layout.read().trainable
+        return {"update": (held - start.trainable) * float(torch.rand(()))}
+
+
+class Drawing(undrift.FedAvg):
+    client = DrawingClient
+
+
+def test_a_later_hook_finds_its_own_weights_in_the_model_and_its_own_random_state():
+    assert_engines_agree("strategy._target_=test_batched.Drawing clients=3 rounds=1 local.steps=2")

@@ -37,6 +37,8 @@ class Workbench:
     runtime_state: State = field(default_factory=dict)
     """Kept groups and the parts' memory, which are stored beside the algorithm's state."""
     start: Weights | None = None
+    has_later_hooks: bool = True
+    """Whether any of the algorithm's own code may still run once training returns."""
     curator: Curator | None = None
     """Under record-level privacy, the source of its noise."""
 

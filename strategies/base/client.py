@@ -103,7 +103,9 @@ class Client(Personalising, ClientRuntime):
         correction = correction or Correction()
         given = start, bench.examples, self.turn, correction, local
         if not bench.config.privacy.hides_records:
-            return bench.trainer.train(*given, loss=self._own_loss(), frozen=still)
+            return bench.trainer.train(
+                *given, loss=self._own_loss(), frozen=still, has_later_hooks=bench.has_later_hooks
+            )
         if correction.step or self._own_loss():
             self._refuse_if_private("a step or loss of its own")
         assert bench.curator

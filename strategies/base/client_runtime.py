@@ -113,7 +113,9 @@ def _take_turn(
     bench, start = client.bench, client.own_start(instructions)
     round_ = Round(client.turn.round, bench.groups.shared.of(start), orders)
     bench.examples = bench.chain.prepare(bench.examples, bench.trainer.objective, round_)
-    trained = client.local_round(start, client.correction(instructions))
+    correction = client.correction(instructions)
+    bench.has_later_hooks = _overrides(client, "train", "local_round", "report", "settle")
+    trained = client.local_round(start, correction)
     report = trained.weights.sections() if client.shares_buffers else {}
     report.pop("trainable", None)
     given = client.report(start, trained, instructions)
@@ -128,6 +130,11 @@ def _take_turn(
             decoded = dict(part.widened(decoded))
     client.settle(dict(with_plain_names(decoded)))
     return sent
+
+
+def _overrides(client: "Client", *hooks: str) -> bool:
+    owners = [vars(owner) for owner in (client, *type(client).__mro__)]
+    return any(sum(hook in names for names in owners) > 1 for hook in hooks)
 
 
 def _typed(value: Any, role: Role | None) -> np.ndarray:

@@ -147,14 +147,16 @@ class Trainer:
         *,
         loss: Loss | None = None,
         frozen: Group | None = None,
+        has_later_hooks: bool = True,
     ) -> Trained:
         """`local` replaces the run's length, rate and batches, and `loss` the task's own."""
         local, passes = local or self.local, self._passes
         request = Request(start, examples, turn, correction, local, loss, frozen)
         trained = shared(self, request) if (shared := SHARED_STEPS.get(None)) else None
         # Either way, the client's later hooks find the same model and random state.
-        self.layout.write(trained.weights if trained else start)
-        passes.begin_training(turn.stream("dropout"), loss, frozen)
+        if has_later_hooks or not trained:
+            self.layout.write(trained.weights if trained else start)
+            passes.begin_training(turn.stream("dropout"), loss, frozen)
         if trained:
             return trained
         rule = replace(request.rule, in_place=passes.is_written)
