@@ -29,7 +29,10 @@ def inherited(job: Overrides) -> dict[str, Any]:
             else ["task", "partition", "seed", "fold", "compatibility"]
         )
     chosen = {key.lstrip("+").removesuffix("._target_") for key in job}
-    return earlier.model_dump(include=set(keys) - chosen)
+    found = earlier.model_dump(include=set(keys) - chosen)
+    # Another seed would test the model on rows that it was trained on.
+    is_pinned = "seed" in keys and job.get("seed", earlier.seed) != earlier.data.seed
+    return found | ({"split_seed": earlier.data.seed} if is_pinned else {})
 
 
 def _config_in(folder: Path) -> Config | None:

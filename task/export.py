@@ -15,7 +15,7 @@ from torch import nn
 from conf import formats
 from conf.errors import BadInputError
 from conf.schema import Config
-from conf.validation import validate
+from conf.validation import listed, validate
 from task.data.signature import Signature
 from task.documents import read_document, write_document
 from task.files import (
@@ -80,11 +80,19 @@ class Exported:
 
     def warn_if_incomplete(self) -> None:
         if self.unshared:
-            logging.getLogger("undrift").warning(
-                "The clients kept %s, so the global model has only initial values there. "
-                "Predict with --client, or adapt it with `undrift personalize`",
-                ", ".join(self.unshared[:3]) + ", ..." * (len(self.unshared) > 3),
+            logging.getLogger("undrift").warning("The clients kept %s", self._lack)
+
+    def refuse_if_incomplete(self) -> None:
+        """Its answers would come from values that no training has touched."""
+        if self.unshared:
+            raise BadInputError(
+                f"the clients kept {self._lack}; choose a client's with --client NAME, or adapt "
+                "it with `undrift personalize`"
             )
+
+    @property
+    def _lack(self) -> str:
+        return f"{listed(self.unshared, 3)}, so the global model has only initial values there"
 
 
 def export_model(

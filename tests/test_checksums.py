@@ -115,6 +115,17 @@ def test_a_missing_predictor_is_not_replaced_by_the_plain_weights(cli):
     assert (status, "predictor.safetensors" in printed) == (2, True)
 
 
+def test_a_run_resumed_with_other_code_is_not_taken_for_the_old_codes(cli):
+    code = "import undrift\nclass Edited(undrift.FedAvg):\n    pass\n"
+    Path("edited.py").write_text(code)
+    undrift.run(*TABLE, "strategy._target_=edited.Edited", out="r")
+    first = RunFolder("r").read().own_code
+    Path("edited.py").write_text(code + "RATE = 2\n")
+    assert "code has changed" in cli("resume", "r", "rounds=2")[1]
+    assert "code has changed" not in cli("resume", "r", "rounds=3")[1]
+    assert RunFolder("r").read().own_code.startswith(f"{first}+")
+
+
 def test_another_layout_is_no_damage_and_an_edit_must_say_that_it_is_one(cli, run):
     before, path = cli("predict", run, STORED / "new.csv"), run / "model.json"
     path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True, indent="\r\n"))

@@ -203,7 +203,9 @@ def test_kept_buffers_go_with_updates_of_another_size(strategy):
 def test_kept_buffers_go_with_privacy_and_the_global_model_says_what_it_lacks(cli):
     run_on(f"{AWKWARD} local.own_buffers=true privacy.noise=0.1 out=r")
     np.savetxt("new.csv", np.zeros((1, 64)), "%d", ",")
-    assert "The clients kept 0.num_batches_tracked" in cli("predict", "r", "new.csv")[1]
+    for command in (["predict", "r", "new.csv"], ["export", "r", "m.onnx"]):
+        status, printed = cli(*command)
+        assert (status, "the clients kept 0.num_batches_tracked" in printed) == (2, True)
     assert "kept" not in cli("predict", "r", "new.csv", "--client", 1)[1]
 
 

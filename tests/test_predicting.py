@@ -141,6 +141,25 @@ def test_a_stored_model_mixes_evenly_unless_it_has_learnt_what_a_blank_means(cli
     assert exported_risks(cli, "table", rows) == pytest.approx(risks, abs=1e-6)
 
 
+def test_onnx_keeps_the_digits_of_a_number_far_from_zero(cli):
+    table = pandas.read_csv(patients("a.csv"))
+    table.assign(age=1.7e9 + table["age"] + 30 * table["outcome"]).to_csv("a.csv", index=False)
+    run, rows = regression("a.csv"), NEW[:2].assign(age=[1.7e9 + 55, 1.7e9 + 70])
+    assert "As float64: age" in cli("export", run.path, "model.onnx")[1]
+    inputs = {"age": rows["age"].to_numpy(), "smoker": np.zeros(2, np.float32)}
+    inputs["sex"] = rows["sex"].to_numpy(object)
+    [found] = onnxruntime.InferenceSession("model.onnx").run(None, inputs)
+    assert found[:, 1] == pytest.approx(run.predict(rows)["risk"], abs=1e-6)
+
+
+def test_a_model_is_never_tested_on_rows_that_init_was_trained_on(cli, fitted):
+    again = undrift.run(init=fitted.path, seed=5, rounds=0)
+    assert again.summary["test_loss"] == pytest.approx(fitted.summary["test_loss"])
+    status, printed = cli("run", f"init={fitted.path}", "fold=1", "rounds=0")
+    assert (status, "give split_seed=0 fold=0" in printed) == (2, True)
+    assert cli("run", f"init={fitted.path}", "task.validation=0", "rounds=0")[0] == 0
+
+
 def test_each_row_says_what_the_model_had_to_guess_at(cli, fitted):
     lines = ["50,1,male", "700,0,Male ", "-20,0,female", ",2,?", "50,0,other", "NA,0,NA"]
     Path("new.csv").write_text("\n".join(["age,smoker,sex", *lines]))

@@ -111,6 +111,17 @@ def test_a_comparison_is_reported_and_takes_more_seeds(cli):
     assert [method.seeds for method in problem.methods] == [[0, 1, 2]] * 2
 
 
+@pytest.mark.usefixtures("_no_page")
+def test_a_method_that_joins_a_comparison_has_that_releases_defaults(cli):
+    words = [word.replace("fedavg,", "fedavg,fedlc,") for word in EXPECTED["comparison"]]
+    for done in (4, 6):
+        status, printed = cli(*words)
+        assert (status, printed.count("done before")) == (0, done)
+        assert "strategy.absent=1e-08" in printed
+    added = undrift.load_run(next(Path("comparison").glob("*fedlc*")))
+    assert added.config["strategy"]["absent"] == 1e-8
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sweep", "choice", "comparison", "table"])
 def test_a_page_is_written(cli, name):

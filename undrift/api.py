@@ -43,7 +43,9 @@ class Run:
         """Return the final global model, or the best on validation, in evaluation mode."""
         if self.summary.get("has_global_model") is False:
             raise BadInputError(f"strategy={self.config['strategy']['name']} has no global model")
-        return open_model(self.path, best).model.eval()
+        exported = open_model(self.path, best)
+        exported.warn_if_incomplete()
+        return exported.model.eval()
 
     def predict(
         self,

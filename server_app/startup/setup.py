@@ -68,7 +68,7 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     if earlier:
         signature = earlier.signature.model_copy(update={"origin": roster.signature.origin})
         roster = roster.model_copy(update={"signature": signature})
-        earlier.warn_of_overlap(roster)
+        earlier.check_overlap(config, roster)
     setup = _assemble(StoredRun(config, roster, run_id, tokenizer, own_code), shares, federation)
     warn_of_idle_settings(config, setup.strategy, bool(roster.sites))
     if not earlier:
@@ -122,6 +122,9 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
         shares = Shares(data, config.partition, len(roster.clients), config.seed)
     if not roster.signature.origin:  # format 1 has none
         roster = with_origin(config, roster)
+    if (code := own_digest(config.code_targets)) != stored.own_code.rpartition("+")[2]:
+        log.warning("Your code has changed since the last round, so this run is a mix of the two")
+        stored = replace(stored, own_code=f"{stored.own_code}+{code}")  # for a report to tell
     federation = Federation(grid, config, roster, stored.run_id)
     setup = _assemble(replace(stored, config=config, roster=roster), shares, federation)
     federation.await_clients(

@@ -1,16 +1,18 @@
 """`init`: start from an earlier run's model, with its labels and scaling, or from a file."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError
 
 from conf.errors import BadInputError
-from conf.schema import Task, schema_of
+from conf.schema import Config, DataSettings, Task, schema_of
 from server_app.nodes.roster import Roster
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder
+from task.data.pooling import load_all
 from task.data.signature import Signature, key
 from task.export import INITIAL, described, read_tensors, write_tensors
 
@@ -27,14 +29,27 @@ class Earlier:
     path: Path
     signature: Signature
 
-    def warn_of_overlap(self, roster: Roster) -> None:
-        folder = RunFolder(self.path)
-        before = folder.read().roster if folder.holds_run() else None
-        if before and before.source == roster.source and before.fingerprint != roster.fingerprint:
-            log.warning(
-                "init was trained on another split of these data, so it has seen some of this "
-                "run's validation and test rows; use its seed"
+    def check_overlap(self, config: Config, roster: Roster) -> None:
+        """Refuse to test on rows that the earlier model was trained on."""
+        if not (folder := RunFolder(self.path)).holds_run():
+            return
+        before = folder.read()
+        if before.roster.source != roster.source or before.roster.fingerprint == roster.fingerprint:
+            return
+        then = replace(config.data, seed=before.config.data.seed, fold=before.config.fold)
+        if then != config.data and (
+            roster.site_fingerprints or not _tests_alike(then, config.data)
+        ):
+            raise BadInputError(
+                "init was trained on another split of these data, so it has seen rows that this "
+                f"run would test; give split_seed={then.seed} fold={then.fold}"
             )
+        log.warning("init held out other rows, so it may have seen some that this run scores")
+
+
+def _tests_alike(one: DataSettings, other: DataSettings) -> bool:
+    """As where a file holds the test rows."""
+    return np.array_equal(load_all(one).test.labels, load_all(other).test.labels)
 
 
 def copy_initial(init: str, task: Task, out: Path) -> Earlier | None:
@@ -42,6 +57,7 @@ def copy_initial(init: str, task: Task, out: Path) -> Earlier | None:
     path = Path(init)
     if path.is_dir():
         exported = open_model(path)
+        exported.warn_if_incomplete()
         tensors, folder = exported.model.state_dict(), path
     else:
         try:

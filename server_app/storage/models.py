@@ -43,7 +43,6 @@ def open_model(
             f"strategy={exported.config.strategy['name']} has no global model; choose a client's "
             "with --client NAME, or adapt one with `undrift personalize`"
         )
-    exported.warn_if_incomplete()
     return exported
 
 

@@ -10,6 +10,7 @@ from undrift.formats import huggingface, onnx_file
 def export(exported: Exported, out: Path, format_name: str, as_adapter: bool = False) -> str:
     """Return what to tell the user."""
     is_folder = format_name == "huggingface"
+    exported.refuse_if_incomplete()
     if as_adapter and not is_folder:
         raise BadInputError("--adapter needs --format huggingface")
     try:

@@ -60,6 +60,7 @@ def predict(
         raise BadInputError(
             f"{key} cannot change when predicting; only {', '.join(READING_KEYS)} can"
         )
+    exported.refuse_if_incomplete()
     reading = {key: value for key, value in overrides.items() if key != "task.positive"}
     config, signature = _amended(exported.config, reading), exported.signature
     if probabilities:
@@ -84,6 +85,11 @@ def predict(
     columns, details = _joined(answers), _joined(chances)
     if isinstance(objective, Classes):
         _explain_risk(objective, columns)
+        if config.local.class_weights != "none":
+            log.warning(
+                "Under local.class_weights the probabilities are those of equally common "
+                "classes, so a rare event's is too high"
+            )
     added: list[tuple[str, Any]] = [*new.copied.items(), *details.items()]
     if new.cautions is not None:
         added.append(("warning", new.cautions))

@@ -8,6 +8,7 @@ from onnx import compose, helper
 
 from conf import schema
 from conf.errors import BadInputError
+from conf.validation import listed
 from task.export import Exported
 from task.files import write_atomically
 from task.objectives.lookup import require
@@ -51,4 +52,6 @@ def write(exported: Exported, out: Path) -> str:
     onnx.checker.check_model(model)
     write_atomically(out, model.SerializeToString())
     more = f" and {len(names) - 8:,} more" * (len(names) > 8)
+    wide = [i.name for i in graph.inputs if i.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE]
+    more += f". As float64: {listed(wide)}" * bool(wide)
     return f"Inputs: {', '.join(names[:8])}{more}. Output: {', '.join(answers)}"

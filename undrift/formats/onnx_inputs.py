@@ -15,6 +15,8 @@ from task.data.readers import digits, images
 from task.data.signature import Column, Signature, key
 from task.data.spellings import FALSE, TRUE, Spellings, is_number
 
+FLOAT32_REACH = 10_000
+"""With a mean of more deviations than this, float32 errs by about a thousandth of one."""
 _SPACE = r"[\s\pZ]"
 _GREY = np.array([19595, 38470, 7471], np.float32) / 65536
 """Pillow's shares of red, green and blue."""
@@ -67,22 +69,22 @@ def add_inputs(graph: Graph, task: schema.Task, signature: Signature, kind: int)
 def _table(graph: Graph, task: schema.Table, columns: Sequence[Column]) -> str:
     """As `features.encode`: first the numbers, their indicators and the categories, then sorted."""
     numeric = [column for column in columns if column.categories is None]
+    kinds = {column.name: _kind_of(column) for column in columns}
     cells = {
-        c.name: graph.input(
-            c.title or c.name, TensorProto.FLOAT if c.categories is None else TensorProto.STRING
-        )
+        c.name: graph.input(c.title or c.name, helper.np_dtype_to_tensor_dtype(kinds[c.name]))
         for c in columns
     }
     parts, places, end = [], list[int](), 2 * len(numeric)
     if numeric:
-        raw = graph.stack([cells[column.name] for column in numeric])
+        raw = graph.stack(
+            [graph.add("Cast", cells[c.name], to=TensorProto.DOUBLE) for c in numeric]
+        )
         is_missing = graph.add("IsNaN", raw)
         for code in (mark for mark in task.missing or () if is_number(mark) and "," not in mark):
-            is_missing = graph.add("Or", is_missing, graph.add("Equal", raw, np.float32(code)))
+            codes = np.array([kinds[column.name].type(code) for column in numeric], np.float64)
+            is_missing = graph.add("Or", is_missing, graph.add("Equal", raw, codes))
         means = np.array([column.mean for column in numeric])
-        filled = graph.add(
-            "Where", is_missing, means, graph.add("Cast", raw, to=TensorProto.DOUBLE)
-        )
+        filled = graph.add("Where", is_missing, means, raw)
         if any(column.bounds for column in numeric):
             low, high = features.bounds_of(numeric)
             filled = graph.add("Min", graph.add("Max", filled, low), high)
@@ -106,6 +108,12 @@ def _table(graph: Graph, task: schema.Table, columns: Sequence[Column]) -> str:
     return graph.add(
         "Mul", graph.add("Gather", joined, np.array(places, np.int64), axis=1), is_used
     )
+
+
+def _kind_of(column: Column) -> np.dtype:
+    if column.categories is not None:
+        return np.dtype(object)
+    return np.dtype(np.float64 if 0 < FLOAT32_REACH * column.sd < abs(column.mean) else np.float32)
 
 
 def _one_hot(graph: Graph, cells: str, column: Column) -> list[str]:
