@@ -25,7 +25,7 @@ HEART = (
     "task.columns=[age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num] "
     "task.categories=[cp,restecg,slope,thal]"
 )
-ROUNDS = "rounds=15 eval_every=15 personal.every=15 personal.epochs=1"
+ROUNDS = "rounds=15 eval_every=15 personal.every=15 personal.epochs=1 personal.checked=false"
 RATES = ("local.lr=0.03", "local.lr=0.1", "local.lr=0.3")
 
 
@@ -45,8 +45,8 @@ PROBLEMS = {
 }
 GLOBAL = (
     *("fedavg", "fedprox", "scaffold", "scaffold strategy.damping=0.5", "scaffold_prox", "fednova"),
-    *("ssf", "fedsub", "fedpa", "fedbe", "fedlc", "fedntd", "moon", "feddecorr", "feddyn"),
-    *("fedsam", "fedacg", "qffl", "fedbuff", "newton"),
+    *("ssf", "fedsub", "fedpa", "fedbe", "fedlc strategy.absent=1e-8", "fedntd", "moon"),
+    *("feddecorr", "feddyn", "fedsam", "fedacg", "qffl", "fedbuff", "newton"),
 )
 PERSONAL = (
     *("fedavg", "fedavg personal.finetune=true", "fedavg personal.finetune=true refit=ridge"),
@@ -59,6 +59,8 @@ NEEDS = {
     "fedbuff": "rounds=50 eval_every=50 personal.every=50",  # as many updates as the others
     "fedpa": "strategy.warmup=5",
     "newton": "model=linear",
+    "scaffold": "strategy.safeguard=false",
+    "scaffold_prox": "strategy.safeguard=false",
 }
 PENALTIES = ("strategy.penalty=0.1", "strategy.penalty=1", "strategy.penalty=10")
 
