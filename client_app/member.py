@@ -85,7 +85,8 @@ class Member:
         key = (node.data, invitation.data)
         if key not in run.holdings:
             holding = _load(node, run.join)
-            if holding.shares.data.fingerprint != invitation.data:
+            held = holding.shares.data if holding.is_own else holding.shares
+            if held.fingerprint != invitation.data:
                 raise BadInputError(_OTHER_DATA)
             run.holdings[key] = holding
         return cls(node, invitation.part, run, run.holdings[key])

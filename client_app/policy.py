@@ -206,6 +206,14 @@ def _read_features(policy: Policy, request: "Request") -> Reasons:
         yield f"these columns may not be features, so add them to task.ignore: {titles}"
 
 
+@rule("policy.split_by")
+def _splitting_by_id(policy: Policy, request: "Request") -> Reasons:
+    if policy.features is not None and request.census.has_repeated_ids:
+        named = [getattr(request.config.task, "id", None)]
+        if title := _outside(named, policy.features + policy.split_by):
+            yield f"task.id={title} repeats, and may not decide which rows are held out"
+
+
 @rule("policy.min_rows")
 def _rows(policy: Policy, request: "Request") -> Reasons:
     for what, rows in request.rows_behind().items():

@@ -3,7 +3,8 @@
 from conf.schema import Config
 from conf.validation import flatten
 
-# These cannot alter a round that completes. The data's fingerprint guards the paths.
+# These cannot alter a round that completes. The data's fingerprint guards the paths and
+# task.accept.
 FREE_KEYS = (
     "rounds",
     "engine",
@@ -11,6 +12,7 @@ FREE_KEYS = (
     "max_loss",
     "task.path",
     "task.tokenizer",
+    "task.accept",
     "faults.timeout",
     "faults.connect_timeout",
     "faults.rejoin_timeout",

@@ -20,5 +20,9 @@ class BadInputError(UndriftError):
     exit_status = 2
 
 
+class OtherDataError(BadInputError):
+    """The data are not those that a stored run began with."""
+
+
 class RunFailedError(UndriftError):
     """A run stopped before its last round."""

@@ -38,6 +38,7 @@ COLUMN_KEYS = (
     "task.positive",
     "task.image",
     "task.ignore",
+    "task.accept",
     "task.categories",
     "task.indicators",
     "task.columns",

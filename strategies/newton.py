@@ -4,6 +4,9 @@ client:  sends its summed loss, and that sum's gradient g and Hessian H in the c
 server:  b <- b - (H + penalty)^-1 (g + penalty * b), from b = 0, halved while the loss rises
 
 The derivatives are those of the Objective's own loss. They travel as queries, in float64.
+
+Where a patient has several rows, clients also send S, the sum of the outer products of each one's
+gradient, for the cluster-robust covariance H^-1 S H^-1 (Liang and Zeger, 1986).
 """
 
 import logging
@@ -24,6 +27,7 @@ from strategies.base.replies import Reply
 from strategies.base.strategy import Strategy
 from strategies.families.terms import Terms
 from task.cells import Table
+from task.data.splitting import units_of
 from task.files import Arrays
 from task.models.head import LinearHead
 
@@ -39,17 +43,29 @@ class NewtonClient(Client):
     def answer(self, question: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         free = torch.tensor(arguments["coefficients"])
         size, sums = max(1, CHUNK_VALUES // free.numel()), dict[str, Tensor]()
+        units, done = torch.tensor(units_of(self.bench.examples)), 0
+        count = len(units.unique())
+        by_unit = free.new_zeros(count * bool(arguments["is_clustered"]), free.numel())
         for batch in self.batches(self.global_weights):
             inputs = torch.nn.functional.pad(batch.features.cpu().double(), (0, 1), value=1.0)
             for rows in zip(inputs.split(size), batch.labels.cpu().split(size), strict=True):
-                sums = {k: v + sums.get(k, 0) for k, v in self._derivatives(free, *rows).items()}
+                slopes, parts = self._derivatives(free, *rows)
+                sums = {k: v + sums.get(k, 0) for k, v in parts.items()}
+                if len(by_unit):
+                    each = (slopes[:, :, None] * rows[0][:, None]).flatten(1)
+                    by_unit.index_add_(0, units[done : (done := done + len(each))], each)
+        sums["units"] = free.new_tensor([count])
+        if arguments["is_clustered"]:
+            sums["spread"] = (by_unit.T @ by_unit)[*torch.tril_indices(free.numel(), free.numel())]
         sums["hessian"] = sums["hessian"][*torch.tril_indices(*sums["hessian"].shape)]
         if all(value.abs().max() < VAST for value in sums.values()):
             return sums
         return {k: torch.full_like(v, VAST * (k == "loss")) for k, v in sums.items()}  # overshot
 
     @torch.enable_grad()
-    def _derivatives(self, free: Tensor, inputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def _derivatives(
+        self, free: Tensor, inputs: Tensor, labels: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         objective, outputs = self.bench.trainer.objective, (inputs @ free.T).requires_grad_()
         whole = torch.nn.functional.pad(outputs, (objective.outputs - len(free), 0))
         labels = labels.double() if labels.is_floating_point() else labels
@@ -60,7 +76,7 @@ class NewtonClient(Client):
             [bends] = torch.autograd.grad(slope, outputs, retain_graph=True, materialize_grads=True)
             blocks.append(inputs.T @ (bends[:, :, None] * inputs[:, None]).flatten(1))
         slopes = slopes.detach()
-        return {
+        return slopes, {
             "loss": loss.detach()[None],
             "gradient": slopes.T @ inputs,
             "hessian": torch.cat(blocks),
@@ -104,7 +120,9 @@ class Newton(Strategy):
     def before_rounds(self, ask: Ask) -> None:
         zeros = torch.zeros(len(self._terms.outcomes), len(self._terms.names), dtype=torch.float64)
         sums = self._sums(ask, zeros)
-        products = self._hessian(sums)[0, :, 0]
+        if (units := round(sums["units"][0])) < self._rows:
+            self.state["units"] = units
+        products = self._matrix(sums, "hessian")[0, :, 0]
         self.state["is_fitted"] = self._terms.independent(products, bool(self._penalty))
         self._accept(zeros, sums)
 
@@ -153,14 +171,19 @@ class Newton(Strategy):
             "gradient": tuple(free.shape),
             "hessian": triangle,
             "squares": len(free),
+            "units": 1,
         }
-        return ask("derivatives", {"loss": 1, **shapes}, coefficients=free)
+        if is_clustered := "units" in self.state:
+            shapes["spread"] = triangle
+        return ask(
+            "derivatives", {"loss": 1, **shapes}, coefficients=free, is_clustered=is_clustered
+        )
 
-    def _hessian(self, sums: Arrays) -> Tensor:
+    def _matrix(self, sums: Arrays, name: str) -> Tensor:
         """Return it by outcome and term, twice over."""
         shape, basis = sums["gradient"].shape, self._terms.to_model
         lower = torch.zeros(2 * [sums["gradient"].size], dtype=torch.float64)
-        lower[*torch.tril_indices(*lower.shape)] = torch.from_numpy(sums["hessian"])
+        lower[*torch.tril_indices(*lower.shape)] = torch.from_numpy(sums[name])
         whole = (lower + lower.tril(-1).T).view(*shape, *shape)
         return torch.einsum("ia,cidj,jb->cadb", basis, whole, basis)
 
@@ -175,7 +198,9 @@ class Newton(Strategy):
         gradient = (torch.from_numpy(sums["gradient"]) @ terms.to_model).ravel()
         gradient += stiffness @ coefficients.ravel()
         is_fitted = torch.tensor(state["is_fitted"]).repeat(len(coefficients))
-        covariance = _inverse(self._hessian(sums).reshape(size, size) + stiffness, is_fitted)
+        covariance = _inverse(
+            self._matrix(sums, "hessian").reshape(size, size) + stiffness, is_fitted
+        )
         step, variances = -covariance @ gradient, terms.variances(covariance)
         decrement = -float(step @ gradient)
         # Along a separating direction, every step multiplies the variance by e and gains nothing.
@@ -189,6 +214,9 @@ class Newton(Strategy):
             "squares": sums["squares"],
             "is_separated": is_growing & (decrement < NEARLY) & (not self._penalty),
         }
+        if "spread" in sums:
+            spread = self._matrix(sums, "spread").reshape(size, size)
+            state["cluster_variances"] = terms.variances(covariance @ spread @ covariance)
         rows = (terms.to_model @ coefficients.T).numpy()
         rows = np.pad(rows, [(0, 0), (self.plan.objective.outputs - len(coefficients), 0)])
         self.weights = self._head.written(self.weights, rows)

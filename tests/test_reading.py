@@ -378,8 +378,7 @@ def test_a_label_that_another_file_writes_as_a_decimal_is_the_same_one():
 @pytest.mark.parametrize(
     ("content", "warning"),
     [
-        (column_of(range(101, 113)), "'x' looks like a row number"),
-        (column_of([3, 1, 4, 1, 5, 14]), "Row 7 looks like a row of totals"),
+        (column_of([3, 1, 4, 1, 5, 14]), "Not using row 7, which sums up the others"),
         (column_of(["Bern", "Lyon", "Bern", "Total"]), "Row 5 looks like a row of totals"),
         (column_of(["5 mg", "10 mg"]), "'x' is read as categories"),
         (column_of([*range(8), *["pending"] * 12]), "8 numbers beside 'pending'"),
@@ -401,12 +400,11 @@ def test_every_run_shows_how_each_column_was_read(cli):
     for command in (["run", "rounds=0"], ["partition"]):
         assert (
             "column  missing  read as\n"
-            "No           0%  number\n"
             "Dose        75%  number, decimal comma\n"
             "Ward         0%  category, 2 values: p / q\n"
             "label            label, 2 values: 0 / 1\n"
             "who              ignored\n"
-            "Column 'no' looks like a row number"
+            "No               row number, not a feature\n"
         ) in cli(*command, *words)[1]
 
 

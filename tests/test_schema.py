@@ -173,6 +173,7 @@ def test_a_draft_covers_its_file(seed, capsys):
     doses = random.normal(random.normal(0, 10.0**seed), 10.0 ** random.integers(-4, 5), 30)
     rows = [f"{dose},{('no', 'on')[n % 2]},{n % 3},7" for n, dose in enumerate(doses)]
     settings = write(rows)
+    Path("data/test.csv").write_text(f"dose,ward,outcome,other\n{doses.mean()},no,0,7\n")
     assert main(["schema", *(s for s in settings if "schema" not in s)]) == 0
     Path("schema.yaml").write_text(drafted := capsys.readouterr().out)
     data = data_for(*settings)

@@ -247,9 +247,10 @@ def test_scaffold_regresses_to_the_least_squares_solution(cli):
     weights = load_file("raw/model.safetensors")
     np.testing.assert_allclose([*weights["weight"][0], *weights["bias"]], solution, atol=1e-3)
 
-    rmse = run_on(f"{settings} out=scaled")["test_rmse"]
-    assert rmse == pytest.approx(np.sqrt(np.mean((design @ solution - targets) ** 2)), rel=1e-4)
-    cli("predict", "scaled", "d/test.csv")
+    save("d/test.csv", [rows[0], *([a + 1, *rest] for a, *rest in rows[1:])])
+    rmse, errors = run_on(f"{settings} out=scaled")["test_rmse"], design @ solution - targets
+    assert rmse == pytest.approx(np.sqrt(np.mean((errors + solution[0]) ** 2)), rel=1e-3)
+    cli("predict", "scaled", "d/train.csv")
     header, *predicted = (line.partition(",")[0] for line in cli.out.splitlines())
     assert header == "prediction"
     np.testing.assert_allclose(np.float64(predicted), design @ solution, atol=1e-3)

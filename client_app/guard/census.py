@@ -21,6 +21,7 @@ class Census:
     training_rows: int = 0
     fewest: dict[str, int] = field(default_factory=dict)
     """By what the rows are behind, in words that quote no cell."""
+    has_repeated_ids: bool = False
 
     @classmethod
     def of(cls, data: Data, task: Task) -> Self:
@@ -40,7 +41,8 @@ class Census:
             else:
                 counts = np.unique(known, return_counts=True)[1]
                 fewest[f"a category of column '{column.name}'"] = _least(counts)
-        return cls([column.name for column in columns], len(data.train), fewest)
+        names = [column.name for column in columns]
+        return cls(names, len(data.train), fewest, data.raw.has_repeated_ids)
 
 
 def _least(counts: np.ndarray) -> int:

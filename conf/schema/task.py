@@ -92,8 +92,8 @@ class OwnFiles(_FromFiles):
     subset: str | None
     """The subset of a hub data set, if it needs one."""
     group: Title | None
-    """A column, such as a patient id, whose rows stay together when validation and test rows are
-    held out."""
+    """A column, such as a family or a ward, whose rows stay together when rows are held out or
+    dealt to clients."""
     time: Title | None = None
     """A column of dates or numbers, by which the last rows are held out. It is no feature."""
 
@@ -104,7 +104,17 @@ class OwnFiles(_FromFiles):
         return label if isinstance(label, list) else [label]
 
 
-class UsersData(OwnFiles):
+class _Screened(OwnFiles):
+    accept: Titles = []  # noqa: RUF012
+    """Columns whose likeness to the label is real, so that they do not stop the run; `all` is every
+    one. A column that is named here is also not taken for a row number, or an id that repeats."""
+
+    def accepts(self, title: str, by_name: bool = False) -> bool:
+        accepted = {*map(plain, self.accept)}
+        return plain(title) in accepted or ("all" in accepted and not by_name)
+
+
+class UsersData(_Screened):
     model_config = ConfigDict(serialize_by_alias=True)
 
     label: Annotated[Title | list[Title], BeforeValidator(_given)]
@@ -118,7 +128,8 @@ class UsersData(OwnFiles):
     positive: Annotated[Titles, Field(min_length=1)] | None = None
     """The label, or list of labels, that is the event. All others become the other class."""
     id: Title | None = None
-    """A column that is no feature, and is copied to the predictions."""
+    """A column that is no feature, and is copied to the predictions. Rows that share an id stay
+    together, as those of a `task.group` do."""
     # Under another name, since pydantic's classes have a `schema` of their own.
     schema_: str | None = Field(default=None, alias="schema")
     """A YAML file of public ranges, categories and labels, from which the run scales and encodes
@@ -248,7 +259,7 @@ class Series(_WithNumbers):
     """Whether the series and its features are scaled to mean 0 and standard deviation 1."""
 
 
-class Generate(_Delimited, Tokenised):
+class Generate(_Screened, _Delimited, Tokenised):
     name: Literal["generate"]
     text: Annotated[Titles, Field(min_length=1)] | None
     """The column of plain text to learn, or a list of columns to join."""
@@ -261,7 +272,8 @@ class Generate(_Delimited, Tokenised):
     """The column of chats, each a list of messages with a `role` and a `content`. Only the
     assistant's tokens are learnt."""
     id: Title | None
-    """A column that is copied to the predictions."""
+    """A column that is copied to the predictions. Rows that share an id stay together, as those of
+    a `task.group` do."""
     max_new_tokens: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
     """The most tokens that `undrift predict` writes for a prompt."""
 

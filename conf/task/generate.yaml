@@ -15,6 +15,7 @@ task:
   id: null
   time: null
   group: null
+  accept: []
   columns: null
   encoding: null
   tokenizer: ${oc.select:model.pretrained,none}

@@ -13,6 +13,7 @@ task:
   id: null
   time: null
   group: null
+  accept: []
   standardize: true
   schema: null
   ignore: []

@@ -17,7 +17,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp import Grid
 
-from conf.errors import BadInputError, RunFailedError
+from conf.errors import BadInputError, OtherDataError, RunFailedError
 from conf.schema import Config
 from conf.validation import listed
 from server_app.nodes import discovery
@@ -302,7 +302,7 @@ class Federation(SimpleClientManager):
             home = "the run folder" if who.is_site else "a site; resume it on its deployment"
             raise BadInputError(f"{who.who}: this run keeps its state at {home}")
         if who.data and who.data.fingerprint != self._fingerprint(who.client):
-            raise BadInputError(f"{who.who}: its data differ from those that the run began with")
+            raise OtherDataError(f"{who.who}: its data differ from those that the run began with")
 
     def _join_for(self, roster: Roster) -> Join:
         # Counts by label are not known until the sites have joined once.

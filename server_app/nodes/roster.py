@@ -112,7 +112,7 @@ def split_roster(
         test_label_counts=counts(data.test, shares.held_out["test"]),
         signature=data.signature,
         validation_rows=len(data.validation),
-        fingerprint=data.fingerprint,
+        fingerprint=shares.fingerprint,
         site_fingerprints=[],
         sites=sites,
         source=data.source,

@@ -38,6 +38,7 @@ _ADDED: dict[str, Any] = {
     "task.missing": None,
     "task.indicators": False,
     "task.schema": None,
+    "task.accept": [],
     "metric": None,
     "init": None,
     "fold": 0,

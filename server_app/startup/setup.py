@@ -9,7 +9,7 @@ import numpy as np
 from flwr.serverapp import Grid
 from torch import Tensor
 
-from conf.errors import BadInputError
+from conf.errors import BadInputError, OtherDataError
 from conf.schema import Config, CustomModel, EarlyStopping, UsersData
 from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
@@ -112,14 +112,27 @@ def _gather(
 
 
 def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
+    try:
+        return _set_up_stored(grid, config, stored)
+    except OtherDataError as error:
+        if stored.first_format > 2:
+            raise
+        raise BadInputError(
+            f"{error}. If the files are the same, the release that began it misread them, or let a "
+            "copy or an id cross a split; CHANGELOG.md lists the cases. The run cannot go on, but "
+            "it still predicts, exports and reports"
+        ) from None
+
+
+def _set_up_stored(grid: Grid, config: Config, stored: StoredRun) -> Setup:
     roster, shares = stored.roster, None
     config = with_stored_precision(config, stored.config, bool(roster.sites))
     if not roster.site_fingerprints:
-        if load_all(config.data).fingerprint != roster.fingerprint:
+        shares = Shares(load_all(config.data), config.partition, len(roster.clients), config.seed)
+        if shares.fingerprint != roster.fingerprint:
             source = config.task.path or config.site_files or f"task={config.task.name}"
-            raise BadInputError(f"the data ({source}) differ from those that the run began with")
-        data = load_all(config.data, roster.signature)
-        shares = Shares(data, config.partition, len(roster.clients), config.seed)
+            raise OtherDataError(f"the data ({source}) differ from those that the run began with")
+        shares = replace(shares, data=load_all(config.data, roster.signature))
     if not roster.signature.origin:  # format 1 has none
         roster = with_origin(config, roster)
     if (code := own_digest(config.code_targets)) != stored.own_code.rpartition("+")[2]:

@@ -47,7 +47,8 @@ def check_simulation(config: Config) -> Checked:
 def check_data(config: Config) -> Checked:
     if not config.site_files:
         data = load_all(config.data)
-        return Checked(_client_count(config, data), data.fingerprint, len(data.validation))
+        shares = Shares(data, config.partition, _client_count(config, data), config.seed)
+        return Checked(shares.clients, shares.fingerprint, len(data.validation))
     paths = site_paths(config.site_files)
     if config.clients not in (None, 1, len(paths)):
         raise BadInputError(

@@ -13,6 +13,7 @@ from server_app.nodes.roster import Roster
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder
 from task.data.pooling import load_all
+from task.data.shares import GROUPED
 from task.data.signature import Signature, key
 from task.export import INITIAL, described, read_tensors, write_tensors
 
@@ -34,7 +35,8 @@ class Earlier:
         if not (folder := RunFolder(self.path)).holds_run():
             return
         before = folder.read()
-        if before.roster.source != roster.source or before.roster.fingerprint == roster.fingerprint:
+        splits = {own.fingerprint.removesuffix(GROUPED) for own in (before.roster, roster)}
+        if before.roster.source != roster.source or len(splits) == 1:
             return
         then = replace(config.data, seed=before.config.data.seed, fold=before.config.fold)
         if then != config.data and (

@@ -126,7 +126,9 @@ def _outside(config: schema.Config, is_real: bool) -> Iterator[str]:
         yield (
             "Which columns a site's file lacks. The numbers of rows leave out any whose label the "
             "schema does not list. Which rows are held out follows from the seed, the "
-            "number of rows, and any task.group or task.time, so those two columns are not hidden."
+            "number of rows, any task.group, task.id or task.time, and which rows are copies, so "
+            "those are not hidden. Nor is a site's refusal of its file, as for a column that gives "
+            "the label away."
         )
     else:
         yield "A digest of each site's data, which would confirm a guess at all of them."

@@ -98,7 +98,7 @@ class Terms:
         return np.array([(units @ blocks[n, :, n] * units).sum(1).numpy() for n in range(count)])
 
     def table(self, fit: State, penalty: float, has_ended: bool) -> Table:
-        """Wald intervals, from the Student t where the noise is estimated."""
+        """Wald intervals, from the Student t where the noise is estimated or rows are grouped."""
         from scipy import stats  # slow to import
 
         model, is_fitted = self._likelihood, fit["is_fitted"]
@@ -106,7 +106,11 @@ class Terms:
         values = (torch.tensor(fit["coefficients"]) @ self._to_units.T).numpy() * scale
         values[:, 0] += np.multiply(model.shift, self._has_bias)
         errors, law = np.sqrt(fit["variances"]) * scale, stats.norm
-        if model.has_noise:
+        if is_clustered := "cluster_variances" in fit:
+            freedom = units - 1 if (units := float(fit["units"])) > 1 else np.nan
+            errors = np.sqrt(fit["cluster_variances"].clip(0) * units / freedom) * scale
+            law = stats.t(freedom)
+        elif model.has_noise:
             freedom = self._rows - is_fitted.sum() if self._rows > is_fitted.sum() else np.nan
             errors, law = errors * np.sqrt(fit["squares"][:, None] / freedom), stats.t(freedom)
         caveats = {
@@ -123,7 +127,8 @@ class Terms:
             numbers["p_value"] = 2 * law.sf(np.abs(values / errors))
             for ending, name in (("", "coefficient"), ("_low", "low"), ("_high", "high")):
                 numbers |= {model.ratio + ending: np.exp(numbers[name])} if model.ratio else {}
-        remarks = [text for text, holds in {"penalised": penalty, **caveats}.items() if holds]
+        facts = {"penalised": penalty, "cluster-robust": is_clustered, **caveats}
+        remarks = [text for text, holds in facts.items() if holds]
         places = [
             (o, t) for o, t in np.ndindex(values.shape) if is_fitted[t] or not self._terms[t].is_gap
         ]

@@ -24,11 +24,19 @@ def agree(sites: Mapping[str, Signature]) -> Signature:
         sites, lambda site: (() if site.columns else tuple(site.shape), len(site.targets))
     ):
         raise BadInputError(f"{odd[0]}: its examples differ in shape from {odd[1]}'s")
-    columns = _columns({who: {key(c.name): c for c in site.columns} for who, site in sites.items()})
+    # A site may have too few rows to tell what the others can.
+    counters = {key(title): title for site in sites.values() for title in site.row_numbers}
+    columns = _columns(
+        {
+            who: {key(c.name): c for c in site.columns if key(c.name) not in counters}
+            for who, site in sites.items()
+        }
+    )
     agreed = Signature(
         classes=_classes({who: site.classes for who, site in sites.items()}),
         shape=first.shape,
         encoding=first.encoding,
+        row_numbers=[*counters.values()],
         steps=first.steps,
         targets=[
             *map(features.merged, zip(*(site.targets for site in sites.values()), strict=True))

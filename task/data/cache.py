@@ -12,7 +12,9 @@ from filelock import FileLock
 from conf import schema
 from conf.errors import BadInputError
 from conf.formats import NewerFormatError
+from task.data.copies import with_copies
 from task.data.examples import Corpus, Examples
+from task.data.leaks import refuse_leaks
 from task.data.readers import read_corpus
 from task.data.readers.custom import with_site_codes
 from task.data.readers.locations import Sources, find_sources, format_of
@@ -22,7 +24,7 @@ from task.files import DamagedError, checksum
 from task.objectives.lookup import objective_kind
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 6
+READER_VERSION = 7
 # These act after the cache, so changing them reads nothing again.
 _LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center", "max_new_tokens"}
 
@@ -38,7 +40,7 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
         return _with_digest(read_corpus(settings))
     if isinstance(settings.task, schema.CustomTask):
         # Stored runs' digests are of the sites as the loader gave them.
-        return with_site_codes(_with_digest(read_corpus(settings)), settings.compatibility)
+        return with_site_codes(_with_digest(_screened(settings)), settings.compatibility)
     try:
         sources = find_sources(settings.task)
         entry = cache_folder() / f"{settings.task.name}-{_key(settings, sources)}"
@@ -47,11 +49,21 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
             try:
                 corpus = _load(entry)
             except (FileNotFoundError, EOFError, ValueError, DamagedError, NewerFormatError):
-                _save(entry, _with_digest(read_corpus(settings)))
+                _save(entry, _with_digest(_screened(settings)))
                 corpus = _load(entry)
     except OSError as error:
         raise BadInputError(f"cannot load the data: {error}") from None
     return replace(corpus, notes=[*(f"Not using {path}" for path in sources.unused), *corpus.notes])
+
+
+def _screened(settings: schema.DataSettings) -> Corpus:
+    """Built-in benchmarks stay as they are published, so that their scores compare with others'."""
+    corpus, task = read_corpus(settings), settings.task
+    if isinstance(task, schema.UsersData | schema.Generate | schema.CustomTask):
+        corpus = with_copies(corpus)
+    if isinstance(task, schema.Table):
+        refuse_leaks(corpus, task)
+    return corpus
 
 
 def _key(settings: schema.DataSettings, sources: Sources) -> str:
@@ -110,6 +122,7 @@ def _save(entry: Path, corpus: Corpus) -> None:
         "digest": corpus.digest,
         "site_names": corpus.site_names,
         "notes": corpus.notes,
+        "has_repeated_ids": corpus.has_repeated_ids,
         "arrays": _checksum(corpus.splits),
     }
     write_document(entry / "index.json", index, 1)  # last, as it marks the entry whole
@@ -125,5 +138,6 @@ def _load(entry: Path) -> Corpus:
     }
     if index.get("arrays") != _checksum(splits):
         raise ValueError("the entry is damaged")
-    facts = {name: index[name] for name in ("tokenizer", "digest", "site_names", "notes")}
+    names = ("tokenizer", "digest", "site_names", "notes", "has_repeated_ids")
+    facts = {name: index[name] for name in names}
     return Corpus(splits, Signature(**index["signature"]), **facts)

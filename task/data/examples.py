@@ -19,6 +19,8 @@ class Examples:
     """For text: stored example i is `inputs[offsets[i]:offsets[i + 1]]`."""
     sites: np.ndarray | None = None
     groups: np.ndarray | None = None
+    """A number that rows share if they must stay together: by `task.group` or `task.id`, and once
+    the rows are split, as copies."""
     strata: np.ndarray | None = None
     """Each row's kind, by which a partition skews. None is its label."""
     rows: np.ndarray | None = None
@@ -27,6 +29,8 @@ class Examples:
     """From `task.time`: float64 keys, of which a later row has a larger one."""
     stretches: np.ndarray | None = None
     """For a series: a number that rows share while their times follow with no gap."""
+    copies: np.ndarray | None = None
+    """Until the rows are split: a number that a row shares with its copies."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -44,6 +48,7 @@ class Examples:
             strata=None if self.strata is None else self.strata[rows],
             times=None if self.times is None else self.times[rows],
             stretches=None if self.stretches is None else self.stretches[rows],
+            copies=None if self.copies is None else self.copies[rows],
             rows=rows if self.rows is None else self.rows[rows],
         )
 
@@ -85,6 +90,8 @@ class Corpus:
     """The name of each code in `Examples.sites`. Empty where the sites have only numbers."""
     notes: list[str] = field(default_factory=list)
     """Warnings from reading. They may quote cells, so they never leave a site."""
+    has_repeated_ids: bool = False
+    """Whether `task.id` has a say in which rows are held out."""
 
 
 @dataclass(frozen=True)

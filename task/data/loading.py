@@ -23,6 +23,7 @@ from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
 
 Splits = dict[str, Examples]
+_SIDES = ("train", "val", "test")
 Loaded = TypeVar("Loaded")
 _remembered: ContextVar[dict[tuple[str, str | None], Any] | None] = ContextVar("data", default=None)
 
@@ -179,27 +180,38 @@ def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
     is_even = settings.compatibility > 1 and isinstance(task, schema.OwnFiles | schema.CustomTask)
     has_classes = objective_kind(task).reads_text and not settings.secret
 
-    def move(split: str, is_held: np.ndarray) -> None:
-        rows = splits["train"]
-        splits["train"], splits[split] = (
-            rows.select(np.flatnonzero(m)) for m in (~is_held, is_held)
-        )
-
     if fold and ("test" in splits or splits["train"].times is not None):
         raise BadInputError(f"fold={fold} cannot move test rows that a file or task.time decides")
+    # Here copies only follow the first of them: under a secret, since one row that became a copy
+    # must not move all the others, and by time, since late copies would pull old rows with them.
+    times = (rows := splits["train"]).times
+    if are_following := rows.copies is not None and (bool(settings.secret) or times is not None):
+        rows = replace(rows, copies=None)
+    sides = np.zeros(len(rows), np.int8)
     if "test" not in splits:
-        rows, random = splits["train"], stream(settings.seed, "test")
-        move(
-            "test",
+        random = stream(settings.seed, "test")
+        sides[
             splitting.held_for_test(rows, has_classes, random, fold)
             if is_even
-            else splitting.held_at_random(rows, 1 / splitting.FOLDS, random, fold),
-        )
-    rows, random = splits["train"], stream(settings.seed, "validation")
-    move(
-        "val",
+            else splitting.held_at_random(rows, 1 / splitting.FOLDS, random, fold)
+        ] = _SIDES.index("test")
+    rest, random = np.flatnonzero(sides == 0), stream(settings.seed, "validation")
+    rows = rows.select(rest)
+    is_held = (
         splitting.held_for_validation(rows, task.validation, has_classes, random)
         if is_even
-        else splitting.held_at_random(rows, task.validation, random),
+        else splitting.held_at_random(rows, task.validation, random)
     )
-    return splits
+    sides[rest[is_held]] = _SIDES.index("val")
+
+    splits = {split: _with_copies_grouped(examples) for split, examples in splits.items()}
+    whole = splits.pop("train")
+    if are_following:
+        sides = sides[splitting.first_of_units(whole)]
+    return {
+        name: whole.select(np.flatnonzero(sides == n)) for n, name in enumerate(_SIDES)
+    } | splits
+
+
+def _with_copies_grouped(examples: Examples) -> Examples:
+    return replace(examples, groups=splitting.linked(examples.groups, examples.copies), copies=None)

@@ -1,4 +1,4 @@
-"""Deal rows out to clients. Every row goes to exactly one, in a single pass."""
+"""Deal rows out to clients. Every row goes to exactly one, and a group's rows go together."""
 
 import numpy as np
 from numpy.random import Generator
@@ -13,7 +13,16 @@ from task.targets import call_target, find_target
 
 def split_rows(partition: schema.Partition, train: Examples, clients: int, seed: int) -> Parts:
     """Return each client's row numbers. A client may be left with none."""
-    return Parts(_owners(partition, train, clients, seed), clients)
+    dealt, units = _units(partition, train, deals_groups(partition, train, clients))
+    return Parts(_owners(partition, dealt, clients, seed)[units], clients)
+
+
+def deals_groups(partition: schema.Partition, train: Examples, clients: int) -> bool:
+    """Whether chance decides who gets a group. A real site always keeps its own rows."""
+    if train.groups is None or clients == 1:
+        return False
+    is_natural = isinstance(partition, schema.Natural)
+    return not is_natural or clients > len(np.unique(_kinds(partition, train)))
 
 
 def split_alike(
@@ -21,6 +30,7 @@ def split_alike(
 ) -> Parts:
     """Deal held-out rows so that each client's follow the distribution of its training rows."""
     random, owners = stream(seed, "held-out partition"), parts.owners
+    other, units = _units(partition, other, deals_groups(partition, train, len(parts)))
     kinds, other_kinds = _kinds(partition, train), _kinds(partition, other)
     if isinstance(partition, schema.Length):  # a length that no client has goes with the next
         known = np.unique(kinds)
@@ -32,7 +42,7 @@ def split_alike(
         dealt[random.permutation(rows)] = sharers[
             (_points(len(rows), random) * len(sharers)).astype(int)
         ]
-    return Parts(dealt, len(parts))
+    return Parts(dealt[units], len(parts))
 
 
 def skew(label_counts: np.ndarray) -> float:
@@ -40,6 +50,26 @@ def skew(label_counts: np.ndarray) -> float:
     total = label_counts.sum()
     expected = np.outer(label_counts.sum(1), label_counts.sum(0)) / total
     return float(np.abs(label_counts - expected).sum() / (2 * total))
+
+
+def _units(
+    partition: schema.Partition, examples: Examples, is_grouped: bool
+) -> tuple[Examples, np.ndarray | slice]:
+    """Return a row of its commonest kind to stand for each group, and each row's place in those."""
+    if not is_grouped or examples.groups is None or not len(examples):
+        return examples, slice(None)
+    groups = examples.groups
+    is_by_site = isinstance(partition, schema.Natural) or getattr(partition, "column", None)
+    if is_by_site and examples.sites is not None:
+        groups = groups * (examples.sites.max() + 1) + examples.sites
+    _, first, groups = np.unique(groups, return_index=True, return_inverse=True)
+    units = first.argsort().argsort()[groups]  # in the rows' order, so lone rows go as they would
+    kinds = np.unique(_kinds(partition, examples), return_inverse=True)[1]
+    _, cells, counts = np.unique(
+        units * len(kinds) + kinds, return_inverse=True, return_counts=True
+    )
+    order = np.lexsort((-counts[cells], units))
+    return examples.select(order[np.unique(units[order], return_index=True)[1]]), units
 
 
 def _kinds(partition: schema.Partition, examples: Examples) -> np.ndarray:

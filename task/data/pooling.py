@@ -16,6 +16,7 @@ from task.data.examples import Examples
 from task.data.loading import Data, load_data, with_strata
 from task.data.signature import Signature
 from task.data.sites import site_paths
+from task.data.splitting import units_of
 from task.files import Arrays
 
 
@@ -82,7 +83,8 @@ def _joined(parts: Sequence[Examples]) -> Examples:
     batches, offsets = [part if part.rows is None else part.take() for part in parts], None
     if batches[0].offsets is not None:
         offsets = np.concatenate([[0], *(batch.lengths() for batch in batches)]).cumsum()
-    groups = _all_or_none([part.groups for part in parts])
+    is_grouped = any(part.groups is not None for part in parts)
+    groups = np.concatenate([*map(units_of, parts)]) if is_grouped else None
     return Examples(
         features.concatenated([batch.inputs for batch in batches]),
         np.concatenate([batch.labels for batch in batches]),

@@ -9,10 +9,11 @@ import numpy as np
 from conf.schema import Natural, Partition
 from task.data.examples import Examples
 from task.data.loading import Data
-from task.data.partitions import split_alike, split_rows
+from task.data.partitions import deals_groups, split_alike, split_rows
 from task.data.parts import Parts
 
 SPLITS = ("val", "test")
+GROUPED = "-grouped"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ class Shares:
     @property
     def site_names(self) -> Sequence[str]:
         return self.data.raw.site_names if isinstance(self.partition, Natural) else ()
+
+    @property
+    def fingerprint(self) -> str:
+        """The data's, marked where keeping groups together changes who gets a row."""
+        splits = (self.data.train, *self.data.held_out.values())
+        is_changed = deals_groups(self.partition, self.data.train, self.clients) and any(
+            e.groups is not None and len(np.unique(e.groups)) < len(e) for e in splits
+        )
+        return self.data.fingerprint + GROUPED * is_changed
 
     def client_names(self) -> list[str]:
         """Empty unless each client is one named site."""

@@ -99,6 +99,8 @@ class Signature(Settings):
     """The numbers to predict."""
     absent: list[str] = []  # noqa: RUF012
     """What the settings name and one site's data lack, such as `task.positive=4`."""
+    row_numbers: list[str] = Field(default=[], exclude_if=lambda titles: not titles)
+    """The columns that were left out of a table's features, since they only number its rows."""
     steps: int = 0
     """The rows of a series in one example."""
     origin: Origin | None = None

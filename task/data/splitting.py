@@ -1,5 +1,7 @@
 """Hold rows out for testing and validation. A group's rows always stay on one side."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.random import Generator
 
@@ -8,13 +10,14 @@ from task.data.examples import Examples
 from task.data.parts import Parts
 
 FOLDS = 5
+MOST_TESTED = 0.5
 
 
 def held_at_random(
     examples: Examples, share: float, random: Generator, fold: int = 0
 ) -> np.ndarray:
     """Mark the `fold`-th run of shuffled rows. Built-in benchmarks and format 1 split so."""
-    units = _units(examples)
+    units = units_of(examples)
     sizes = np.bincount(units)
     order = random.permutation(len(sizes))
     edges = [round(share * n * len(examples)) for n in (fold, fold + 1)]
@@ -27,9 +30,7 @@ def held_for_test(
 ) -> np.ndarray:
     """Mark a fifth of each class at each site. The five folds mark every row once."""
     if examples.times is not None:
-        if not (is_held := _latest(examples, 1 / FOLDS)).any():
-            raise BadInputError("task.time has one value, so no rows are later than the rest")
-        return is_held
+        return _latest_for_test(examples)
     units, classes, order = _lined_up(examples, has_classes, random)
     folds, sizes = np.empty(len(order), np.int64), np.bincount(classes)[classes]
     common = order[sizes[order] >= FOLDS]
@@ -63,11 +64,29 @@ def held_for_validation(
     return is_held[units]
 
 
-def _units(examples: Examples) -> np.ndarray:
-    """Number what is held out whole: each row's group, or the row."""
-    if examples.groups is None:
+def units_of(examples: Examples) -> np.ndarray:
+    """Number what is held out whole: each row with its group and its copies."""
+    if (groups := linked(examples.groups, examples.copies)) is None:
         return np.arange(len(examples))
-    return np.unique(examples.groups, return_inverse=True)[1]
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def first_of_units(examples: Examples) -> np.ndarray:
+    """Return for each row the earliest of those that stay together with it."""
+    units, times = units_of(examples), examples.times
+    order = np.arange(len(units)) if times is None else np.argsort(times, kind="stable")
+    return order[np.unique(units[order], return_index=True)[1]][units]
+
+
+def linked(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+    """Return groups that keep together all that either of these does."""
+    if first is None or second is None:
+        return second if first is None else first
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    size = (start := first.max() + 1) + second.max() + 1
+    links = coo_array((np.ones(len(first), bool), (first, start + second)), (size, size))
+    return csgraph.connected_components(links, directed=False)[1][first].astype(np.int64)
 
 
 def _sites(examples: Examples) -> np.ndarray:
@@ -84,7 +103,7 @@ def _lined_up(
     Every n-th unit of that line is an even sample. A group's class is its rarest.
     """
     units, labels = (
-        _units(examples),
+        units_of(examples),
         examples.labels if has_classes else np.zeros(len(examples), int),
     )
     by_rarity = np.lexsort((labels, np.bincount(labels)[labels], units))
@@ -94,13 +113,28 @@ def _lined_up(
     return units, classes, np.lexsort((random.random(len(rarest)), *shuffled))
 
 
+def _latest_for_test(examples: Examples) -> np.ndarray:
+    is_held = _latest(examples, 1 / FOLDS)
+    if 0 < is_held.mean() <= MOST_TESTED:
+        return is_held
+    if not (by_row := _latest(replace(examples, groups=None), 1 / FOLDS)).any():
+        raise BadInputError("task.time has one value, so no rows are later than the rest")
+    if by_row.mean() <= MOST_TESTED or not is_held.any():
+        raise BadInputError(
+            "the rows of an id or a group stay together, and most of them go on until the last "
+            "task.time. To test on later rows of the same ids, name that column in task.accept, "
+            "and not in task.group"
+        )
+    return is_held
+
+
 def _latest(examples: Examples, share: float) -> np.ndarray:
     """Mark each site's latest rows, as near `share` as keeps equal times together.
 
     A group's time is its latest.
     """
     assert examples.times is not None
-    units, sites = _units(examples), _sites(examples)
+    units, sites = units_of(examples), _sites(examples)
     times, is_held = (
         np.full(units.max() + 1, -np.inf),
         np.zeros(len(times_of := examples.times), bool),

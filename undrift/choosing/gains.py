@@ -26,7 +26,7 @@ class Scored(NamedTuple):
     without: np.ndarray
     """For each site, its score without each of the `BLOCKS` blocks of rows in turn."""
     rows: np.ndarray
-    """Each site's number of test rows."""
+    """Each site's number of test rows, where a group's count as one."""
 
 
 @dataclass(frozen=True)

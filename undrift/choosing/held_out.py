@@ -12,6 +12,7 @@ from task.data.examples import Examples
 from task.data.pooling import load_all
 from task.data.shares import Shares
 from task.data.signature import Signature
+from task.data.splitting import units_of
 from task.export import import_model
 from task.files import Arrays
 from task.objectives.lookup import objective_for
@@ -81,7 +82,8 @@ class HeldOut:
             losing = np.unique(sites[blocks == block])
             kept = (blocks != block) & np.isin(sites, losing)
             without[losing, block] = self._each(labels[kept], outputs[kept], sites[kept])[losing]
-        return Scored(scores, without, np.bincount(sites, minlength=len(scores)))
+        pairs = np.unique([sites, units_of(self.data.test)], axis=1)
+        return Scored(scores, without, np.bincount(pairs[0], minlength=len(scores)))
 
     def compared(self, each: Scored) -> Scored:
         """Made-up clients are others in each split, so they count as one site."""
@@ -91,7 +93,9 @@ class HeldOut:
         blocks = self._blocks(self.data.test, sites)
         without = [self._combined(each.without[:, n], sites[blocks != n]) for n in range(BLOCKS)]
         score = self._combined(each.scores, sites)
-        return Scored(np.array([score]), np.array([without]), np.array([len(sites)]))
+        return Scored(
+            np.array([score]), np.array([without]), np.array([units_of(self.data.test).max() + 1])
+        )
 
     def tallies(self, outputs: np.ndarray) -> Arrays:
         """Return what curves follow from, as `SITE.NAME`: for each real site if they are few."""
@@ -133,5 +137,4 @@ class HeldOut:
     def _blocks(self, test: Examples, sites: np.ndarray) -> np.ndarray:
         """Rows of one group, or near in time, are not independent, so they are left out as one."""
         chance = stream(self._problem.seed, "blocks").random(len(test))
-        units = np.arange(len(test)) if test.groups is None else test.groups
-        return blocks_of(sites, units, chance if test.times is None else test.times)
+        return blocks_of(sites, units_of(test), chance if test.times is None else test.times)

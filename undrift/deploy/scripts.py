@@ -17,7 +17,7 @@ POLICY = """
 # Without these lines it may use any column of `data`, with Undrift's own code and default models.
 # policy.labels = ["outcome"]            # the columns that may be predicted
 # policy.features = ["age", "sex"]       # the columns that a model may read
-# policy.split_by = ["patient_id"]       # further columns for task.group and task.time
+# policy.split_by = ["patient_id"]       # further columns for task.group, task.id and task.time
 # policy.columns = ["age", "sex", "outcome"]  # all their names, if the file has no header
 # policy.min_rows = 10                   # behind any statistic, name of a label, or update
 # policy.secure_aggregation = true       # only masked updates leave

@@ -8,6 +8,7 @@ from typing import Any
 
 from conf import schema
 from conf.errors import BadInputError
+from task.data.copies import with_copies
 from task.data.examples import Corpus, Examples, NewRows
 from task.data.overview import show_notes
 from task.data.readers.locations import checked, find_sources
@@ -72,9 +73,10 @@ def read_labelled(
     task = settings.task
     if isinstance(task, schema.Regression):
         raise BadInputError("task=regression makes up its data, and reads no file")
-    changes = dict[str, str | None](subset=None)
-    if not isinstance(task, schema.Series):  # elsewhere they only decide what is held out
-        changes |= {"group": None, "time": None}
+    changes = dict[str, Any](subset=None, accept=[*getattr(task, "accept", ()), "all"])
+    if not isinstance(task, schema.Series):  # elsewhere the file may lack them, as it may an id
+        group = getattr(task, "group", None)
+        changes |= {"group": None, "time": None, "id": getattr(task, "id", None) or group}
     try:
         with tempfile.TemporaryDirectory() as folder:
             if tokenizer:  # the run's own, which needs no hub
@@ -97,6 +99,8 @@ def read_labelled(
         raise BadInputError(
             f"the examples in {path} have shape {corpus.signature.shape}, not {signature.shape}"
         )
+    if isinstance(task, schema.UsersData | schema.Generate | schema.CustomTask):
+        corpus = with_copies(replace(corpus, splits={"train": corpus.splits["train"]}))
     show_notes(corpus.notes, path)
     classes = spelt_as(corpus.signature.classes, signature.classes)
     return corpus.splits["train"], corpus.signature.model_copy(update={"classes": classes})

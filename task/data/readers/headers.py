@@ -9,12 +9,20 @@ import numpy as np
 
 from conf.errors import BadInputError
 from conf.validation import counted
+from task.data.readers.marks import Marks
 from task.data.readers.rows import Row
 from task.data.readers.sheet import Reading, check_width, no_column
 from task.data.signature import key
 
 LONG_SERIES = 8
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+# As in 12.5, <5, $3 or 80 kg, but not 10^9/L, 1/min, 0/1 or 1=yes.
+_AMOUNT = re.compile(r"(?!10 ?[\^*⁰-⁹³E]|\d ?[/=]\D|0/1$)[-+−<>≤≥~$€£¥(\s]*[.,]?\d")  # noqa: RUF001
+_UNIT = re.compile(
+    r"(?i)[/%‰°^²³$€£]|^[(\[].*[)\]]$|^(in )?(y|yrs?|years?|months?|weeks?|d|days?|h|hrs?|hours?"
+    r"|min|minutes?|m?s|sec|seconds?|[kmµμn]?g|lbs?|[kcmµμn]?m|[dmµμf]?l|mm ?hg|[hk]?pa|bpm|k?hz"
+    r"|[kmµμ]?(mol|v|w|j|cal)|i?u|usd|eur|gbp|points|count|percent)$"
+)
 _NAME_THEM = "name the columns with task.columns=[NAME,NAME,...]"
 
 
@@ -53,7 +61,29 @@ def find_header(path: Path, head: list[Row], reading: Reading) -> Header:
     for above in head[:place]:
         if len(above.filled()) >= max(2, len(header.filled())):
             raise above.fault(f"this looks like data, but the header is in row {header.number}")
-    return Header(header.cells, header, _skipped(head[:place]))
+    return _past_units(Header(header.cells, header, _skipped(head[:place])), below, reading)
+
+
+def _past_units(header: Header, below: list[Row], reading: Reading) -> Header:
+    """Pass over a row that gives the columns' units, or their longer names."""
+    if len(below) < 2:
+        return header
+    row, marks = below[0], {*reading.marks.numbers, *Marks().numbers}
+    over_numbers = []
+    for cell, column in zip(row.cells, _columns(below[1:], len(row.cells), reading), strict=True):
+        if cell.lower() in marks:
+            continue
+        if _AMOUNT.match(cell) or key(cell) in map(key, column):
+            return header
+        if 2 * sum(bool(_AMOUNT.match(other)) for other in column) > len(column):
+            over_numbers.append(cell)
+    if len(over_numbers) < 2 and not any(map(_UNIT.search, over_numbers)):
+        return header
+    if row.cells == header.titles or any(cell.startswith("#") for cell in over_numbers):
+        return header  # which are faults of their own
+    start = ", ".join(row.filled())[:40]
+    note = f"Not using row {row.number}, which has units or names and no values: {start!r}"
+    return Header(header.titles, row, [*header.notes, note])
 
 
 def _skipped(rows: list[Row]) -> list[str]:
@@ -126,7 +156,8 @@ def _given(head: list[Row], names: list[str], reading: Reading) -> Header:
         is_renamed = len(cells) == len(known) and all(
             cells.index(cell) == known.index(cell) for cell in matches
         )
-        return Header(names if is_renamed else row.cells, row, notes)
+        header = Header(names if is_renamed else row.cells, row, notes)
+        return _past_units(header, head[titles + 1 :], reading)
     below = head[titles + 1 :]
     if not any(map(_NUMBER.fullmatch, cells)) and _has_word_over_numbers(row, below, reading):
         raise row.fault("this looks like a header, but task.columns gives other names")

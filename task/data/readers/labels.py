@@ -11,6 +11,7 @@ from conf.validation import counted
 from task.data import public
 from task.data.examples import Corpus, Examples
 from task.data.readers.classes import Coded, as_event, read_classes, read_names
+from task.data.readers.ids import read_ids, refuse_named_ids
 from task.data.readers.kinds import find_numerals
 from task.data.readers.label_sets import read_label_sets
 from task.data.readers.numbers import read_numbers
@@ -19,6 +20,7 @@ from task.data.readers.sheet import Sheet
 from task.data.readers.sheets import Sheets, every, notes_of
 from task.data.readers.times import read_times
 from task.data.signature import Column, Signature, key, name_sites
+from task.data.splitting import linked
 from task.objectives.lookup import objective_kind
 
 
@@ -73,8 +75,11 @@ def labelled(
         rows = dict(zip(spellings, np.bincount(np.concatenate(codes)).tolist(), strict=True))
         site_names, sites = name_sites(rows, settings.compatibility)
         fields["sites"] = [np.array(sites)[own] for own in codes]
-    if group := getattr(task, "group", None):
-        fields["groups"] = read_names(parts, group)[1]
+    row_sites = np.concatenate(fields["sites"]) if site else None
+    ids = _ids(sheets, task, row_sites, groups := _groups(sheets, task))
+    if (groups := linked(groups, ids)) is not None:
+        fields["groups"] = np.split(groups, np.cumsum([*map(len, parts)])[:-1])
+    refuse_named_ids(parts, signature, settings, row_sites, groups)
     if time := getattr(task, "time", None):
         fields["times"] = read_times(parts, time)
     if (title := getattr(task, "id", None)) and key(title) not in parts[0].columns:
@@ -89,12 +94,53 @@ def labelled(
         if is_listed and not (kept := np.concatenate(is_listed[start : start + len(own)])).all():
             splits[split] = splits[split].select(np.flatnonzero(kept))
         start += len(own)
-    if group and "test" in splits:
-        sides = [np.asarray(splits[split].groups) for split in ("train", "test")]
-        if shared := len(np.intersect1d(sides[0], sides[1])):
-            raise BadInputError(f"{shared} values of '{group}' are in both train and test")
     signature = signature.model_copy(update={"absent": absent})
-    return Corpus(splits, signature, site_names=site_names, notes=notes_of(sheets))
+    return Corpus(
+        splits,
+        signature,
+        site_names=site_names,
+        notes=notes_of(sheets),
+        has_repeated_ids=ids is not None,
+    )
+
+
+def _groups(sheets: Sheets, task: schema.Task) -> np.ndarray | None:
+    if not (title := getattr(task, "group", None)):
+        return None
+    groups = np.concatenate(read_names(every(sheets), title)[1])
+    if shared := _in_both(sheets, groups):
+        raise BadInputError(f"{shared} values of '{title}' are in both train and test")
+    return groups
+
+
+def _ids(
+    sheets: Sheets, task: schema.Task, sites: np.ndarray | None, groups: np.ndarray | None
+) -> np.ndarray | None:
+    """Return a code for each row's `task.id`, if that keeps together rows that `groups` do not."""
+    if not isinstance(task, schema.UsersData | schema.Generate) or not (title := task.id):
+        return None
+    ids = None if task.accepts(title, by_name=True) else read_ids(every(sheets), title, sites)
+    if ids is None or (groups is not None and _is_within(ids, groups)):
+        return None
+    if _in_both(sheets, ids):
+        raise BadInputError(
+            f"some values of '{title}' are in both train and test. Keep each one's rows in one "
+            f"file; or if they are different people, add \"task.accept=['{title}']\""
+        )
+    sheets["train"][0].notes.append(
+        f"Column '{title}' has {counted(len(np.unique(ids)), 'id')} in {len(ids):,} rows. The "
+        "rows of each stay together when rows are held out"
+    )
+    return ids
+
+
+def _in_both(sheets: Sheets, codes: np.ndarray) -> int:
+    return len(np.intersect1d(*np.split(codes, [sum(map(len, sheets["train"]))])))
+
+
+def _is_within(ids: np.ndarray, groups: np.ndarray) -> bool:
+    _, first, kinds = np.unique(ids, return_index=True, return_inverse=True)
+    return bool((groups == groups[first][kinds]).all())
 
 
 def _as_listed(

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from conf import schema
+from conf.errors import BadInputError
 from conf.validation import counted
 from task.data import features
-from task.data.examples import Corpus, NewRows, unlabelled
+from task.data.examples import Corpus, Examples, NewRows, unlabelled
+from task.data.parts import Parts
 from task.data.readers import table
 from task.data.readers.cautions import in_words, table_marks
 from task.data.readers.classes import read_names
@@ -40,9 +42,25 @@ def read_series(
         splits[split] = replace(rows, stretches=stretches)
     times = {split: np.asarray(rows.times) for split, rows in splits.items()}
     if "test" in times and times["test"].min() <= times["train"].max():
+        _refuse_repeats(task, splits["train"], splits["test"])
         every(sheets)[0].notes.append("Some test rows are no later than the last training row")
     signature = corpus.signature.model_copy(update={"steps": task.window})
     return replace(corpus, splits=splits, signature=signature, notes=notes_of(sheets))
+
+
+def _refuse_repeats(task: schema.Series, train: Examples, test: Examples) -> None:
+    """A test series may begin with a window of training rows, as none of those is forecast."""
+    known = {*zip(np.asarray(train.times).tolist(), train.labels[:, 0].tolist(), strict=True)}
+    pairs = zip(np.asarray(test.times).tolist(), test.labels[:, 0].tolist(), strict=True)
+    is_known = np.array([pair in known for pair in pairs])
+    for rows in Parts(np.asarray(test.stretches)):
+        # Another series may have the same value at the same time, but not for so long.
+        start = rows[: task.window + 1]
+        if len(start) > task.window and is_known[start].all() and np.ptp(test.labels[start]):
+            raise BadInputError(
+                "the test data repeat training rows, which the model would be asked to forecast; "
+                f"let them begin at most {task.window} rows before the training rows end"
+            )
 
 
 def read_latest(task: schema.Series, sheet: Sheet, signature: Signature) -> NewRows:
@@ -70,7 +88,13 @@ def read_latest(task: schema.Series, sheet: Sheet, signature: Signature) -> NewR
 def _as_table(task: schema.Series) -> schema.Table:
     shared = task.model_dump(include={*schema.Table.model_fields} - {"name", "group"})
     return schema.Table(
-        name="table", target="number", group=None, ignore=[], categories=[], **shared
+        name="table",
+        target="number",
+        group=None,
+        ignore=[],
+        categories=[],
+        accept=["all"],
+        **shared,
     )
 
 

@@ -11,12 +11,19 @@ from task.data import features, public
 from task.data.examples import Corpus, NewRows, unlabelled
 from task.data.readers.categories import find_categories, read_codes
 from task.data.readers.cautions import in_words, table_marks
+from task.data.readers.ids import refuse_unnamed_ids
 from task.data.readers.kinds import find_numerals
 from task.data.readers.labels import labelled
 from task.data.readers.locations import Sources
 from task.data.readers.numbers import Numbers, read_numbers
 from task.data.readers.numerals import Numerals
-from task.data.readers.oddities import note_oddities, note_outside, note_totals
+from task.data.readers.oddities import (
+    ends_in_totals,
+    note_outside,
+    note_totals,
+    row_numbers,
+    without_last_row,
+)
 from task.data.readers.sheet import Reading, Sheet
 from task.data.readers.sheets import Sheets, every, read_sheets
 from task.data.signature import Column, Notation, Signature, key
@@ -33,18 +40,23 @@ def read_features(
 ) -> Corpus:
     """With `trained`, read that model's columns and no others."""
     sheets = read_sheets(sources, Reading.of(task, task.labels, settings.compatibility))
-    return from_sheets(task, sheets, settings, trained)
+    corpus = from_sheets(task, sheets, settings, trained)
+    refuse_unnamed_ids(sheets["train"][0], corpus, settings)
+    return corpus
 
 
 def from_sheets(
     task: schema.Table,
-    sheets: Sheets,
+    sheets: dict[str, list[Sheet]],
     settings: schema.DataSettings,
     trained: Signature | None = None,
     chosen: Sequence[str] = (),
 ) -> Corpus:
-    """The features are those `chosen`, or else every column that has no other role."""
-    parts, absent = every(sheets), list[str]()
+    """The features are those `chosen`, or else every column that has no other role.
+
+    A row of totals is taken out of its sheet.
+    """
+    parts, absent, counters = every(sheets), list[str](), list[str]()
     if sum(len(sheet) * len(sheet.columns) for sheet in parts) > MAX_CELLS:
         raise BadInputError(f"{parts[0].source} is over the limit of {MAX_CELLS:,} cells")
     if trained:
@@ -62,8 +74,16 @@ def from_sheets(
         for own, target in zip(numerals, labels, strict=True):
             own.append(target)
     numbers = [read_numbers(own, _notations(columns)) for own in numerals]
+    values = [{title: read.values for title, read in own.items()} for own in numbers]
+    if ended := {id(s) for s, own in zip(parts, values, strict=True) if ends_in_totals(s, own)}:
+        for own in sheets.values():
+            own[:] = [without_last_row(sheet) if id(sheet) in ended else sheet for sheet in own]
+        return from_sheets(task, sheets, settings, trained, chosen)
     if not trained:
-        note_oddities(parts[0], {title: read.values for title, read in numbers[0].items()})
+        note_totals(parts[0], values[0])
+        if not chosen and not task.public:  # where the features are named, each is meant
+            counters = row_numbers(parts[0], task, columns, values[0])
+            columns = [column for column in columns if column.title not in counters]
         columns = [
             c.model_copy(update={"notation": numbers[0][c.name].notation})
             if c.name in numbers[0] and not task.public
@@ -77,7 +97,9 @@ def from_sheets(
         ]
     )
     inputs = {s: unlabelled(_joined([next(cells) for _ in own])) for s, own in sheets.items()}
-    signature = Signature(classes=[], shape=[len(columns)], columns=columns, absent=absent)
+    signature = Signature(
+        classes=[], shape=[len(columns)], columns=columns, absent=absent, row_numbers=counters
+    )
     label = key(task.labels[0])
     targets = [own[label].values for own in numbers if label in own]
     return labelled(inputs, sheets, signature, settings, task.labels, targets)
@@ -116,6 +138,7 @@ def _absent(
     named = {
         "task.ignore=": task.ignore,
         "task.categories=": task.categories,
+        "task.accept=": [title for title in task.accept if key(title) != "all"],
         "task.indicators=": [] if isinstance(task.indicators, bool) else task.indicators,
         "task.schema's column ": [column.title for column in declared],
     }

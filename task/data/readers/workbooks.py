@@ -15,8 +15,10 @@ import pyarrow.compute as pc
 import python_calamine
 
 from conf.errors import BadInputError
+from conf.validation import counted
+from task.data.readers import merged
 from task.data.readers.grids import Grid
-from task.data.readers.headers import find_header, likeness
+from task.data.readers.headers import Header, find_header, likeness
 from task.data.readers.locations import MAX_FILE_BYTES
 from task.data.readers.marks import NOT_COMPUTED
 from task.data.readers.rows import HEAD_ROWS, Row
@@ -31,6 +33,8 @@ class _Page:
     name: str
     lines: list[list[Any]]
     head: list[Row]
+    ranges: list[merged.Range] | None
+    """Of merged cells. None where calamine cannot tell."""
 
     def titles(self, reading: Reading) -> set[str]:
         row = max(self.head, key=lambda row: likeness(row.cells, reading.wanted))
@@ -72,7 +76,9 @@ def _read(path: Path, reading: Reading) -> Sheet:
 
 
 def _sheet(path: Path, page: _Page, reading: Reading, shows_errors: bool) -> Sheet:
-    header, lines = find_header(path, page.head, reading), page.lines
+    is_ods = path.suffix.lower() == ".ods" and zipfile.is_zipfile(path)
+    ranges = merged.ods_ranges(path, page.name) if is_ods else page.ranges or []
+    header, lines = _header(path, page, ranges, reading), page.lines
     if shows_errors and not reading.is_first_release:
         for (row, column), error in _errors(path, page.name).items():
             lines.extend([""] * len(lines[0]) for _ in range(row + 1 - len(lines)))
@@ -81,18 +87,33 @@ def _sheet(path: Path, page: _Page, reading: Reading, shows_errors: bool) -> She
     while not any(map(as_text, lines[-1])):
         lines.pop()
     above = header.last.number if header.last else 0
+    filled = merged.fill(lines, ranges, above, header.titles)
     grid = Grid.of_rows(itertools.islice(_rows(path, lines), above, None), header)
     typed = [
         np.array([type(line[place]) is float for line in lines[above:]], bool)
         for place in range(len(header.titles))
     ]
     sheet = grid.sheet(path, header, reading, typed=typed)
+    if filled:
+        sheet.notes.append(f"Merged cells give their value to {counted(filled, 'more cell')}")
     if not shows_errors and any(pc.any(pc.equal(c, "")).as_py() for c in sheet.columns.values()):
+        unseen = "" if is_ods or page.ranges is not None else ", or the rest of a merged cell,"
         sheet.notes.append(
-            f"In {path.suffix} files an error such as #DIV/0! reads as an empty cell; "
+            f"In {path.suffix} files an error such as #DIV/0!{unseen} reads as an empty cell; "
             "to have it named, save the file as .xlsx"
         )
     return sheet
+
+
+def _header(path: Path, page: _Page, ranges: list[merged.Range], reading: Reading) -> Header:
+    """Merged cells may make it several rows high."""
+    row = max(page.head, key=lambda row: likeness(row.cells, reading.wanted)).number - 1
+    has_names = likeness([*map(as_text, page.lines[row])], reading.wanted)[0]
+    if not has_names or len(rows := merged.join_header(page.lines, ranges, row)) == 1:
+        return find_header(path, page.head, reading)
+    header = Row(path, rows.stop, [*map(as_text, page.lines[row])])
+    others = [other for other in page.head if other.number - 1 not in rows]
+    return find_header(path, sorted([header, *others], key=lambda row: row.number), reading)
 
 
 def _rows(path: Path, lines: list[list[Any]]) -> Iterator[Row]:
@@ -102,10 +123,11 @@ def _rows(path: Path, lines: list[list[Any]]) -> Iterator[Row]:
 def _pages(path: Path) -> list[_Page]:
     book, pages = python_calamine.CalamineWorkbook.from_path(path), []
     for name in book.sheet_names:
-        lines: Any = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        page = book.get_sheet_by_name(name)
+        lines: Any = page.to_python(skip_empty_area=False)
         filled = (row for row in _rows(path, lines) if any(row.cells))
         if head := list(itertools.islice(filled, HEAD_ROWS)):
-            pages.append(_Page(name, lines, head))
+            pages.append(_Page(name, lines, head, page.merged_cell_ranges))
     if not pages:
         raise BadInputError(f"{path} has no rows")
     return pages
