@@ -10,6 +10,9 @@ IMAGE_MODEL, IMAGE_SIZE = "facebook/dinov2-small", 224
 LANGUAGE_MODEL = {"pretrained": "HuggingFaceTB/SmolLM2-135M-Instruct", "train": "lora"}
 RATES = {"all": 5e-5, "lora": 5e-4, "head": 1e-3}
 """AdamW's, by `model.train`."""
+SGD_RATE = 0.003
+"""For `model.train=all`. Adapters and a head bear the usual rate."""
+PLAIN_SERVER_STEPS = ("sgd", "momentum")
 _OPTIMISER = ("optimizer", "lr", "momentum", "weight_decay")
 
 
@@ -27,19 +30,25 @@ def fit_to_task(base: dict[str, Any]) -> None:
 
 
 def own_optimiser(base: dict[str, Any], given: Overrides) -> Overrides:
-    """Return AdamW at a small rate, unless the user, a preset or the strategy has a say."""
+    """Return AdamW, and a rate that suits the optimiser, unless something else has a say."""
     local, usual = base["local"], shipped_root()["local"]
     keys = [key.lstrip("+") for key in given]
-    if (
-        base["model"]["name"] != "transformer"
-        or any(f"local.{key}" in keys or local[key] != usual[key] for key in _OPTIMISER)
+    chosen = {key for key in _OPTIMISER if f"local.{key}" in keys or local[key] != usual[key]}
+    if base["model"]["name"] != "transformer" or "lr" in chosen:
+        return {}
+    train = str(given.get("model.train", base["model"]["train"]))
+    optimizer = given.get("local.optimizer", local["optimizer"])
+    if not (
+        chosen
         or any(key.startswith("server_opt") for key in keys)
         or base["server_opt"] != shipped_block("server_opt", "sgd")
         or _needs_sgd(given.get("strategy._target_", base["strategy"].get("_target_")))
     ):
-        return {}
-    rate = RATES.get(str(given.get("model.train", base["model"]["train"])))
-    return {"local.optimizer": "adamw", "local.lr": rate} if rate else {}
+        optimizer = "adamw"
+    if optimizer == "adamw" and train in RATES:
+        return {"local.optimizer": optimizer, "local.lr": RATES[train]}
+    is_rescaled = base["server_opt"]["name"] not in PLAIN_SERVER_STEPS
+    return {"local.lr": SGD_RATE} if train == "all" and not is_rescaled else {}
 
 
 def _usual_model() -> str:

@@ -248,9 +248,11 @@ def test_mean_pooling_ignores_padding_and_a_stored_run_keeps_its_own_head(articl
         ("", "adamw", 5e-5),
         ("model.train=lora strategy=fedprox", "adamw", 5e-4),
         ("local.lr=0.01", "sgd", 0.01),
-        ("local.momentum=0.9", "sgd", 0.1),
+        ("local.momentum=0.9", "sgd", 0.003),
+        ("local.optimizer=adamw", "adamw", 5e-5),
         ("server_opt=adam", "sgd", 0.1),
-        ("strategy=scaffold", "sgd", 0.1),
+        ("strategy=scaffold", "sgd", 0.003),
+        ("strategy=scaffold model.train=lora", "sgd", 0.1),
         ("experiment=ag_news", "sgd", 0.2),
     ],
 )

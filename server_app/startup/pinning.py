@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from conf.pretrained import PLAIN_SERVER_STEPS
 from conf.schema import Config, Transformer
 from server_app.nodes.roster import Roster
 from task.models import build_model
@@ -37,8 +38,11 @@ def _warn(config: Config, settings: Transformer, positions: int | None) -> None:
             "task.max_tokens=%d is more than the %d positions of %s, so texts are cut to those",
             *(most, positions, Path(settings.pretrained).name),
         )
-    is_rescaled = config.server_opt.name not in ("sgd", "momentum")
-    if settings.train != "head" and config.local.lr >= STEEP_RATE and not is_rescaled:
+    is_rescaled = config.server_opt.name not in PLAIN_SERVER_STEPS
+    is_frail = settings.train == "all" or (
+        settings.train == "lora" and config.local.optimizer != "sgd"
+    )
+    if is_frail and config.local.lr >= STEEP_RATE and not is_rescaled:
         log.warning(
             "local.lr=%g will probably wreck a pretrained model; try 5e-5 with AdamW, or 0.003 "
             "with SGD",
