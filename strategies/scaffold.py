@@ -10,7 +10,7 @@ steps really cover along a unit gradient, which keeps c_i a mean of the client's
 
 `damping` and `layers` (FedPVR; Li et al., 2023) apply only part of c - c_i. Option 2 then
 subtracts only that part from the mean step, so that c_i is still a mean of gradients.
-A round whose correction the safeguard withdraws has applied none of it.
+The same holds where the safeguard weakens or withdraws it.
 
 A robust rule's errors would pile up in that sum and move the fixed point. So under one, clients
 send c_i' - c, and the server's c follows the rule's estimate of the c_i' themselves.
@@ -29,6 +29,7 @@ from strategies.base.client import Client, Instructions
 from strategies.base.plan import Plan
 from strategies.base.replies import Reply
 from strategies.families.safeguard import (
+    STRENGTH,
     WITHDREW,
     Safeguarded,
     SafeguardedClient,
@@ -47,7 +48,7 @@ class ScaffoldClient(SafeguardedClient):
     only_trains = True
 
     def correction(self, instructions: Instructions) -> Correction:
-        self.offset = self._applied(instructions["variate"])
+        self.offset = instructions.get(STRENGTH, 1) * self._applied(instructions["variate"])
         return Correction(offset=self.offset)
 
     def without_offset(self) -> Correction:
@@ -120,11 +121,11 @@ class Scaffold(Safeguarded, FedAvg):
         return {"variate": np.zeros_like(self.weights.trainable)}
 
     def instructions(self, server_round: int) -> dict[str, Scalar | np.ndarray]:
-        return {"variate": self.state["variate"]}
+        return {"variate": self.state["variate"], **self.strength()}
 
     def aggregate(self, replies: Sequence[Reply]) -> np.ndarray:
         self.state["variate"] = (self.state["variate"] + variate_step(replies)).astype(np.float32)
-        self.note_withdrawals()
+        self.heed_withdrawals()
         return super().aggregate(replies)
 
 

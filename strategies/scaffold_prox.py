@@ -11,7 +11,7 @@ import torch
 
 from conf import schema
 from strategies.base.client import Instructions
-from strategies.families.safeguard import SafeguardSettings
+from strategies.families.safeguard import STRENGTH, SafeguardSettings
 from strategies.fedavg import FedAvg
 from strategies.scaffold import Scaffold, ScaffoldClient
 from task.models.weights import Weights
@@ -22,7 +22,8 @@ from task.training.trainer import Trained
 
 class ScaffoldProxClient(ScaffoldClient):
     def correction(self, instructions: Instructions) -> Correction:
-        self.offset = instructions["variate"] - self.state.get("variate", 0)
+        drift = instructions["variate"] - self.state.get("variate", 0)
+        self.offset = instructions.get(STRENGTH, 1) * drift
         self._totals: dict[bool, torch.Tensor] = {}
         return Correction(step=functools.partial(self._step, True))
 

@@ -37,6 +37,21 @@ def test_an_amplified_correction_is_withdrawn(strategy, safeguard, caplog):
     assert toy.strategy.notes == ({"uncorrected_share": 0.5} if safeguard else {})
 
 
+@pytest.mark.parametrize("strategy", ["scaffold", "scaffold_prox strategy.mu=0"])
+def test_the_correction_is_then_halved_and_comes_back(strategy):
+    toy = Toy(f"{STEPS} strategy={strategy}", [HILL, quadratic(1, 1)], loss=hill_or_bowl)
+    x, own, server = toy.run(2), toy.variate(1), toy.strategy.state["variate"]
+    toy.clients[0] = quadratic(1, 2)  # from here on nothing is amplified
+    toy.run()
+    offset = (server - own) / 2
+    assert toy.variate(1) == pytest.approx((x + offset - 1) * (1 - 0.9**10) - offset, rel=1e-4)
+    assert toy.strategy.notes == {"correction_strength": 0.5}
+    toy.run()
+    assert toy.strategy.notes == {"correction_strength": 0.55}
+    assert toy.run(30) == pytest.approx([1.5], abs=1e-5)
+    assert not toy.strategy.notes
+
+
 @settings(max_examples=6)
 @given(
     st.lists(st.tuples(st.floats(0.01, 9), st.floats(-5, 5)), min_size=2, max_size=3),
@@ -58,8 +73,8 @@ def withdrawals(folder):
 def test_a_run_says_so_once_and_resumes_to_the_same_weights(cli):
     status, printed = cli("run", *WILD.split(), "rounds=5", "out=whole")
     assert (status, printed.count("strategy.safeguard")) == (0, 1)
-    assert any(withdrawals("whole")[2:])
-    run_on(f"{WILD} rounds=2 out=r")
+    assert any(withdrawals("whole")[:3])
+    run_on(f"{WILD} rounds=3 out=r")
     assert run_on("resume=r rounds=5")["weights_sha256"] == summary_of("whole")["weights_sha256"]
     assert withdrawals("r") == withdrawals("whole")
 

@@ -6,7 +6,8 @@ Let u and v be the updates with and without the offset, and push = reach * |offs
     |u - v| > push        the offset was amplified, which stable steps on a convex loss never do
 
 If both hold, v is sent. Otherwise u would become the client's next offset, which is amplified
-again, and in a few rounds the model is lost. The rule is ours.
+again, and in a few rounds the model is lost. The server then halves everyone's correction, and
+restores it over the rounds in which no client withdraws. The rule is ours.
 """
 
 import logging
@@ -28,6 +29,9 @@ from task.vectors import square
 
 WITHDREW = "withdrew"
 """The statistic that is 1 if a client's update is the uncorrected one."""
+STRENGTH = "correction_strength"
+"""The share of the correction that clients apply. It is stored and sent only once it has fallen."""
+RECOVERY = 0.05
 SLACK = 1.1
 """On the second condition, which a single step meets with equality."""
 
@@ -35,7 +39,8 @@ SLACK = 1.1
 class SafeguardSettings(schema.Settings):
     safeguard: bool = False
     """Whether a client takes its round again without the correction, if that carried it further
-    than any convex loss could. With false the correction always stands, as in the paper."""
+    than any convex loss could, and the server then weakens it for a while.
+    False gives the paper's rule."""
 
 
 class SafeguardedClient(Client):
@@ -77,18 +82,26 @@ class Safeguarded(Strategy):
     }
     _has_warned = False
 
-    def note_withdrawals(self) -> None:
+    def strength(self) -> dict[str, float]:
+        return {STRENGTH: self.state[STRENGTH]} if STRENGTH in self.state else {}
+
+    def heed_withdrawals(self) -> None:
+        self.notes |= self.strength()
+        strength = self.state.pop(STRENGTH, 1.0)
         replies = self.coordinator.accepted  # a robust rule's median would hide a few
         share = mean_statistic(replies, WITHDREW)
         if share < min((r.cohort_share for r in replies), default=1) / 2:  # masking rounds it
+            if strength + RECOVERY < 1:
+                self.state[STRENGTH] = strength + RECOVERY
             return
+        self.state[STRENGTH] = strength / 2
         self.notes["uncorrected_share"] = share
         if not self._has_warned:
             self._has_warned = True
             logging.getLogger("undrift").warning(
                 "Round %d: the drift correction ran away at clients with %.0f%% of the round's "
-                "rows, so they trained without it (strategy.safeguard). Each such round has "
-                "uncorrected_share in metrics.jsonl",
+                "rows, so they trained without it, and it is weakened for a while "
+                "(strategy.safeguard). Each such round has uncorrected_share in metrics.jsonl",
                 *(self.round, 100 * share),
             )
 
