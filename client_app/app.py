@@ -22,6 +22,7 @@ from flwr.compat.common import recorddict_compat as compat
 from client_app.member import Member
 from client_app.node import Node
 from conf.errors import BadInputError, RunFailedError, UndriftError
+from conf.validation import who
 from strategies.base import queries
 from strategies.base.masked_scores import packing_for
 from strategies.parts.masks import use_strong_masks
@@ -35,7 +36,6 @@ from strategies.transport.protocol import (
     Refusal,
     code_digest,
     text_of,
-    who,
 )
 from strategies.transport.state_store import StateLostError
 from strategies.transport.wire import from_parameters, unpack

@@ -30,7 +30,7 @@ def spare_pandas() -> None:
     """
     import pyarrow
 
-    sys.meta_path.insert(0, _NoPandas)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _NoPandas)
     try:
         pyarrow.array([])
     finally:
