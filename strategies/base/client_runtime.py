@@ -114,7 +114,7 @@ def _take_turn(
     round_ = Round(client.turn.round, bench.groups.shared.of(start), orders)
     bench.examples = bench.chain.prepare(bench.examples, bench.trainer.objective, round_)
     correction = client.correction(instructions)
-    bench.has_later_hooks = _overrides(client, "train", "local_round", "report", "settle")
+    bench.has_later_hooks = _overrides(type(client), "train", "local_round", "report", "settle")
     trained = client.local_round(start, correction)
     report = trained.weights.sections() if client.shares_buffers else {}
     report.pop("trainable", None)
@@ -132,9 +132,9 @@ def _take_turn(
     return sent
 
 
-def _overrides(client: "Client", *hooks: str) -> bool:
-    owners = [vars(owner) for owner in (client, *type(client).__mro__)]
-    return any(sum(hook in names for names in owners) > 1 for hook in hooks)
+@functools.cache
+def _overrides(kind: type, *hooks: str) -> bool:
+    return any(sum(hook in vars(base) for base in kind.__mro__) > 1 for hook in hooks)
 
 
 def _typed(value: Any, role: Role | None) -> np.ndarray:
