@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from task.data.examples import Examples
+from task.data.splitting import FOLDS, units_of
 from task.models.weights import Weights
 from task.objectives.scoring import is_error, scores_of, tally_of
 from task.predictor import Predictor
@@ -16,7 +17,6 @@ SHARES = (1, 1 / 4, 1 / 16, 1 / 64, 0)
 """Of the rate, in the order that they are tried. 0 is the model as it came."""
 LEEWAY = 0.5
 """How far the mean prediction may overshoot, in standard errors of the observed mean."""
-FOLDS = 5
 
 
 class Adaptation:
@@ -49,9 +49,7 @@ class Adaptation:
 
         The picked model's own score on them is too good, and could never show that adapting hurts.
         """
-        rows, outputs = self._validation, self._held_out(self.share).copy()
-        units = np.arange(len(rows)) if rows.groups is None else rows.groups
-        folds = np.unique(units, return_inverse=True)[1] % FOLDS
+        outputs, folds = self._held_out(self.share).copy(), units_of(self._validation) % FOLDS
         for is_left_out in (folds == fold for fold in np.unique(folds)):
             share = self._pick(np.flatnonzero(~is_left_out))
             outputs[is_left_out] = self._held_out(share)[is_left_out]
