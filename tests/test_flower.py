@@ -39,7 +39,11 @@ def flwr_run():
 
 def settings_in(folder):
     stored = yaml.safe_load(Path(folder, "config.yaml").read_text())
-    return {key: value for key, value in stored.items() if key not in ("engine", "out", "run_id")}
+    return {
+        key: value
+        for key, value in stored.items()
+        if key not in ("engine", "out", "run_id", "checksum")
+    }
 
 
 def test_every_engine_gives_the_same_config_and_weights(flwr_run, cli):
