@@ -400,7 +400,14 @@ def test_distinct_measurements_stay_and_one_site_may_tell_for_all():
 
 
 @pytest.mark.parametrize(
-    "row", ["years,,mg/L,mg/dL,-", "(y),F/M,,10^9/L,0/1", "Age,Sex,C-reactive protein,Glucose,"]
+    "row",
+    [
+        "years,,mg/L,mg/dL,-",
+        "years,F,mg/L,,",
+        "-,,-,-,-",
+        "(y),F/M,,10^9/L,0/1",
+        "Age,Sex,C-reactive protein,Glucose,",
+    ],
 )
 def test_a_row_of_units_is_passed_over(row):
     clean = load(patients())
@@ -409,10 +416,11 @@ def test_a_row_of_units_is_passed_over(row):
     data = load_data(replace(BASE, task=schema.with_path(BASE.task, str(Path("t.csv").resolve()))))
     assert data.fingerprint == clean.fingerprint
     assert data.raw.notes[0].startswith("Not using row 2, which has units")
-    assert len(read_sheet(Path("t.csv"), Reading(["age"], is_new=True))) == 200
+    answers = len(read_sheet(Path("t.csv"), Reading(["age"], is_new=True)))
+    assert answers == 200 + row.startswith("-")  # which may be a patient with no values
 
 
-@pytest.mark.parametrize("row", ["?,F,NA,,1", "old,M,high,,", "<50,,<1,,", "-,,-,-,"])
+@pytest.mark.parametrize("row", ["?,F,NA,,1", "old,M,high,,", "<50,,<1,,", "-,F,-,-,"])
 def test_a_patient_with_no_numbers_is_no_row_of_units(row):
     Path("t.csv").write_text(f"age,sex,crp,sugar,label\n{row}\n" + patients().to_csv(None, header=False, index=False))  # fmt: skip
     assert len(read_sheet(Path("t.csv"), Reading(["label"]))) == 201

@@ -92,4 +92,4 @@ def _follows(values: np.ndarray, target: np.ndarray) -> bool:
     if is_known.sum() < max(FEWEST_ROWS, len(values) / 2) or not np.ptp(pair, axis=1).all():
         return False
     ranks = [np.searchsorted(np.sort(own), own) for own in pair]
-    return any(abs(np.corrcoef(both)[0, 1]) > CORRELATION for both in (pair, ranks))
+    return any(abs(np.asarray(np.corrcoef(both))[0, 1]) > CORRELATION for both in (pair, ranks))

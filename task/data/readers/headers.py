@@ -9,7 +9,7 @@ import numpy as np
 
 from conf.errors import BadInputError
 from conf.validation import counted
-from task.data.readers.marks import Marks
+from task.data.readers.marks import SPREADSHEET_ERRORS, Marks
 from task.data.readers.rows import Row
 from task.data.readers.sheet import Reading, check_width, no_column
 from task.data.signature import key
@@ -66,24 +66,29 @@ def find_header(path: Path, head: list[Row], reading: Reading) -> Header:
 
 def _past_units(header: Header, below: list[Row], reading: Reading) -> Header:
     """Pass over a row that gives the columns' units, or their longer names."""
-    if len(below) < 2:
+    if len(below) < 2 or (row := below[0]).cells == header.titles:
         return header
-    row, marks = below[0], {*reading.marks.numbers, *Marks().numbers}
-    over_numbers = []
-    for cell, column in zip(row.cells, _columns(below[1:], len(row.cells), reading), strict=True):
-        if cell.lower() in marks:
-            continue
-        if _AMOUNT.match(cell) or key(cell) in map(key, column):
-            return header
-        if 2 * sum(bool(_AMOUNT.match(other)) for other in column) > len(column):
-            over_numbers.append(cell)
-    if len(over_numbers) < 2 and not any(map(_UNIT.search, over_numbers)):
+    # Units of which none applies. Among rows to predict it may be a row with no values.
+    is_dashes = not reading.is_new and all(not cell.strip("-–—") for cell in row.cells)  # noqa: RUF001
+    if not (is_dashes or _has_units(row, below[1:], reading)):
         return header
-    if row.cells == header.titles or any(cell.startswith("#") for cell in over_numbers):
-        return header  # which are faults of their own
     start = ", ".join(row.filled())[:40]
     note = f"Not using row {row.number}, which has units or names and no values: {start!r}"
     return Header(header.titles, row, [*header.notes, note])
+
+
+def _has_units(row: Row, below: list[Row], reading: Reading) -> bool:
+    marks, over_numbers, recurs = {*reading.marks.numbers, *Marks().numbers}, list[str](), False
+    for cell, column in zip(row.cells, _columns(below, len(row.cells), reading), strict=True):
+        if cell.lower() in marks:
+            continue
+        if _AMOUNT.match(cell) or cell in SPREADSHEET_ERRORS:
+            return False
+        recurs |= key(cell) in map(key, column)
+        if 2 * sum(bool(_AMOUNT.match(other)) for other in column) > len(column):
+            over_numbers.append(cell)
+    units = {*filter(_UNIT.search, over_numbers)}
+    return len(units) > 1 or (not recurs and (bool(units) or len(over_numbers) > 1))
 
 
 def _skipped(rows: list[Row]) -> list[str]:

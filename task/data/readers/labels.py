@@ -135,7 +135,8 @@ def _ids(
 
 
 def _in_both(sheets: Sheets, codes: np.ndarray) -> int:
-    return len(np.intersect1d(*np.split(codes, [sum(map(len, sheets["train"]))])))
+    trained = sum(map(len, sheets["train"]))
+    return len(np.intersect1d(codes[:trained], codes[trained:]))
 
 
 def _is_within(ids: np.ndarray, groups: np.ndarray) -> bool:

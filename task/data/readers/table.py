@@ -76,8 +76,8 @@ def from_sheets(
     numbers = [read_numbers(own, _notations(columns)) for own in numerals]
     values = [{title: read.values for title, read in own.items()} for own in numbers]
     if ended := {id(s) for s, own in zip(parts, values, strict=True) if ends_in_totals(s, own)}:
-        for own in sheets.values():
-            own[:] = [without_last_row(sheet) if id(sheet) in ended else sheet for sheet in own]
+        for files in sheets.values():
+            files[:] = [without_last_row(s) if id(s) in ended else s for s in files]
         return from_sheets(task, sheets, settings, trained, chosen)
     if not trained:
         note_totals(parts[0], values[0])
