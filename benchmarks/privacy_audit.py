@@ -41,7 +41,7 @@ def coins(draw: int) -> np.ndarray:
 def planted(draw: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The values are large, so that a row's whole clipped gradient falls on its own feature."""
     inputs, labels = np.diag(30 * coins(draw)).astype(np.float32), np.arange(ROWS) % 2
-    return {"train": (inputs, labels), "test": (inputs[:2], labels[:2])}
+    return {"train": (inputs, labels), "test": (inputs[:2] + 1, labels[:2])}
 
 
 def evidence(epsilon: float, draw: int, folder: Path) -> tuple[np.ndarray, dict[str, Any]]:

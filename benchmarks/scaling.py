@@ -29,9 +29,9 @@ COHORT = 20
 
 
 def load(rows: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    inputs = np.random.default_rng(0).standard_normal((rows, 8), np.float32)
+    inputs = np.random.default_rng(0).standard_normal((rows + 500, 8), np.float32)
     labels = (inputs[:, 0] > 0).astype(int)
-    return {"train": (inputs, labels), "test": (inputs[:500], labels[:500])}
+    return {"train": (inputs[:rows], labels[:rows]), "test": (inputs[rows:], labels[rows:])}
 
 
 def population(clients: int) -> None:

@@ -261,6 +261,10 @@ def test_people_who_are_alike_by_chance_are_no_copies(levels, rows, is_one_hot):
     assert with_copies(corpus).splits["train"].copies is None
 
 
+def test_two_rows_that_repeat_still_give_test_rows():
+    assert len(load(pandas.concat([visits(2, 1).drop(columns="who")] * 15)).test) == 6
+
+
 def test_sound_data_are_split_as_the_release_split_them():
     few = patients(400)[["sex", "label"]].assign(band=lambda t: t.index % 7)
     found = [load(table).fingerprint[:16] for table in (patients(2000), few)]

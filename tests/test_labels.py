@@ -96,7 +96,8 @@ def test_sites_with_different_labels_learn_them_all_and_export(cli, how):
         frame = pandas.DataFrame(flags + random.normal(0, 0.05, flags.shape), columns=[*"xyz"])
         frame["label"] = [",".join(map(str, np.flatnonzero(row))) for row in flags]
         frame.to_csv(f"sites/{site}.csv", index=False)
-    run = undrift.run(*TABLE, "task.sites=sites", "model=linear", *how.split(), out="r")
+    given = "task.sites=sites", "task.accept=all", "model=linear"
+    run = undrift.run(*TABLE, *given, *how.split(), out="r")
     assert min(run.summary[f"test_{kind}_f1"] for kind in ("micro", "macro")) > 0.95
 
     new = pandas.DataFrame([[1, 0, 1], [0, 0, 0]], columns=[*"xyz"], dtype=np.float32)

@@ -110,7 +110,8 @@ def test_personalize_reads_a_table_by_the_runs_columns_and_labels(cli):
     rows = [f"{n % 7},{'ab'[n % 2]},s{n % 3},{['no', 'yes'][n % 2]}" for n in range(90)]
     Path("all.csv").write_text("\n".join(["x,kind,site,y", *rows]))
     run_on(
-        "task=table task.path=all.csv task.label=y partition=natural partition.column=site clients=3 out=r"
+        "task=table task.path=all.csv task.label=y task.accept=kind partition=natural "
+        "partition.column=site clients=3 out=r"
     )
     Path("mine.csv").write_text("y,kind,note,x\n" + "no,b,hello,1\n" * 20)
     assert cli("personalize", "r", "mine.csv", "out=mine", "personal.epochs=30")[0] == 0

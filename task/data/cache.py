@@ -24,7 +24,7 @@ from task.files import DamagedError, checksum
 from task.objectives.lookup import objective_kind
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 7
+READER_VERSION = 8
 # These act after the cache, so changing them reads nothing again.
 _LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center", "max_new_tokens"}
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from conf.validation import counted
 from task.data.examples import Corpus, Examples
+from task.data.splitting import FOLDS
 
 COMMON_SHARE, COMMON_ROWS = 0.1, 20
 """More equal rows than both of these are a usual input, such as "none", which new data have too."""
@@ -31,6 +32,7 @@ def with_copies(corpus: Corpus) -> Corpus:
         [_hashes(e.labels.reshape(len(e), -1), _LABEL) for e in splits.values()]
     )
     is_copied = (counts > 1) & (counts <= max(COMMON_ROWS, COMMON_SHARE * len(keys)))
+    is_copied &= len(counts) >= FOLDS  # or they could not fill the folds
     if _is_table(train := splits["train"]) and is_copied.any():
         is_mixed = np.bincount(kinds, labels != labels[first][kinds]) > 0
         cells = np.concatenate([examples.take().inputs for examples in splits.values()])[first]
