@@ -100,7 +100,9 @@ def test_an_indicator_that_has_learnt_nothing_adds_nothing(cli, source):
     assert exported_risks(cli, run.path, rows) == pytest.approx(risks, abs=1e-6)
 
 
-@pytest.mark.parametrize("masking", ["", "privacy.secure_aggregation=true"])
+@pytest.mark.parametrize(
+    "masking", ["", pytest.param("privacy.secure_aggregation=true", marks=pytest.mark.slow)]
+)
 def test_real_sites_agree_on_the_shares_and_weights_of_a_simulation(masking):
     deployment = Deployment.create(Path("fed"), "127.0.0.1", 9092, ["a", "b", "c"])
     for n, name in enumerate("abc"):

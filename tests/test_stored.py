@@ -16,8 +16,9 @@ from undrift.deploy.folder import Deployment
 
 STORED = Path(__file__).resolve().parent / "stored/format-2"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
-RUNS = ["table", "blanks", "scaffold", "ditto", "finetuned", "private", "text"]
+RUNS = ["table", "blanks", "scaffold", "ditto", "finetuned", "private"]
 DEPLOYED = ["deployed", "deployed_private"]
+OTHER_MODELS = ["blanks --best", "ditto --client=east", "personal", "choice/winner"]
 MOVED = {"blanks": "task.path=blanks.csv", "text": "task.path=notes.csv task.tokenizer=tokenizer"}
 
 
@@ -36,7 +37,7 @@ def chances(run, file, **options):
     return columns.filter(like="probability_").iloc[:, -1].tolist()
 
 
-@pytest.mark.parametrize("name", RUNS + DEPLOYED)
+@pytest.mark.parametrize("name", [*RUNS, *DEPLOYED, pytest.param("text", marks=pytest.mark.slow)])
 def test_a_run_predicts_and_resumes_as_it_did(name):
     expected, run = EXPECTED[name], undrift.load_run(name)
     found = chances(run, expected["file"], client=expected["client"])
@@ -56,7 +57,7 @@ def test_a_run_predicts_and_resumes_as_it_did(name):
 
 
 @pytest.mark.parametrize(
-    "given", ["table", "blanks --best", "ditto --client=east", "personal", "choice/winner"]
+    "given", ["table", *(pytest.param(n, marks=pytest.mark.slow) for n in OTHER_MODELS)]
 )
 def test_a_model_is_exported_and_answers_as_predict(cli, given):
     name, *options = given.split()
@@ -111,6 +112,7 @@ def test_a_comparison_is_reported_and_takes_more_seeds(cli):
     assert [method.seeds for method in problem.methods] == [[0, 1, 2]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_page")
 def test_a_method_that_joins_a_comparison_has_that_releases_defaults(cli):
     words = [word.replace("fedavg,", "fedavg,fedlc,") for word in EXPECTED["comparison"]]
