@@ -162,6 +162,16 @@ def test_a_model_is_never_tested_on_rows_that_init_was_trained_on(cli, fitted):
     assert cli("run", f"init={fitted.path}", "task.validation=0", "rounds=0")[0] == 0
 
 
+def test_init_is_refused_from_a_stored_split_that_parted_an_ids_rows(cli):
+    table = pandas.read_csv(STORED / "blanks.csv")
+    table.assign(patient=table["patient"] // 3).to_csv("visits.csv", index=False)
+    config = Path(shutil.copytree(STORED / "blanks", "old"), "config.yaml")
+    here = str(Path("visits.csv").resolve())
+    config.write_text(config.read_text().replace("/tmp/study/blanks.csv", here))
+    status, printed = cli("run", "init=old", "task.path=visits.csv", "rounds=0")
+    assert (status, "parted ids or copies" in printed) == (2, True)
+
+
 def test_each_row_says_what_the_model_had_to_guess_at(cli, fitted):
     lines = ["50,1,male", "700,0,Male ", "-20,0,female", ",2,?", "50,0,other", "NA,0,NA"]
     Path("new.csv").write_text("\n".join(["age,smoker,sex", *lines]))

@@ -11,7 +11,7 @@ from conf.errors import BadInputError
 from conf.schema import Config, DataSettings, Task, schema_of
 from server_app.nodes.roster import Roster
 from server_app.storage.models import open_model
-from server_app.storage.run_folder import RunFolder
+from server_app.storage.run_folder import RunFolder, StoredRun
 from task.data.pooling import load_all
 from task.data.shares import GROUPED
 from task.data.signature import Signature, key
@@ -36,6 +36,11 @@ class Earlier:
             return
         before = folder.read()
         splits = {own.fingerprint.removesuffix(GROUPED) for own in (before.roster, roster)}
+        if len(splits) > 1 and _was_parted(before, config, roster):
+            raise BadInputError(
+                "init was trained on a split of these data that parted ids or copies, so it has "
+                "seen rows that this run would test; train anew"
+            )
         if before.roster.source != roster.source or len(splits) == 1:
             return
         then = replace(config.data, seed=before.config.data.seed, fold=before.config.fold)
@@ -46,7 +51,29 @@ class Earlier:
                 "init was trained on another split of these data, so it has seen rows that this "
                 f"run would test; give split_seed={then.seed} fold={then.fold}"
             )
-        log.warning("init held out other rows, so it may have seen some that this run scores")
+        log.warning("init held out other rows, so it may have seen this run's validation rows")
+
+
+def _was_parted(before: StoredRun, config: Config, roster: Roster) -> bool:
+    """Format 2 kept no ids or copies together, and its digest of the same files is another."""
+    then, now = (
+        (
+            c.task.path,
+            c.site_files,
+            r.validation_rows + sum(r.class_counts() + r.class_counts(True)),
+        )
+        for c, r in ((before.config, before.roster), (config, roster))
+    )
+    is_local = not roster.site_fingerprints
+    if (
+        before.first_format > 2
+        or then != now
+        or not is_local
+        or getattr(config.task, "group", None)
+    ):
+        return False
+    groups = load_all(config.data).train.groups
+    return groups is not None and len(np.unique(groups)) < len(groups)
 
 
 def _tests_alike(one: DataSettings, other: DataSettings) -> bool:
