@@ -159,7 +159,7 @@ def _taken_for_test(train: np.ndarray, test: np.ndarray) -> np.ndarray:
     _, kinds = np.unique(np.concatenate([train, test]), return_inverse=True)
     own, tested = np.split(kinds, [len(train)])
     usual, found = (np.bincount(own)[own] > 1).mean(), int(np.isin(tested, own).sum())
-    is_plain = found > (usual + COMMON_SHARE) * len(test)
+    is_plain = found > (1 + usual) / 2 * len(test)  # more than other patients would explain
     is_plain = is_plain and special.bdtrc(found - 1, len(test), usual) < SIGNIFICANCE**2
     if not (is_plain or np.array_equal(train, test)):
         return np.zeros(len(train), bool)
