@@ -38,6 +38,10 @@ INITIAL = "init.safetensors"
 _FILES = {False: ("model.safetensors", PREDICTOR), True: ("best.safetensors", f"best-{PREDICTOR}")}
 """The weights and any mixing predictor, of the last model and of the best."""
 _MODEL = "model."
+LOST_WEIGHTS = (
+    "this model of release 0.1.0 is apart from its run folder, whose partition.json has the label "
+    "counts that undo local.class_weights"
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,12 @@ class Exported:
     """False where the strategy has no global model, so that `model` is only the initial one."""
     unshared: list[str]
     """Tensors that clients kept, which have their initial values in `model`."""
+    has_probabilities: bool = True
+    """False if it was trained with class weights that are no longer known."""
+
+    def require_probabilities(self, use: str) -> None:
+        if not self.has_probabilities:
+            raise BadInputError(f"{use} needs probabilities, but {LOST_WEIGHTS}")
 
     def warn_if_incomplete(self) -> None:
         if self.unshared:

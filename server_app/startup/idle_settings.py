@@ -1,17 +1,13 @@
 """Warn of settings that were changed from their defaults, and that this run does not use."""
 
-import copy
 import logging
 import os
-
-import torch
 
 from conf import schema
 from conf.defaults import defaults_of
 from conf.validation import flatten
 from strategies.base.strategy import Strategy
-from task.objectives.base import Objective
-from task.objectives.scoring import made_up_labels
+from task.objectives.class_weights import weighs
 
 log = logging.getLogger("undrift")
 
@@ -99,7 +95,7 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
         ),
         "with an Objective whose loss does not call that of Classes": (
             "local.class_weights",
-            config.local.class_weights != "none" and not _weighs(strategy.plan.objective),
+            config.local.class_weights != "none" and not weighs(strategy.plan.objective),
         ),
         "with attack.fraction=0": ("attack.scale", not getattr(config.attack, "fraction", 0)),
         "with wandb.mode=disabled": ("wandb.project wandb.entity", config.wandb.mode == "disabled"),
@@ -129,17 +125,3 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
         ),
     }
     return {key: why for why, (names, is_idle) in idle.items() if is_idle for key in names.split()}
-
-
-def _weighs(objective: Objective) -> bool:
-    """Whether its loss differs under two sets of label counts."""
-    labels, classes, losses = (
-        torch.from_numpy(made_up_labels(objective)),
-        len(objective.classes),
-        [],
-    )
-    outputs = torch.arange(len(labels) * objective.outputs).view(len(labels), -1).sin()
-    for counts in ([1] * classes, range(1, 9 * classes, 9)):
-        (probe := copy.copy(objective)).balance(list(counts))
-        losses.append(probe.loss(outputs, labels).item())
-    return not classes or losses[0] != losses[1]

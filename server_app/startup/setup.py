@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from conf.errors import BadInputError, OtherDataError
-from conf.schema import Config, CustomModel, EarlyStopping, UsersData
+from conf.schema import Config, CustomModel, EarlyStopping, Ridge, UsersData
 from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
 from server_app.nodes.roster import Roster, agree_roster, names_of
@@ -37,6 +37,7 @@ from task.data.shares import Shares
 from task.export import initial_tensors
 from task.models.outputs import place_of_predictions
 from task.objectives.base import Objective
+from task.objectives.class_weights import with_class_weights
 from task.objectives.scoring import score_names
 from task.targets import own_digest
 from task.training.trainer import Trainer
@@ -58,7 +59,7 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     config = with_precision(config.model_copy(update={"clients": len(nodes)}), nodes.values())
     run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
     shares, roster, tokenizer = _gather(grid, config, run_id, nodes, earlier)
-    roster = with_origin(config, roster)
+    roster = _with_weights(with_origin(config, roster), config)
     federation = Federation(grid, config, roster, run_id)
     if is_asked := not shares and (config.privacy.masks_figures or not config.privacy.is_on):
         federation.admit(nodes)
@@ -69,6 +70,7 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
         signature = earlier.signature.model_copy(update={"origin": roster.signature.origin})
         roster = roster.model_copy(update={"signature": signature})
         earlier.check_overlap(config, roster)
+    roster = _with_weights(roster, config)  # sites have only now told their label counts
     setup = _assemble(StoredRun(config, roster, run_id, tokenizer, own_code), shares, federation)
     warn_of_idle_settings(config, setup.strategy, bool(roster.sites))
     if not earlier:
@@ -80,6 +82,17 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     else:
         federation.admit(nodes)
     return setup
+
+
+def _with_weights(roster: Roster, config: Config) -> Roster:
+    """A run that only scores `init` has that model's class weights, and not its own."""
+    if config.init and not config.rounds and not isinstance(config.refit, Ridge):
+        signature = roster.signature
+        if config.local.class_weights != "none" and signature.class_weights is None:
+            signature = signature.model_copy(update={"class_weights": []})
+    else:
+        signature = with_class_weights(roster.signature, config, roster.class_counts())
+    return roster.model_copy(update={"signature": signature})
 
 
 def _gather(
@@ -135,6 +148,8 @@ def _set_up_stored(grid: Grid, config: Config, stored: StoredRun) -> Setup:
         shares = replace(shares, data=load_all(config.data, roster.signature))
     if not roster.signature.origin:  # format 1 has none
         roster = with_origin(config, roster)
+    if not stored.config.rounds:
+        roster = _with_weights(roster, config)
     if (code := own_digest(config.code_targets)) != stored.own_code.rpartition("+")[2]:
         log.warning("Your code has changed since the last round, so this run is a mix of the two")
         stored = replace(stored, own_code=f"{stored.own_code}+{code}")  # for a report to tell

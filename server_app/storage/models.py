@@ -1,5 +1,7 @@
 """Open the model in a folder: a finished run's, a stopped run's, or the best on validation."""
 
+import contextlib
+import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +13,7 @@ from server_app.storage.run_folder import RunFolder
 from strategies.transport.state_store import StateStore
 from task.data.features import with_even_shares
 from task.export import Exported, import_model, initial_tensors
+from task.objectives.class_weights import with_class_weights
 from task.predictor import Predictor
 from task.training.trainer import Trainer
 
@@ -32,6 +35,8 @@ def open_model(
         raise _no_best(path)
     exported = _from_checkpoint(folder, best) if is_stopped else import_model(path, best)
     exported = replace(exported, signature=with_even_shares(exported.signature))
+    if exported.config.local.class_weights != "none" and exported.signature.class_weights is None:
+        exported = _with_stored_weights(exported, path.resolve())
     if best and not is_stopped:
         kept = summary["best"]
         lacking = as_trained(exported.config) if "as_trained" in kept else ""
@@ -44,6 +49,23 @@ def open_model(
             "with --client NAME, or adapt one with `undrift personalize`"
         )
     return exported
+
+
+def _with_stored_weights(exported: Exported, path: Path) -> Exported:
+    """Run formats 1 and 2 have them only as the label counts of the run, or of a site's join."""
+    run, joined = RunFolder(path), path.parent / "joined.json"
+    if path.parent.name == "personal" and not run.holds_run():
+        run = RunFolder(path.parents[1])
+    counts: list[int] = []
+    if run.holds_run():
+        counts = run.read().roster.class_counts()
+    elif joined.exists():
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            counts = json.loads(joined.read_bytes())["class_counts"]
+    even = [1] * len(exported.signature.classes)
+    signature = with_class_weights(exported.signature, exported.config, counts or even)
+    is_known = bool(counts or not signature.class_weights)
+    return replace(exported, signature=signature, has_probabilities=is_known)
 
 
 def as_trained(config: Config) -> str:

@@ -104,6 +104,10 @@ class Signature(Settings):
     steps: int = 0
     """The rows of a series in one example."""
     origin: Origin | None = None
+    class_weights: list[Annotated[float, Field(gt=0, allow_inf_nan=False)]] | None = Field(
+        default=None, exclude_if=lambda weights: weights is None
+    )
+    """Of each class in the training loss. Run formats 1 and 2 do not hold them."""
 
     @property
     def width(self) -> int:

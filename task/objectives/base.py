@@ -69,6 +69,8 @@ class Objective(ABC):
     """Of the numbers in `columns`, when they are written as text."""
     task: Any
     """The run's `task.*` settings."""
+    class_weights: Sequence[float] = ()
+    """Those that the model was trained with, if any."""
 
     def __init__(
         self,

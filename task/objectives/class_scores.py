@@ -16,7 +16,7 @@ CELL_EDGES = np.array([-5, -4, -3, -2.25, -1.5, -0.75, 0, 0.75, 1.5, 2.25, 3, 4,
 """Of the log-odds. They are few, since every cell gets noise."""
 
 
-def tally(labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
+def tally(labels: np.ndarray, logits: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
     rows, count = logits.shape
     bins = min(2048, max(64, RANK_CELLS // count))
     log_p = torch.from_numpy(logits).double().log_softmax(1)
@@ -25,10 +25,10 @@ def tally(labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
     )
     places = ((log_odds.numpy() / LOG_ODDS_LIMIT + 1) / 2 * (bins - 1)).round().astype(np.int64)
     places += (2 * np.arange(count) + (labels[:, None] == np.arange(count))) * bins
-    predicted, chances, each = logits.argmax(1), log_p.exp().nan_to_num().numpy(), np.arange(rows)
+    chances, each = log_p.exp().nan_to_num().numpy(), np.arange(rows)
     groups = (labels, predicted, labels[labels == predicted])
     # Of two classes the second one's probability is judged, and otherwise the likeliest's.
-    judged = np.ones(rows, np.int64) if count == 2 else predicted
+    judged = np.ones(rows, np.int64) if count == 2 else logits.argmax(1)
     stated = chances[each, judged]
     tenth = np.minimum(stated * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
     return {

@@ -39,7 +39,7 @@ class Classes(Objective):
         return nn.functional.cross_entropy(outputs, labels, weights, reduction="sum") / len(labels)
 
     def tally(self, labels: np.ndarray, outputs: np.ndarray) -> Mapping[str, Any]:
-        return class_scores.tally(labels, outputs)
+        return class_scores.tally(labels, self.logits(outputs), outputs.argmax(1))
 
     def scores(self, tally: Arrays) -> dict[str, Any]:
         return class_scores.scores(tally, self.classes, self.has_event)
@@ -51,12 +51,25 @@ class Classes(Objective):
         return class_scores.cell_scores(counts, self.has_event)
 
     def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
-        chances = torch.from_numpy(outputs).softmax(1).numpy()
+        chances, chosen = self.chances(outputs), outputs.argmax(1)
         return {
-            "label": [self.classes[best] for best in outputs.argmax(1)],
-            "probability": chances.max(1),
+            "label": [self.classes[best] for best in chosen],
+            "probability": chances[np.arange(len(chosen)), chosen],
             **self._risks(chances),
         }
+
+    def logits(self, outputs: np.ndarray) -> np.ndarray:
+        """A class's weight in the loss multiplies its odds in the outputs, and this undoes that.
+
+        The predicted class stays the highest output's, since that is what the weights are for.
+        """
+        return outputs + self._correction().astype(outputs.dtype) if self.class_weights else outputs
+
+    def chances(self, outputs: np.ndarray) -> np.ndarray:
+        return torch.from_numpy(self.logits(outputs)).softmax(1).numpy()
+
+    def _correction(self) -> np.ndarray:
+        return -np.log(self.class_weights or 1.0)
 
     @functools.cached_property
     def event(self) -> int | None:
@@ -137,11 +150,14 @@ class Classes(Objective):
         return len(self.classes) - 1 - labels
 
     def answer(self, outputs: Tensor) -> Mapping[str, Tensor]:
-        return {"probabilities": outputs.softmax(1)}
+        if not self.class_weights:
+            return {"probabilities": outputs.softmax(1)}
+        logits = outputs + torch.tensor(self._correction()).to(outputs)
+        return {"probabilities": logits.softmax(1), "class": outputs.argmax(1)}
 
     def for_transformers(self) -> tuple[dict[str, Any], Any, Any]:
-        names = dict(enumerate(self.classes))
-        return {"problem_type": "single_label_classification", "id2label": names}, 1.0, 0.0
+        names, shift = dict(enumerate(self.classes)), self._correction()
+        return {"problem_type": "single_label_classification", "id2label": names}, 1.0, shift
 
     def regression_targets(self, labels: Tensor) -> Tensor:
         return nn.functional.one_hot(labels, len(self.classes))
@@ -164,7 +180,7 @@ class Classes(Objective):
         return softmax(outputs)
 
     def probabilities(self, outputs: np.ndarray) -> Mapping[str, np.ndarray]:
-        chances = torch.from_numpy(outputs).softmax(1).numpy()
+        chances = self.chances(outputs)
         return {f"probability_{name}": chances[:, n] for n, name in enumerate(self.classes)}
 
     def trees(self, inputs: np.ndarray, labels: np.ndarray, **settings: Any) -> Fitted:

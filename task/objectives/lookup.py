@@ -35,6 +35,7 @@ def objective_for(task: schema.Task, signature: Signature, metric: str | None = 
     has_event = isinstance(task, schema.UsersData) and bool(getattr(task, "positive", None))
     objective = objective_kind(task)(signature.classes, signature.targets, standardize, has_event)
     objective.metric, objective.task = metric or objective.headline, task
+    objective.class_weights = signature.class_weights or ()
     return objective
 
 

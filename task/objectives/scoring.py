@@ -1,5 +1,6 @@
 """From a model's outputs to tallies, and from tallies to the keys of a round's record."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,7 +39,8 @@ def tally_of(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> A
 def constant_tally(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> Arrays:
     """Tally a predictor that gives every row the same `outputs`."""
     same = np.broadcast_to(outputs.astype(np.float32), (len(labels), *outputs.shape))
-    return tally_of(objective, labels, same)
+    (untrained := copy.copy(objective)).class_weights = ()
+    return tally_of(untrained, labels, same)
 
 
 def _tally(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> Arrays:

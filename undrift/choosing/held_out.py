@@ -1,7 +1,9 @@
 """Score any method within sites, on the held-out rows of one split."""
 
+import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -39,9 +41,17 @@ class HeldOut:
         self.data = data = load_all(problem.data, signature if is_own else None)
         self.shares = Shares(data, problem.partition, problem.clients or 1, problem.seed)
         self.objective = objective_for(problem.task, data.signature, problem.metric)
+        self.objective.class_weights = ()  # they are one model's, and `under` gives them
         self.names: Sequence[str] = self.shares.site_names
         """Of real sites. Empty where a partition makes up the clients."""
         self._problem = problem
+
+    def under(self, class_weights: Sequence[float] | None) -> Self:
+        """Return what scores a model that was trained with these."""
+        scorer = copy.copy(self)
+        scorer.objective = copy.copy(self.objective)
+        scorer.objective.class_weights = class_weights or ()
+        return scorer
 
     def outputs_of(self, run: Path) -> Outputs:
         """Predict each row with the model that its client is left with."""

@@ -17,6 +17,7 @@ from server_app.startup.simulation import DEFAULT_CLIENTS
 from server_app.storage.run_folder import RunFolder
 from task.data.loading import loading_once
 from task.files import disposable
+from task.objectives.class_weights import weights_of
 from task.objectives.lookup import objective_kind
 from task.objectives.scoring import is_error
 from undrift.choosing.gains import FOLDS
@@ -94,9 +95,8 @@ def _runs(job: Job, failures: list[str]) -> Iterator[_Tried]:
                 continue
             pruner.completed()
             stored = RunFolder(folder)
-            held_out = held_out or HeldOut(
-                job.on_split(job.problem), stored.read().roster.signature
-            )
+            signature = stored.read().roster.signature
+            held_out = held_out or HeldOut(job.on_split(job.problem), signature)
             records = stored.metrics() if job.split == 0 and config.clients != 1 else ()
             facts = {
                 "trial": number,
@@ -106,7 +106,8 @@ def _runs(job: Job, failures: list[str]) -> Iterator[_Tried]:
                 "epsilon": summary.get("epsilon"),
                 "curve": [[r["round"], r[pruner.key]] for r in records if pruner.key in r],
             }
-            yield _Tried(held_out, held_out.outputs_of(Path(folder)), facts)
+            scorer = held_out.under(signature.class_weights)
+            yield _Tried(scorer, scorer.outputs_of(Path(folder)), facts)
 
 
 def _as_trial(config: Config, folder: str, has_curve: bool) -> Config:
@@ -162,7 +163,8 @@ def _trees(job: Job, failures: list[str]) -> Iterator[_Tried]:
     held_out = HeldOut(config := job.on_split(job.problem))
     data, objective = held_out.data, held_out.objective
     if config.local.class_weights != "none":
-        objective.balance(objective.label_counts(data.train.labels).tolist())
+        objective.balance(counts := objective.label_counts(data.train.labels).tolist())
+        held_out = held_out.under(weights_of(objective, counts))
     splits = {"train": data.train, **data.held_out}
     inputs = {name: _flat(rows.take().inputs) for name, rows in splits.items()}
     with threadpool_limits(config.threads):

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from flwr.common import parameters_to_ndarrays
 from flwr.server import SimpleClientManager
-from scipy.special import expit
 
 from conf.compose import amend
 from conf.errors import BadInputError, RunFailedError
@@ -26,6 +25,7 @@ from task.data.loading import conform
 from task.data.readers import FILE_KEYS, read_labelled
 from task.data.splitting import held_for_validation
 from task.export import Outcome, export_model, initial_tensors
+from task.objectives.class_weights import with_class_weights
 from task.objectives.classes import Classes
 from task.objectives.lookup import objective_kind
 from task.objectives.scoring import scores_of, tally_of
@@ -55,6 +55,8 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, str
 
     signature, kind, settings = run.roster.signature, *find_strategy(config)
     counts, tensors = run.roster.class_counts(), initial_tensors(folder.path, config)
+    if signature.class_weights is None:  # as in run formats 1 and 2
+        signature = with_class_weights(signature, config, counts)
     trainer = Trainer.for_run(config.training, signature, config.device, counts, tensors=tensors)
     plan = replace(make_plan(run, trainer, None), server_examples=lambda _: examples)
     strategy, client = kind(plan, settings), max(run.roster.clients) + 1
@@ -112,8 +114,8 @@ def _account(user: Client, shared: Predictor | None, own: Predictor) -> str:
     if isinstance(objective, Classes) and len(objective.classes) == 2:
         event, observed = objective.classes[1][:20], examples.labels.mean()
         title = f"mean risk of {event!r} ({observed:.1%} observed)"
-        margins = (np.diff(model.outputs(trainer, examples)) for model in models.values())
-        table.append([title, *(f"{expit(margin).mean():.1%}" for margin in margins)])
+        each = (objective.chances(model.outputs(trainer, examples)) for model in models.values())
+        table.append([title, *(f"{chances[:, 1].mean():.1%}" for chances in each)])
     return "\n".join([*lines, aligned(table)] if table[1:] else lines)
 
 

@@ -16,7 +16,7 @@ from conf.validation import counted, listed
 from task.cells import as_text
 from task.data.readers import FILE_KEYS, read_new
 from task.data.spellings import Spellings
-from task.export import Exported
+from task.export import LOST_WEIGHTS, Exported
 from task.objectives.base import Objective, Request
 from task.objectives.classes import Classes
 from task.objectives.lookup import require
@@ -65,6 +65,7 @@ def predict(
     config, signature = _amended(exported.config, reading), exported.signature
     if probabilities:
         require(config.task, "probabilities", "--probabilities", "classes")
+        exported.require_probabilities("--probabilities")
     new = read_new(config.task, source, signature, exported.tokenizer)
     trainer = Trainer.for_run(config.training, signature, "auto", model=exported.model)
     predictor, objective = exported.predictor or Predictor([trainer.initial]), trainer.objective
@@ -83,13 +84,13 @@ def predict(
         answers.append(objective.respond(request))
         chances.append(objective.probabilities(request.outputs) if probabilities else {})
     columns, details = _joined(answers), _joined(chances)
-    if isinstance(objective, Classes):
+    if not exported.has_probabilities:
+        columns = {k: v for k, v in columns.items() if not k.startswith(("probability", "risk"))}
+        log.warning("There are no probabilities: %s", LOST_WEIGHTS)
+    elif isinstance(objective, Classes):
         _explain_risk(objective, columns)
-        if config.local.class_weights != "none":
-            log.warning(
-                "Under local.class_weights the probabilities are those of equally common "
-                "classes, so a rare event's is too high"
-            )
+        if objective.class_weights:
+            log.info("Class weights tilt `label` to rare classes; the probabilities are corrected")
     added: list[tuple[str, Any]] = [*new.copied.items(), *details.items()]
     if new.cautions is not None:
         added.append(("warning", new.cautions))

@@ -36,6 +36,7 @@ def write(exported: Exported, out: Path, as_adapter: bool = False) -> str:
     """Return a line that says how to open the folder."""
     config, model = exported.config, _one_model(exported)
     require(config.task, "for_transformers", "this export", "outputs that transformers knows")
+    exported.require_probabilities("this export")
     described, scale, shift = objective_for(config.task, exported.signature).for_transformers()
     if "id2label" in described:
         described["label2id"] = {name: n for n, name in described["id2label"].items()}
@@ -80,7 +81,7 @@ def _rescale(head: Any, scale: Any, shift: Any) -> None:
     if head.bias is not None:
         head.bias.mul_(scale).add_(shift)
     elif shift.any():
-        raise BadInputError("this model's head has no bias to undo task.standardize with")
+        raise BadInputError("this model's head has no bias to undo scaling or class weights with")
 
 
 def _write_preprocessing(exported: Exported, model: Pretrained, folder: Path) -> None:

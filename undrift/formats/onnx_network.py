@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from conf import schema
 from conf.errors import BadInputError
-from task.export import Exported
+from task.export import LOST_WEIGHTS, Exported
 from task.models.outputs import predictions
 from task.models.weights import Weights
 from task.predictor import Predictor
@@ -34,7 +34,7 @@ class _Answering(nn.Module):
         super().__init__()
         self.predictor, self.objective, self.pixels = predictor, trainer.objective, pixels
         self.models = nn.ModuleList(_with_weights(trainer, w) for w in predictor.models)
-        self.gate = None
+        self.gate, self.left_out = None, set[str]()
         if predictor.gate is not None:
             self.gating = trainer.with_classes(len(self.models))
             self.gate = _with_weights(self.gating, predictor.gate)
@@ -47,7 +47,7 @@ class _Answering(nn.Module):
             gate = predictions(self.gate(inputs), self.gating.objective).float()
         if len(each) > 1:
             outputs = self.predictor.mixed(self.objective, torch.stack(each), gate)
-        return dict(self.objective.answer(outputs))
+        return {k: v for k, v in self.objective.answer(outputs).items() if k not in self.left_out}
 
 
 def _with_weights(trainer: Trainer, weights: Weights) -> nn.Module:
@@ -61,6 +61,9 @@ def trace(exported: Exported) -> onnx.ModelProto:
     trainer = Trainer.for_run(config.training, exported.signature, "cpu", model=exported.model)
     pixels = Pixels(task.center) if isinstance(task, schema.Pictures) else None
     module = _Answering(exported.predictor or Predictor([trainer.initial]), trainer, pixels).eval()
+    if not exported.has_probabilities:
+        module.left_out.add("probabilities")
+        logging.getLogger("undrift").warning("There are no probabilities: %s", LOST_WEIGHTS)
     if (size := sum(tensor.nbytes for tensor in module.state_dict().values())) > MAX_BYTES:
         raise BadInputError(f"the weights take {size:,} bytes, and an ONNX file {MAX_BYTES:,}")
     is_own = isinstance(config.model, schema.CustomModel)
