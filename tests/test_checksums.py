@@ -85,6 +85,39 @@ def test_a_flipped_bit_in_a_ledger_is_found_even_in_a_line_of_format_1():
         ledger.entries()
 
 
+def test_a_ledger_that_has_lost_its_end_is_refused_and_a_kill_loses_nothing():
+    ledger, length = Ledger(Path("ledger.jsonl")), Path("ledger.length.json")
+    ledger.charge(ENTRY)
+    first, noted = ledger.path.read_bytes(), length.read_bytes()
+    ledger.charge(second := ENTRY.model_copy(update={"id": "second"}))
+    length.write_bytes(noted)  # as after a kill between the two files
+    assert len(ledger.entries()) == 2
+    ledger.charge(second)
+    noted = length.read_bytes()
+    assert_same_or_refused(length, ledger.entries)
+    length.write_bytes(noted)
+    for rest in (ledger.path.read_bytes()[:-9], first, b""):
+        ledger.path.write_bytes(rest)
+        with pytest.raises(BadInputError, match="of the 2 lines"):
+            ledger.epsilon()
+    ledger.path.unlink()
+    with pytest.raises(BadInputError, match="only 0 of the 2 lines"):
+        ledger.charge(ENTRY)
+
+
+def test_a_flipped_bit_in_the_privacy_key_is_found(cli):
+    private = "model=linear clients=2 privacy.unit=record privacy.noise=2 local.steps=1 rounds=1"
+    assert cli("run", *private.split(), "out=r")[0] == 0
+    whole = (key := Path("r/privacy.key")).read_bytes()
+    key.write_bytes(bytes([whole[0] ^ 1]) + whole[1:])
+    status, told = cli("resume", "r", "rounds=2")
+    assert (status, "privacy.key is damaged" in told) == (2, True)
+    key.unlink()
+    status, told = cli("resume", "r", "rounds=2")
+    assert (status, "get other noise" in told) == (0, True)
+    assert cli("resume", "r", "rounds=3")[0] == 0
+
+
 def test_a_flipped_bit_in_a_choices_scores_is_found(caplog):
     shutil.copytree(STORED / "choice/splits", "splits")
     identity = json.loads(Path("splits/ledger.json").read_text())["identity"]

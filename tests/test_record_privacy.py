@@ -373,9 +373,9 @@ def test_a_ledger_survives_a_torn_line_and_refuses_a_damaged_one():
     ledger = Ledger(Path("ledger.jsonl"), max_epsilon=3)
     entry = Entry(run="a", round=1, kind="steps", rate=1.0, noise=3.0, times=1, id="0")
     ledger.charge(entry)
-    whole = ledger.path.read_bytes()
+    whole, length = ledger.path.read_bytes(), Path("ledger.length.json").read_bytes()
     for cut in (whole + whole[:30], whole.strip(), whole.replace(b"\n", b"\r\n\r\n")):
-        ledger.path.write_bytes(cut)
+        ledger.path.write_bytes(cut), Path("ledger.length.json").write_bytes(length)
         ledger.charge(entry.model_copy(update={"id": "1"}))
         assert [entry.id for entry in ledger.entries()] == ["0", "1"]
     with pytest.raises(SpentError):

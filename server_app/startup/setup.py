@@ -163,7 +163,8 @@ def _set_up_stored(grid: Grid, config: Config, stored: StoredRun) -> Setup:
 
 def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> Setup:
     config, roster = run.config, run.roster
-    run = replace(run, privacy_key=RunFolder(str(config.out)).key_for(config.privacy))
+    key = RunFolder(str(config.out)).key_for(config.privacy, run.key_digest)
+    run = replace(run, privacy_key=key)
     if config.rounds or not config.init:  # a model may be scored on a site with one class
         _check_problem(roster, config.data.is_discreet and isinstance(config.task, UsersData))
     # A deployment's server need not have the GPU that its sites train on.

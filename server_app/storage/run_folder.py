@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hmac
 import itertools
 import json
 import logging
@@ -76,6 +77,8 @@ class StoredRun:
     privacy_key: bytes = field(default=b"", repr=False)
     first_format: int = formats.RUN
     """The format that it began in. A resume writes the newest."""
+    key_digest: str = ""
+    """Of the privacy key that it last ran with. Formats 1 and 2 have none."""
 
 
 class RunFolder:
@@ -130,7 +133,7 @@ class RunFolder:
             "data_fingerprint": run.roster.fingerprint,
             "own_code": run.own_code,
             "versions": _versions(),
-        }
+        } | ({"key_digest": _digest(run.privacy_key)} if run.privacy_key else {})
         settings = run.config.model_dump() | {"resume": None}
         # Written after the roster: a folder with a config.yaml can always be resumed.
         content = stamped(settings | header, formats.RUN)
@@ -138,11 +141,20 @@ class RunFolder:
         write_atomically(self.path / "config.yaml", text)
         self._keep_metrics(progress)
 
-    def key_for(self, privacy: Privacy) -> bytes:
+    def key_for(self, privacy: Privacy, digest: str = "") -> bytes:
         """Return the secret behind private noise and cohorts: the folder's, or a new one."""
         if not privacy.is_noised:
             return b""
-        key = self.privacy_key.read_bytes() if self.privacy_key.exists() else os.urandom(KEY_BYTES)
+        if not self.privacy_key.exists():
+            if self.holds_run():
+                log.warning("%s is gone, so the next rounds get other noise", self.privacy_key)
+            return os.urandom(KEY_BYTES)
+        key = self.privacy_key.read_bytes()
+        if digest not in ("", _digest(key)):
+            raise DamagedError(
+                f"{self.privacy_key} is damaged: it is not the run's key. Restore it, or move it "
+                "away to go on with other noise"
+            )
         if len(key) < KEY_BYTES:
             raise BadInputError(f"{self.privacy_key} must hold at least {KEY_BYTES} secret bytes")
         return key
@@ -161,12 +173,13 @@ class RunFolder:
             first_format = int(stored.pop("first_format", stored.pop("format_version")))
             run_id, own_code = str(stored.pop("run_id")), str(stored.pop("own_code", ""))
             del stored["data_fingerprint"], stored["versions"]
+            key_digest = str(stored.pop("key_digest", ""))
             roster = Roster.model_validate(self._document("partition.json"))
             tokenizer = read_tokenizer(self.path, roster.signature)
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise unreadable(self.path, error) from None
         config = validate(Config, stored)
-        return StoredRun(config, roster, run_id, tokenizer, own_code, first_format=first_format)
+        return StoredRun(config, roster, run_id, tokenizer, own_code, b"", first_format, key_digest)
 
     def _document(self, name: str) -> dict[str, Any]:
         content = read_document(self.path / name, formats.RUN)
@@ -278,6 +291,11 @@ def _round_of(line: bytes) -> int | None:
 
 
 @functools.cache
+def _digest(key: bytes) -> str:
+    """It tells nothing of the key, or of anything else that is drawn from it."""
+    return hmac.digest(key, b"key digest", "sha256")[:16].hex()
+
+
 def _versions() -> dict[str, str]:
     versions = {}
     for package in _PACKAGES:

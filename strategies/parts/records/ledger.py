@@ -16,6 +16,7 @@ from conf import formats
 from conf.errors import BadInputError
 from conf.schema import Count, Positive, Settings, Share
 from strategies.parts.accountant import Releases, epsilon_of
+from task.documents import read_document, write_document
 from task.files import DamagedError, checksum
 
 LEDGER = "ledger.jsonl"
@@ -76,6 +77,7 @@ class Ledger:
         with FileLock(self.path.with_suffix(".lock")):
             entries, chain = self._read()
             if any(earlier.id == entry.id for earlier in entries):
+                self._note_length(len(entries))  # a kill may have come just before this
                 return
             if reason := self.shortfall([entry.releases]):
                 raise SpentError(f"round {entry.round} {reason}")
@@ -88,10 +90,25 @@ class Ledger:
                 file.write(b"\n" * whole.endswith(b"}") + line + b"\n")
                 file.flush()
                 os.fsync(file.fileno())
+            self._note_length(len(entries) + 1)
+
+    @property
+    def _length_file(self) -> Path:
+        return self.path.with_suffix(".length.json")
+
+    def _note_length(self, lines: int) -> None:
+        """This follows the line, so that neither a kill nor a reader finds the ledger shorter."""
+        write_document(self._length_file, {"lines": lines}, formats.LEDGER)
+
+    def _noted_length(self) -> int:
+        try:
+            return int(read_document(self._length_file, formats.LEDGER)["lines"])
+        except FileNotFoundError:  # as in format 1
+            return 0
 
     def _read(self) -> tuple[list[Entry], str]:
         """Return the entries, and the checksum of them all."""
-        entries, chain = [], ""
+        entries, chain, least = [], "", self._noted_length()
         for number, line in enumerate(self._whole_lines().splitlines(), 1):
             if not line.strip():
                 continue
@@ -107,6 +124,11 @@ class Ledger:
                     f"line {number} of its {self.path.name} is damaged, or one before it is; "
                     "restore the file"
                 ) from None
+        if len(entries) < least:
+            raise DamagedError(
+                f"its {self.path.name} has only {len(entries)} of the {least} lines that were "
+                "written, so it would count too little of the budget; restore the file"
+            )
         return entries, chain
 
     def _whole_lines(self) -> bytes:
