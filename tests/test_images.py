@@ -117,6 +117,8 @@ def test_pictures_are_read_as_a_viewer_shows_them():
     Image.fromarray(np.dstack([0 * upright, 255 - upright])).save("p/train/a/clear.png")
     Path("p/train/a/.DS_Store").touch()
     shutil.copytree("p/train", "p/test")
+    for path in Path("p/train/a").glob("*.png"):  # or the test images would be copies
+        Image.new("L", (4, 4), len(path.name)).save(path)
     images = (
         data_for("task=image", "task.path=p", "task.size=4", "task.channels=1").test.take().inputs
     )

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +30,9 @@ TABLE = "task=table task.label=outcome model=linear task.schema=schema.yaml"
 def write(rows, schema=SCHEMA, header="dose,ward,outcome,other"):
     Path("schema.yaml").write_text(schema, "utf-8")
     Path("data").mkdir(exist_ok=True)
-    for split in ("train", "test"):
-        Path(f"data/{split}.csv").write_text("\n".join([header, *rows]) + "\n", "utf-8")
+    others = [re.sub(r"^[\d.-]*", "0.125", row) for row in rows]  # as copies are not scored
+    for split, lines in (("train", rows), ("test", others)):
+        Path(f"data/{split}.csv").write_text("\n".join([header, *lines]) + "\n", "utf-8")
     return [*TABLE.split(), "task.path=data", "task.validation=0"]
 
 

@@ -359,5 +359,5 @@ def test_texts_from_two_columns_train_and_predict_without_the_tokenizers_source(
 def test_unescaped_quotes_in_tab_separated_text_lose_no_row(tokenizer, middle):
     text = f'text\tlabel\n"the bank\ta\n{middle}\tb\nof 15"\ta\n'
     save("d/train.tsv", text), save("d/test.tsv", text)
-    data = data_for("task=text", "task.path=d", f"task.tokenizer={tokenizer}")
-    assert data.test.labels.tolist() == [0, 1, 0]
+    data = data_for("task=text", "task.path=d", f"task.tokenizer={tokenizer}", "task.validation=0")
+    assert data.train.labels.tolist() == [0, 1, 0]

@@ -17,7 +17,6 @@ OVER_CHANCE, SIGNIFICANCE, MOST_MIXED = 3, 1e-3, 0.2
 CUTS, CHUNK_CELLS = 12, 2**18
 _LABEL = 2**32
 """A place that no feature has."""
-_TRIAL = "These few rows are both the training and the test data, so the scores mean nothing"
 
 
 def with_copies(corpus: Corpus) -> Corpus:
@@ -48,8 +47,6 @@ def with_copies(corpus: Corpus) -> Corpus:
         if not is_repeated.any():
             is_repeated = _taken_for_test(*np.split(keys + labels, [len(train)]))
         if is_repeated.all():  # as when a model is to be fitted to every row
-            if len(train) <= COMMON_ROWS:
-                return replace(corpus, notes=[*notes, _TRIAL])
             kept = np.flatnonzero(~np.isin(keys[len(train) :], keys[: len(train)]))
             notes.append(
                 "The test data repeat every training row, so "
