@@ -1,11 +1,13 @@
 """What would flatter a score: an id or a copy on both sides, a leaked label, a row number."""
 
 import shutil
+import struct
 import zipfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import openpyxl
 import pandas
 import pytest
@@ -221,6 +223,20 @@ def test_a_stored_run_whose_ids_were_split_predicts_and_says_why_it_cannot_resum
     assert summary_of(name)["status"] == "completed"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["by_id", "by_group"])
+def test_a_stored_run_whose_ids_were_split_exports_and_reports(cli, name):
+    shutil.copytree(Path(__file__).parent / "stored/format-2-visits", ".", dirs_exist_ok=True)
+    table = pandas.read_csv("sites/a.csv")
+    assert cli("export", name, "model.onnx")[0] == 0
+    session = onnxruntime.InferenceSession("model.onnx")
+    rows = {given.name: np.float32(table[given.name]) for given in session.get_inputs()}
+    risks = undrift.load_run(name).predict("sites/a.csv")["risk"]
+    np.testing.assert_allclose(session.run(None, rows)[0][:, 1], risks, atol=1e-6)
+    assert cli("report", name)[0] == 0
+    assert f"{100 * summary_of(name)['test_accuracy']:.1f}" in Path(name, "report.html").read_text()
+
+
 # Copies
 
 
@@ -292,8 +308,9 @@ def test_training_does_without_the_rows_that_a_test_file_repeats(columns):
     assert (len(data.train), len(data.test)) == (300, 100)
     assert data.raw.notes[0] == "Leaving out 100 training rows that the test data repeat"
     assert len(load(table[:300], table[300:], validation=0).train) == 300
-    data = load(table, table, validation=0)
-    assert (len(data.train), len(data.test)) == (400, 0)
+    for rows in (400, 20, 3):
+        data = load(table[:rows], table[:rows], validation=0)
+        assert (len(data.train), len(data.test)) == (rows, 0)
 
 
 def test_a_series_is_not_tested_on_its_training_rows():
@@ -481,14 +498,41 @@ def save_ods(path):
         )
 
 
-@pytest.mark.parametrize("name", ["t.xlsx", "t.ods"])
+def save_xlsb(path):
+    def record(kind, content=b""):
+        return bytes([kind % 128 + 128, kind // 128] if kind > 127 else [kind]) + bytes([len(content)]) + content  # fmt: skip
+
+    def text(value):
+        return struct.pack("<I", len(value)) + value.encode("utf-16-le")
+
+    sheet = record(0x81) + record(0x94, struct.pack("<4I", 0, 6, 0, 4)) + record(0x91)
+    for row, line in enumerate(MERGED):
+        sheet += record(0, struct.pack("<I21x", row))
+        for column, value in enumerate(line):
+            place = struct.pack("<I4x", column)
+            if isinstance(value, str):
+                sheet += record(6, place + text(value))
+            elif value is not None:
+                sheet += record(5, place + struct.pack("<d", value))
+    sheet += record(0x92) + record(0xB1, struct.pack("<I", len(RANGES)))
+    for left, top, right, bottom in map(openpyxl.utils.range_boundaries, RANGES):
+        sheet += record(0xB0, struct.pack("<4I", top - 1, bottom - 1, left - 1, right - 1))
+    index = record(0x9C, bytes(8) + text("rId1") + text("Übersicht")) + record(0x90) + record(0x84)
+    link = '<Relationship Id="rId1" Target="worksheets/sheet1.bin"/>'
+    with zipfile.ZipFile(path, "w") as book:
+        book.writestr("xl/workbook.bin", index)
+        book.writestr("xl/_rels/workbook.bin.rels", f"<Relationships>{link}</Relationships>")
+        book.writestr("xl/worksheets/sheet1.bin", sheet + record(0xB2) + record(0x82))
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.ods", "t.xlsb"])
 def test_merged_cells_hold_the_value_that_they_show(name):
     book = openpyxl.Workbook()
     for line in MERGED:
         book.active.append(line)
     for cells in RANGES:
         book.active.merge_cells(cells)
-    book.save("t.xlsx"), save_ods("t.ods")
+    book.save("t.xlsx"), save_ods("t.ods"), save_xlsb("t.xlsb")
     sheet = read_sheet(Path(name), Reading(["label"]))
     assert {title: column.to_pylist() for title, column in sheet.columns.items()} == {
         "ward": ["east", "east", "east", "west"],

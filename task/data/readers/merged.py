@@ -1,5 +1,8 @@
 """A workbook's merged cells, of which only the first holds the value that all of them show."""
 
+import io
+import posixpath
+import struct
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +14,8 @@ from task.data.readers.sheet import as_text
 Range = tuple[tuple[int, int], tuple[int, int]]
 """The row and column of the first cell, and of the last."""
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+_SHEET, _MERGED_CELLS = 0x9C, 0xB0
+"""The records that [MS-XLSB] calls BrtBundleSh and BrtMergeCell."""
 
 
 def join_header(lines: list[list[Any]], ranges: Sequence[Range], row: int) -> range:
@@ -43,10 +48,49 @@ def fill(lines: list[list[Any]], ranges: Sequence[Range], above: int, titles: li
     return count
 
 
-def ods_ranges(path: Path, name: str) -> list[Range]:
-    """Calamine does not give these."""
+def ranges_in(path: Path, name: str) -> list[Range]:
+    """Return a sheet's ranges in an .ods or .xlsb file, for which calamine gives none."""
     with zipfile.ZipFile(path) as book:
-        content = book.read("content.xml")
+        if "content.xml" in book.namelist():
+            return _ods_ranges(book.read("content.xml"), name)
+        return _xlsb_ranges(book, name)
+
+
+def _xlsb_ranges(book: zipfile.ZipFile, name: str) -> list[Range]:
+    named = (_sheet_names(record) for record in _records(book.read("xl/workbook.bin"), _SHEET))
+    link = next(link for link, title in named if title == name)
+    links = ElementTree.fromstring(book.read("xl/_rels/workbook.bin.rels"))
+    target = next(str(e.get("Target")) for e in links if e.get("Id") == link)
+    content = book.read(posixpath.join("/xl", target).lstrip("/"))
+    if b"\xb0\x01\x10" not in content:  # how such a record begins; reading them all is slow
+        return []
+    bounds = (struct.unpack("<4I", record) for record in _records(content, _MERGED_CELLS))
+    return [((top, left), (bottom, right)) for top, bottom, left, right in bounds]
+
+
+def _records(content: bytes, wanted: int) -> Iterator[bytes]:
+    """A record is its type, its size and its bytes. Those numbers have seven bits to a byte."""
+    stream = io.BytesIO(content)
+
+    def number() -> int:
+        value = shift = 0
+        while (byte := int.from_bytes(stream.read(1))) > 127:
+            value, shift = value | (byte - 128) << shift, shift + 7
+        return value | byte << shift
+
+    while stream.tell() < len(content):
+        kind, record = number(), stream.read(number())
+        if kind == wanted:
+            yield record
+
+
+def _sheet_names(record: bytes) -> tuple[str, str]:
+    """Return the link to its part, and its title. Each follows its length, in UTF-16."""
+    end = 12 + 2 * int.from_bytes(record[8:12], "little")
+    return record[12:end].decode("utf-16-le"), record[end + 4 :].decode("utf-16-le")
+
+
+def _ods_ranges(content: bytes, name: str) -> list[Range]:
     if b"-spanned=" not in content:
         return []
     tables = ElementTree.fromstring(content).iter(f"{_TABLE}table")

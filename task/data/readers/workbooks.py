@@ -34,7 +34,7 @@ class _Page:
     lines: list[list[Any]]
     head: list[Row]
     ranges: list[merged.Range] | None
-    """Of merged cells. None where calamine cannot tell."""
+    """Of merged cells. None where calamine does not give them."""
 
     def titles(self, reading: Reading) -> set[str]:
         row = max(self.head, key=lambda row: likeness(row.cells, reading.wanted))
@@ -76,8 +76,7 @@ def _read(path: Path, reading: Reading) -> Sheet:
 
 
 def _sheet(path: Path, page: _Page, reading: Reading, shows_errors: bool) -> Sheet:
-    is_ods = path.suffix.lower() == ".ods" and zipfile.is_zipfile(path)
-    ranges = merged.ods_ranges(path, page.name) if is_ods else page.ranges or []
+    ranges = merged.ranges_in(path, page.name) if page.ranges is None else page.ranges
     header, lines = _header(path, page, ranges, reading), page.lines
     if shows_errors and not reading.is_first_release:
         for (row, column), error in _errors(path, page.name).items():
@@ -97,9 +96,8 @@ def _sheet(path: Path, page: _Page, reading: Reading, shows_errors: bool) -> She
     if filled:
         sheet.notes.append(f"Merged cells give their value to {counted(filled, 'more cell')}")
     if not shows_errors and any(pc.any(pc.equal(c, "")).as_py() for c in sheet.columns.values()):
-        unseen = "" if is_ods or page.ranges is not None else ", or the rest of a merged cell,"
         sheet.notes.append(
-            f"In {path.suffix} files an error such as #DIV/0!{unseen} reads as an empty cell; "
+            f"In {path.suffix} files an error such as #DIV/0! reads as an empty cell; "
             "to have it named, save the file as .xlsx"
         )
     return sheet
