@@ -4,6 +4,7 @@ A tensor with two or more axes is seen as (rows, columns), and P acts on its col
 one axis are kept whole.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -40,13 +41,15 @@ class Projector:
         self._tables = [
             (s[0], math.prod(s[1:])) if len(s) > 1 else (math.prod(s), 1) for s in shapes
         ]
+        self._length, draw = sum(map(math.prod, shapes)), (server_round - 1) // settings.period
+        if not self._is_dense:
+            self._kept = _coordinates(tuple(self._tables), settings.ratio, seed, draw)
+            self.size = len(self._kept)
+            return
         self._bases = []
         for layer, (_, columns) in enumerate(self._tables):
-            random = stream(seed, "subspace", (server_round - 1) // settings.period, layer)
+            random = stream(seed, "subspace", draw, layer)
             rank = kept_count(settings.ratio, columns)
-            if not self._is_dense:
-                self._bases.append(np.sort(random.choice(columns, rank, replace=False)))
-                continue
             if columns > MAX_ORTHOGONAL_COLUMNS:
                 raise BadInputError(
                     f"strategy.projector=orthogonal is for layers of up to "
@@ -61,19 +64,20 @@ class Projector:
 
     def down(self, vector: np.ndarray) -> np.ndarray:
         """Return P v."""
+        if not self._is_dense:
+            return vector[self._kept].astype(np.float32, copy=False)
         pairs = zip(_cut(vector, self._tables), self._bases, strict=True)
-        parts = [table @ basis if self._is_dense else table[:, basis] for table, basis in pairs]
-        return np.concatenate([part.ravel() for part in parts], dtype=np.float32)
+        return np.concatenate([(table @ basis).ravel() for table, basis in pairs], dtype=np.float32)
 
     def up(self, reduced: np.ndarray) -> np.ndarray:
         """Return Pᵀ u."""
-        vector = np.zeros(sum(map(math.prod, self._tables)), np.float32)
+        vector = np.zeros(self._length, np.float32)
+        if not self._is_dense:
+            vector[self._kept] = reduced
+            return vector
         tables, parts = _cut(vector, self._tables), _cut(reduced, self._reduced)
         for table, part, basis in zip(tables, parts, self._bases, strict=True):
-            if self._is_dense:
-                table[:] = part @ basis.T
-            else:
-                table[:, basis] = part
+            table[:] = part @ basis.T
         return vector
 
     def descend(self, offset: np.ndarray, step: Step) -> None:
@@ -87,6 +91,23 @@ class Projector:
         else:
             gradient *= self._mask
         step.descend(gradient.add_(self._offset))
+
+
+# The server and every simulated client ask for the same one or two in a round.
+@functools.lru_cache(maxsize=2)
+def _coordinates(
+    tables: tuple[tuple[int, int], ...], ratio: float, seed: int, draw: int
+) -> np.ndarray:
+    """Return the places in the flat weights of the columns that are kept."""
+    places, start = [], 0
+    for layer, (rows, columns) in enumerate(tables):
+        kept = np.arange(1)
+        if columns > 1:
+            random = stream(seed, "subspace", draw, layer)
+            kept = np.sort(random.choice(columns, kept_count(ratio, columns), replace=False))
+        places.append((start + columns * np.arange(rows)[:, None] + kept).ravel())
+        start += rows * columns
+    return np.concatenate(places)
 
 
 def _cut(vector: np.ndarray, tables: Sequence[tuple[int, int]]) -> list[np.ndarray]:
