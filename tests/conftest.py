@@ -14,6 +14,7 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "ORT_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",  # idle threads spin, which is dear beside other test workers
     "WANDB_ERROR_REPORTING": "false",
     "SUBMITIT_LOG_LEVEL": "NOCONFIG",  # or importing it closes the streams that pytest captures
 }

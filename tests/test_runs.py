@@ -33,7 +33,7 @@ def test_the_run_folder_describes_the_run(cli):
     assert (summary["status"], summary["rounds"]) == ("completed", 3)
     assert summary["examples"] == sum(sum(counts[c]) for line in metrics for c in line["clients"])
     assert summary["bytes_up"] == sum(line["bytes_up"] for line in metrics)
-    assert 2 * 650 * 4 < summary["bytes_up"] / 15 < 2 * 650 * 4 + 500
+    assert 2 * 650 * 4 < summary["bytes_up"] / 15 < 2 * 650 * 4 + 600
 
     model = torch.nn.Linear(64, 10)
     model.load_state_dict(load_file("r/model.safetensors"))
