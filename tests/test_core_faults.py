@@ -22,6 +22,7 @@ from strategies.fedamp import FedAmp
 from task.data.cache import cache_folder
 from task.training.sgd import Correction
 from task.training.trainer import Trainer
+from undrift.engines import running
 
 SHAPED = "task._target_=own_code.two_classes model._target_=own_code.Shaped clients=2 partition=iid rounds=3 local.lr=0.5"
 
@@ -111,6 +112,24 @@ def test_four_sites_get_two_clusters(cli, name):
     status, printed = cli("run", f"strategy={name}", "clients=4", "rounds=2", "out=r")
     assert (status, "strategy.clusters is 2" in printed) == (0, True)
     assert load_file("r/checkpoint.safetensors")["state.models"].shape == (2, 650)
+
+
+@pytest.mark.parametrize("asked", ["ieee", "tf32", "bf16"])
+def test_the_callers_float32_precision_neither_stops_a_run_nor_rounds_it(
+    asked, monkeypatch, request
+):
+    kernels, during = [torch.backends.cudnn.conv, torch.backends.mkldnn.matmul], []
+    request.addfinalizer(lambda: setattr(torch.backends, "fp32_precision", "none"))
+    for each in kernels:  # which then follow the flag above them
+        each.fp32_precision = "none"
+    torch.backends.fp32_precision = asked
+    before = [each.fp32_precision for each in kernels]
+    monkeypatch.setattr(
+        running, "log_round", lambda *_: during.extend(k.fp32_precision for k in kernels)
+    )
+    undrift.run(clients=2, rounds=1)
+    assert during == ["ieee", "ieee"]
+    assert [each.fp32_precision for each in kernels] == before
 
 
 def test_the_api_leaves_its_callers_generators_and_threads_alone():
