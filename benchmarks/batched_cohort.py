@@ -3,11 +3,14 @@
     python benchmarks/batched_cohort.py [--device cuda]
 
 The clients hold random images. Uneven ones have log-normal sizes with the same median.
+On a GPU it also times them unstacked, as CUDA graphs on their own streams.
 """
 
 import argparse
 import statistics
 import timeit
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -15,9 +18,11 @@ from conf.compose import compose
 from task.data.examples import Examples
 from task.data.signature import Signature
 from task.training.cohort import train_together
+from task.training.replicas import Replicas
 from task.training.request import Request, Turn
 from task.training.sgd import Correction
 from task.training.trainer import Trainer
+from undrift.engines.batched import in_lockstep
 
 WORK = (
     # model, image size, clients, rows of each, batch, spread of their logarithm
@@ -47,16 +52,22 @@ def compare(
             Request(trainer.initial, examples, turn, Correction(), config.local, None, None)
         )
 
-    def in_turn() -> None:
-        for request in requests:
-            trainer.train(request.start, request.examples, request.turn, request.correction)
-
-    ways = in_turn, lambda: train_together(trainer, requests)
-    turns = [[timeit.timeit(way, number=1) for way in ways] for _ in range(6)][1:]
-    alone, together = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
+    calls = [partial(trainer.train, r.start, r.examples, r.turn, r.correction) for r in requests]
+    ways: dict[str, Callable[[], object]] = {
+        "in turn": lambda: [call() for call in calls],
+        "together": lambda: train_together(trainer, requests),
+    }
+    if trainer.device.type == "cuda":
+        replicas = Replicas(trainer._passes)
+        ways["as graphs"] = lambda: in_lockstep(
+            [partial(replicas.train, r, False) for r in requests]
+        )
+    turns = [[timeit.timeit(way, number=1) for way in ways.values()] for _ in range(7)][2:]
+    medians = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
     print(
         f"{model} at {size} pixels, {clients} {'uneven' if spread else 'even'} clients of {rows}, "
-        f"batch {batch}: {alone:.1f} ms in turn, {together:.1f} ms together"
+        f"batch {batch}: "
+        + ", ".join(f"{ms:.1f} ms {way}" for ms, way in zip(medians, ways, strict=True))
     )
 
 

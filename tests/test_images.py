@@ -156,7 +156,10 @@ def test_augmentation_shifts_and_mirrors_each_image_by_the_stream():
     images = torch.zeros((200, 1, 16, 16), dtype=torch.uint8)
     images[:, 0, 8, 3] = 255
     pixels = Pixels(augment="crop_flip")
-    first, again = (pixels(images, np.random.default_rng(0)) for _ in range(2))
+    first, again = (
+        pixels(images, *map(torch.from_numpy, pixels.draw(len(images), images.shape[-1], random)))
+        for random in map(np.random.default_rng, [0, 0])
+    )
     _, _, rows, columns = np.nonzero(first.numpy())
     assert np.array_equal(first, again)
     assert (set(rows), set(columns)) == (set(range(6, 11)), {*range(1, 6), *range(10, 15)})

@@ -28,6 +28,7 @@ from task.files import Arrays, State, as_json
 from task.models.weights import Weights
 from task.objectives.scoring import score_names
 from task.predictor import Predictor
+from task.vectors import adding_on
 
 if TYPE_CHECKING:
     from strategies.base.strategy import Strategy
@@ -147,7 +148,9 @@ class Coordinator:
             for client, result in results.items():
                 self.accounts.hear(client, result.metrics.get(keys.STEPS))
             round_.figures["epsilon"] = self.accounts.epsilon()
-        with np.errstate(over="ignore", invalid="ignore"):  # the round loop reports divergence
+        device = plan.trainer.device if plan.config.engine == "batched" else None
+        # The round loop reports divergence.
+        with np.errstate(over="ignore", invalid="ignore"), adding_on(device):
             self.accepted = self._accept(results, round_)
             if len(self.accepted) < plan.aggregator.fewest and not plan.privacy:
                 return None

@@ -10,7 +10,9 @@ import torch
 from strategies.base.replies import Reply, mean_statistic
 from strategies.parts.chain import Part, Round
 from strategies.transport import keys
+from task.models.weights import as_tensor
 from task.objectives.scoring import DETAILS
+from task.vectors import device_for
 
 UPDATE_SCALE = "update_scale"
 """A statistic that an algorithm sends if its `update` is the client's move divided by this."""
@@ -53,8 +55,10 @@ def drift(updates: Iterable[np.ndarray], shares: Iterable[float]) -> dict[str, f
     mean_square, moved = 0.0, 0
     for update, share in zip(updates, shares, strict=True):
         if not len(mean):
-            mean, units, wide = torch.zeros(3, len(update), dtype=torch.float64)
-        np.copyto(wide.numpy(), update)
+            mean, units, wide = torch.zeros(
+                3, len(update), dtype=torch.float64, device=device_for(update)
+            )
+        wide.copy_(as_tensor(update).to(wide.device))
         if square := float(wide.dot(wide)):
             mean.add_(wide, alpha=share)
             units.add_(wide, alpha=square**-0.5)

@@ -1,4 +1,7 @@
-"""Text classifiers. A batch is its tokens end to end, and the offset where each text starts."""
+"""Text classifiers. A batch is its tokens end to end, and the offset where each text starts.
+
+A step that is replayed needs fixed shapes, so its batch is padded rows of tokens and their lengths.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +43,8 @@ class BagClassifier(nn.Module):
         self.least = least
 
     def forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
+        if tokens.ndim == 2:
+            return self.head(_mean_of_padded(self.embedding(tokens.T), offsets, self.least))
         means = _mean_per_text(self.embedding(tokens), torch.arange(len(tokens)), offsets)
         filled = (offsets.diff() / self.least).clamp(max=1)
         return self.head(means * upload(filled, means.device)[:, None])
@@ -55,10 +60,18 @@ class GruClassifier(nn.Module):
         self.head = nn.Linear(hidden, classes)
 
     def forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
+        if tokens.ndim == 2:
+            return self.head(_mean_of_padded(self.gru(self.embedding(tokens.T))[0], offsets))
         places, batch_sizes = pack(offsets)
         packed = tokens[upload(places.argsort(), tokens.device)]
         states = packed_gru(self.gru, self.embedding, packed, batch_sizes)
         return self.head(_mean_per_text(states, places, offsets))
+
+
+def _mean_of_padded(rows: Tensor, lengths: Tensor, least: int = 1) -> Tensor:
+    """`rows` has the tokens' axis first."""
+    is_token = torch.arange(len(rows), device=rows.device)[:, None] < lengths
+    return (rows.float() * is_token[..., None]).sum(0) / lengths.clamp(min=least)[:, None]
 
 
 def _mean_per_text(rows: Tensor, places: Tensor, offsets: Tensor) -> Tensor:

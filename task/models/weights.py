@@ -72,6 +72,10 @@ class Layout:
             "counters": [name for name, buffer in buffers.items() if not _is_float(buffer)],
         }
         """The tensors in each field of `Weights`."""
+        self._owners = {
+            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name in buffers
+        }
         self._constants = {name: model.get_buffer(name).clone() for name in constants}
         self._reported: set[str] = set()
         self.shapes = [tuple(tensor.shape) for tensor in self.tensors()]
@@ -85,7 +89,7 @@ class Layout:
         if field == "trainable":
             return [as_real(parameter.data) for parameter in self.trainable.values()]
         # Looked up each time, since a module may replace a buffer instead of updating it.
-        return [as_real(self.model.get_buffer(name)) for name in self.names[field]]
+        return [as_real(getattr(*self._owners[name])) for name in self.names[field]]
 
     def read(self) -> Weights:
         return Weights(
@@ -98,21 +102,30 @@ class Layout:
     def write(self, weights: Weights) -> None:
         for field, vector in zip(Weights._fields, weights, strict=True):
             tensors = self.tensors(field)
-            for tensor, values in zip(tensors, _cut(vector, tensors), strict=True):
-                tensor.copy_(values)
+            if parts := _cut(vector, tensors):
+                torch._foreach_copy_(tensors, parts)
+
+    @torch.no_grad()
+    def copy_from(self, other: "Layout") -> None:
+        """Take the weights of a copy of the model, without leaving the device."""
+        for field in Weights._fields:
+            if tensors := self.tensors(field):
+                torch._foreach_copy_(tensors, other.tensors(field))
 
     def split(self, vector: np.ndarray) -> list[Tensor]:
         """Return a vector as one tensor per trainable weight, on the model's device."""
-        like = self.tensors()
-        return [part.to(like[0].device) for part in _cut(vector, like)]
+        return _cut(vector, self.tensors())
 
     def restore_constants(self) -> None:
         """Undo a change that would otherwise pass from one simulated client to the next."""
         for name, value in self._constants.items():
-            if is_same(self.model.get_buffer(name), value):
+            if is_same(now := self.model.get_buffer(name), value):
                 continue
             owner, _, attribute = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), attribute, value.clone())
+            if (now.shape, now.dtype) == (value.shape, value.dtype):
+                now.detach().copy_(value)  # where a CUDA graph will look for it
+            else:
+                setattr(self.model.get_submodule(owner), attribute, value.clone())
             if name not in self._reported:
                 self._reported.add(name)
                 logging.getLogger("undrift").warning(
@@ -143,8 +156,13 @@ def _join(tensors: Sequence[Tensor], dtype: torch.dtype) -> np.ndarray:
 
 
 def _cut(vector: np.ndarray, like: Sequence[Tensor]) -> list[Tensor]:
+    flat = as_tensor(vector)
+    return split_like(flat.to(like[0].device) if like else flat, like)
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
     # torch cannot share read-only memory, which is what a message's bytes are.
-    return split_like(torch.from_numpy(np.require(vector, requirements="W")), like)
+    return torch.from_numpy(np.require(array, requirements="W"))
 
 
 def split_like(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:

@@ -12,7 +12,6 @@ from task.files import Arrays
 from task.objectives import class_scores
 from task.objectives.base import Fitted, Likelihood, Objective, mean_by_owner
 from task.objectives.events import event_of
-from task.training.devices import upload
 from task.vectors import softmax
 
 UNSEEN_COUNT = 0.5
@@ -35,7 +34,7 @@ class Classes(Objective):
         if self._weights is None:
             return nn.functional.cross_entropy(outputs, labels)
         # Over the batch size, not the batch's weights, which would cancel in a one-class batch.
-        weights = upload(self._weights, outputs.device).to(outputs.dtype)
+        weights = self._weights_on(outputs.device).to(outputs.dtype)
         return nn.functional.cross_entropy(outputs, labels, weights, reduction="sum") / len(labels)
 
     def tally(self, labels: np.ndarray, outputs: np.ndarray) -> Mapping[str, Any]:
@@ -145,6 +144,7 @@ class Classes(Objective):
     def balance(self, counts: Sequence[int]) -> None:
         each = torch.tensor(counts, dtype=torch.float32)
         self._weights = each.sum() / (each.count_nonzero() * each.clamp(min=1))
+        self._placed: dict[torch.device, Tensor] = {}
 
     def flipped(self, labels: np.ndarray) -> np.ndarray:
         return len(self.classes) - 1 - labels
@@ -163,7 +163,14 @@ class Classes(Objective):
         return nn.functional.one_hot(labels, len(self.classes))
 
     def row_weights(self, labels: Tensor) -> Tensor | None:
-        return None if self._weights is None else upload(self._weights, labels.device)[labels]
+        return None if self._weights is None else self._weights_on(labels.device)[labels]
+
+    def _weights_on(self, device: torch.device) -> Tensor:
+        """They stay there, since a captured step cannot copy them again."""
+        assert self._weights is not None
+        if device not in self._placed:
+            self._placed[device] = self._weights.to(device)
+        return self._placed[device]
 
     def calibrations(self, means: np.ndarray, explained: float) -> Sequence[tuple[float, Any]]:
         """The shift is the same for equally common classes. For two classes it is that of

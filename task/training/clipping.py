@@ -62,7 +62,7 @@ class Clipping:
 
     def _one_by_one(self, totals: list[Tensor], examples: Examples, rows: np.ndarray) -> None:
         for row in schedule.chunks(rows, 1):
-            _, found = self._passes.batch_gradients(examples, row)
+            _, found = self._passes.batch_gradients(*self._passes.feed(examples, row))
             parts = [g.coalesce() if g.is_sparse else g for g in found]
             norm = float(nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in parts]))
             if math.isfinite(norm):

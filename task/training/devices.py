@@ -18,6 +18,8 @@ def pick_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= gpus:
         seen = f"only {gpus}" if gpus else "no"
         raise BadInputError(f"device={name}, but PyTorch sees {seen} GPU here; use device=cpu")
+    if index:  # or pinned memory, streams and libraries' handles would open a context on GPU 0
+        torch.cuda.set_device(int(index))
     return torch.device(name)
 
 
@@ -36,6 +38,18 @@ def emulated_precisions(device: torch.device) -> list[Precision]:
     return [precision for precision, is_native in native.items() if not is_native]
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    """Return the generator that dropout draws from there."""
+    if device.type == "cpu":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to `device` without waiting for the work that is queued there."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    if device.type == "cpu":
+        return tensor
+    if torch.cuda.is_current_stream_capturing():  # a replay would read memory that has been freed
+        raise RuntimeError("it copies a value to the GPU")
+    return tensor.pin_memory().to(device, non_blocking=True)

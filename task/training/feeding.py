@@ -1,5 +1,9 @@
 """Turn rows of examples into a model's inputs, on its device."""
 
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,14 +14,25 @@ from task.training.pixels import Pixels
 
 RESIDENT_SHARE = 0.25
 """Of a GPU's free memory, the most that a data set may take in order to stay there."""
+RESIDENT_ROW_BYTES = 512
+"""A smaller row is sent about as fast as its number."""
+TOKEN_BUCKET = 16
 EVALUATION_VALUES = 2**18
 EVALUATION_TEXTS = 128
+
+
+class Drawn(NamedTuple):
+    """The host's half of a batch."""
+
+    arrays: list[np.ndarray]
+    resident: Tensor | None = None
+    """The data on the device, if the first array holds only the numbers of their rows."""
 
 
 class Feeder:
     def __init__(self, device: torch.device, pixels: Pixels | None) -> None:
         self.device, self.pixels = device, pixels
-        self._resident: list[tuple[np.ndarray, Tensor | None]] = []
+        self._resident: dict[int, Tensor | None] = {}
 
     def inputs(
         self, examples: Examples, rows: np.ndarray, random: np.random.Generator | None = None
@@ -26,12 +41,26 @@ class Feeder:
         if examples.offsets is not None:
             batch = examples.take(rows)
             return [self.upload(batch.inputs).long(), torch.from_numpy(np.asarray(batch.offsets))]
+        arrays, resident = self.draw(examples, rows, random)
+        return self.assemble([*map(self.upload, arrays)], resident)
+
+    def draw(
+        self, examples: Examples, rows: np.ndarray, random: np.random.Generator | None
+    ) -> Drawn:
+        """Do the host's half of `inputs`. Texts become padded rows, and their lengths."""
+        if examples.offsets is not None:
+            return Drawn(_padded(examples.take(rows)))
         stored = rows if examples.rows is None else examples.rows[rows]
-        if (resident := self._on_device(examples.inputs)) is None:
-            values = self.upload(examples.inputs[stored])
-        else:
-            values = resident[self.upload(stored)]
-        return [self.pixels(values, random) if self.pixels else values]
+        resident = self._on_device(examples.inputs)
+        arrays = [examples.inputs[stored] if resident is None else stored]
+        if self.pixels:
+            arrays += self.pixels.draw(len(rows), examples.inputs.shape[-1], random)
+        return Drawn(arrays, resident)
+
+    def assemble(self, tensors: Sequence[Tensor], resident: Tensor | None) -> list[Tensor]:
+        """Do the device's half, with the arrays that were drawn."""
+        values = tensors[0] if resident is None else resident[tensors[0]]
+        return [self.pixels(values, *tensors[1:])] if self.pixels else [values, *tensors[1:]]
 
     def upload(self, array: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(array), self.device)
@@ -39,13 +68,28 @@ class Feeder:
     def _on_device(self, array: np.ndarray) -> Tensor | None:
         if self.device.type == "cpu" or not isinstance(array, np.ndarray):  # or SparseRows
             return None
-        for known, tensor in self._resident:
-            if known is array:
-                return tensor
-        fits = array.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]
-        tensor = torch.tensor(array, device=self.device) if fits else None
-        self._resident = [*self._resident[-3:], (array, tensor)]
-        return tensor
+        if id(array) not in self._resident:
+            room = RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]
+            stays = RESIDENT_ROW_BYTES * len(array) < array.nbytes < room
+            self._resident[id(array)] = torch.tensor(array, device=self.device) if stays else None
+            weakref.finalize(array, _forget, weakref.ref(self), id(array))
+        return self._resident[id(array)]
+
+
+def _forget(reference: "weakref.ref[Feeder]", key: int) -> None:
+    if feeder := reference():
+        del feeder._resident[key]
+
+
+def _padded(texts: Examples) -> list[np.ndarray]:
+    """Widths come in buckets, which grow with them, so that few graphs serve every batch."""
+    lengths = texts.lengths()
+    longest = max(1, int(lengths.max()))
+    bucket = max(TOKEN_BUCKET, 2 ** (longest.bit_length() - 3))
+    is_token = np.arange(-(-longest // bucket) * bucket) < lengths[:, None]
+    rows = np.zeros(is_token.shape, np.int64)
+    rows[is_token] = texts.inputs
+    return [rows, lengths]
 
 
 def evaluation_order(examples: Examples) -> tuple[np.ndarray, int]:

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
@@ -18,13 +19,16 @@ from task.models.groups import Group
 from task.models.lenet_gradients import lenet_gradients
 from task.models.outputs import features_of, predictions
 from task.models.pretrained.base import Pretrained
+from task.models.text import BagClassifier, GruClassifier
 from task.models.vision import PlainLeNet
 from task.models.weights import Layout, Weights, as_real
 from task.objectives.base import Objective
+from task.targets import is_ours
 from task.training import schedule
 from task.training.batch import Batch, Loss
 from task.training.features import FeatureFeeder, Features
-from task.training.feeding import Feeder, evaluation_order
+from task.training.feeding import Drawn, Feeder, evaluation_order
+from task.training.process import repeatable_kernels
 
 FP16_LOSS_SCALE = 2.0**14
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,7 +41,8 @@ class Passes:
         self, layout: Layout, objective: Objective, feeder: Feeder, precision: Precision
     ) -> None:
         self.layout, self._model, self.objective = layout, layout.model, objective
-        self._feeder, self.precision = feeder, precision
+        self._feeder, self.precision, self.device = feeder, precision, feeder.device
+        self.can_pad = type(self._model) in (BagClassifier, GruClassifier)
         if isinstance(self._model, Pretrained) and self._model.head_layers:
             self._feeder = FeatureFeeder(feeder.device, feeder.pixels, self._model, self._autocast)
         self.has_features = isinstance(self._feeder, FeatureFeeder)
@@ -46,7 +51,23 @@ class Passes:
             for name, module in self._model.named_modules()
             if isinstance(module, nn.modules.batchnorm._BatchNorm)
         }
+        # Our own small models repeat as they are. Others may hold attention, or any kernel.
+        is_known = is_ours(type(self._model)) and not isinstance(self._model, Pretrained)
+        self._is_guarded, self._is_repeatable = self.device.type == "cuda" and not is_known, True
         self._augmentation: np.random.Generator | None = None
+
+    def copy(self) -> "Passes":
+        """Return the passes of a second model, which shares only the weights that never train."""
+        # `to` moves an RNN's weights into one block, as cuDNN wants them, so it shares none.
+        modules = (m for m in self._model.modules() if not isinstance(m, nn.RNNBase))
+        weights = (weight for module in modules for weight in module.parameters(recurse=False))
+        shared = {id(weight): weight for weight in weights if not weight.requires_grad}
+        layout = Layout(copy.deepcopy(self._model, shared).to(self.device), self.layout.anatomy)
+        return Passes(layout, self.objective, self._feeder, self.precision)
+
+    def owners(self) -> list[object]:
+        """Return the objects whose code a step runs."""
+        return [*self._model.modules(), self.objective]
 
     def begin_training(
         self, random: np.random.Generator, loss: Loss | None, frozen: Group | None
@@ -88,17 +109,23 @@ class Passes:
         self, examples: Examples, rows: np.ndarray, local: Local
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the task's mean loss over `rows` and the clipped gradient, a batch at a time."""
+        batches = (self.feed(examples, part) for part in schedule.chunks(rows, local.batch_size))
+        return self.accumulated(batches, len(rows), local.clip)
+
+    def accumulated(
+        self, batches: Iterable[tuple[list[Tensor], Tensor]], rows: int, clip: float | None
+    ) -> tuple[Tensor, list[Tensor]]:
         losses: list[Tensor] = []
         total: list[Tensor] = []
-        for batch in schedule.chunks(rows, local.batch_size):
-            loss, gradients = self.batch_gradients(examples, batch)
-            if (share := len(batch) / len(rows)) < 1:
+        for inputs, labels in batches:
+            loss, gradients = self.batch_gradients(inputs, labels)
+            if (share := len(labels) / rows) < 1:
                 loss, gradients = loss * share, [gradient * share for gradient in gradients]
             total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
             losses.append(loss)
         total = [gradient.coalesce() if gradient.is_sparse else gradient for gradient in total]
-        if local.clip is not None:
-            factor = (local.clip / _norm(total)).clamp(max=1.0)
+        if clip is not None:
+            factor = (clip / _norm(total)).clamp(max=1.0)
             total = [(g * factor).coalesce() if g.is_sparse else g * factor for g in total]
         return sum(losses[1:], losses[0]), total
 
@@ -107,18 +134,19 @@ class Passes:
     ) -> Callable[[], tuple[Tensor, list[Tensor]]]:
         """Return `gradients` as a function whose every call draws the same dropout and
         augmentation. Only the first call moves the buffers."""
-        rewind, calls = self._bookmark(), iter([True])
+        rewind, calls = self.bookmark(), iter([True])
 
         def gradients() -> tuple[Tensor, list[Tensor]]:
             if next(calls, False):
                 return self.gradients(examples, rows, local)
             rewind()
-            with _restored(self._model):
+            with restored_buffers(self._model):
                 return self.gradients(examples, rows, local)
 
         return gradients
 
-    def _bookmark(self) -> Callable[[], None]:
+    def bookmark(self) -> Callable[[], None]:
+        """Return a function that sets dropout's and augmentation's generators back to here."""
         assert self._augmentation
         device, generator = self._feeder.device, self._augmentation.bit_generator
         on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
@@ -135,7 +163,7 @@ class Passes:
     def _forward(self, inputs: Sequence[Tensor]) -> Tensor:
         if isinstance(inputs, Features):
             return predictions(cast(Pretrained, self._model).from_features(*inputs), self.objective)
-        with self._autocast():
+        with self._autocast(), self._kernels(insists=False):
             returned = self._model(*inputs)
         return predictions(returned, self.objective).float()
 
@@ -166,14 +194,22 @@ class Passes:
     @functools.cached_property
     def _twin(self) -> "Passes":
         """A second model, so that the first stays as it is in the middle of a step."""
-        shared = {id(p): p for p in self._model.parameters() if not p.requires_grad}
-        layout = Layout(copy.deepcopy(self._model, shared).eval(), self.layout.anatomy)
-        return Passes(layout, self.objective, self._feeder, self.precision)
+        (twin := self.copy())._model.eval()
+        return twin
 
     def feed(self, examples: Examples, rows: np.ndarray) -> tuple[list[Tensor], Tensor]:
         """Return a training batch's inputs and labels."""
         labels = self._feeder.upload(examples.labels[rows])
         return self._feeder.inputs(examples, rows, self._augmentation), labels
+
+    def draw(self, examples: Examples, rows: np.ndarray) -> Drawn:
+        """Do the host's half of `feed`, in shapes that recur. The labels come last."""
+        drawn = self._feeder.draw(examples, rows, self._augmentation)
+        drawn.arrays.append(examples.labels[rows])
+        return drawn
+
+    def assemble(self, drawn: Drawn, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        return self._feeder.assemble(tensors[:-1], drawn.resident), tensors[-1]
 
     def writes(self, inputs: Sequence[Tensor]) -> bool:
         """Whether our own formulas give the gradients for these inputs."""
@@ -181,15 +217,14 @@ class Passes:
             isinstance(inputs, Features) and inputs.is_linear and not self._loss
         )
 
-    def batch_gradients(self, examples: Examples, rows: np.ndarray) -> tuple[Tensor, list[Tensor]]:
-        inputs, labels = self.feed(examples, rows)
+    def batch_gradients(self, inputs: list[Tensor], labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         if self.writes(inputs):
             loss, gradients = self._formulas(
                 self._detached, inputs[0], lambda out: self.objective.loss_and_slope(out, labels)
             )
             return loss, [gradients[n] for n in self.moving]
         # A short last batch of one example has no statistics of its own to normalise by.
-        with _evaluating([*self._batch_norms.values()]) if len(rows) == 1 else nullcontext():
+        with _evaluating([*self._batch_norms.values()]) if len(labels) == 1 else nullcontext():
             if self._loss is None:
                 loss = total = self.objective.loss(self._forward(inputs), labels)
             else:
@@ -202,19 +237,37 @@ class Passes:
             return nullcontext()
         return torch.autocast(self._feeder.device.type, _AUTOCAST[self.precision])
 
+    def _kernels(self, insists: bool) -> AbstractContextManager[None]:
+        return repeatable_kernels(insists) if self._is_guarded else nullcontext()
+
     def _backward(self, loss: Tensor) -> list[Tensor]:
         if self.precision != "fp16":
-            return list(torch.autograd.grad(loss, self._parameters, materialize_grads=True))
+            return self._differentiated(loss)
         # An overflow is retried at a lower scale, not skipped, so the step count stays true.
         scale = FP16_LOSS_SCALE
         while True:
-            scaled = torch.autograd.grad(
-                loss * scale, self._parameters, retain_graph=True, materialize_grads=True
-            )
-            gradients = [gradient * (1 / scale) for gradient in scaled]
+            gradients = [gradient * (1 / scale) for gradient in self._differentiated(loss * scale)]
             if scale <= 1 or _norm(gradients).isfinite():
                 return gradients
             scale /= 4
+
+    def _differentiated(self, loss: Tensor) -> list[Tensor]:
+        may_retry = self._is_guarded or self.precision == "fp16"
+        try:
+            with self._kernels(insists=self._is_repeatable):
+                found = torch.autograd.grad(
+                    loss, self._parameters, retain_graph=may_retry, materialize_grads=True
+                )
+        except RuntimeError as error:
+            if not (self._is_guarded and self._is_repeatable and "deterministic" in str(error)):
+                raise
+            self._is_repeatable = False
+            logging.getLogger("undrift").warning(
+                "This run will not repeat bit for bit: on a GPU, %s adds in no fixed order",
+                str(error).split()[0],
+            )
+            return self._differentiated(loss)
+        return list(found)
 
 
 def _checked(loss: object) -> Tensor:
@@ -236,7 +289,7 @@ def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def _restored(model: nn.Module) -> Iterator[None]:
+def restored_buffers(model: nn.Module) -> Iterator[None]:
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
     yield
     for name, value in before.items():

@@ -11,6 +11,9 @@ from task.models.weights import Layout, split_like
 from task.training.adamw import AdamW
 
 Gradients = Callable[[], tuple[Tensor, list[Tensor]]]
+"""Gives a batch's loss and gradients, at the weights that the model holds."""
+FlatGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""The same at these flat weights, and as one vector."""
 
 
 class Step:
@@ -27,9 +30,9 @@ class Step:
         self._velocity = torch.zeros_like(self.weights)
         parts, moves = self.split(self.weights), set(moving)
         self._frozen = {n: part.clone() for n, part in enumerate(parts) if n not in moves}
-        self._decay, self._adamw = local.weight_decay, None
+        self.decay, self._adamw = local.weight_decay, None
         if local.optimizer == "adamw":  # which decays apart from the gradient
-            self._decay, self._adamw = 0.0, AdamW([self.weights], rate, local.weight_decay)
+            self.decay, self._adamw = 0.0, AdamW([self.weights], rate, local.weight_decay)
 
     def tensor(self, vector: np.ndarray) -> Tensor:
         """Return a float32 copy on the model's device."""
@@ -44,17 +47,20 @@ class Step:
 
         Every call in a step sees the same dropout, and only the first moves BatchNorm's statistics.
         """
-        at = self.weights if at is None else at
-        self.load(at)
-        loss, gradients = self._gradients()
+        loss, gradient = self._gradient(self.weights if at is None else at)
         self._losses.append(loss)
+        return gradient
+
+    def flat_gradient(self, compute: Gradients, at: Tensor) -> tuple[Tensor, Tensor]:
+        self.load(at)
+        loss, gradients = compute()
         if not self._frozen:
-            return _flat(gradients).add_(at, alpha=self._decay)
+            return loss, _flat(gradients).add_(at, alpha=self.decay)
         whole = torch.zeros_like(self.weights)
         parts, places = self.split(whole), self.split(at)
         for n, gradient in zip(self._moving, gradients, strict=True):
-            parts[n].copy_(gradient.to_dense()).add_(places[n], alpha=self._decay)
-        return whole
+            parts[n].copy_(gradient.to_dense()).add_(places[n], alpha=self.decay)
+        return loss, whole
 
     def descend(self, direction: Tensor) -> None:
         """Move the weights as `local.optimizer` would if `direction` were the gradient."""
@@ -65,9 +71,9 @@ class Step:
             direction = self._velocity.mul_(self._momentum).add_(direction)
         self.weights.add_(direction, alpha=-self.rate)
 
-    def take(self, rule: Callable[["Step"], None], gradients: Gradients) -> Tensor:
+    def take(self, rule: Callable[["Step"], None], gradient: FlatGradient) -> Tensor:
         """Run `rule` on a new batch, and return the first loss that it met."""
-        self._gradients, self.number = gradients, self.number + 1
+        self._gradient, self.number = gradient, self.number + 1
         self._losses: list[Tensor] = []
         rule(self)
         if self._frozen:

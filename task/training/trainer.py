@@ -1,5 +1,6 @@
 """The one local training loop, which every algorithm and engine uses."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from task.training.feeding import Feeder
 from task.training.passes import Passes
 from task.training.pixels import Pixels
 from task.training.process import configure_process
+from task.training.replicas import Replicas
 from task.training.request import Request, Trained, Turn
 from task.training.sgd import Correction, Rule, Sgd, sparse_tables
 from task.training.stepping import Step
@@ -72,6 +74,7 @@ class Trainer:
                     module.sparse = False
         self.precision, self.feeder = precision, Feeder(self.device, pixels)
         self._passes = Passes(self.layout, objective, self.feeder, precision)
+        self._replicas = Replicas(self._passes) if self.device.type == "cuda" else None
 
     @property
     def objective(self) -> Objective:
@@ -153,6 +156,9 @@ class Trainer:
         local, passes = local or self.local, self._passes
         request = Request(start, examples, turn, correction, local, loss, frozen)
         trained = shared(self, request) if (shared := SHARED_STEPS.get(None)) else None
+        replicas = self._replicas if shared and not trained else None
+        if replicas and (replayed := replicas.train(request, has_later_hooks)):
+            return replayed
         # Either way, the client's later hooks find the same model and random state.
         if has_later_hooks or not trained:
             self.layout.write(trained.weights if trained else start)
@@ -208,7 +214,12 @@ class Trainer:
         local: Local,
     ) -> Iterator[TakeStep]:
         step = Step(self.layout, start.trainable, rate, local, self._passes.moving)
-        yield lambda rows: step.take(rule, self._passes.repeatable(examples, rows, local))
+
+        def take_step(rows: np.ndarray) -> Tensor:
+            compute = self._passes.repeatable(examples, rows, local)
+            return step.take(rule, functools.partial(step.flat_gradient, compute))
+
+        yield take_step
         step.load(step.weights)
 
     @contextmanager
@@ -238,6 +249,8 @@ class Trainer:
             correction.constant(start.trainable),
             self._moving(self.layout.tensors()),
         )
+        if constant is not None and self.device.type == "cuda":  # as a replica holds it
+            constant = constant.astype(np.float32, copy=False)
         constants = [] if constant is None else self._moving(self.layout.split(constant))
         if local.optimizer == "adamw":
             decay = local.weight_decay

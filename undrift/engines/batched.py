@@ -1,51 +1,67 @@
-"""`engine=batched`: each client runs its own code up to its steps, and all take those together."""
+"""`engine=batched`: a round's clients run as coroutines, each of which is paused where it trains.
+
+Those that can be stacked wait for all the others, and then take their steps together. On a GPU
+the rest take turns to queue steps on their own streams.
+"""
 
 import contextvars
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 
 from task.training.cohort import obstacle, train_together
+from task.training.replica import PAUSE
 from task.training.request import Request, Trained
 from task.training.trainer import SHARED_STEPS, Trainer
 
 Result = TypeVar("Result")
 
+MAX_STREAMS = 10
+_HAS_MORE_STEPS = object()
+
 
 def in_lockstep(calls: Sequence[Callable[[], Result]]) -> tuple[list[Result], set[str]]:
-    """Return each call's result, and why any had to train alone.
+    """Return each call's result, and why any had to train alone on a CPU.
 
-    A call is paused where it trains. Only one runs at a time, so they need no locks.
+    Only one call runs at a time, so they need no locks.
     """
-    conductor, reasons, results = getcurrent(), set[str](), dict[int, Result]()
-    paused: dict[Trainer, dict[int, Request]] = defaultdict(dict)
+    scheduler, reasons, results = getcurrent(), set[str](), dict[int, Result]()
+    stacked: dict[Trainer, dict[int, Request]] = defaultdict(dict)
 
-    def pause(n: int, trainer: Trainer, request: Request) -> Trained | None:
+    def stack(n: int, trainer: Trainer, request: Request) -> Trained | None:
         if reason := obstacle(trainer, request):
-            reasons.add(reason)
+            if trainer.device.type == "cpu":
+                reasons.add(reason)
             return None
-        paused[trainer][n] = request
-        return conductor.switch()
+        stacked[trainer][n] = request
+        return scheduler.switch()
 
     def play(n: int) -> None:
-        SHARED_STEPS.set(functools.partial(pause, n))
+        PAUSE.set(functools.partial(scheduler.switch, _HAS_MORE_STEPS))
+        SHARED_STEPS.set(functools.partial(stack, n))
         results[n] = calls[n]()
 
-    players: list[Any] = [greenlet(play) for _ in calls]
+    clients: list[Any] = [greenlet(play) for _ in calls]
+    for client in clients:
+        client.gr_context = contextvars.copy_context()
+    ready: deque[tuple[Any, object]] = deque((client, n) for n, client in enumerate(clients))
+    stepping: list[tuple[Any, object]] = []
     try:
-        for n, player in enumerate(players):
-            player.gr_context = contextvars.copy_context()
-            player.switch(n)
-        while paused:
-            trainer, requests = paused.popitem()
-            for n, trained in zip(
-                requests, train_together(trainer, [*requests.values()]), strict=True
-            ):
-                players[n].switch(trained)
+        while ready or stepping or stacked:
+            if ready and len(stepping) < MAX_STREAMS:
+                stepping.append(ready.popleft())
+            if stepping:
+                stepping = [
+                    (c, None) for c, given in stepping if c.switch(given) is _HAS_MORE_STEPS
+                ]
+                continue
+            trainer, requests = stacked.popitem()
+            trained = train_together(trainer, [*requests.values()])
+            ready.extend((clients[n], each) for n, each in zip(requests, trained, strict=True))
     finally:
-        for player in filter(None, players):  # those that are still paused
-            player.throw()
+        for client in filter(None, clients):  # those that are still paused
+            client.throw()
     return [results[n] for n in range(len(calls))], reasons
