@@ -161,7 +161,12 @@ def first_split(field, name):
 
 
 @pytest.mark.parametrize(
-    "settings", ["strategy=local", "privacy.secure_aggregation=true task.standardize=false"]
+    "settings",
+    [
+        "strategy=local",
+        "privacy.secure_aggregation=true task.standardize=false",
+        "local.class_weights=balanced",
+    ],
 )
 def test_a_sites_score_is_the_one_that_it_reports_itself(settings):
     arguments = [*TABLE, write_sites("s"), "metric=loss", "strategy=fedavg", *settings.split()]

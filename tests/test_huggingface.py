@@ -19,6 +19,8 @@ TEXTS = ["treaty", "the goal of the league", "shares of a big robot after a merg
 def trained(settings, target="class"):
     labels = {"class": "topic {}", "labels": "any,topic {}", "number": "1{}0"}[target]
     rows = [(word, labels.format(n)) for n, topic in enumerate(TOPICS) for word in topic]
+    if "class_weights" in settings:
+        rows += [(f"the {word}", labels.format(0)) for word in TOPICS[0]]
     pandas.DataFrame(rows, columns=["text", "label"]).to_csv("rows.csv", index=False)
     given = f"task=text task.path=rows.csv task.target={target} {settings}"
     return undrift.run(
@@ -29,7 +31,7 @@ def trained(settings, target="class"):
 @pytest.mark.parametrize(
     ("kind", "settings", "target"),
     [
-        ("distilbert", "model.train=lora", "class"),
+        ("distilbert", "model.train=lora local.class_weights=balanced", "class"),
         ("bert", "model.train=lora model.pooling=mean", "class"),
         ("roberta", "model.pooling=mean", "labels"),
         ("mpnet", "model.pooling=mean model.train=head", "number"),
