@@ -81,14 +81,6 @@ def test_every_strategy_scores_as_on_the_cpu(strategy):
     assert gpu["personal_accuracy"] == pytest.approx(cpu["personal_accuracy"], abs=0.02)
 
 
-@pytest.mark.parametrize("strategy", [name for name in choices("strategy") if name != "newton"])
-def test_replayed_steps_change_no_bit_of_any_strategy(strategy, monkeypatch):
-    monkeypatch.setattr(batched, "obstacle", lambda *_: "none is stacked here")
-    settings = f"strategy={strategy} model=mlp clients=6 rounds=3 local.steps=5 personal.epochs=1"
-    local, ours = (run_on(f"{settings} device=cuda engine={e}") for e in ("local", "batched"))
-    assert ours == local
-
-
 @pytest.mark.parametrize("model", ["mlp", "lenet", "gru"])
 def test_more_steps_bring_no_more_waits_for_the_gpu(model, pictures, news, tokenizer):
     settings = settings_for(model, pictures, news, tokenizer)

@@ -7,11 +7,13 @@ import random
 import numpy as np
 import pytest
 import torch
+from helpers import run_on
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from conf.compose import compose
+from conf.groups import choices
 from task.data.examples import Examples
 from task.models import vision
 from task.models.dense import Mlp
@@ -28,7 +30,8 @@ from task.training.trainer import Trainer, Turn
 from undrift.engines import batched
 from undrift.engines.batched import in_lockstep
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+HAS_GPU = torch.cuda.is_available()
+NO_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 SHAPE = [3, 16, 16]
 
 
@@ -192,6 +195,26 @@ def test_every_kind_of_model_gives_the_ordinary_bits(device, caplog, name, preci
         else:
             assert our_bits == bits
     assert_replayed(ours, caplog)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        pytest.param(name, marks=() if name == "scaffold" or HAS_GPU else pytest.mark.slow)
+        for name in choices("strategy")
+        if name != "newton"
+    ],
+)
+def test_replayed_steps_change_no_bit_of_a_run(device, caplog, strategy, monkeypatch):
+    def with_replicas(trainer, *arguments, build=Trainer.__init__, **keywords):
+        build(trainer, *arguments, **keywords)
+        trainer._replicas = Replicas(trainer._passes)
+
+    monkeypatch.setattr(Trainer, "__init__", with_replicas)
+    settings = f"strategy={strategy} model=mlp clients=4 rounds=3 local.steps=5 personal.epochs=1"
+    local, ours = (run_on(f"{settings} device={device} engine={e}") for e in ("local", "batched"))
+    assert ours | {"seconds": 0} == local | {"seconds": 0}
+    assert caplog.text.count("CUDA graphs") == caplog.text.count("a loss of its own")
 
 
 class Unruly(nn.Module):

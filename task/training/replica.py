@@ -91,7 +91,7 @@ class Replica:
         self._swap_generator()
         try:
             self._passes.begin_training(request.turn.stream("dropout"), None, request.frozen)
-            self._mode = (request.local.clip, request.frozen and request.frozen.names)
+            self._mode = (request.local.clip, request.frozen.names if request.frozen else None)
             self._stream.wait_stream(self._outer)
             with self._on_stream():
                 self._loss.zero_()
