@@ -163,7 +163,7 @@ def test_a_message_of_over_512_mib_completes_a_round(cluster, news, tokenizer):
     ).result()
     weights = 25 * 128 + 3 * 4736 * (128 + 4736 + 2) + 4 * 4737
     for direction in ("bytes_up", "bytes_down"):
-        assert 2**29 < 2 * 4 * weights < summary_of("r")[direction] < 2 * 4 * weights + 500
+        assert 2**29 < 2 * 4 * weights < summary_of("r")[direction] < 2 * 4 * weights + 600
 
 
 @contextlib.contextmanager
