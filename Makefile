@@ -37,6 +37,6 @@ test-slow: setup
 	$(BIN)/pytest -m slow
 
 test-gpu: setup
-	$(BIN)/pytest tests/test_cuda.py tests/test_replicas.py
+	$(BIN)/pytest tests/task/test_cuda.py tests/task/test_replicas.py
 	$(BIN)/python benchmarks/gru_speed.py --device cuda --bf16
 	$(BIN)/python benchmarks/batched_cohort.py --device cuda

@@ -17,8 +17,8 @@ import numpy as np
 from conf.compose import compose
 from task.data.examples import Examples
 from task.data.signature import Signature
-from task.training.cohort import train_together
-from task.training.replicas import Replicas
+from task.training.fast.cohort import train_together
+from task.training.fast.replicas import Replicas
 from task.training.request import Request, Turn
 from task.training.sgd import Correction
 from task.training.trainer import Trainer

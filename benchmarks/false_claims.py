@@ -18,8 +18,8 @@ import numpy as np
 from scipy import special, stats
 
 from server_app.observers.console import aligned
-from undrift.choosing.gains import BLOCKS, FOLDS, Pair, Scale, Scored, blocks_of
-from undrift.choosing.race import ALONE, BASELINE, Outcome, Race
+from undrift.studies.choose.gains import BLOCKS, FOLDS, Pair, Scale, Scored, blocks_of
+from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, Race
 
 CANDIDATES = ("first", BASELINE, "third", "fourth")
 REFERENCES = (ALONE, "pooled", "pooled_trees")

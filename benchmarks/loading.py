@@ -34,7 +34,7 @@ def write_table(path: Path, rows: int) -> None:
 def load(path: Path) -> tuple[float, float, float]:
     """Return the seconds, CPU seconds and peak megabytes of a first load, in this process."""
     # Imports are not what is measured, and pyarrow imports pandas when it is first used.
-    for module in ("pandas", "task.data.readers.table", "task.data.readers.text"):
+    for module in ("pandas", "task.readers.tables.table", "task.readers.text"):
         importlib.import_module(module)
 
     config = compose(["task=table", f"task.path={path}"])

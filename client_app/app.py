@@ -19,14 +19,14 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 )
 from flwr.compat.common import recorddict_compat as compat
 
-from client_app.member import Member
+from client_app.joined_run import Member
 from client_app.node import Node
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.validation import who
-from strategies.base import queries
-from strategies.base.masked_scores import packing_for
-from strategies.parts.masks import use_strong_masks
-from strategies.parts.records.curator import OverBudgetError, spending_of
+from strategies.privacy.masks import use_strong_masks
+from strategies.privacy.noise_source import OverBudgetError, spending_of
+from strategies.queries import answers
+from strategies.runtime.masked_scores import packing_for
 from strategies.transport import keys, sketch
 from strategies.transport.protocol import (
     KEYS_LOST,
@@ -121,7 +121,7 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
         "fitins.config" if is_masked else "evaluateins.config", {}
     )
     question = orders.get(keys.QUERY)
-    if question is None or (question == queries.SCORES and not is_masked):
+    if question is None or (question == answers.SCORES and not is_masked):
         return call_next(message, context)
     join = _join_in(context.state)
     if not _may_answer(join, question, is_masked, bool(Node.of(context).state)):
@@ -131,7 +131,7 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     )
     answer, objective = _answer(context, join, EvaluateIns(given.parameters, given.config))
     if not is_masked:
-        result = queries.as_result(answer)
+        result = answers.as_result(answer)
         return Message(compat.evaluateres_to_recorddict(result), reply_to=message)
     vector = packing_for(question, float(given.config[keys.MASKING_RANGE]), objective).vector(
         answer
@@ -142,27 +142,27 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
 
 def _may_answer(join: Join, question: object, is_masked: bool, is_real: bool) -> bool:
     privacy = join.config.privacy
-    if question == queries.NAMES:
+    if question == answers.NAMES:
         return is_masked and join.awaits_names and join.config.masks_names
-    if question == queries.NOISED_SCORES:
+    if question == answers.NOISED_SCORES:
         return privacy.hides_records and is_masked == privacy.secure_aggregation
-    if question == queries.SCORES:
+    if question == answers.SCORES:
         return privacy.secure_aggregation and not privacy.withholds_scores(is_real)
     return privacy.masks_figures if is_masked else not privacy.is_on
 
 
 def _answer(context: Context, join: Join, query: EvaluateIns) -> tuple[Arrays, Objective | None]:
     node, question = Node.of(context), query.config[keys.QUERY]
-    if question == queries.NAMES:
+    if question == answers.NAMES:
         names = node.within(join.config).names(join.config)
         return {"names": sketch.sketch_of(names, int(query.config[keys.WIDTH]))}, None
     member = Member.of(node, context.state)
-    if question == queries.STATISTICS:
+    if question == answers.STATISTICS:
         answer = member.statistics(from_parameters(query.parameters)["centres"])
-    elif question == queries.SCORES:
+    elif question == answers.SCORES:
         answer = member.masked_scores(query)
     else:
-        answer = queries.sections_of(member.client().to_client().evaluate(query))
+        answer = answers.sections_of(member.client().to_client().evaluate(query))
     return answer, member.objective
 
 

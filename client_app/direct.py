@@ -6,9 +6,9 @@ from flwr.app import Error
 from flwr.common import Code, FitRes, Scalar, Status
 
 from client_app.app import FORESEEN, refusal_for
-from client_app.member import Member
+from client_app.joined_run import Member
 from client_app.node import Node
-from strategies.base.client_runtime import train_round
+from strategies.runtime.client_runtime import train_round
 from strategies.transport.direct import Call
 from strategies.transport.wire import Unpacked, copied, from_parameters
 

@@ -12,8 +12,8 @@ from flwr.common import Scalar
 from conf.errors import BadInputError
 from conf.schema import Config, DataSettings, with_path
 from conf.validation import who
-from strategies.parts.records.ledger import LEDGER, Ledger
-from strategies.parts.records.refusals import missing_schema
+from strategies.privacy.ledger import LEDGER, Ledger
+from strategies.privacy.refusals import missing_schema
 from strategies.transport.protocol import DataSummary, Introduction
 from task.data.loading import Data, load_data
 from task.data.names import entries_of, without_names

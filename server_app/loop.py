@@ -12,15 +12,15 @@ from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.groups import is_reserved, shipped
 from conf.schema import Config
 from conf.validation import counted, listed
-from server_app.course import Course, Stopper
 from server_app.observers.observer import Observer
 from server_app.observers.tracking import tracked
+from server_app.run_loop import Course, Stopper
 from server_app.startup.setup import Setup, set_up_new, set_up_resumed
 from server_app.storage.checkpoint import Checkpoint, load_checkpoint
 from server_app.storage.progress import Progress
 from server_app.storage.run_folder import RunFolder, Status, folder_for
 from server_app.storage.statement import STATEMENT, write_statement
-from strategies.base.lookup import find_strategy
+from strategies.runtime.lookup import find_strategy
 from task.data.loading import loading_once
 from task.targets import is_ours
 

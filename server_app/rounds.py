@@ -15,15 +15,15 @@ from flwr.server.client_proxy import ClientProxy
 
 from conf.errors import DIVERGED, RunFailedError
 from conf.schema import Config
-from server_app.nodes.asking import Asking, ask_for, in_batches
+from server_app.nodes.asynchronous import fill_buffer
 from server_app.nodes.federation import Absences, Federation
-from server_app.nodes.flights import fill_buffer
 from server_app.nodes.masked_rounds import evaluate_masked, train_masked
-from server_app.nodes.trouble import draw_trouble
+from server_app.nodes.query_runner import Asking, ask_for, in_batches
+from server_app.nodes.simulated_faults import draw_trouble
 from server_app.recovery import surviving_lost_state
-from strategies.base.queries import Ask
 from strategies.base.replies import NotFiniteError
 from strategies.base.strategy import Strategy
+from strategies.queries.answers import Ask
 from strategies.transport import keys
 from strategies.transport.wire import payload_bytes
 from task.files import Arrays

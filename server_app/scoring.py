@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from task.data.parts import Parts
-from task.data.readers.regression import distance_to_optimum
 from task.data.shares import SPLITS, Shares
 from task.files import Arrays
 from task.objectives.scoring import (
@@ -20,6 +19,7 @@ from task.objectives.scoring import (
     tally_of,
 )
 from task.predictor import Predictor
+from task.readers.builtin.regression import distance_to_optimum
 from task.training.trainer import Trainer
 
 

@@ -15,7 +15,7 @@ from conf import schema
 from strategies.base.client import Client, Instructions
 from strategies.base.replies import Reply, Role, mean_statistic, weighted_mean
 from strategies.base.strategy import Strategy
-from strategies.parts.figures import UPDATE_SCALE
+from strategies.parts.round_metrics import UPDATE_SCALE
 from strategies.transport.wire import MalformedError
 from task.files import Arrays
 from task.models.weights import Weights

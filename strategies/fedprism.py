@@ -21,7 +21,7 @@ from strategies.base.replies import Reply, Role
 from strategies.families.clustered import Clustered, ClusterSettings, trained_floats
 from strategies.families.kmeans import kmeans
 from strategies.local import KeepingClient
-from strategies.parts.figures import UPDATE_SCALE
+from strategies.parts.round_metrics import UPDATE_SCALE
 from task.files import Arrays, State
 from task.models.groups import Group
 from task.models.weights import Weights

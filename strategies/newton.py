@@ -22,10 +22,10 @@ from conf.errors import BadInputError, RunFailedError
 from conf.validation import listed
 from strategies.base.client import Client
 from strategies.base.plan import Plan
-from strategies.base.queries import Ask
 from strategies.base.replies import Reply
 from strategies.base.strategy import Strategy
 from strategies.families.terms import Terms
+from strategies.queries.answers import Ask
 from task.cells import Table
 from task.data.splitting import units_of
 from task.files import Arrays

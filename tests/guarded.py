@@ -8,7 +8,7 @@ import numpy as np
 import pandas
 from flwr.common.serde import message_from_proto, message_to_proto
 
-from client_app.site import Site
+from client_app.site.handler import Site
 from undrift.deploy.folder import Deployment
 from undrift.engines.flower_tools import free_port
 from undrift.engines.local import FIRST_NODE_ID, LocalGrid

@@ -19,11 +19,11 @@ from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder
-from strategies.base.bench import Workbench
-from strategies.base.client_runtime import open_message
-from strategies.base.lookup import find_aggregator, find_strategy
 from strategies.base.plan import Plan
-from strategies.base.state import parted
+from strategies.runtime.client_runtime import open_message
+from strategies.runtime.context import Workbench
+from strategies.runtime.lookup import find_aggregator, find_strategy
+from strategies.runtime.state import parted
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
 from task.data.loading import load_data

@@ -17,7 +17,7 @@ from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, folder_for
 from task.documents import read_document
 from task.training.process import as_guest
-from undrift.commands.predict import predict
+from undrift.cli.predict import predict
 from undrift.engines import running
 from undrift.report import decision
 
@@ -110,10 +110,10 @@ def choose(
     **settings: Any,
 ) -> Choice:
     """Do what `undrift choose` does: `choose("model=mlp", strategy=["fedavg", "fedper"])`."""
-    from undrift.choosing import command
     from undrift.report.comparison import compare
     from undrift.report.gathering import CHOICE_FILE
     from undrift.report.writing import write_report
+    from undrift.studies.choose import command
 
     limit = command.Budget.of(budget)
     import_from_here()

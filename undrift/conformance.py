@@ -22,11 +22,11 @@ from server_app.startup.resuming import config_for
 from server_app.startup.simulation import simulated_split
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder
-from strategies.base.linearity import keeps_linear_promise
-from strategies.base.lookup import find_aggregator, find_strategy
-from strategies.base.queries import SCORES
 from strategies.base.strategy import Strategy
 from strategies.fedavg import FedAvg
+from strategies.queries.answers import SCORES
+from strategies.runtime.linearity import keeps_linear_promise
+from strategies.runtime.lookup import find_aggregator, find_strategy
 from strategies.transport.keys import QUERY
 from task.data.loading import loading_once
 from task.files import KEY_BYTES, write_atomically

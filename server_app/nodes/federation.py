@@ -21,11 +21,11 @@ from conf.errors import BadInputError, OtherDataError, RunFailedError
 from conf.schema import Config
 from conf.validation import listed
 from server_app.nodes import discovery
-from server_app.nodes.errands import Errands
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.grids import direct_grid, is_simulation
-from server_app.nodes.roster import Roster
-from strategies.parts.records.curator import OverBudgetError
+from server_app.nodes.participants import Roster
+from server_app.nodes.pending_fits import Errands
+from strategies.privacy.noise_source import OverBudgetError
 from strategies.transport.direct import Call, DirectGrid
 from strategies.transport.protocol import (
     Close,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeGuard
 from flwr.serverapp import Grid
 
 from conf.schema import Config
-from strategies.base.lookup import find_strategy
+from strategies.runtime.lookup import find_strategy
 from strategies.transport.direct import DirectGrid
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ from flwr.common import Parameters
 from flwr.server.client_manager import SimpleClientManager
 
 from conf.errors import RunFailedError
-from server_app.nodes.asking import Asking
 from server_app.nodes.federation import Absences, Federation
+from server_app.nodes.query_runner import Asking
 from server_app.nodes.secure_exchange import Instructions, SecureExchange
-from server_app.nodes.trouble import Trouble
-from strategies.base.queries import as_result
+from server_app.nodes.simulated_faults import Trouble
 from strategies.base.strategy import Strategy
-from strategies.parts.masking import FEWEST_MASKED
+from strategies.privacy.masking import FEWEST_MASKED
+from strategies.queries.answers import as_result
 from strategies.transport import keys
 
 log = logging.getLogger("undrift")

@@ -18,10 +18,10 @@ from flwr.server.workflow.constant import Key as WorkflowKey
 from conf.errors import RunFailedError
 from server_app.nodes.federation import MOST_RESENDS, Absences, Federation
 from server_app.observers.console import muted
-from strategies.parts.masking import FEWEST_MASKED
-from strategies.parts.masks import use_strong_masks
+from strategies.privacy.masking import FEWEST_MASKED
+from strategies.privacy.masks import use_strong_masks
 from strategies.transport import keys
-from strategies.transport.limbs import MODULUS_BITS
+from strategies.transport.fixed_point import MODULUS_BITS
 from strategies.transport.protocol import KEYS_LOST
 from strategies.transport.wire import record_bytes
 

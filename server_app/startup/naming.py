@@ -7,11 +7,11 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
-from server_app.nodes.asking import Asking
 from server_app.nodes.federation import Federation
-from server_app.nodes.roster import Roster
-from strategies.base import queries
+from server_app.nodes.participants import Roster
+from server_app.nodes.query_runner import Asking
 from strategies.parts.composition import refuse_too_few_to_mask
+from strategies.queries import answers
 from strategies.transport import keys, sketch
 from strategies.transport.protocol import Introduction
 from strategies.transport.wire import MalformedError, to_parameters
@@ -26,7 +26,7 @@ def with_masked_names(
     federation.admit(nodes)
     asking, width = Asking(federation, is_masked=True), sketch.LEAST_WIDTH
     while True:
-        query = EvaluateIns(to_parameters({}), {keys.QUERY: queries.NAMES, keys.WIDTH: width})
+        query = EvaluateIns(to_parameters({}), {keys.QUERY: answers.NAMES, keys.WIDTH: width})
         shapes = {"names": sketch.shape_of(width)}
         sums = asking.from_everyone(query, shapes, "labels or categories").total(shapes)["names"]
         try:

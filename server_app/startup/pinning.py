@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conf.pretrained import PLAIN_SERVER_STEPS
 from conf.schema import Config, Transformer
-from server_app.nodes.roster import Roster
+from server_app.nodes.participants import Roster
 from task.models import build_model
 from task.models.pretrained.base import Pretrained
 from task.objectives.lookup import objective_for

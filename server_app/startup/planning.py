@@ -7,12 +7,12 @@ from conf.errors import BadInputError
 from conf.schema import Regression
 from server_app.scoring import ServerScoring
 from server_app.storage.run_folder import StoredRun
-from strategies.base.lookup import find_aggregator
 from strategies.base.plan import Plan
+from strategies.runtime.lookup import find_aggregator
 from task.data.examples import Examples
 from task.data.loading import Data
-from task.data.readers import read_new
 from task.data.shares import Shares
+from task.readers import read_new
 from task.seeds import stream
 from task.training.trainer import Trainer
 

@@ -13,7 +13,7 @@ from conf.errors import BadInputError, OtherDataError
 from conf.schema import Config, CustomModel, EarlyStopping, Ridge, UsersData
 from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
-from server_app.nodes.roster import Roster, agree_roster, names_of
+from server_app.nodes.participants import Roster, agree_roster, names_of
 from server_app.startup.idle_settings import warn_of_idle_settings
 from server_app.startup.naming import with_masked_names
 from server_app.startup.pinning import with_origin
@@ -24,10 +24,10 @@ from server_app.startup.simulation import simulated_split
 from server_app.startup.statistics import with_statistics
 from server_app.startup.warm_start import Earlier, check_fit, copy_initial
 from server_app.storage.run_folder import RunFolder, StoredRun
-from strategies.base.lookup import find_strategy
 from strategies.base.plan import Plan
 from strategies.base.strategy import Strategy
 from strategies.parts.composition import refuse_unfit
+from strategies.runtime.lookup import find_strategy
 from strategies.transport.protocol import Introduction
 from task.data.loading import Data
 from task.data.overview import show_reading

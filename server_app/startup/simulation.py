@@ -6,16 +6,16 @@ import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import MAX_CLIENTS, Config, Natural
-from server_app.nodes.roster import Roster, split_roster
+from server_app.nodes.participants import Roster, split_roster
 from server_app.storage.run_folder import RunFolder
-from strategies.base.lookup import find_aggregator, find_strategy
-from task.data.discretion import without_figures
+from strategies.runtime.lookup import find_aggregator, find_strategy
 from task.data.loading import Data
 from task.data.overview import show_reading
 from task.data.pooling import joint_digest, load_all, load_sites
 from task.data.shares import Shares
 from task.data.signature import Signature
 from task.data.sites import site_paths, tell_of_papers
+from task.data.suppression import without_figures
 from task.objectives.lookup import objective_for
 from task.training.devices import pick_device
 

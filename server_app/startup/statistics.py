@@ -4,12 +4,12 @@ import numpy as np
 from flwr.common import EvaluateIns
 
 from conf.schema import Config, schema_of
-from server_app.nodes.asking import Asking
 from server_app.nodes.federation import Federation
-from server_app.nodes.roster import Roster
-from strategies.base import queries
+from server_app.nodes.participants import Roster
+from server_app.nodes.query_runner import Asking
 from strategies.base.replies import EVERYONE
 from strategies.parts.composition import refuse_too_few_to_mask
+from strategies.queries import answers
 from strategies.transport import keys
 from strategies.transport.wire import to_parameters
 from task.data import features
@@ -28,7 +28,7 @@ def with_statistics(roster: Roster, federation: Federation, config: Config) -> R
     def sums(centres: np.ndarray) -> Arrays:
         shapes = {"moments": (3, len(centres)), "train": labels, "test": labels}
         shapes |= {} if schema_of(config.task) else counts
-        query = EvaluateIns(to_parameters({"centres": centres}), {keys.QUERY: queries.STATISTICS})
+        query = EvaluateIns(to_parameters({"centres": centres}), {keys.QUERY: answers.STATISTICS})
         asking = Asking(federation, config.privacy.secure_aggregation)
         answers = asking.from_everyone(query, shapes, "statistics of its data")
         by_client.update(answers.by_client)

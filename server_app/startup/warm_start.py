@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from conf.errors import BadInputError
 from conf.schema import Config, DataSettings, Task, schema_of
-from server_app.nodes.roster import Roster
+from server_app.nodes.participants import Roster
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, StoredRun
 from task.data.pooling import load_all

@@ -8,7 +8,7 @@ import numpy as np
 
 from conf.errors import BadInputError
 from server_app.storage.progress import Progress
-from strategies.base import state
+from strategies.runtime import state
 from task.export import Outcome
 from task.files import State, load_state, save_state
 from task.models.weights import Weights

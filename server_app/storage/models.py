@@ -80,8 +80,8 @@ def _ends_in_refit(config: Config) -> bool:
 
 def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
     """Any model file in the folder is of an earlier round."""
-    from strategies.base.lookup import find_strategy  # Flower is slow to import
     from strategies.parts.sharing import groups_of
+    from strategies.runtime.lookup import find_strategy  # Flower is slow to import
 
     run, checkpoint = folder.read(), load_checkpoint(folder.checkpoint)
     if checkpoint is None:

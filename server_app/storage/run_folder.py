@@ -24,7 +24,7 @@ from conf import formats
 from conf.errors import BadInputError
 from conf.schema import Config, Privacy
 from conf.validation import validate
-from server_app.nodes.roster import Roster
+from server_app.nodes.participants import Roster
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.progress import Progress
 from task.documents import read_document, stamped, verified, write_document

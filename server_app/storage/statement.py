@@ -10,7 +10,7 @@ from conf import schema
 from conf.validation import counted
 from server_app.storage.run_folder import StoredRun
 from strategies.base.strategy import Strategy
-from strategies.parts.accountant import Releases, epsilon_of
+from strategies.privacy.accountant import Releases, epsilon_of
 from task.files import write_atomically, write_json
 
 STATEMENT = "privacy.md"

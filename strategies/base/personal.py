@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from conf.errors import BadInputError
-from strategies.base.adaptation import Adaptation
-from strategies.base.bench import Instructions, Workbench
+from strategies.runtime.adaptation import Adaptation
+from strategies.runtime.context import Instructions, Workbench
 from task.models.weights import Weights
 from task.predictor import Predictor
 from task.training.sgd import Correction

@@ -9,7 +9,7 @@ import numpy as np
 
 from conf.schema import Config
 from strategies.parts.aggregator import Aggregator
-from strategies.parts.privacy import Mechanism
+from strategies.privacy.client_level import Mechanism
 from task.data.examples import Examples
 from task.data.signature import Signature
 from task.files import Arrays

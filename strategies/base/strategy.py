@@ -9,12 +9,12 @@ from flwr.common import Scalar
 
 from conf import schema
 from strategies.base.client import Client
-from strategies.base.coordinator import Coordinator
 from strategies.base.plan import Plan
-from strategies.base.queries import Ask
 from strategies.base.rare_hooks import RareHooks
 from strategies.base.replies import Reply, Role
-from strategies.base.strategy_runtime import StrategyRuntime
+from strategies.queries.answers import Ask
+from strategies.runtime.coordinator import Coordinator
+from strategies.runtime.strategy_runtime import StrategyRuntime
 from task.files import Arrays, State
 
 

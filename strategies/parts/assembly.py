@@ -8,13 +8,13 @@ from strategies.parts.aggregator import Aggregator
 from strategies.parts.attacks import Forgery, LabelFlip, draw_attackers
 from strategies.parts.chain import Chain, Part
 from strategies.parts.codecs import Compression
-from strategies.parts.figures import Figures
-from strategies.parts.masking import Masking
 from strategies.parts.pooling import Pooling
-from strategies.parts.privacy import ClippedAndNoised, Mechanism
-from strategies.parts.records.accounts import Withholding
+from strategies.parts.round_metrics import Figures
 from strategies.parts.server_opt import ServerOptimiser
 from strategies.parts.sharing import Sharing
+from strategies.privacy.accounts import Withholding
+from strategies.privacy.client_level import ClippedAndNoised, Mechanism
+from strategies.privacy.masking import Masking
 from task.models.groups import Groups
 from task.models.weights import Weights
 from task.training.schedule import step_count

@@ -11,13 +11,13 @@ from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import counted
 from strategies.base.client import Client, is_loss_hook
-from strategies.base.linearity import keeps_linear_promise
 from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
-from strategies.parts.masking import FEWEST_MASKED
-from strategies.parts.privacy import Mechanism
-from strategies.parts.records import refusals
 from strategies.parts.robust import TrimmedMean
+from strategies.privacy import refusals
+from strategies.privacy.client_level import Mechanism
+from strategies.privacy.masking import FEWEST_MASKED
+from strategies.runtime.linearity import keeps_linear_promise
 from task.models.groups import Group
 from task.targets import is_ours
 

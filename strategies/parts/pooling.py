@@ -10,7 +10,7 @@ from conf.errors import RunFailedError
 from strategies.base.replies import EVERYONE, Reply, Role
 from strategies.parts.aggregator import Aggregator, median
 from strategies.parts.chain import Part, Round
-from strategies.parts.figures import RECORD_KEYS
+from strategies.parts.round_metrics import RECORD_KEYS
 from strategies.transport import keys
 from task.files import as_json
 from task.objectives.scoring import SCORES

@@ -15,13 +15,13 @@ from conf.formats import NewerFormatError
 from task.data.copies import with_copies
 from task.data.examples import Corpus, Examples
 from task.data.leaks import refuse_leaks
-from task.data.readers import read_corpus
-from task.data.readers.custom import with_site_codes
-from task.data.readers.locations import Sources, find_sources, format_of
 from task.data.signature import Signature
 from task.documents import read_document, write_document
 from task.files import DamagedError, checksum
 from task.objectives.lookup import objective_kind
+from task.readers import read_corpus
+from task.readers.custom import with_site_codes
+from task.readers.locations import Sources, find_sources, format_of
 
 # Raise this when a reader starts to give other arrays for the same files.
 READER_VERSION = 8

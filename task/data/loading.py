@@ -12,7 +12,7 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data import discretion, features, public, splitting
+from task.data import features, public, splitting, suppression
 from task.data.cache import load_corpus
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
@@ -51,7 +51,7 @@ class Data:
 
     def without_lone_names(self, task: schema.Task) -> Signature:
         splits = [self.train, *self.held_out.values()]
-        return discretion.without_lone_names(self.signature, self.raw, splits, task)
+        return suppression.without_lone_names(self.signature, self.raw, splits, task)
 
     def sums(self, agreed: Signature, centres: np.ndarray) -> Arrays:
         """Of the training rows, for each of the `agreed` features and targets."""
@@ -120,7 +120,7 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
     splits = {"train": learnt, **dict(sorted(splits.items()))}
     own = corpus.signature
     if agreed and settings.is_discreet and isinstance(task, schema.UsersData):
-        own, splits = discretion.with_known_labels(own, splits, agreed, task)
+        own, splits = suppression.with_known_labels(own, splits, agreed, task)
     ready = {name: conform(rows, own, signature, task) for name, rows in splits.items()}
     notes = corpus.notes
     if isinstance(task, schema.Series):

@@ -7,7 +7,7 @@ from pathlib import Path
 from conf.errors import BadInputError
 from conf.schema import MAX_SITES
 from conf.validation import listed
-from task.data.readers.locations import CLUTTER
+from task.readers.locations import CLUTTER
 
 _PAPERS = (".md", ".rst", ".pdf", ".doc", ".docx", ".html", ".names", ".py", ".ipynb", ".r")
 _PAPER_NAMES = ("readme", "license", "licence", "codebook", "citation")

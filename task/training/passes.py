@@ -26,7 +26,7 @@ from task.objectives.base import Objective
 from task.targets import is_ours
 from task.training import schedule
 from task.training.batch import Batch, Loss
-from task.training.features import FeatureFeeder, Features
+from task.training.fast.features import FeatureFeeder, Features
 from task.training.feeding import Drawn, Feeder, evaluation_order
 from task.training.process import repeatable_kernels
 

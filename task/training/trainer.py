@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from conf.schema import Local, Pictures, Precision, Regression, TrainingSettings
 from task.data.examples import Examples
-from task.data.readers.regression import RIDGE
 from task.data.signature import Signature
 from task.models import build_model, find_anatomy, load_initial
 from task.models.groups import Group
@@ -23,16 +22,17 @@ from task.models.weights import Anatomy, Layout, Weights
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.objectives.lookup import objective_for
+from task.readers.builtin.regression import RIDGE
 from task.training import schedule
 from task.training.adamw import AdamW
 from task.training.batch import Batch, Loss
 from task.training.devices import pick_device
 from task.training.dp_sgd import DpSgd
+from task.training.fast.replicas import Replicas
 from task.training.feeding import Feeder
 from task.training.passes import Passes
 from task.training.pixels import Pixels
 from task.training.process import configure_process
-from task.training.replicas import Replicas
 from task.training.request import Request, Trained, Turn
 from task.training.sgd import Correction, Rule, Sgd, sparse_tables
 from task.training.stepping import Step

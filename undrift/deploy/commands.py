@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conf.errors import BadInputError, RunFailedError
+from undrift.deploy.flower.registry import register_sites
 from undrift.deploy.folder import Deployment, is_site, names_in
-from undrift.deploy.registry import register_sites
 from undrift.engines.flower_tools import is_listening, wait_for_port
 
 

@@ -10,11 +10,11 @@ from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from client_app import audit
+from client_app.site import audit
 from conf.errors import BadInputError, RunFailedError
 from conf.groups import import_from_here
+from undrift.deploy.flower.registry import stop_runs
 from undrift.deploy.folder import LOOPBACK, Deployment, is_site, names_in
-from undrift.deploy.registry import stop_runs
 from undrift.deploy.scripts import NODE_COMMAND
 from undrift.deploy.server.journal import POLL_SECONDS, Journal
 from undrift.engines.flower_tools import is_listening, last_lines
@@ -24,7 +24,7 @@ STOP_SECONDS = 120
 
 
 def serve(arguments: Namespace) -> None:
-    from undrift.deploy.server.superlink import serve
+    from undrift.deploy.flower.superlink import serve
 
     deployment = Deployment.open(arguments.dir)
     port, control = (
@@ -46,7 +46,7 @@ def node(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> int:
-    from client_app.guard.site_config import read_text
+    from client_app.site.site_config import read_text
     from undrift.deploy.site.check import check_site
 
     if NODE_COMMAND not in read_text(_site(arguments.dir) / "start.sh"):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from client_app.guard.site_config import SiteConfig
+from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from task.data.cache import cache_folder
 from undrift.deploy import scripts
+from undrift.deploy.flower.registry import register_sites
 from undrift.deploy.folder import Deployment
-from undrift.deploy.registry import register_sites
 from undrift.deploy.server.training import train
 from undrift.engines import flower_tools
 from undrift.engines.processes import supervised

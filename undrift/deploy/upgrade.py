@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tomli_w
 
-from client_app.guard.site_config import NODE_CONFIG, SiteConfig, read_text
+from client_app.site.site_config import NODE_CONFIG, SiteConfig, read_text
 from conf.errors import BadInputError
 from task.files import write_atomically
 from undrift.deploy import scripts

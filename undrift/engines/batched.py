@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 
-from task.training.cohort import obstacle, train_together
-from task.training.replica import PAUSE
+from task.training.fast.cohort import obstacle, train_together
+from task.training.fast.replica import PAUSE
 from task.training.request import Request, Trained
 from task.training.trainer import SHARED_STEPS, Trainer
 

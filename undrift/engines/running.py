@@ -3,9 +3,9 @@
 from typing import Any
 
 from conf.schema import Config
-from server_app.course import Stopper
 from server_app.loop import run_federation
 from server_app.observers.observer import log_round
+from server_app.run_loop import Stopper
 from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
 from task.data.loading import loading_once

@@ -12,7 +12,7 @@ from typing import Any
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
 from conf.schema import Config
-from server_app.nodes.roster import Roster
+from server_app.nodes.participants import Roster
 from server_app.startup.resuming import comparable, is_incidental
 from server_app.storage.run_folder import RunFolder
 from task.export import unreadable

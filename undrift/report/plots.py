@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from server_app.nodes.roster import Roster
+from server_app.nodes.participants import Roster
 from undrift.report import drawing
 from undrift.report.drawing import (
     MOST_CLIENTS,

@@ -9,8 +9,8 @@ from flwr.supercore.constant import NodeStatus
 
 from conf.errors import RunFailedError
 from server_app.observers.console import aligned, headline
+from undrift.deploy.flower.registry import nodes_by_client
 from undrift.deploy.folder import Deployment
-from undrift.deploy.registry import nodes_by_client
 from undrift.deploy.server.journal import Journal
 
 _SCORES = ("train_loss", "val_", "test_", "personal_", "new_", "epsilon")

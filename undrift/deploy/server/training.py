@@ -16,10 +16,10 @@ from server_app.nodes.discovery import wait_until
 from server_app.observers.observer import log_round
 from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder, folder_for
-from strategies.base.lookup import find_aggregator, find_strategy
+from strategies.runtime.lookup import find_aggregator, find_strategy
+from undrift.deploy.flower.grid import OwnGrid
+from undrift.deploy.flower.registry import stop_runs
 from undrift.deploy.folder import Deployment
-from undrift.deploy.registry import stop_runs
-from undrift.deploy.server.grid import OwnGrid
 from undrift.engines import flower_tools
 from undrift.engines.own_code import copy_own_files
 from undrift.engines.submission import scratch_folder, submit, summarised

@@ -11,12 +11,12 @@ from pathlib import Path
 import httpx
 from cryptography import x509
 
-from client_app.guard.site_config import AUTHORITY, PEERS, SiteConfig
+from client_app.site.site_config import AUTHORITY, PEERS, SiteConfig
 from conf.errors import BadInputError, RunFailedError, UndriftError
-from strategies.parts.masking import FEWEST_MASKED
-from strategies.parts.records.ledger import LEDGER, Ledger
+from strategies.privacy.ledger import LEDGER, Ledger
+from strategies.privacy.masking import FEWEST_MASKED
 from task.training.devices import pick_device
-from undrift.deploy.site.link import Link, explain
+from undrift.deploy.flower.link import Link, explain
 from undrift.deploy.site.preview import preview
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import httpx
 from filelock import FileLock, Timeout
 
-from client_app.guard.site_config import SiteConfig
-from client_app.site import Site
+from client_app.site.handler import Site
+from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError
-from undrift.deploy.site.link import Link, explain
+from undrift.deploy.flower.link import Link, explain
 
 log = logging.getLogger("undrift")
 

@@ -8,26 +8,26 @@ import numpy as np
 from flwr.app import Context, Message, MessageType, Metadata, RecordDict
 from flwr.app.message import make_message
 
-from client_app.guard.budget import planned
-from client_app.guard.request import Request, Session
-from client_app.guard.site_config import SiteConfig
 from client_app.node import Node
-from client_app.policy import RefusedError, enforce
+from client_app.site.budget import planned
+from client_app.site.policy import RefusedError, enforce
+from client_app.site.request import Request, Session
+from client_app.site.site_config import SiteConfig
 from conf.compose import compose, compose_jobs
 from conf.errors import BadInputError
 from conf.overrides import Overrides
 from conf.schema import Config, schema_of
 from conf.validation import listed, printable
 from server_app.observers.console import aligned
-from strategies.base.lookup import find_strategy
 from strategies.parts.sharing import groups_of
+from strategies.runtime.lookup import find_strategy
 from strategies.transport.protocol import Hello
 from task.data.loading import Data, load_data, loading_once
 from task.data.overview import show_notes
-from task.data.readers.locations import find_sources
-from task.data.readers.sheet import Reading
-from task.data.readers.sheets import read_sheets
 from task.objectives.lookup import objective_for
+from task.readers.locations import find_sources
+from task.readers.tables.sheet import Reading
+from task.readers.tables.sheets import read_sheets
 from task.training.trainer import Trainer
 
 _HINT = "Add the run's settings, such as task=table task.label=COLUMN, to see what it would learn"

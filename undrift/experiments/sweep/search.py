@@ -19,7 +19,7 @@ from server_app.observers.console import show_log
 from server_app.startup.resuming import first_identity, identity
 from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
-from strategies.base.lookup import find_strategy
+from strategies.runtime.lookup import find_strategy
 from task.documents import read_document, write_document
 from task.files import DamagedError
 from task.objectives.lookup import objective_kind

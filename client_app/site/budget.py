@@ -1,0 +1,35 @@
+"""Whether what a run still has to do fits in the site's lifetime budget."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from strategies.privacy.accountant import Releases
+from strategies.privacy.terms import Terms, has_noised_scores
+from task.objectives.lookup import objective_kind
+
+if TYPE_CHECKING:
+    from client_app.site.request import Request
+
+
+def overspending(request: "Request") -> Iterator[str]:
+    ledger, config = request.node.ledger, request.config
+    if not (ledger and request.census.training_rows and request.kind in ("join", "update")):
+        return
+    what, rounds = "another round", 1
+    if request.kind == "join":
+        done = max((entry.round for entry in ledger.entries(request.run_id)), default=0)
+        what, rounds = "the run", max(0, config.rounds - done)
+        if config.privacy.epsilon:
+            rounds = min(rounds, max(0, (config.privacy.planned_rounds or 1) - done))
+        if config.privacy.max_epsilon:  # it may end at any round
+            rounds = min(rounds, 1)
+    if rounds and (reason := ledger.shortfall(planned(request, rounds))):
+        yield f"{what} {reason}"
+
+
+def planned(request: "Request", rounds: int) -> list[Releases]:
+    """Return the steps of these rounds. Scores that do not fit are left out instead."""
+    config = request.config
+    has_scores = has_noised_scores(config.privacy, objective_kind(config.task), is_real=True)
+    terms = Terms.of(config.privacy, config.local, request.census.training_rows, has_scores)
+    return terms.releases(rounds * terms.round_steps)

@@ -1,0 +1,140 @@
+"""A message from the server, as the site's rules see it."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Stage
+
+from client_app.node import Node
+from client_app.site.cell_counts import Census
+from client_app.site.code import NamedCode
+from client_app.site.masking import MaskingStep
+from client_app.site.pins import Pin
+from client_app.site.policy import Policy, RefusedError, kept_here
+from conf.errors import BadInputError
+from conf.schema import Config, DataSettings
+from strategies.parts.attacks import FLIP
+from strategies.queries import answers
+from strategies.transport import keys
+from strategies.transport.protocol import Close, Hello, Join, Proposal
+from task.data.loading import load_data
+from task.training.schedule import step_count, step_size
+
+_ORDERS = {MessageType.TRAIN: "fitins.config", MessageType.EVALUATE: "evaluateins.config"}
+_QUESTIONS = {
+    answers.SCORES: "scores",
+    answers.NOISED_SCORES: "noised scores",
+    answers.STATISTICS: "statistics",
+    answers.NAMES: "names",
+}
+
+
+@dataclass
+class Session:
+    """What a site holds while one of Flower's runs lasts. A resume starts another."""
+
+    state: RecordDict = field(default_factory=RecordDict)
+    join: Join | None = None
+    """As the server sent it."""
+    data: dict[Any, Any] = field(default_factory=dict)
+    counted: tuple[DataSettings, Census] | None = None
+
+
+class Request:
+    """`kind` is hello, join, close, update, masking, query, or one of the runtime's questions."""
+
+    def __init__(
+        self, message: Message, session: Session, node: Node, policy: Policy, folder: Path
+    ) -> None:
+        self.node, self.folder, self._session, self._policy = node, folder, session, policy
+        self._content = content = message.content
+        self.note = _note_in(message)
+        proposal = self.note if isinstance(self.note, Proposal) else session.join
+        self.is_expected = proposal is not None
+        """False for work that comes before any invitation, as it does after a restart."""
+        self.proposal: Any = proposal
+        self.run_id: str = getattr(proposal, "run_id", "")
+        self.orders: Mapping[str, Any] = content.config_records.get(
+            _ORDERS.get(message.metadata.message_type, ""), {}
+        )
+        self.masking = MaskingStep.of(content, message.metadata.dst_node_id, self.run_id)
+        self.flips_labels = FLIP in self.orders
+        if self.note:
+            self.kind = type(self.note).__name__.lower()
+        elif self.masking.stage not in (None, Stage.COLLECT_MASKED_VECTORS) and not self.orders:
+            self.kind = "masking"
+        elif (question := self.orders.get(keys.QUERY)) is not None:
+            self.kind = _QUESTIONS.get(str(question), "query")
+        else:
+            self.kind = "update"
+
+    @property
+    def config(self) -> Config:
+        """As the server sent it."""
+        return self.proposal.config
+
+    @property
+    def home(self) -> Path:
+        return Path(str(self.node.state), self.run_id)
+
+    @functools.cached_property
+    def code(self) -> NamedCode:
+        return NamedCode(self.config)
+
+    @functools.cached_property
+    def pin(self) -> Pin:
+        return Pin.of(self.proposal, self._content)
+
+    def changes(self) -> Iterator[str]:
+        if not isinstance(self.note, Join):
+            return
+        if (joined := self._session.join) and joined.run_id != self.run_id:
+            yield "the server names another run than the one that is going"
+        if earlier := Pin.read(self.home):
+            yield from earlier.changes(self.pin)
+
+    @property
+    def census(self) -> Census:
+        """This reads the data, which the session then keeps for the ClientApp."""
+        if not self.node.data:
+            return Census()
+        settings = self.node.data_settings(self.config)
+        if not self._session.counted or self._session.counted[0] != settings:
+            try:
+                self._session.counted = settings, Census.of(load_data(settings), settings.task)
+            except BadInputError as error:
+                if not (self._policy.limits_columns or self._policy.min_rows > 1):
+                    raise
+                # What is wrong with a file can tell of a column or a row that may not be told of.
+                told = "it cannot read its data with these settings; its log says why"
+                raise kept_here(error, told) from None
+        return self._session.counted[1]
+
+    def rows_behind(self) -> dict[str, int]:
+        """Return the fewest rows behind each thing that this run would learn."""
+        census, local = self.census, self.config.local
+        steps = step_count(local, census.training_rows, float(self.orders.get(keys.WORK, 1)))
+        seen = min(census.training_rows, steps * step_size(local, census.training_rows))
+        return census.fewest | {"an update; see local.steps and local.batch_size": seen}
+
+
+def _note_in(message: Message) -> Hello | Join | Close | None:
+    """Refuse what no honest server sends, so that the rules and the ClientApp read it alike."""
+    kind, content = message.metadata.message_type, message.content
+    notes = [note for note in (Hello, Join, Close) if note.is_in(content)]
+    others = {name for theirs, name in _ORDERS.items() if theirs != kind}
+    others |= set() if kind == MessageType.TRAIN else {RECORD_KEY_CONFIGS}
+    if kind not in (MessageType.QUERY, *_ORDERS):
+        raise RefusedError("known messages", "Undrift has no message of this type")
+    if len(notes) != (kind == MessageType.QUERY) or others & content.keys():
+        raise RefusedError("known messages", "the message mixes several kinds")
+    note = notes[0].from_record(content) if notes else None
+    if isinstance(note, Join):
+        has_weights = {"init" in content, "init" in content.config_records["Join"]}
+        if has_weights != {bool(note.config.init)}:
+            raise RefusedError("own paths", "the weights of init must come with the invitation")
+    return note

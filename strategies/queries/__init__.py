@@ -1,0 +1,1 @@
+"""What the server can ask of a site: `Query`, and one file for each kind."""

@@ -1,0 +1,1 @@
+"""What calls an algorithm's hooks, on the server and at a client."""

@@ -1,0 +1,145 @@
+"""The NumPyClient behind every algorithm's client. Flower's types and the stored state end here."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+import numpy as np
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
+
+from strategies.base.replies import Role, with_plain_names
+from strategies.parts import refit
+from strategies.parts.chain import Round
+from strategies.parts.sharing import Sharing
+from strategies.privacy import scores
+from strategies.queries import answers
+from strategies.runtime import state
+from strategies.runtime.context import Instructions, Workbench
+from strategies.runtime.self_scoring import IS_NEW, score_self
+from strategies.transport import keys
+from strategies.transport.wire import pack_array, unpack, unpack_config
+from task.files import Arrays, State
+from task.models.weights import Weights
+from task.training.trainer import Turn
+
+if TYPE_CHECKING:
+    from strategies.base.client import Client
+
+
+class ClientRuntime(NumPyClient):
+    shares_buffers: ClassVar[bool] = True
+    """False for an algorithm that sends no model at all."""
+
+    bench: Workbench
+    state: State
+    """Arrays, `Weights` and scalars kept between rounds. Empty until the client first sets any."""
+    received: Arrays
+    """The global weights' sections, or the strategy's `download`."""
+    turn: Turn
+
+    def fit(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        bench, packed = self.bench, parameters[0].tobytes()
+        if bench.curator:
+            bench.curator.hear(bench.client, packed, config)
+        sent, metrics = train_round(cast("Client", self), unpack(packed), config)
+        if keys.MASKED in sent:
+            return [sent[keys.MASKED]], int(config[keys.MASKING_WEIGHT]), metrics
+        return [pack_array(sent)], len(bench.examples), metrics
+
+    def evaluate(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        client, bench = cast("Client", self), self.bench
+        instructions = open_message(client, parameters, config)
+        if (question := str(config[keys.QUERY])) == answers.SCORES:
+            answer = score_self(client, instructions, config)
+        elif question == answers.NOISED_SCORES:
+            bench.start = Weights.from_sections(self.received)
+            answer = scores.answer(bench, self.turn.round, instructions)
+        else:
+            bench.start = bench.with_kept(Weights.from_sections(self.received))
+            is_ours = question in refit.QUESTIONS and bench.config.refit.name != "none"
+            respond = functools.partial(refit.answer, bench) if is_ours else client.answer
+            answer = dict(respond(question, instructions))
+        # Flower's slots for a loss and a count stay 0: all is in the answer, which may be masked.
+        return 0.0, 0, answers.as_metrics(answer)
+
+
+def train_round(
+    client: "Client", received: Arrays, config: Mapping[str, Scalar]
+) -> tuple[Arrays, dict[str, Scalar]]:
+    """Return the encoded report and the reply's metrics, once the new state is stored."""
+    bench, instructions = client.bench, _take_in(client, received, config)
+    bench.store.prune(accepted=int(config[keys.VERSION]), before=client.turn.round)
+    with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
+        sent = _take_turn(client, instructions, config)
+    if stored := state.joined(client.state, bench.runtime_state):
+        bench.store.save(client.turn.round, stored)
+    metrics: dict[str, Scalar] = {"saved": bool(stored)}
+    if bench.curator:
+        metrics[keys.STEPS] = bench.curator.count("steps")
+    return sent, metrics
+
+
+def open_message(
+    client: "Client", parameters: NDArrays, config: Mapping[str, Scalar]
+) -> Instructions:
+    """Take in a message, and load the state that it names."""
+    return _take_in(client, unpack(parameters[0].tobytes()), config)
+
+
+def _take_in(client: "Client", received: Arrays, config: Mapping[str, Scalar]) -> Instructions:
+    bench, work = client.bench, float(config.get(keys.WORK, 1))
+    client.turn = Turn(bench.seed, int(config[keys.ROUND]), bench.client, work)
+    client.received = received
+    for field, initial in bench.trainer.initial._asdict().items():
+        if bench.groups.kept and field in received:
+            received[field] = bench.groups.unkept.put(initial, received[field], field)
+    stored = bench.store.load(int(config[keys.VERSION]))
+    if bench.config.compatibility == 1:
+        stored = state.from_format_1(stored, bool(bench.groups.kept.size()))
+    client.state, bench.runtime_state = state.parted(stored)
+    # The algorithm's own instructions may take any of these names.
+    given = {"round": client.turn.round, "state": config[keys.VERSION], "work": work}
+    given["is_new"] = config.get(IS_NEW, False)
+    return given | unpack_config({k: v for k, v in config.items() if not k.startswith(keys.PREFIX)})
+
+
+def _take_turn(
+    client: "Client", instructions: Instructions, orders: Mapping[str, Scalar]
+) -> Arrays:
+    bench, start = client.bench, client.own_start(instructions)
+    round_ = Round(client.turn.round, bench.groups.shared.of(start), orders)
+    bench.examples = bench.chain.prepare(bench.examples, bench.trainer.objective, round_)
+    correction = client.correction(instructions)
+    bench.has_later_hooks = _overrides(type(client), "train", "local_round", "report", "settle")
+    trained = client.local_round(start, correction)
+    report = trained.weights.sections() if client.shares_buffers else {}
+    report.pop("trainable", None)
+    given = client.report(start, trained, instructions)
+    report |= {name: _typed(value, bench.roles.get(name)) for name, value in given.items()}
+    report |= {keys.LOSS: np.array(trained.loss), keys.EXAMPLES: np.array(trained.examples)}
+    if "loss" in bench.roles:  # in the first release, declaring it was enough
+        report.setdefault("loss", report[keys.LOSS])
+    bench.keep(trained.weights)
+    sent, decoded = bench.chain.encode(report, round_, bench.client, bench.runtime_state)
+    for part in bench.chain.parts:
+        if isinstance(part, Sharing):
+            decoded = dict(part.widened(decoded))
+    client.settle(dict(with_plain_names(decoded)))
+    return sent
+
+
+@functools.cache
+def _overrides(kind: type, *hooks: str) -> bool:
+    return any(sum(hook in vars(base) for base in kind.__mro__) > 1 for hook in hooks)
+
+
+def _typed(value: Any, role: Role | None) -> np.ndarray:
+    value = value.detach().cpu() if hasattr(value, "detach") else value
+    if role is None:
+        return np.asarray(value)
+    return np.asarray(value, np.float64 if role is Role.STATISTIC else np.float32)

@@ -1,0 +1,71 @@
+"""Scores under secure aggregation: a site's share of the sum, and the scores that it keeps."""
+
+from typing import Any
+
+import numpy as np
+
+from conf import formats
+from strategies.privacy.masking import FEWEST_MASKED
+from strategies.queries import answers
+from strategies.runtime.self_scoring import HELD_BACK
+from strategies.transport import fixed_point
+from strategies.transport.state_store import StateStore
+from task.data.shares import SPLITS
+from task.documents import read_document, write_document
+from task.files import Arrays
+from task.objectives.base import Objective
+from task.objectives.scoring import histograms_of, site_scores
+
+NEW = "new "
+"""Prefixes the splits of the clients that never train."""
+_FILE = "scores.json"
+
+
+def packing_for(question: object, base: float, objective: Objective | None) -> fixed_point.Packing:
+    """Return how the answers to `question` are masked. Scores need their `objective`."""
+    if question == answers.SCORES and objective:
+        counts = histograms_of(objective)
+        return fixed_point.Packing(
+            base,
+            lambda name: (
+                fixed_point.COUNTS if name.partition(".")[2] in counts else fixed_point.USUAL
+            ),
+        )
+    spans = {answers.NAMES: fixed_point.COUNTS, answers.STATISTICS: fixed_point.SQUARES}
+    return fixed_point.Packing(base, lambda _: spans.get(str(question), fixed_point.USUAL))
+
+
+def summand(answer: Arrays, is_new: bool = False, newcomers: int = 0) -> Arrays:
+    """Return the parts of an answer that mean something once they are added to others'."""
+    sums = {name: answer[name] for name in answer.keys() - {"digest", "rows"}}
+    for split in SPLITS:
+        own, blank = answer[split], np.zeros_like(answer[split])
+        sums[split] = blank if is_new else own
+        sums[NEW + split] = own if is_new and newcomers >= FEWEST_MASKED else blank
+    if is_new and newcomers < FEWEST_MASKED:
+        sums[HELD_BACK] = np.zeros_like(answer[HELD_BACK])
+    return sums
+
+
+def mean_scores(objective: Objective, sums: Arrays) -> dict[str, float]:
+    """Return the means over the clients of their own predictors' `metric`."""
+    scores = {}
+    for group, whose in (("", "personal"), (NEW, "new_client")):
+        for split, prefix in (("val", "val_"), ("test", "")):
+            total, count = sums[group + split].tolist()
+            if count >= 1:
+                scores[f"{prefix}{whose}_{objective.metric}"] = total / count
+    return scores
+
+
+def keep_own_scores(store: StateStore, objective: Objective, answer: Arrays) -> None:
+    """The server cannot list each site's scores, so the site writes them down itself."""
+    if own := {n.removeprefix("own."): sums for n, sums in answer.items() if n.startswith("own.")}:
+        scores = site_scores(objective, answer["rows"].tolist(), own)
+        write_document(store.folder / _FILE, scores, formats.RUN)
+
+
+def kept_scores(store: StateStore) -> dict[str, Any] | None:
+    path = store.folder / _FILE
+    stored = read_document(path, formats.RUN) if path.is_file() else {}
+    return {key: value for key, value in stored.items() if key != "format_version"} or None

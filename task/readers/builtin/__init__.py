@@ -1,0 +1,1 @@
+"""The benchmark data sets that have a task of their own."""

@@ -1,0 +1,1 @@
+"""Quicker ways to the result of the one training loop."""

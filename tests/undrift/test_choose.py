@@ -1,0 +1,304 @@
+"""`undrift choose` from files to an answer."""
+
+import copy
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+from helpers import REPOSITORY
+from test_every_task import sites_for
+from tiny_models import tiny
+
+import undrift
+from undrift.report import choice_plots, decision
+from undrift.studies.choose import command
+from undrift.studies.choose.candidates import Field
+from undrift.studies.choose.jobs import Job, work
+from undrift.studies.choose.preset import by_key, read_preset
+
+TABLE = ["task=table", "task.label=y", "model=linear", "rounds=2", "local.batch_size=64"]
+NAMES = ["north", "odd", "south"]
+
+
+def write_sites(folder, names=NAMES):
+    """The label is the sign of `a`, and at the site `odd` it is the opposite."""
+    random = np.random.default_rng(0)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name in names:
+        a = random.normal(size=150)
+        y = np.where((a > 0) != (name == "odd"), "yes", "no")
+        frame = pandas.DataFrame({"a": a + 3, "b": random.normal(size=150), "y": y})
+        frame.to_csv(Path(folder, f"{name}.csv"), index=False)
+    return f"task.sites={folder}"
+
+
+@pytest.fixture(scope="module")
+def chosen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("choice")
+    (folder / "mine.yaml").write_text(
+        """
+        arguments: ["local.lr*=0.0001,30"]
+        candidates:
+          fedavg: {arguments: [strategy=fedavg]}
+          tuned: {arguments: [strategy=fedavg, personal.finetune=true]}
+          for_many: {arguments: [strategy=scaffold], at_least: {clients: 50}}
+        trees: [{max_iter: 3}]
+        """
+    )
+    arguments = [*TABLE, write_sites(folder / "sites"), f"candidates={folder / 'mine.yaml'}"]
+    choice = undrift.choose(*arguments, out=folder / "out", workers=1, budget="1h", margin=0.15)
+    return choice, arguments, folder / "out"
+
+
+def test_a_site_whose_labels_conflict_makes_the_personal_method_win(chosen):
+    choice, _, out = chosen
+    assert choice.items() <= json.loads((out / "choice.json").read_text()).items()
+    assert (choice["winner"]["name"], choice["metric"]) == ("tuned", "accuracy")
+    scores, versus = choice["scores"], choice["versus"]
+    assert scores.keys() == {"fedavg", "tuned", "alone", "pooled", "pooled_trees", "constant"}
+    assert min(scores["tuned"], scores["alone"]) > 0.9 > 0.7 > scores["fedavg"]
+    assert versus.keys() == scores.keys() - {"tuned"} | {"runner_up"}
+    for name in ("fedavg", "pooled", "constant"):
+        assert versus[name]["verdict"] == "better"
+        assert versus[name]["gain"] == pytest.approx(scores["tuned"] - scores[name])
+    assert "the number of clients is 3" in choice["left_out"]["for_many"]
+    assert [trial["picked"] for trial in choice["methods"]["alone"]["trials"]] == [0, 5]
+    assert (versus["alone"]["verdict"], choice["is_decided"]) == ("equivalent", True)
+    assert choice.answer.startswith("Federating gains you little")
+
+
+def test_a_score_is_the_mean_over_sites_and_each_has_its_gain(chosen):
+    choice = chosen[0]
+    sites = choice["sites"]
+    assert {name: site["rows"] for name, site in sites.items()} == dict.fromkeys(NAMES, 150)
+    assert np.mean([s["winner"] for s in sites.values()]) == pytest.approx(
+        choice["winner"]["score"]
+    )
+    for site in sites.values():
+        assert site["low"] < site["gain"] < site["high"]
+        assert site["gain"] == pytest.approx(site["winner"] - site["alone"])
+
+
+def test_the_winner_is_what_its_overrides_train_and_its_commands_work(chosen, cli):
+    choice = chosen[0]
+    again = undrift.run(*choice["winner"]["overrides"])
+    assert again.summary["weights_sha256"] == choice.run.summary["weights_sha256"]
+    commands = {name: shlex.split(text)[1:] for name, text in choice["commands"].items()}
+    Path("FILE").write_text("a,b\n6,0\n")
+    assert cli(*commands["predict"])[1].splitlines()[1].startswith("yes")
+    assert commands["deploy_init"] == ["deploy", "init", "federation", "--sites", ",".join(NAMES)]
+    assert commands["deploy_run"][3:] == [
+        each for each in choice["winner"]["overrides"] if not each.startswith("task.sites")
+    ]
+
+
+def test_repeating_the_command_reruns_only_what_is_lost(chosen, cli, monkeypatch):
+    choice, arguments, out = chosen
+    shutil.copytree(out, "out")
+    Path("out/splits/1-0.npz").write_bytes(b"cut short")
+    jobs = []
+    monkeypatch.setattr(command, "work", lambda job: jobs.append(job) or work(job))
+    status, printed = cli("choose", *arguments, "out=out", "workers=1", "--margin=0.15")
+    assert (status, [(job.name, job.split) for job in jobs]) == (0, [("fedavg", 1)])
+    assert json.loads(Path("out/choice.json").read_text())["versus"] == choice["versus"]
+    assert choice["answer"][0] in " ".join(printed.split())
+    status, printed = cli("choose", *arguments, "--trials=1", "out=out")
+    assert (status, "among other settings" in printed) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("constant", {"verdict": "equivalent"}, "Nothing beats a constant"),
+        ("alone", {"high": 0.004}, "Federating gains you little: at most 0.4 points"),
+        ("alone", {"verdict": "worse"}, "the sites do better alone"),
+        (
+            "pooled",
+            {"gain": -0.02, "low": -0.03, "high": -0.01, "verdict": "worse"},
+            "It loses to pooling the rows by 2.0 (1.0 to 3.0)",
+        ),
+    ],
+)
+def test_the_sentences_follow_from_the_file(chosen, name, change, words):
+    choice = copy.deepcopy(dict(chosen[0]))
+    assert decision.sentences(choice) == choice["answer"]
+    choice["versus"]["alone"] |= {"high": 0.5, "verdict": "undecided"}
+    choice["versus"][name] |= change
+    assert words in " ".join(decision.sentences(choice))
+
+
+def test_a_private_choice_shows_its_epsilon_beside_references_without_privacy(chosen):
+    choice = copy.deepcopy(dict(chosen[0]))
+    for name in ("fedavg", "tuned"):
+        choice["methods"][name]["epsilon"] = 2.5
+    words = " ".join(decision.sentences(choice))
+    assert ("ε = 2.5" in words, "pooled rows are without privacy" in words) == (True, True)
+    traces = {t["name"]: t for t in choice_plots.decision_plots(choice)[-1]["figures"][0]["data"]}
+    assert (traces["tuned"]["x"], len(traces["pooled, no privacy"]["x"])) == ([2.5], 2)
+
+
+def field_of(*arguments, trials=1):
+    return Field(by_key(arguments, {}), read_preset("default"), trials)
+
+
+def test_a_candidate_that_names_no_strategy_can_be_picked_by_its_own_name():
+    Path("mine.yaml").write_text("candidates: {robust: {arguments: [aggregator=median]}}")
+    given = by_key(["strategy=robust,scaffold"], {})
+    picked = Field(given, read_preset("mine.yaml"), 1).candidates
+    parts = {
+        n: (e.trials[0].strategy["name"], e.trials[0].aggregator["name"]) for n, e in picked.items()
+    }
+    assert parts == {"robust": ("fedavg", "median"), "scaffold": ("scaffold", "mean")}
+
+
+def first_split(field, name):
+    given = dict(enumerate((field.candidates | field.references)[name].trials))
+    return work(Job(name, 0, field.problem, given, field.is_cross_validated, Path()))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "strategy=local",
+        "privacy.secure_aggregation=true task.standardize=false",
+        "local.class_weights=balanced",
+    ],
+)
+def test_a_sites_score_is_the_one_that_it_reports_itself(settings):
+    arguments = [*TABLE, write_sites("s"), "metric=loss", "strategy=fedavg", *settings.split()]
+    frame = pandas.read_csv("s/odd.csv")
+    frame.assign(a=frame.a.where(frame.b > 0)).to_csv("s/odd.csv", index=False)
+    field = field_of(*arguments)
+    scores = first_split(field, *field.candidates).scored.scores
+    run = undrift.run(*arguments)
+    if "privacy" in settings:  # which withholds the scores
+        run = undrift.run(*arguments, "privacy.secure_aggregation=false", rounds=0, init=run.path)
+    sites = run.summary["sites"].values()
+    assert scores == pytest.approx([site["test_loss"] for site in sites], 1e-4)
+
+
+def test_the_references_are_free_of_all_that_only_a_federation_has():
+    field = field_of("strategy=fedavg", "privacy.noise=1", "privacy.clip=2", "experiment=digits")
+    assert field.candidates["fedavg"].trials[0].fraction == 0.5
+    for name in ("alone", "pooled"):
+        config = field.references[name].trials[0]
+        assert (config.privacy.is_on, config.fraction, config.rounds) == (False, 1, 30)
+
+
+def test_a_pretrained_model_is_tuned_with_the_optimiser_that_its_rates_are_for(news, tokenizer):
+    model = tiny("bert", tokenizer).split()
+    field = field_of("task=ag_news", f"task.path={news}", *model, "strategy=fedavg")
+    for entrant in (field.candidates["fedavg"], *map(field.references.get, ["alone", "pooled"])):
+        assert (entrant.trials[0].local.optimizer, entrant.trials[0].local.lr) == ("adamw", 5e-5)
+
+
+def test_test_rows_never_steer_tuning():
+    outcomes = []
+    for flip in (False, True):
+        write_sites(f"{flip}", ["train", "odd" if flip else "test"])
+        if flip:
+            Path("True/odd.csv").rename("True/test.csv")
+        field = field_of(*TABLE, f"task.path={flip}", "clients=2", "strategy=fedavg", trials=3)
+        outcomes.append(first_split(field, "fedavg"))
+    assert field.has_fixed_test
+    assert outcomes[0].facts["trial"] == outcomes[1].facts["trial"]
+    assert sum(outcome.scored.scores[0] for outcome in outcomes) == pytest.approx(1)
+
+
+def test_five_splits_test_every_row_once():
+    field = field_of(*TABLE, write_sites("s"), "strategy=fedavg")
+    jobs = [Job("constant", n, field.problem, {}, True, Path()) for n in range(5)]
+    assert sum(work(job).scored.rows for job in jobs).tolist() == [150] * 3
+    configs = [job.on_split(field.problem) for job in jobs]
+    assert [(c.seed, c.fold, c.data.seed) for c in configs] == [(n, n, 0) for n in range(5)]
+
+
+def test_the_candidates_suit_the_data_and_the_fixed_settings():
+    skewed = field_of("partition.alpha=0.1", "model=mlp", "codec=quantize")
+    assert {"fedavg", "scaffold", "fedavg_ridge"} <= skewed.candidates.keys()
+    assert {t.codec.name for each in skewed.candidates.values() for t in each.trials} == {
+        "quantize"
+    }
+    assert "outside its head" in skewed.left_out["newton"]
+    assert "rows" in skewed.left_out["feddyn_ridge"]
+    alike = field_of("partition=iid", "privacy.noise=1")
+    assert "label skew" in alike.left_out["scaffold"]
+    assert "privacy.noise" in alike.left_out["newton"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--budget soon", "such as 90s"),
+        ("--margin 2", "is a fraction"),
+        ("--trials 0", "--trials must be"),
+        ("fold=1", "takes no fold"),
+        ("clients=1", "two clients"),
+        ("task.validation=0", "validation"),
+        ("partition.alpha=0.1,1", "one problem at a time"),
+        ("privacy.epsilon=1,2", "least privacy"),
+        ("strategy=fedavg strategy.mu=1", "strategy.mu"),
+        ("strategy=nosuch", "nosuch"),
+        ("candidates=none.yaml", "cannot read"),
+        ("candidates=bad.yaml", "bad.yaml"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(cli, arguments, words):
+    Path("bad.yaml").write_text("candidates: {a: {arguments: [], at_least: {luck: 1}}}")
+    status, printed = cli("choose", "strategy=fedavg", "out=out", *arguments.split())
+    assert (status, words in printed, Path("out").exists()) == (2, True, False), printed
+
+
+@pytest.mark.slow
+def test_workers_change_nothing(chosen):
+    choice, arguments, _ = chosen
+    assert undrift.choose(*arguments, workers=2, margin=0.15)["versus"] == choice["versus"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "metric", "references"),
+    [
+        ("labels", "micro_f1", {"pooled_trees"}),
+        ("series", "rmse", {"pooled_trees", "constant"}),
+        ("generate", "perplexity", set()),
+    ],
+)
+def test_every_kind_of_target_gets_an_answer_however_short_the_budget(
+    tokenizer, kind, metric, references
+):
+    settings = f"{sites_for(kind, tokenizer)} task.sites=sites rounds=2 personal.epochs=1"
+    choice = undrift.choose(*settings.split(), budget=0.1, trials=1, workers=1)
+    assert (choice["metric"], choice["splits"], len(choice["sites"])) == (metric, 1, 4)
+    assert {"fedavg", "fedavg_finetuned", "alone", "pooled", *references} <= choice["scores"].keys()
+    assert ("huggingface" in choice["commands"]["export"]) == (kind == "generate")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", ["client", "record"])
+def test_only_the_candidates_are_private(unit):
+    Path("public.yaml").write_text(
+        "{columns: {a: {min: 0, max: 6}, b: {min: -3, max: 3}}, labels: ['no', 'yes']}"
+    )
+    private = [f"privacy.unit={unit}", "privacy.epsilon=2", "task.schema=public.yaml"]
+    private += ["privacy.min_signal=0"] * (unit == "client")
+    choice = undrift.choose(*TABLE, write_sites("s"), *private, budget=0.1, trials=1, workers=1)
+    assert {"fedavg", "alone", "pooled", "pooled_trees"} <= choice["methods"].keys()
+    for method in choice["methods"].values():
+        assert method.get("epsilon") == (pytest.approx(2, 0.2) if method["is_candidate"] else None)
+    assert "without privacy" in choice.answer
+    assert choice.answer.startswith("On the evidence so far, use")
+    assert f"task.schema={Path('public.yaml').absolute()}" in choice["winner"]["overrides"]
+
+
+@pytest.mark.slow
+def test_make_run_is_decided(cli):
+    [line] = (x for x in (REPOSITORY / "Makefile").read_text().splitlines() if "choose" in x)
+    assert cli(*shlex.split(line)[1:], "--budget", "1h", "out=out")[0] == 0
+    choice = json.loads(Path("out/choice.json").read_text())
+    assert (choice["is_decided"], choice["versus"]["alone"]["verdict"]) == (True, "better")
+    assert f"Use {choice['winner']['name']}," in (REPOSITORY / "README.md").read_text()

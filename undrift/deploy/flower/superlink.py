@@ -1,0 +1,96 @@
+"""Flower's SuperLink on two ports: one for the sites, and one on loopback for all the rest."""
+
+import functools
+import logging
+import socket
+from types import SimpleNamespace
+
+import uvicorn
+from flwr.common.constant import ISOLATION_MODE_SUBPROCESS, TRANSPORT_TYPE_GRPC_RERE
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME
+from flwr.superlink.cli.flower_superlink import SuperLinkLifespan
+from flwr.superlink.config_loader import SuperLinkLifespanConfig, load_control_authn_plugin
+from flwr.superlink.main import create_app
+from flwr.superlink.servicer.control import control_handlers
+
+from conf.errors import BadInputError
+from undrift.deploy.flower.gate import Gate
+from undrift.deploy.flower.registry import match_keys
+from undrift.deploy.flower.routes import OPERATOR
+from undrift.deploy.folder import Deployment
+
+log = logging.getLogger("undrift")
+
+KEEP_ALIVE_SECONDS = 75
+"""Longer than a client's, so that no request meets a connection that is being closed."""
+
+
+def serve(deployment: Deployment, host: str, port: int, control_port: int) -> None:
+    logging.getLogger("flwr").setLevel(logging.WARNING)
+    config = _flower_config(deployment, control_port)
+    sockets = [_listening(host, port), _listening("127.0.0.1", control_port)]
+    gate = Gate(create_app(config, SuperLinkLifespan), control_port)
+    handlers = {
+        "ListNodes": control_handlers.list_nodes,
+        "RegisterNode": control_handlers.register_node,
+    }
+    calls = {
+        n: functools.partial(h, account=OPERATOR, state=gate.state) for n, h in handlers.items()
+    }
+    match_keys(deployment, SimpleNamespace(**calls))
+    log.info("%s, on %s:%d", deployment.accepted, host, port)
+    settings = uvicorn.Config(
+        gate,
+        ssl_certfile=config.ssl_certfile,
+        ssl_keyfile=config.ssl_keyfile,
+        log_level="warning",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    server = uvicorn.Server(settings)
+    gate.routes.is_closing = lambda: server.should_exit
+    server.run(sockets)
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port))
+    except (OSError, OverflowError) as error:
+        raise BadInputError(f"cannot listen on {host}:{port}: {error}") from None
+
+
+def _flower_config(deployment: Deployment, control_port: int) -> SuperLinkLifespanConfig:
+    """Flower knows only the control port, to which it points the processes of `flwr run`."""
+    authority, certificate, key = (
+        deployment.server / name for name in ("ca.crt", "server.pem", "server.key")
+    )
+    try:
+        contents = authority.read_bytes(), certificate.read_bytes(), key.read_bytes()
+    except OSError as error:
+        raise BadInputError(f"cannot read {error.filename}: {error.strerror}") from None
+    return SuperLinkLifespanConfig(
+        host="127.0.0.1",
+        port=control_port,
+        insecure=False,
+        certificates=contents,
+        ssl_ca_certfile=str(authority),
+        ssl_certfile=str(certificate),
+        ssl_keyfile=str(key),
+        enable_supernode_auth=True,
+        authn_plugin=load_control_authn_plugin(),
+        database=FLWR_IN_MEMORY_DB_NAME,
+        isolation=ISOLATION_MODE_SUBPROCESS,
+        runtime_dependency_install=False,
+        fleet_api_type=TRANSPORT_TYPE_GRPC_RERE,
+        control_address="",
+        fleet_api_address=None,
+        health_server_address=None,
+        superexec_auth_secret=None,
+        event_log_plugin=None,
+        fleet_event_log_plugin=None,
+        enable_event_log=False,
+        artifact_provider=None,
+        simulation=False,
+    )

@@ -1,0 +1,1 @@
+"""Questions that are asked of all the sites, and answered with a report."""

@@ -1,0 +1,243 @@
+"""Who takes part: the candidates that suit the data and the fixed settings, and the references."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from conf.compose import applicable, compose_jobs
+from conf.errors import BadInputError
+from conf.overrides import Overrides, parse
+from conf.schema import Config
+from conf.validation import flatten
+from server_app.startup.resuming import identity
+from server_app.startup.setup import set_up_new
+from server_app.startup.simulation import check_data, check_simulation
+from task.data.partitions import skew
+from task.data.pooling import load_all
+from task.files import disposable
+from task.models.groups import Group
+from task.training.trainer import Trainer
+from undrift.engines.local import LocalGrid, simulated_nodes
+from undrift.experiments.sweep.space import Study, read_studies
+from undrift.report.commands import is_below
+from undrift.report.gathering import is_problem_key
+from undrift.studies.choose.held_out import HeldOut
+from undrift.studies.choose.jobs import constant_outputs
+from undrift.studies.choose.preset import Arguments, Candidate, Preset, by_key
+from undrift.studies.choose.references import (
+    CONSTANT,
+    POOLED,
+    REFERENCES,
+    TREES,
+    as_pooled,
+    without_federation,
+)
+from undrift.studies.choose.sequential import ALONE, BASELINE
+
+log = logging.getLogger("undrift")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    trials: list[Any]
+    """A config for each, or the settings of the trees."""
+    tuned: list[Overrides]
+    """What each trial varies."""
+    fixed: Overrides = field(default_factory=dict)
+
+
+class Field:
+    """Raises `BadInputError` for whatever would stop every candidate."""
+
+    def __init__(self, given: Arguments, preset: Preset, trials: int) -> None:
+        self.candidates: dict[str, Entrant] = {}
+        self.references: dict[str, Entrant] = {}
+        self.left_out: dict[str, str] = {}
+        self._given, self._trials = given, trials
+        self._shared = {key: a for key, a in given.items() if not is_below(key, ["strategy"])}
+        config = _study(self._shared | {"strategy": f"strategy={BASELINE}"}).config
+        checked = check_data(config)
+        self.problem = config.model_copy(update={"clients": checked.clients})
+        self.fingerprint, self.held_out = checked.fingerprint, HeldOut(self.problem)
+        self.is_cross_validated, self.has_fixed_test = _how_tested(self.problem)
+        self._refuse_problem()
+        self.facts = _facts(self.problem, self.held_out)
+        self._defaults = flatten(config.model_dump())
+        # A pretrained model's rate is for AdamW, which giving a rate would otherwise turn off.
+        optimiser = ["local.optimizer=adamw"] * (config.local.optimizer == "adamw")
+        self._common = by_key([*optimiser, *preset.arguments], self._defaults)
+        self._add_candidates(self._named(preset))
+        self._add_references(preset)
+
+    def _refuse_problem(self) -> None:
+        data = self.held_out.data
+        if not len(data.validation):
+            raise BadInputError("choose tunes on validation data; raise task.validation")
+        if not len(data.test):
+            raise BadInputError("there are no test rows to compare methods on")
+        if np.count_nonzero(self.held_out.shares.train.sizes) < 2:
+            raise BadInputError("choose compares federations, which need two clients with data")
+
+    def _named(self, preset: Preset) -> dict[str, Candidate]:
+        given = self._given
+        if "strategy._target_" in given:
+            [target] = parse([given["strategy._target_"]])[0].values()
+            base = [given["strategy"]] if "strategy" in given else []
+            return {str(target).rpartition(".")[2]: Candidate(arguments=base)}
+        if "strategy" not in given:
+            return preset.candidates
+        names = [str(job["strategy"]) for job in parse([given["strategy"]], multirun=True)]
+        always: dict[str, Any] = {"at_least": {}, "at_most": {}}
+        known = {name: each.model_copy(update=always) for name, each in preset.candidates.items()}
+        return {n: known.get(n) or Candidate(arguments=[f"strategy={n}"]) for n in names}
+
+    def _add_candidates(self, named: Mapping[str, Candidate]) -> None:
+        told, seen = dict[str, list[tuple[int, str]]](), dict[str, str]()
+        refusals, used = [], set[str]()
+        for name, candidate in named.items():
+            own = by_key(candidate.arguments, self._defaults)
+            if name in (*REFERENCES, "runner_up") or any(map(is_problem_key, own)):
+                raise BadInputError(f"the candidate {name} has a reference's name or other data")
+            if why := candidate.why_not(self.facts) or self._conflict(own):
+                self.left_out[name] = why
+                continue
+            used |= (arguments := self._arguments(own, candidate.without)).keys()
+            entrant = self._entrant(name, arguments)
+            if (twin := seen.setdefault(identity(entrant.trials[0]), name)) != name:
+                self.left_out[name] = f"with these settings it is {twin}"
+                continue
+            try:
+                with _recorded() as told[name]:
+                    _set_up(entrant.trials[0])
+                self.candidates[name] = entrant
+            except BadInputError as error:
+                refusals.append(error)
+                self.left_out[name] = error.with_notes()
+        for key in self._given.keys() - used - {"strategy"} if used else ():
+            _study(self._shared | {key: self._given[key]})  # which says whose setting it is
+            raise BadInputError(f"no candidate has the setting {key}")
+        if not self.candidates:
+            why = "; ".join(f"{name}: {why}" for name, why in self.left_out.items())
+            raise refusals[0] if refusals else BadInputError(f"no candidate suits: {why}")
+        _tell({name: told[name] for name in self.candidates})
+
+    def _conflict(self, own: Arguments) -> str | None:
+        for key in own.keys() & self._shared.keys():
+            if not any(mark in own[key] for mark in ",(") and own[key] != self._shared[key]:
+                return f"it needs {own[key]}, and you gave {self._shared[key]}"
+        return None
+
+    def _arguments(self, own: Arguments, without: Sequence[str]) -> Arguments:
+        """The user's come last, and each strategy gets only those of its settings that it has."""
+        typed = {k: a for k, a in self._given.items() if k != "strategy"}  # which names candidates
+        chosen = parse([own.get("strategy", f"strategy={BASELINE}")])[0]
+        has = applicable(chosen | dict.fromkeys(typed.keys() - self._shared))
+        given = {k: a for k, a in typed.items() if k in self._shared or k in has}
+        common = {k: a for k, a in self._common.items() if k not in without}
+        return common | own | given
+
+    def _entrant(self, name: str, arguments: Arguments) -> Entrant:
+        study = _study(arguments)
+        for key in study.space:
+            if is_below(key, ["privacy"]) and key != "privacy.clip":
+                raise BadInputError(
+                    f"tuning {key} would pick the least privacy; give it one value, or plot score "
+                    "against epsilon with undrift run -m"
+                )
+        draws = study.spread_over(self._trials)
+        jobs = [study.overrides(draw) for draw in draws]
+        configs = [compose_jobs([job])[0][1] for job in jobs]
+        tuned = [{key: job[key] for key in study.space if key in job} for job in jobs]
+        return Entrant(configs, tuned, study.fixed)
+
+    def _add_references(self, preset: Preset) -> None:
+        problem, arguments = self.problem, self._common | self._shared
+        if BASELINE not in self.candidates:
+            own = {"strategy": f"strategy={BASELINE}"}
+            self.references[BASELINE] = self._entrant(BASELINE, arguments | own)
+            self.left_out.pop(BASELINE, None)
+        plain = without_federation(arguments)
+        self.references[ALONE] = self._entrant(ALONE, plain | {"strategy": "strategy=local"})
+        pooled = self._entrant(POOLED, plain | {"strategy": f"strategy={BASELINE}"})
+        self.references[POOLED] = replace(
+            pooled, trials=[as_pooled(t, problem) for t in pooled.trials]
+        )
+        if self.held_out.data.signature.columns:
+            if self.held_out.objective.offers("trees"):
+                settings = preset.trees[: self._trials]
+                self.references[TREES] = Entrant(settings, settings)
+            else:
+                self.left_out[TREES] = "the Objective has no `trees`"
+        if constant_outputs(self.held_out) is None:
+            self.left_out[CONSTANT] = "the Objective has no `constant`"
+        else:
+            self.references[CONSTANT] = Entrant([{}], [{}])
+
+
+def _study(arguments: Arguments) -> Study:
+    first, *others = read_studies([*arguments.values()])
+    if others:
+        raise BadInputError(
+            f"choose takes one problem at a time, and {first.problem} is one of several"
+        )
+    return first
+
+
+def _how_tested(problem: Config) -> tuple[bool, bool]:
+    """Return whether the rows have folds, and whether every seed tests the same ones."""
+    first = load_all(problem.data).test.labels
+    try:
+        load_all(replace(problem.data, fold=1))
+    except BadInputError:
+        other = load_all(replace(problem.data, seed=problem.data.seed + 1)).test.labels
+        return False, np.array_equal(first, other)
+    return True, False
+
+
+def _facts(problem: Config, held_out: HeldOut) -> dict[str, float]:
+    kinds, parts = held_out.data.train.kinds(), held_out.shares.train
+    has_rows = parts.sizes > 0
+    counts, sizes = parts.counts(kinds, kinds.max() + 1)[has_rows], parts.sizes[has_rows]
+    layout = Trainer.for_run(problem.training, held_out.data.signature, "cpu").layout
+    body, head = (Group.named(layout, name).size() for name in ("body", "head"))
+    return {
+        "skew": skew(counts),
+        "imbalance": float(sizes.max() / np.median(sizes)),
+        "body": body / (body + head),
+        "clients": len(sizes),
+        "rows": sum(held_out.rows()),
+    }
+
+
+def _set_up(config: Config) -> None:
+    """Do all that comes before round 1, which finds whatever is wrong."""
+    with tempfile.TemporaryDirectory() as folder, disposable():
+        config = config.model_copy(update={"out": folder})
+        set_up_new(LocalGrid(simulated_nodes(check_simulation(config).clients)), config, None)
+
+
+@contextlib.contextmanager
+def _recorded() -> Iterator[list[tuple[int, str]]]:
+    lines: list[tuple[int, str]] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        lines.append((record.levelno, record.getMessage()))
+        return False
+
+    log.addFilter(keep)
+    try:
+        yield lines
+    finally:
+        log.removeFilter(keep)
+
+
+def _tell(told: Mapping[str, Sequence[tuple[int, str]]]) -> None:
+    """Say once what every candidate's set-up said, and by name what only some did."""
+    for level, text in dict.fromkeys(line for lines in told.values() for line in lines):
+        names = [name for name, lines in told.items() if (level, text) in lines]
+        log.log(level, "%s%s", f"{', '.join(names)}: " * (len(names) < len(told)), text)

@@ -1,0 +1,150 @@
+"""Score any method within sites, on the held-out rows of one split."""
+
+import copy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from conf.schema import Config
+from server_app.storage.run_folder import RunFolder
+from strategies.transport.state_store import StateStore
+from task.data.examples import Examples
+from task.data.pooling import load_all
+from task.data.shares import Shares
+from task.data.signature import Signature
+from task.data.splitting import units_of
+from task.export import import_model
+from task.files import Arrays
+from task.objectives.lookup import objective_for
+from task.objectives.scoring import is_error, metric_by_owner, scores_of, tally_of
+from task.predictor import Predictor
+from task.seeds import stream
+from task.training.trainer import Trainer
+from undrift.studies.choose.gains import BLOCKS, Scored, blocks_of
+
+MOST_TALLIED = 2**19
+ALL_ROWS = -1
+
+Outputs = Callable[[str], np.ndarray]
+"""A method's outputs for the rows of `val` or `test`."""
+
+
+class HeldOut:
+    def __init__(self, problem: Config, signature: Signature | None = None) -> None:
+        """`problem` is the federation's config, whoever is scored: a pooled run has no sites.
+
+        A run's `signature` says how it scaled the columns, which `init` and privacy change.
+        """
+        is_own = problem.init or problem.site_files
+        self.data = data = load_all(problem.data, signature if is_own else None)
+        self.shares = Shares(data, problem.partition, problem.clients or 1, problem.seed)
+        self.objective = objective_for(problem.task, data.signature, problem.metric)
+        self.objective.class_weights = ()  # they are one model's, and `under` gives them
+        self.names: Sequence[str] = self.shares.site_names
+        """Of real sites. Empty where a partition makes up the clients."""
+        self._problem = problem
+
+    def under(self, class_weights: Sequence[float] | None) -> Self:
+        """Return what scores a model that was trained with these."""
+        scorer = copy.copy(self)
+        scorer.objective = copy.copy(self.objective)
+        scorer.objective.class_weights = class_weights or ()
+        return scorer
+
+    def outputs_of(self, run: Path) -> Outputs:
+        """Predict each row with the model that its client is left with."""
+        exported, summary = import_model(run), RunFolder(run).summary() or {}
+        config = exported.config
+        trainer = Trainer.for_run(
+            config.training, exported.signature, config.device, model=exported.model
+        )
+        shared = exported.predictor or Predictor([trainer.initial])
+
+        def outputs(split: str) -> np.ndarray:
+            examples, parts = self.data.held_out[split], self.shares.held_out[split]
+            if not summary["has_own_models"]:
+                return shared.outputs(trainer, examples)
+            each = []
+            for client, rows in enumerate(parts):
+                if len(rows):
+                    own = StateStore.of(run, client).predictor(max(1, summary["rounds"]))
+                    each.append((own or shared).outputs(trainer, examples.select(rows)))
+            return np.concatenate(each)[np.concatenate(parts).argsort()]
+
+        return outputs
+
+    def merit(self, outputs: Outputs) -> tuple[float, float]:
+        """Return what tuning maximises: the validation score, and then the loss for ties."""
+        objective, labels, given = self.objective, self.data.validation.labels, outputs("val")
+        sites = self._sites("val")
+        score = self._combined(self._each(labels, given, sites), sites)
+        loss = scores_of(objective, tally_of(objective, labels, given))["loss"]
+        signed = -score if is_error(objective, objective.metric) else score
+        return float(np.nan_to_num(signed, nan=-np.inf)), -loss
+
+    def by_site(self, outputs: np.ndarray) -> Scored:
+        labels, sites = self.data.test.labels, self._sites("test")
+        blocks, scores = self._blocks(self.data.test, sites), self._each(labels, outputs, sites)
+        without = np.repeat(scores[:, None], BLOCKS, 1)
+        for block in np.unique(blocks):
+            losing = np.unique(sites[blocks == block])
+            kept = (blocks != block) & np.isin(sites, losing)
+            without[losing, block] = self._each(labels[kept], outputs[kept], sites[kept])[losing]
+        pairs = np.unique([sites, units_of(self.data.test)], axis=1)
+        return Scored(scores, without, np.bincount(pairs[0], minlength=len(scores)))
+
+    def compared(self, each: Scored) -> Scored:
+        """Made-up clients are others in each split, so they count as one site."""
+        if self.names:
+            return each
+        sites = self._sites("test")
+        blocks = self._blocks(self.data.test, sites)
+        without = [self._combined(each.without[:, n], sites[blocks != n]) for n in range(BLOCKS)]
+        score = self._combined(each.scores, sites)
+        return Scored(
+            np.array([score]), np.array([without]), np.array([units_of(self.data.test).max() + 1])
+        )
+
+    def tallies(self, outputs: np.ndarray) -> Arrays:
+        """Return what curves follow from, as `SITE.NAME`: for each real site if they are few."""
+        objective, labels, sites = self.objective, self.data.test.labels, self._sites("test")
+        tallies = {ALL_ROWS: tally_of(objective, labels, outputs)}
+        if 0 < len(self.names) * sum(a.size for a in tallies[ALL_ROWS].values()) <= MOST_TALLIED:
+            tallies = {
+                site: tally_of(objective, labels[sites == site], outputs[sites == site])
+                for site in np.unique(sites).tolist()
+            }
+        return {f"{site}.{k}": v for site, tally in tallies.items() for k, v in tally.items()}
+
+    def rows(self) -> list[int]:
+        """Return how many rows each site has in all."""
+        if not self.names:
+            held_out = (parts.sizes for parts in self.shares.held_out.values())
+            return sum(held_out, self.shares.train.sizes).tolist()
+        splits = (self.data.train, self.data.validation, self.data.test)
+        sites = np.concatenate([np.asarray(split.sites) for split in splits])
+        return np.bincount(sites, minlength=len(self.names)).tolist()
+
+    def _sites(self, split: str) -> np.ndarray:
+        rows = self.data.held_out[split]
+        return np.asarray(rows.sites) if self.names else self.shares.held_out[split].owners
+
+    def _each(self, labels: np.ndarray, outputs: np.ndarray, sites: np.ndarray) -> np.ndarray:
+        scores = np.full(len(self.names) or self.shares.clients, np.nan)
+        found = metric_by_owner(self.objective, labels, outputs, sites) if len(labels) else {}
+        scores[[*found]] = [*found.values()]
+        return scores
+
+    def _combined(self, scores: np.ndarray, sites: np.ndarray) -> float:
+        """Real sites count equally, and made-up clients by their rows."""
+        rows = np.bincount(sites, minlength=len(scores))
+        weights = np.sign(rows) if self.names else rows
+        total = weights[~np.isnan(scores)].sum()
+        return float(np.nansum(scores * weights) / total) if total else np.nan
+
+    def _blocks(self, test: Examples, sites: np.ndarray) -> np.ndarray:
+        """Rows of one group, or near in time, are not independent, so they are left out as one."""
+        chance = stream(self._problem.seed, "blocks").random(len(test))
+        return blocks_of(sites, units_of(test), chance if test.times is None else test.times)

@@ -1,0 +1,144 @@
+"""What choice.json holds. docs/reference/choice.md describes it."""
+
+import os
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from conf.overrides import PATH_KEYS, Overrides, as_arguments
+from conf.validation import flatten
+from task.files import Arrays, as_json
+from task.objectives.scoring import curves_of
+from undrift.report.commands import commands_for
+from undrift.report.decision import sentences
+from undrift.studies.choose.candidates import Field
+from undrift.studies.choose.gains import Gain, Pair, Scored, mean_score, site_means
+from undrift.studies.choose.held_out import ALL_ROWS
+from undrift.studies.choose.references import REFERENCES
+from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, Race, Standing
+
+_COSTS: dict[str, Any] = {"bytes": statistics.fmean, "seconds": statistics.fmean, "epsilon": max}
+
+
+def record(race: Race, field: Field, overrides: Overrides, run: Path) -> dict[str, Any]:
+    standing, held_out = race.standing, field.held_out
+    assert standing
+    winner, settings = standing.winner, flatten(field.problem.model_dump())
+    # Paths as the run resolved them, so that the overrides work from any folder.
+    overrides |= {k: settings[k] for k in overrides.keys() & PATH_KEYS if k in settings}
+    if isinstance(schema := overrides.get("task.schema"), str) and os.path.isfile(schema):
+        overrides["task.schema"] = os.path.abspath(schema)  # the run holds only its content
+    scores = {name: mean_score(scored) for name, scored in standing.scored.items()}
+    rivals = [name for name in race.candidates if name in standing.gains]
+    versus = {name: _versus(standing, name) for name in (BASELINE, *REFERENCES) if name in scores}
+    if rivals:
+        runner_up = min(rivals, key=lambda name: standing.gains[name].gain)
+        versus["runner_up"] = {"name": runner_up} | _versus(standing, runner_up)
+    outcomes = {
+        name: [race.outcomes[name][split] for split in range(len(scored))]
+        for name, scored in standing.scored.items()
+    }
+    failures = {name: race.failure(name, standing.splits) for name in race.outcomes}
+    choice = {
+        "metric": held_out.objective.metric,
+        "is_lower_better": race.scale.is_error,
+        "winner": {
+            "name": winner,
+            "overrides": as_arguments(overrides),
+            "run": str(run),
+            "score": scores[winner],
+        },
+        "scores": scores,
+        "versus": versus,
+        "sites": _sites(race, standing, field),
+        "has_real_sites": bool(held_out.names),
+        "margin": standing.margin,
+        "is_decided": not standing.unsettled,
+        "unsettled": standing.unsettled,
+        "would_help": standing.would_help,
+        "leader": standing.leader,
+        "splits": standing.splits,
+        "looks": race.looks,
+        "is_cross_validated": field.is_cross_validated,
+        "data": field.facts,
+        "methods": {name: _method(name, each, standing, field) for name, each in outcomes.items()},
+        "left_out": field.left_out
+        | {name: why for name, why in failures.items() if why and name not in scores},
+        "commands": commands_for(
+            run, field.problem, overrides, held_out.names, outcomes[winner][0].facts["is_personal"]
+        ),
+        "curves": _curves(outcomes, field),
+    }
+    choice = as_json(choice)
+    return {"answer": sentences(choice)} | choice
+
+
+def _judged(gain: Gain, margin: float) -> dict[str, Any]:
+    return asdict(gain) | {"verdict": gain.verdict(margin)}
+
+
+def _versus(standing: Standing, name: str) -> dict[str, Any]:
+    gain = Gain(0.0, 0.0, 0.0) if name == standing.winner else standing.gains[name]
+    return _judged(gain, standing.margin)
+
+
+def _method(name: str, outcomes: list[Outcome], standing: Standing, field: Field) -> dict[str, Any]:
+    entrant, facts = (field.candidates | field.references)[name], [o.facts for o in outcomes]
+    picks = Counter(each["trial"] for each in facts)
+    costs = {
+        key: over(each[key] for each in facts)
+        for key, over in _COSTS.items()
+        if facts[0].get(key) is not None
+    }
+    return {
+        "is_candidate": name in field.candidates,
+        "is_personal": facts[0].get("is_personal", False),
+        "splits": len(outcomes),
+        "trials": [{"settings": s, "picked": picks[n]} for n, s in enumerate(entrant.tuned)],
+        **costs,
+        **_versus(standing, name),
+    }
+
+
+def _sites(race: Race, standing: Standing, field: Field) -> dict[str, Any]:
+    if ALONE not in standing.scored:
+        return {}
+    names, rows, both = field.held_out.names, field.held_out.rows(), (standing.winner, ALONE)
+    if names:
+        ours, theirs = (standing.scored[name] for name in both)
+    else:  # other splits have other clients
+        details = (race.outcomes[name][0].details for name in both)
+        ours, theirs = ([Scored(*(d[f"client.{key}"] for key in Scored._fields))] for d in details)
+    pair, winner, alone = Pair(ours, theirs, race.scale), site_means(ours), site_means(theirs)
+    interval, rate = pair.at if names else pair.in_this_run, standing.error_rate / len(pair.sites)
+    unscored = dict.fromkeys(("gain", "low", "high")) | {"verdict": "undecided"}
+    return {
+        names[site] if names else str(site): {
+            "rows": count,
+            "winner": winner[site],
+            "alone": alone[site],
+        }
+        | (_judged(interval(site, rate), standing.margin) if site in pair.sites else unscored)
+        for site, count in enumerate(rows)
+        if count
+    }
+
+
+def _curves(outcomes: dict[str, list[Outcome]], field: Field) -> dict[str, Any]:
+    """The Objective's curves over every tested row, and the first split's learning curves."""
+    held_out, by_site = field.held_out, defaultdict[str, dict[str, Any]](dict)
+    for name, each in outcomes.items():
+        tallies = defaultdict[int, Arrays](dict)
+        for key, sums in (pair for outcome in each for pair in outcome.details.items()):
+            if key.startswith("tally."):
+                _, number, part = key.split(".", 2)
+                tallies[int(number)][part] = tallies[int(number)].get(part, 0) + sums
+        for site, tally in sorted(tallies.items()):
+            where = "all rows" if site == ALL_ROWS else held_out.names[site]
+            by_site[where][name] = curves_of(held_out.objective, tally)
+    learning = {
+        name: curve for name, each in outcomes.items() if (curve := each[0].facts.get("curve"))
+    }
+    return {"test": by_site, "learning": learning}
