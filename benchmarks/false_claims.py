@@ -19,7 +19,7 @@ from scipy import special, stats
 
 from server_app.observers.console import aligned
 from undrift.studies.choose.gains import BLOCKS, FOLDS, Pair, Scale, Scored, blocks_of
-from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, Race
+from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, SequentialComparison
 
 CANDIDATES = ("first", BASELINE, "third", "fourth")
 REFERENCES = (ALONE, "pooled", "pooled_trees")
@@ -137,7 +137,7 @@ class Study:
 
 def simulate(world: World, seed: int) -> dict[str, float]:
     study, scale = Study(world, seed), Scale(False, True, not world.has_test_file)
-    race = Race(CANDIDATES, REFERENCES, scale)
+    race = SequentialComparison(CANDIDATES, REFERENCES, scale)
     for name, split in race.wanted():
         if split == world.budget:
             break

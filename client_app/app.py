@@ -19,13 +19,13 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 )
 from flwr.compat.common import recorddict_compat as compat
 
-from client_app.joined_run import Member
+from client_app.joined_run import JoinedRun
 from client_app.node import Node
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.validation import who
 from strategies.privacy.masks import use_strong_masks
 from strategies.privacy.noise_source import OverBudgetError, spending_of
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.runtime.masked_scores import packing_for
 from strategies.transport import keys, sketch
 from strategies.transport.protocol import (
@@ -50,7 +50,7 @@ _read_join = functools.lru_cache(maxsize=1)(Join.model_validate_json)
 
 
 def client_fn(context: Context) -> Client:
-    return Member.of(Node.of(context), context.state).client().to_client()
+    return JoinedRun.of(Node.of(context), context.state).client().to_client()
 
 
 def plain_errors_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -96,7 +96,7 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
     if not is_query:
         return call_next(message, context)
     if Close.is_in(content):
-        _close(Member.of(Node.of(context), context.state), content)
+        _close(JoinedRun.of(Node.of(context), context.state), content)
     join = _join_in(context.state)
     if join.config.privacy.hides_records and (ledger := Node.of(context).ledger):
         return Message(spending_of(ledger, join.run_id).to_record(), reply_to=message)
@@ -121,7 +121,7 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
         "fitins.config" if is_masked else "evaluateins.config", {}
     )
     question = orders.get(keys.QUERY)
-    if question is None or (question == answers.SCORES and not is_masked):
+    if question is None or (question == queries.SCORES and not is_masked):
         return call_next(message, context)
     join = _join_in(context.state)
     if not _may_answer(join, question, is_masked, bool(Node.of(context).state)):
@@ -131,7 +131,7 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     )
     answer, objective = _answer(context, join, EvaluateIns(given.parameters, given.config))
     if not is_masked:
-        result = answers.as_result(answer)
+        result = queries.as_result(answer)
         return Message(compat.evaluateres_to_recorddict(result), reply_to=message)
     vector = packing_for(question, float(given.config[keys.MASKING_RANGE]), objective).vector(
         answer
@@ -142,27 +142,27 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
 
 def _may_answer(join: Join, question: object, is_masked: bool, is_real: bool) -> bool:
     privacy = join.config.privacy
-    if question == answers.NAMES:
+    if question == queries.NAMES:
         return is_masked and join.awaits_names and join.config.masks_names
-    if question == answers.NOISED_SCORES:
+    if question == queries.NOISED_SCORES:
         return privacy.hides_records and is_masked == privacy.secure_aggregation
-    if question == answers.SCORES:
+    if question == queries.SCORES:
         return privacy.secure_aggregation and not privacy.withholds_scores(is_real)
     return privacy.masks_figures if is_masked else not privacy.is_on
 
 
 def _answer(context: Context, join: Join, query: EvaluateIns) -> tuple[Arrays, Objective | None]:
     node, question = Node.of(context), query.config[keys.QUERY]
-    if question == answers.NAMES:
+    if question == queries.NAMES:
         names = node.within(join.config).names(join.config)
         return {"names": sketch.sketch_of(names, int(query.config[keys.WIDTH]))}, None
-    member = Member.of(node, context.state)
-    if question == answers.STATISTICS:
+    member = JoinedRun.of(node, context.state)
+    if question == queries.STATISTICS:
         answer = member.statistics(from_parameters(query.parameters)["centres"])
-    elif question == answers.SCORES:
+    elif question == queries.SCORES:
         answer = member.masked_scores(query)
     else:
-        answer = answers.sections_of(member.client().to_client().evaluate(query))
+        answer = queries.sections_of(member.client().to_client().evaluate(query))
     return answer, member.objective
 
 
@@ -183,11 +183,11 @@ def _join(context: Context, content: RecordDict) -> None:
     if not Node.of(context).state:
         context.node_config["partition-id"] = cast(int, invitation["client"])
     if not _join_in(content).awaits_names:
-        Member.of(Node.of(context), content)
+        JoinedRun.of(Node.of(context), content)
     context.state["Join"] = invitation
 
 
-def _close(member: Member, content: RecordDict) -> None:
+def _close(member: JoinedRun, content: RecordDict) -> None:
     close = Close.from_record(content)
     member.store.prune(close.accepted, before=close.round + 1)
     if member.node.state:

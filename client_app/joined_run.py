@@ -16,11 +16,11 @@ from strategies.base.client import Client
 from strategies.base.strategy import Strategy
 from strategies.parts.sharing import groups_of
 from strategies.privacy.ledger import LEDGER, Ledger
-from strategies.privacy.noise_source import Curator
+from strategies.privacy.noise_source import NoiseSource
 from strategies.privacy.terms import Terms, has_noised_scores
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.runtime import masked_scores
-from strategies.runtime.context import Workbench
+from strategies.runtime.context import ClientContext
 from strategies.runtime.lookup import find_strategy
 from strategies.runtime.self_scoring import IS_NEW
 from strategies.transport.protocol import Invitation, Join
@@ -55,7 +55,7 @@ class _Prepared:
 
 
 @dataclass(frozen=True)
-class Member:
+class JoinedRun:
     node: Node
     part: int
     _run: _Prepared
@@ -105,7 +105,7 @@ class Member:
         examples, held_out = (
             (shares.data.train, shares.data.held_out) if is_own else shares.of(self.part)
         )
-        bench = Workbench.of(
+        context = ClientContext.of(
             self.node.client,
             self.config,
             run.strategy.sends,
@@ -114,12 +114,12 @@ class Member:
             examples,
             self.store,
         )
-        privacy, bench.held_out = self.config.privacy, held_out
-        bench.is_silent = is_own and (
+        privacy, context.held_out = self.config.privacy, held_out
+        context.is_silent = is_own and (
             privacy.secure_aggregation or privacy.withholds_scores(bool(self.node.state))
         )
-        bench.curator = self._curator(len(examples)) if privacy.hides_records else None
-        return run.strategy.client(bench, run.settings)
+        context.noise_source = self._noise_source(len(examples)) if privacy.hides_records else None
+        return run.strategy.client(context, run.settings)
 
     @property
     def objective(self) -> Objective:
@@ -127,16 +127,16 @@ class Member:
 
     def masked_scores(self, query: EvaluateIns) -> Arrays:
         """Return its share of the sum of all sites' scores. It must not leave unmasked."""
-        (client := self.client()).bench.is_silent = False
-        answer = answers.sections_of(client.to_client().evaluate(query))
+        (client := self.client()).context.is_silent = False
+        answer = queries.sections_of(client.to_client().evaluate(query))
         masked_scores.keep_own_scores(self.store, self.objective, answer)
         is_new = bool(query.config.get(IS_NEW))
         return masked_scores.summand(answer, is_new, self.config.personal.new_clients)
 
-    def _curator(self, rows: int) -> Curator:
+    def _noise_source(self, rows: int) -> NoiseSource:
         node, join, privacy = self.node, self._run.join, self.config.privacy
         has_scores = has_noised_scores(privacy, self.objective, bool(node.state and node.data))
-        return Curator(
+        return NoiseSource(
             privacy,
             Terms.of(privacy, self.config.local, rows, has_scores),
             node.ledger or Ledger(self.store.folder / LEDGER),
@@ -156,7 +156,7 @@ class Member:
     def keep_model(self, last_round: int, outcome: Outcome) -> None:
         """Leave the site the global model, and its own predictor if it has one."""
         run, own = self._run, self.store.predictor(max(1, last_round))
-        if own is None and run.strategy.client.is_personal and len(self.client().bench.examples):
+        if own is None and run.strategy.client.is_personal and len(self.client().context.examples):
             raise BadInputError("it missed the last evaluation, which makes its own predictor")
         export_model(
             _home(self.node, run.join) / "model",

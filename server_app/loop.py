@@ -14,7 +14,7 @@ from conf.schema import Config
 from conf.validation import counted, listed
 from server_app.observers.observer import Observer
 from server_app.observers.tracking import tracked
-from server_app.run_loop import Course, Stopper
+from server_app.run_loop import RunLoop, Stopper
 from server_app.startup.setup import Setup, set_up_new, set_up_resumed
 from server_app.storage.checkpoint import Checkpoint, load_checkpoint
 from server_app.storage.progress import Progress
@@ -44,13 +44,13 @@ def run_federation(
         else:
             folder.refuse_if_taken()
             setup, checkpoint = set_up_new(grid, config, nodes), None
-        course = Course(setup, folder, checkpoint)
+        run_loop = RunLoop(setup, folder, checkpoint)
         try:
-            folder.begin(setup.run, course.progress)
-            _announce(setup, course.progress)
+            folder.begin(setup.run, run_loop.progress)
+            _announce(setup, run_loop.progress)
             observers = [*observers, *tracking.enter_context(tracked(setup.run, folder))]
-            tracking.callback(_state_privacy, setup, folder, course.progress)
-            return course.finish(course.train(observers, stopper))
+            tracking.callback(_state_privacy, setup, folder, run_loop.progress)
+            return run_loop.finish(run_loop.train(observers, stopper))
         except (UndriftError, OSError) as error:
             _record_end(folder, "failed", str(error))
             raise RunFailedError(str(error)) from None
@@ -64,7 +64,7 @@ def run_federation(
 
 
 def resume_command(folder: RunFolder) -> str:
-    if folder.holds_run() and folder.read().roster.sites:
+    if folder.holds_run() and folder.read().participants.sites:
         return f"undrift deploy run FEDERATION resume={shlex.quote(str(folder.path))}"
     return shlex.join(["undrift", "resume", str(folder.path)])
 
@@ -82,7 +82,7 @@ def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Check
 
 
 def _announce(setup: Setup, progress: Progress) -> None:
-    config, rows = setup.run.config, setup.run.roster.rows()
+    config, rows = setup.run.config, setup.run.participants.rows()
     log.info(
         "%s on %s, %s%s: %s",
         *(config.strategy_title, config.task.name, counted(len(rows), "client")),
@@ -93,7 +93,7 @@ def _announce(setup: Setup, progress: Progress) -> None:
     is_hidden = name in shipped("strategy") and not is_reserved("strategy", name)
     if is_hidden and not is_ours(type(setup.strategy)):
         log.info("That is your own %s, and not the built-in %s", target, name)
-    if names := setup.run.roster.names:
+    if names := setup.run.participants.names:
         log.info(
             "Sites, with their training rows: %s",
             listed([f"{name} ({rows[c]:,})" for c, name in zip(rows, names, strict=True)]),
@@ -107,7 +107,7 @@ def _announce(setup: Setup, progress: Progress) -> None:
     if not setup.strategy.has_global_model:
         log.info("It has no global model, so only the clients' own predictors are scored")
     if empty := [client for client, count in rows.items() if not count]:
-        skipped = listed([setup.run.roster.name_of(client) for client in empty])
+        skipped = listed([setup.run.participants.name_of(client) for client in empty])
         log.warning(
             "Skipping %d of %d clients, left empty by the split: %s", len(empty), len(rows), skipped
         )

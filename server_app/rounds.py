@@ -18,8 +18,8 @@ from conf.schema import Config
 from server_app.nodes.asynchronous import fill_buffer
 from server_app.nodes.federation import Absences, Federation
 from server_app.nodes.masked_rounds import evaluate_masked, train_masked
-from server_app.nodes.query_runner import Asking, ask_for, in_batches
-from server_app.nodes.simulated_faults import draw_trouble
+from server_app.nodes.query_runner import QueryRunner, ask_for, in_batches
+from server_app.nodes.simulated_faults import draw_faults
 from server_app.recovery import surviving_lost_state
 from strategies.base.replies import NotFiniteError
 from strategies.base.strategy import Strategy
@@ -86,7 +86,7 @@ def query(
     askers: Iterable[Callable[[Ask], None]], strategy: Strategy, federation: Federation
 ) -> dict[str, int]:
     """Let the strategy's hooks and the refit query the clients, and return the traffic."""
-    asking = Asking(federation, strategy.plan.config.privacy.secure_aggregation)
+    asking = QueryRunner(federation, strategy.plan.config.privacy.secure_aggregation)
 
     def ask(question: str, shapes: Mapping[str, Any], /, **arguments: Any) -> Arrays:
         def attempt() -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> 
         strategy.initialize_parameters(federation),
     )
     _, central = strategy.evaluate(server_round, parameters) or (0, {})
-    asked, asking, results = evaluation.evaluators(server_round), Asking(federation, False), []
+    asked, asking, results = evaluation.evaluators(server_round), QueryRunner(federation, False), []
     absences = {client: "not connected" for client in asked if str(client) not in federation.all()}
     if evaluation.is_masked and asked:
         return evaluate_masked(strategy, federation, server_round, parameters, absences)
@@ -141,7 +141,7 @@ def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> 
 
 def _train(config: Config, strategy: Strategy, federation: Federation, server_round: int) -> Record:
     faults, cohort, coordinator = config.faults, strategy.cohort(server_round), strategy.coordinator
-    trouble = draw_trouble(faults, config.seed, server_round, cohort)
+    trouble = draw_faults(faults, config.seed, server_round, cohort)
     needed = min(len(cohort), max(faults.min_replies, strategy.plan.aggregator.fewest))
     federation.await_clients(cohort, needed, min(faults.timeout, faults.connect_timeout))
 

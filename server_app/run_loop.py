@@ -35,10 +35,10 @@ Stopper = Callable[[Record], str | None]
 """Given a committed round, returns a reason to end the run there."""
 
 
-class Course:
+class RunLoop:
     def __init__(self, setup: Setup, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
         self._setup, self._folder, self._strategy = setup, folder, setup.strategy
-        self._config, self._clients = setup.run.config, setup.run.roster.clients
+        self._config, self._clients = setup.run.config, setup.run.participants.clients
         self.progress = progress = checkpoint.progress if checkpoint else Progress()
         objective, strategy, config = setup.trainer.objective, setup.strategy, self._config
         progress.has_global_model = strategy.has_global_model
@@ -101,7 +101,7 @@ class Course:
         final = progress.as_best_model(self._best_by) if is_scored else None
         if best := outcome if final else self._best:
             write_outcome(path, best, setup.trainer, best=True)
-        signature, tokenizer = setup.run.roster.signature, setup.run.tokenizer
+        signature, tokenizer = setup.run.participants.signature, setup.run.tokenizer
         unshared = strategy.coordinator.groups.kept.names
         export_model(path, outcome, setup.trainer, self._config, signature, tokenizer, unshared)
         for name, table in strategy.result_tables().items():
@@ -110,7 +110,7 @@ class Course:
         settled = {client: v for client, v in strategy.versions.items() if client not in busy}
         absences = setup.federation.close(progress.round, settled, outcome)
         for client, why in sorted(absences.items()):
-            who = setup.run.roster.who(client)
+            who = setup.run.participants.who(client)
             log.warning("The final model missed %s (%s); resume to send it again", who, why)
         if is_changed and progress.best_model and not final:
             final = progress.best_model | {"as_trained": True}

@@ -27,14 +27,14 @@ class FedClustClient(ChoosingClient):
         if "centres" not in self.received:
             return 0
         turn, self.turn = self.turn, replace(self.turn, round=1, work=1.0)
-        update, self.turn = self.train(self.bench.trainer.initial).update, turn
-        gaps = self.received["centres"] - _head(self.bench.trainer).take(update)
+        update, self.turn = self.train(self.context.trainer.initial).update, turn
+        gaps = self.received["centres"] - _head(self.context.trainer).take(update)
         return int(np.square(gaps).sum(1).argmin())
 
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
         update = trained.update
         if "is_warming_up" in self.received:
-            update = _head(self.bench.trainer).take(update)
+            update = _head(self.context.trainer).take(update)
         cluster = self.received.get("cluster", np.array(float(self.cluster)))
         return {"update": update, "cluster": cluster}
 

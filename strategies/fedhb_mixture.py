@@ -58,7 +58,7 @@ class FedHbMixtureClient(ChoosingClient):
         variance, gaps = self.settings.variance, step.weights - self._prototypes
         squares = torch.linalg.vector_norm(gaps, dim=1, dtype=torch.float64) ** 2
         shares = (squares / (-2 * variance)).softmax(0).float()
-        pull = 1 / (variance * len(self.bench.examples))
+        pull = 1 / (variance * len(self.context.examples))
         direction = step.gradient().addmv_(gaps.T, shares, alpha=pull)
         stiffness = step.rate * pull
         step.descend(direction / (1 + stiffness) if stiffness > 1 else direction)
@@ -66,8 +66,10 @@ class FedHbMixtureClient(ChoosingClient):
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
         prototypes, model = self.received["models"], trained.weights.trainable
         nearest = squared_distances(model, prototypes, len(model)).argmin()
-        examples = replace(self.bench.examples, labels=np.full(len(self.bench.examples), nearest))
-        trainer = self.bench.trainer.with_classes(len(prototypes))
+        examples = replace(
+            self.context.examples, labels=np.full(len(self.context.examples), nearest)
+        )
+        trainer = self.context.trainer.with_classes(len(prototypes))
         gate = trainer.initial.with_floats(self.received["gate"])
         gated = trainer.train(gate, examples, self.turn, Correction())
         sections = {"gate_update": gated.update, "gate_buffers": gated.weights.buffers}

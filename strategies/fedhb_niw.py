@@ -34,7 +34,7 @@ class FedHbNiwClient(FedAvgClient):
     is_personal = adapts_with_correction = True
 
     def correction(self, instructions: Instructions) -> Correction:
-        pull = instructions["precision"] / len(self.bench.examples)
+        pull = instructions["precision"] / len(self.context.examples)
         return Correction(step=functools.partial(self._step, pull, self.turn.stream("columns")))
 
     def _step(self, pull: np.ndarray, random: np.random.Generator, step: Step) -> None:

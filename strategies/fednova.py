@@ -31,7 +31,7 @@ class FedNovaClient(Client):
         return Correction(pull=self.settings.mu)
 
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
-        local = self.bench.trainer.local
+        local = self.context.trainer.local
         rule = Rule(learning_rate(local, self.turn.round), local.momentum, self.settings.mu)
         moved = -float(rule.idle_powers(trained.steps)[-1, 0, 2])
         return {

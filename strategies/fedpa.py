@@ -37,7 +37,7 @@ def precondition(samples: np.ndarray, start: np.ndarray, shrinkage: float) -> np
 
 class FedPaClient(FedAvgClient):
     def correction(self, instructions: Instructions) -> Correction:
-        local, rows = self.bench.trainer.local, len(self.bench.examples)
+        local, rows = self.context.trainer.local, len(self.context.examples)
         steps, length = step_count(local, rows, self.turn.work), epoch_steps(local, rows)
         # One sample has no covariance, and so would precondition nothing.
         self._samples = EpochMeans(length if steps > length else math.ceil(steps / 2))

@@ -47,13 +47,15 @@ class FedPrismClient(KeepingClient):
         return shared._replace(trainable=shared.trainable + private)
 
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
-        bench, settings = self.bench, self.settings
+        context, settings = self.context, self.settings
         if settings.gamma:
             self.state["private"] = self.state.get("private", 0) + trained.update
         if settings.routing:
-            self.keep(self.train(self.kept() or bench.trainer.initial).weights)
+            self.keep(self.train(self.kept() or context.trainer.initial).weights)
         if settings.adaptive_alpha:
-            first, second = (bench.trainer.mean_loss(part, bench.examples) for part in self._parts)
+            first, second = (
+                context.trainer.mean_loss(part, context.examples) for part in self._parts
+            )
             change = ALPHA_STEP if first < second else -ALPHA_STEP
             self.state["alpha"] = min(1.0, max(0.0, self.alpha + change))
         return {
@@ -65,7 +67,7 @@ class FedPrismClient(KeepingClient):
     def personalise(self, instructions: Instructions) -> Predictor:
         backbone, specialist = self.own_start(instructions), self.kept()
         if instructions["is_new"] and self.settings.routing:
-            specialist = self.adapt(self.bench.trainer.initial)
+            specialist = self.adapt(self.context.trainer.initial)
         if specialist is None:
             return Predictor([backbone])
         return Predictor([specialist, backbone], temperature=self.settings.temperature)

@@ -14,6 +14,6 @@ class Ifca(Choosing):
         draws = (self.plan.trainer.build(None, k) for k in range(1, self.settings.clusters))
         models = [
             self.weights,
-            *(Layout(model, self.plan.trainer.layout.anatomy).read() for model in draws),
+            *(Layout(model, self.plan.trainer.layout.structure).read() for model in draws),
         ]
         return {"models": np.stack([model.floats() for model in models])}

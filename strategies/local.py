@@ -37,7 +37,7 @@ class LocalClient(KeepingClient):
     shares_buffers = False
 
     def starting_weights(self, instructions: Instructions) -> Weights:
-        return self.kept() or self.bench.trainer.initial
+        return self.kept() or self.context.trainer.initial
 
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
         self.keep(trained.weights)

@@ -43,7 +43,7 @@ class NewtonClient(Client):
     def answer(self, question: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         free = torch.tensor(arguments["coefficients"])
         size, sums = max(1, CHUNK_VALUES // free.numel()), dict[str, Tensor]()
-        units, done = torch.tensor(units_of(self.bench.examples)), 0
+        units, done = torch.tensor(units_of(self.context.examples)), 0
         count = len(units.unique())
         by_unit = free.new_zeros(count * bool(arguments["is_clustered"]), free.numel())
         for batch in self.batches(self.global_weights):
@@ -66,7 +66,7 @@ class NewtonClient(Client):
     def _derivatives(
         self, free: Tensor, inputs: Tensor, labels: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        objective, outputs = self.bench.trainer.objective, (inputs @ free.T).requires_grad_()
+        objective, outputs = self.context.trainer.objective, (inputs @ free.T).requires_grad_()
         whole = torch.nn.functional.pad(outputs, (objective.outputs - len(free), 0))
         labels = labels.double() if labels.is_floating_point() else labels
         loss = objective.loss(whole, labels) * len(labels)

@@ -72,7 +72,7 @@ class ScaffoldClient(SafeguardedClient):
         own, server = self.state.get("variate", 0), instructions["variate"]
         change = self.variate_change(start, trained, server)
         self._base = own
-        if self.bench.config.is_robust:
+        if self.context.config.is_robust:
             self._base, change = server, own + change - server
         return {
             "update": trained.update,

@@ -35,7 +35,7 @@ class SsfClient(SubspaceClient):
         update = self._space.down(trained.update)
         change = update / -trained.reach - instructions["variate"]
         self.state["variate"] = self.state["variate"] + self._space.up(change)
-        if self.bench.config.is_robust:  # measured from the server's variate, as in SCAFFOLD
+        if self.context.config.is_robust:  # measured from the server's variate, as in SCAFFOLD
             change -= self._offset
         return {"update": update, "variate_change": change}
 

@@ -21,7 +21,7 @@ from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder
 from strategies.base.plan import Plan
 from strategies.runtime.client_runtime import open_message
-from strategies.runtime.context import Workbench
+from strategies.runtime.context import ClientContext
 from strategies.runtime.lookup import find_aggregator, find_strategy
 from strategies.runtime.state import parted
 from strategies.transport.state_store import StateStore
@@ -106,10 +106,10 @@ class Toy:
 
         def make_client(n):
             groups = self.strategy.coordinator.groups
-            bench = Workbench.of(
+            context = ClientContext.of(
                 n, config, kind.sends, self.trainer, groups, clients[n], self.store(n)
             )
-            return kind.client(bench, own)
+            return kind.client(context, own)
 
         self.make_client = make_client
         manager = SimpleClientManager()

@@ -51,7 +51,7 @@ class Unseeded(undrift.FedAvg):
 
 class BuggyClient(undrift.FedAvgClient):
     def correction(self, instructions):
-        return undrift.Correction(pull=1 / self.bench.client)
+        return undrift.Correction(pull=1 / self.context.client)
 
 
 class Buggy(undrift.FedAvg):

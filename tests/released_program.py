@@ -51,7 +51,7 @@ class Shortened(undrift.Aggregator):
 
 class DriftingClient(undrift.Client):
     def correction(self, instructions):
-        self.label_counts = np.bincount(self.bench.examples.labels)
+        self.label_counts = np.bincount(self.context.examples.labels)
         offset = instructions["direction"] * 0.1 - self.state.get("memory", 0)
         return undrift.Correction(pull=0.1 / instructions["round"], offset=offset)
 
@@ -106,14 +106,14 @@ class OwnHeadClient(undrift.FedAvgClient):
         step.descend(step.gradient() + 0.01 * step.weights)
 
     def report(self, start, trained, instructions):
-        self.state["tail"] = trained.weights.trainable[self.bench.trainer.layout.body :]
+        self.state["tail"] = trained.weights.trainable[self.context.trainer.layout.body :]
         return {"update": trained.update}
 
     def personalise(self, instructions):
         start = self.starting_weights(instructions)
         if instructions["is_new"] or "tail" not in self.state:
             return undrift.Predictor([self.adapt(start)])
-        start.trainable[self.bench.trainer.layout.body :] = self.state["tail"]
+        start.trainable[self.context.trainer.layout.body :] = self.state["tail"]
         return undrift.Predictor([start])
 
 

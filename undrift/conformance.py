@@ -168,7 +168,7 @@ def _is_asynchronous(trials: _Trials) -> bool:
 def _skips_empty_clients(trials: _Trials) -> bool:
     """clients that the split leaves empty must be skipped"""
     trials.run({"partition": "dirichlet", "partition.alpha": 0.001, "clients": 30, "rounds": 2})
-    rows = trials.folder.read().roster.rows()
+    rows = trials.folder.read().participants.rows()
     trained = {client for record in trials.folder.metrics() for client in record["clients"] or ()}
     return 0 in rows.values() and all(rows[client] for client in trained)
 
@@ -187,8 +187,8 @@ def _is_as_linear_as_it_says(trials: _Trials) -> bool:
     config, (kind, settings) = run.config, find_strategy(run.config)
     if not kind.is_linear:
         return True
-    shares, _ = simulated_split(config, run.roster.clients, sites=[])
-    trainer = Trainer.for_run(config.training, run.roster.signature, config.device)
+    shares, _ = simulated_split(config, run.participants.clients, sites=[])
+    trainer = Trainer.for_run(config.training, run.participants.signature, config.device)
     strategy = kind(make_plan(run, trainer, shares), settings)
     return all(keeps_linear_promise(strategy, p) for p in (True, False))
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def overspending(request: "Request") -> Iterator[str]:
     ledger, config = request.node.ledger, request.config
-    if not (ledger and request.census.training_rows and request.kind in ("join", "update")):
+    if not (ledger and request.cell_counts.training_rows and request.kind in ("join", "update")):
         return
     what, rounds = "another round", 1
     if request.kind == "join":
@@ -31,5 +31,5 @@ def planned(request: "Request", rounds: int) -> list[Releases]:
     """Return the steps of these rounds. Scores that do not fit are left out instead."""
     config = request.config
     has_scores = has_noised_scores(config.privacy, objective_kind(config.task), is_real=True)
-    terms = Terms.of(config.privacy, config.local, request.census.training_rows, has_scores)
+    terms = Terms.of(config.privacy, config.local, request.cell_counts.training_rows, has_scores)
     return terms.releases(rounds * terms.round_steps)

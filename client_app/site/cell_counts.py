@@ -14,7 +14,7 @@ _SPLITS = {"val": "its validation scores; see task.validation", "test": "its tes
 
 
 @dataclass(frozen=True)
-class Census:
+class CellCounts:
     """It is empty for a node with no data of its own."""
 
     features: list[str] = field(default_factory=list)

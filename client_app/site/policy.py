@@ -202,13 +202,13 @@ def _found_modules(policy: Policy, request: "Request") -> Reasons:
 
 @rule("policy.features")
 def _read_features(policy: Policy, request: "Request") -> Reasons:
-    if titles := _outside([*request.census.features], policy.features):
+    if titles := _outside([*request.cell_counts.features], policy.features):
         yield f"these columns may not be features, so add them to task.ignore: {titles}"
 
 
 @rule("policy.split_by")
 def _splitting_by_id(policy: Policy, request: "Request") -> Reasons:
-    if policy.features is not None and request.census.has_repeated_ids:
+    if policy.features is not None and request.cell_counts.has_repeated_ids:
         named = [getattr(request.config.task, "id", None)]
         if title := _outside(named, policy.features + policy.split_by):
             yield f"task.id={title} repeats, and may not decide which rows are held out"

@@ -10,7 +10,7 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Stage
 
 from client_app.node import Node
-from client_app.site.cell_counts import Census
+from client_app.site.cell_counts import CellCounts
 from client_app.site.code import NamedCode
 from client_app.site.masking import MaskingStep
 from client_app.site.pins import Pin
@@ -18,7 +18,7 @@ from client_app.site.policy import Policy, RefusedError, kept_here
 from conf.errors import BadInputError
 from conf.schema import Config, DataSettings
 from strategies.parts.attacks import FLIP
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.transport import keys
 from strategies.transport.protocol import Close, Hello, Join, Proposal
 from task.data.loading import load_data
@@ -26,10 +26,10 @@ from task.training.schedule import step_count, step_size
 
 _ORDERS = {MessageType.TRAIN: "fitins.config", MessageType.EVALUATE: "evaluateins.config"}
 _QUESTIONS = {
-    answers.SCORES: "scores",
-    answers.NOISED_SCORES: "noised scores",
-    answers.STATISTICS: "statistics",
-    answers.NAMES: "names",
+    queries.SCORES: "scores",
+    queries.NOISED_SCORES: "noised scores",
+    queries.STATISTICS: "statistics",
+    queries.NAMES: "names",
 }
 
 
@@ -41,7 +41,7 @@ class Session:
     join: Join | None = None
     """As the server sent it."""
     data: dict[Any, Any] = field(default_factory=dict)
-    counted: tuple[DataSettings, Census] | None = None
+    counted: tuple[DataSettings, CellCounts] | None = None
 
 
 class Request:
@@ -98,14 +98,14 @@ class Request:
             yield from earlier.changes(self.pin)
 
     @property
-    def census(self) -> Census:
+    def cell_counts(self) -> CellCounts:
         """This reads the data, which the session then keeps for the ClientApp."""
         if not self.node.data:
-            return Census()
+            return CellCounts()
         settings = self.node.data_settings(self.config)
         if not self._session.counted or self._session.counted[0] != settings:
             try:
-                self._session.counted = settings, Census.of(load_data(settings), settings.task)
+                self._session.counted = settings, CellCounts.of(load_data(settings), settings.task)
             except BadInputError as error:
                 if not (self._policy.limits_columns or self._policy.min_rows > 1):
                     raise
@@ -116,10 +116,10 @@ class Request:
 
     def rows_behind(self) -> dict[str, int]:
         """Return the fewest rows behind each thing that this run would learn."""
-        census, local = self.census, self.config.local
-        steps = step_count(local, census.training_rows, float(self.orders.get(keys.WORK, 1)))
-        seen = min(census.training_rows, steps * step_size(local, census.training_rows))
-        return census.fewest | {"an update; see local.steps and local.batch_size": seen}
+        cell_counts, local = self.cell_counts, self.config.local
+        steps = step_count(local, cell_counts.training_rows, float(self.orders.get(keys.WORK, 1)))
+        seen = min(cell_counts.training_rows, steps * step_size(local, cell_counts.training_rows))
+        return cell_counts.fewest | {"an update; see local.steps and local.batch_size": seen}
 
 
 def _note_in(message: Message) -> Hello | Join | Close | None:

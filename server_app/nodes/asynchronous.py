@@ -140,16 +140,16 @@ class _Real:
         self._federation = federation
 
     def busy(self) -> Collection[int]:
-        return self._federation.errands.clients()
+        return self._federation.pending_fits.clients()
 
     def is_due(self) -> bool:
         return False
 
     def start(self, server_round: int, instructions: Instructions) -> None:
-        self._federation.errands.start(server_round, instructions)
+        self._federation.pending_fits.start(server_round, instructions)
 
     def next(self) -> Arrival:
-        client, began, reply = self._federation.errands.next()
+        client, began, reply = self._federation.pending_fits.next()
         if isinstance(reply, Error):
             if reply.code in (Refusal.NOT_JOINED, *DEPARTURES):
                 self._federation.clients.pop(str(client), None)  # so that it is invited again

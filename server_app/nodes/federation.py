@@ -23,8 +23,8 @@ from conf.validation import listed
 from server_app.nodes import discovery
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.grids import direct_grid, is_simulation
-from server_app.nodes.participants import Roster
-from server_app.nodes.pending_fits import Errands
+from server_app.nodes.participants import Participants
+from server_app.nodes.pending_fits import PendingFits
 from strategies.privacy.noise_source import OverBudgetError
 from strategies.transport.direct import Call, DirectGrid
 from strategies.transport.protocol import (
@@ -55,14 +55,19 @@ class Federation(SimpleClientManager):
     """Holds a proxy for each client that is connected and has joined, under its partition id."""
 
     def __init__(
-        self, grid: Grid, config: Config, roster: Roster, run_id: str, awaits_names: bool = False
+        self,
+        grid: Grid,
+        config: Config,
+        participants: Participants,
+        run_id: str,
+        awaits_names: bool = False,
     ) -> None:
         super().__init__()
         self._awaits_names = awaits_names
         self._grid, self._config, self._run_id = grid, config, run_id
-        self._places = {client: place for place, client in enumerate(roster.clients)}
-        self._sites = set(roster.sites)
-        self._roster, self._join = roster, self._join_for(roster)
+        self._places = {client: place for place, client in enumerate(participants.clients)}
+        self._sites = set(participants.sites)
+        self._participants, self._join = participants, self._join_for(participants)
         self._strangers: set[int] = set()
         self._given_up: set[int] = set()
         """Sites that did not return in time, and that nothing waits for until they do."""
@@ -70,7 +75,7 @@ class Federation(SimpleClientManager):
         self._is_simulation, self._direct = is_simulation(grid), direct_grid(grid, config)
         self._unjoined: set[str] = set()
         """Simulated clients whose next message must carry their invitation."""
-        self.errands = Errands(grid, config.faults.timeout)
+        self.pending_fits = PendingFits(grid, config.faults.timeout)
         self.spending: dict[int, Spending] = {}
         """What each site's ledger held for this run when the site last joined or closed."""
 
@@ -80,10 +85,10 @@ class Federation(SimpleClientManager):
 
     @property
     def everyone(self) -> list[int]:
-        return self._roster.clients
+        return self._participants.clients
 
     def who(self, client: int) -> str:
-        return self._roster.who(client)
+        return self._participants.who(client)
 
     def causes(self, absences: Absences) -> str:
         """Word the first few for a message."""
@@ -93,7 +98,7 @@ class Federation(SimpleClientManager):
         """Let these nodes join, or raise what is wrong with one."""
         for who in introductions.values():
             self._refuse_changed(who)
-        are_alike = self._is_simulation and not self._roster.site_fingerprints
+        are_alike = self._is_simulation and not self._participants.site_fingerprints
         most = discovery.sample_size(self._config) if are_alike else None
         asked = list(introductions)[:most]
         joins = {node: self._join_record(introductions[node].client) for node in asked}
@@ -116,10 +121,17 @@ class Federation(SimpleClientManager):
         with contextlib.suppress(KeyError, ValueError):  # only private sites send any
             self.spending[client] = Spending.from_record(answer)
 
-    def revise(self, roster: Roster, introductions: Mapping[int, Introduction]) -> None:
+    def revise(self, participants: Participants, introductions: Mapping[int, Introduction]) -> None:
         """Have these nodes join again, if `roster` gives them other scaling or class weights."""
-        before, self._roster, self._join = self._join, roster, self._join_for(roster)
-        if (before.signature, before.class_counts) != (roster.signature, self._join.class_counts):
+        before, self._participants, self._join = (
+            self._join,
+            participants,
+            self._join_for(participants),
+        )
+        if (before.signature, before.class_counts) != (
+            participants.signature,
+            self._join.class_counts,
+        ):
             self.clients.clear()
             self.admit(introductions)
 
@@ -304,21 +316,21 @@ class Federation(SimpleClientManager):
         if who.data and who.data.fingerprint != self._fingerprint(who.client):
             raise OtherDataError(f"{who.who}: its data differ from those that the run began with")
 
-    def _join_for(self, roster: Roster) -> Join:
+    def _join_for(self, participants: Participants) -> Join:
         # Counts by label are not known until the sites have joined once.
-        counts = roster.class_counts() if self._config.local.class_weights != "none" else []
+        counts = participants.class_counts() if self._config.local.class_weights != "none" else []
         return Join(
             run_id=self._run_id,
             config=self._config,
             own_code=own_code(self._config),
-            signature=roster.signature,
+            signature=participants.signature,
             class_counts=counts if len(counts) > 1 else [],
             awaits_names=self._awaits_names,
         )
 
     def _fingerprint(self, client: int) -> str:
-        own = self._roster.site_fingerprints
-        return own[self._places[client]] if own else self._roster.fingerprint
+        own = self._participants.site_fingerprints
+        return own[self._places[client]] if own else self._participants.fingerprint
 
     def _invitation(self, client: int) -> Invitation:
         return self._join.invitation(client, self._places[client], self._fingerprint(client))

@@ -8,9 +8,9 @@ from flwr.server.client_manager import SimpleClientManager
 
 from conf.errors import RunFailedError
 from server_app.nodes.federation import Absences, Federation
-from server_app.nodes.query_runner import Asking
+from server_app.nodes.query_runner import QueryRunner
 from server_app.nodes.secure_exchange import Instructions, SecureExchange
-from server_app.nodes.simulated_faults import Trouble
+from server_app.nodes.simulated_faults import SimulatedFaults
 from strategies.base.strategy import Strategy
 from strategies.privacy.masking import FEWEST_MASKED
 from strategies.queries.answers import as_result
@@ -23,7 +23,7 @@ def train_masked(
     strategy: Strategy,
     federation: Federation,
     instructions: Instructions,
-    trouble: Trouble,
+    trouble: SimulatedFaults,
     needed: int,
 ) -> SecureExchange:
     coordinator, server_round = strategy.coordinator, strategy.round
@@ -48,7 +48,7 @@ def evaluate_masked(
     absences: Absences,
 ) -> dict[str, Any]:
     """Score all sites or none: a sum without one, taken from a sum with it, would be its own."""
-    evaluation, asking = strategy.coordinator.evaluation, Asking(federation, is_masked=True)
+    evaluation, asking = strategy.coordinator.evaluation, QueryRunner(federation, is_masked=True)
     asked, present = evaluation.evaluators(server_round), federation.all()
     scores: dict[str, Any] = {}
     if evaluation.is_closing or not absences:  # the last query also makes the sites' predictors

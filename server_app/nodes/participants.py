@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # reading a run must not wait for Flower
     from strategies.transport.protocol import Introduction
 
 
-class Roster(Settings):
+class Participants(Settings):
     """The content of partition.json. The lists are in the order of `clients`."""
 
     clients: list[int]
@@ -91,9 +91,9 @@ class Roster(Settings):
         return np.sum(counts, axis=0).tolist()
 
 
-def split_roster(
+def split_participants(
     shares: Shares, strata: list[str], clients: Iterable[int], sites: list[int]
-) -> Roster:
+) -> Participants:
     """`strata` are the Objective's names for the kinds of rows."""
     data = shares.data
 
@@ -106,7 +106,7 @@ def split_roster(
             )
         return parts.counts(kinds, len(strata)).tolist()
 
-    return Roster(
+    return Participants(
         clients=list(clients),
         label_counts=counts(data.train, shares.train),
         test_label_counts=counts(data.test, shares.held_out["test"]),
@@ -121,7 +121,7 @@ def split_roster(
     )
 
 
-def agree_roster(nodes: Sequence["Introduction"]) -> Roster:
+def agree_participants(nodes: Sequence["Introduction"]) -> Participants:
     """Give sites with their own data one label order, or name the one that does not fit."""
     owners = [node for node in nodes if node.data]
     for node in nodes:
@@ -132,7 +132,7 @@ def agree_roster(nodes: Sequence["Introduction"]) -> Roster:
             )
     names = names_of(nodes)
     sites = {node.who: node.data for node in nodes if node.data}
-    return Roster(
+    return Participants(
         clients=[node.client for node in nodes],
         label_counts=[[site.rows] for site in sites.values()],
         test_label_counts=[[site.test_rows] for site in sites.values()],

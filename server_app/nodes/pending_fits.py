@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from server_app.nodes.exchange import Pending
 
 
-class Errands:
+class PendingFits:
     def __init__(self, grid: Grid, timeout: float) -> None:
         self._pending, self._timeout = Pending(grid, timeout), timeout
         self._started: dict[int, tuple[int, int]] = {}

@@ -13,7 +13,7 @@ from server_app.nodes.secure_exchange import SecureExchange
 from strategies.base.replies import EVERYONE
 from strategies.base.strategy import Strategy
 from strategies.privacy.masking import FEWEST_MASKED
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.runtime.masked_scores import packing_for
 from strategies.transport import fixed_point, keys
 from strategies.transport.wire import pack_config, payload_bytes
@@ -25,7 +25,7 @@ log = logging.getLogger("undrift")
 Instructions = Sequence[tuple[ClientProxy, EvaluateIns]]
 
 
-class Asking:
+class QueryRunner:
     """Counts the traffic of its queries, and who left one unanswered."""
 
     def __init__(self, federation: Federation, is_masked: bool) -> None:
@@ -34,8 +34,8 @@ class Asking:
         self.absences: Absences = {}
 
     def from_everyone(
-        self, query: EvaluateIns, shapes: answers.Shapes, what: str
-    ) -> answers.Answers:
+        self, query: EvaluateIns, shapes: queries.Shapes, what: str
+    ) -> queries.Answers:
         federation = self._federation
         federation.regroup()
         asked = dict.fromkeys(federation.everyone, query)
@@ -47,8 +47,8 @@ class Asking:
         return answers
 
     def answers(
-        self, asked: Mapping[int, EvaluateIns], shapes: answers.Shapes, fewest: int
-    ) -> answers.Answers:
+        self, asked: Mapping[int, EvaluateIns], shapes: queries.Shapes, fewest: int
+    ) -> queries.Answers:
         """A masked sum of under `fewest` answers is never unmasked."""
         present = self._federation.all()
         self.absences |= {client: "not connected" for client in asked if str(client) not in present}
@@ -57,10 +57,10 @@ class Asking:
             return (
                 self.masked(instructions, shapes, fewest)
                 if len(instructions) >= fewest
-                else answers.Answers()
+                else queries.Answers()
             )
         results = self.results(instructions)
-        answers = answers.read_answers(((int(proxy.cid), res) for proxy, res in results), shapes)
+        answers = queries.read_answers(((int(proxy.cid), res) for proxy, res in results), shapes)
         self.absences |= {client: str(error) for client, error in answers.rejected.items()}
         return answers
 
@@ -74,12 +74,12 @@ class Asking:
     def masked(
         self,
         instructions: Instructions,
-        shapes: answers.Shapes,
+        shapes: queries.Shapes,
         fewest: int,
         objective: Objective | None = None,
-    ) -> answers.Answers:
+    ) -> queries.Answers:
         if not instructions:
-            return answers.Answers()
+            return queries.Answers()
         base = fixed_point.limb_range(len(instructions))
         orders = {keys.MASKING_WEIGHT: 1, keys.MASKING_RANGE: base}
         packing = packing_for(instructions[0][1].config[keys.QUERY], base, objective)
@@ -91,15 +91,15 @@ class Asking:
         self.traffic["bytes_down"] += exchange.bytes_down
         self.traffic["bytes_up"] += exchange.bytes_up
         if not exchange.results:
-            return answers.Answers()
+            return queries.Answers()
         [mean] = parameters_to_ndarrays(exchange.results[0][1].parameters)
-        return answers.Answers({EVERYONE: packing.arrays(mean * len(exchange.results), shapes)})
+        return queries.Answers({EVERYONE: packing.arrays(mean * len(exchange.results), shapes)})
 
 
 def ask_for(
     strategy: Strategy,
     federation: Federation,
-    asking: Asking,
+    asking: QueryRunner,
     question: str,
     wanted: Mapping[str, int | tuple[int, ...]],
     arguments: Mapping[str, Any],
@@ -109,7 +109,7 @@ def ask_for(
     shapes = {n: tuple(s) if isinstance(s, Sequence) else (int(s),) for n, s in wanted.items()}
     parameters = strategy.initialize_parameters(federation)
     shared = {keys.QUERY: question, **pack_config(arguments)}
-    total, answered, asking.absences = answers.Answers().total(shapes), 0, {}
+    total, answered, asking.absences = queries.Answers().total(shapes), 0, {}
     needed = len(plan.active) if strategy.needs_everyone else plan.config.faults.min_replies
     is_whole = plan.config.privacy.secure_aggregation
     for batch in in_batches(plan.active, strategy, federation, is_whole):

@@ -12,7 +12,7 @@ REPORTING = 2
 
 
 @dataclass(frozen=True)
-class Trouble:
+class SimulatedFaults:
     lost: dict[int, str]
     """Clients whose reply will not arrive, and why."""
     slow: list[int]
@@ -20,7 +20,9 @@ class Trouble:
     """Under secure aggregation, the stage in which each lost client falls silent."""
 
 
-def draw_trouble(faults: Faults, seed: int, server_round: int, cohort: Sequence[int]) -> Trouble:
+def draw_faults(
+    faults: Faults, seed: int, server_round: int, cohort: Sequence[int]
+) -> SimulatedFaults:
     """Pick the shares of the cohort, rounded at random, and always spare one reply."""
     random = stream(seed, "trouble", server_round)
     order = random.permutation(cohort).tolist()
@@ -34,4 +36,4 @@ def draw_trouble(faults: Faults, seed: int, server_round: int, cohort: Sequence[
         lost |= dict.fromkeys(slow, "simulated straggler")
     lost.pop(order[-1] if order else -1, None)
     stages = {c: REPORTING if c in slow else int(random.integers(REPORTING + 1)) for c in lost}
-    return Trouble(lost, sorted(slow), stages)
+    return SimulatedFaults(lost, sorted(slow), stages)

@@ -94,16 +94,16 @@ def _attach_results(tracker: Any, run: StoredRun, folder: RunFolder, summary: Re
 
     own, last = summary["personal_by_client"], (folder.metrics() or [{}])[-1]
     noted = [key for key in ("reliability", "weight", "clusters") if key in last]
-    sites, roster = summary.get("sites") or {}, run.roster
+    sites, participants = summary.get("sites") or {}, run.participants
     scored = list(dict.fromkeys(key for site in sites.values() for key in _numbers(site)))
     rows = [
         [
             *(client, count, own.get(str(client))),
             *(last[key].get(str(client)) for key in noted),
-            roster.name_of(client),
-            *(sites.get(roster.name_of(client), {}).get(key) for key in scored),
+            participants.name_of(client),
+            *(sites.get(participants.name_of(client), {}).get(key) for key in scored),
         ]
-        for client, count in roster.rows().items()
+        for client, count in participants.rows().items()
     ]
     columns: list[str | int] = ["client", "examples", "personal_score", *noted, "site", *scored]
     # Logging it would use up the step of a round that a resume may add.

@@ -8,10 +8,10 @@ from flwr.serverapp import Grid
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from server_app.nodes.federation import Federation
-from server_app.nodes.participants import Roster
-from server_app.nodes.query_runner import Asking
+from server_app.nodes.participants import Participants
+from server_app.nodes.query_runner import QueryRunner
 from strategies.parts.composition import refuse_too_few_to_mask
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.transport import keys, sketch
 from strategies.transport.protocol import Introduction
 from strategies.transport.wire import MalformedError, to_parameters
@@ -19,20 +19,24 @@ from task.data.names import with_names
 
 
 def with_masked_names(
-    grid: Grid, config: Config, roster: Roster, run_id: str, nodes: Mapping[int, Introduction]
-) -> Roster:
+    grid: Grid,
+    config: Config,
+    participants: Participants,
+    run_id: str,
+    nodes: Mapping[int, Introduction],
+) -> Participants:
     refuse_too_few_to_mask(len(nodes))
-    federation = Federation(grid, config, roster, run_id, awaits_names=True)
+    federation = Federation(grid, config, participants, run_id, awaits_names=True)
     federation.admit(nodes)
-    asking, width = Asking(federation, is_masked=True), sketch.LEAST_WIDTH
+    asking, width = QueryRunner(federation, is_masked=True), sketch.LEAST_WIDTH
     while True:
-        query = EvaluateIns(to_parameters({}), {keys.QUERY: answers.NAMES, keys.WIDTH: width})
+        query = EvaluateIns(to_parameters({}), {keys.QUERY: queries.NAMES, keys.WIDTH: width})
         shapes = {"names": sketch.shape_of(width)}
         sums = asking.from_everyone(query, shapes, "labels or categories").total(shapes)["names"]
         try:
             if (holders := sketch.read_sketch(sums)) is not None:
-                signature = with_names(roster.signature, holders, len(nodes))
-                return roster.model_copy(update={"signature": signature})
+                signature = with_names(participants.signature, holders, len(nodes))
+                return participants.model_copy(update={"signature": signature})
         except (MalformedError, ValueError):
             raise RunFailedError("a site's masked labels or categories are unreadable") from None
         if width == sketch.MOST_WIDTH:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conf.pretrained import PLAIN_SERVER_STEPS
 from conf.schema import Config, Transformer
-from server_app.nodes.participants import Roster
+from server_app.nodes.participants import Participants
 from task.models import build_model
 from task.models.pretrained.base import Pretrained
 from task.objectives.lookup import objective_for
@@ -15,10 +15,10 @@ log = logging.getLogger("undrift")
 STEEP_RATE = 0.05
 
 
-def with_origin(config: Config, roster: Roster) -> Roster:
-    settings, signature = config.model, roster.signature
+def with_origin(config: Config, participants: Participants) -> Participants:
+    settings, signature = config.model, participants.signature
     if not isinstance(settings, Transformer):
-        return roster
+        return participants
     model = build_model(config.training, signature, objective_for(config.task, signature).outputs)
     assert isinstance(model, Pretrained)
     origin = model.origin
@@ -29,7 +29,9 @@ def with_origin(config: Config, roster: Roster) -> Roster:
     facts.append(f"{config.local.optimizer} at local.lr={config.local.lr:g}")
     log.info("%s: %s", settings.pretrained, ", ".join(facts))
     _warn(config, settings, getattr(model, "positions", None))
-    return roster.model_copy(update={"signature": signature.model_copy(update={"origin": origin})})
+    return participants.model_copy(
+        update={"signature": signature.model_copy(update={"origin": origin})}
+    )
 
 
 def _warn(config: Config, settings: Transformer, positions: int | None) -> None:

@@ -18,7 +18,7 @@ from task.training.trainer import Trainer
 
 
 def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
-    config, rows, names = run.config, run.roster.rows(), run.roster.all_names()
+    config, rows, names = run.config, run.participants.rows(), run.participants.all_names()
     holders = [client for client, count in rows.items() if count]
     if (count := config.personal.new_clients) and count >= len(holders):
         raise BadInputError(
@@ -32,7 +32,7 @@ def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
         trainer,
         find_aggregator(config),
         ServerScoring(
-            trainer, shares, run.roster.clients, names, isinstance(config.task, Regression)
+            trainer, shares, run.participants.clients, names, isinstance(config.task, Regression)
         )
         if shares
         else None,
@@ -40,13 +40,13 @@ def make_plan(run: StoredRun, trainer: Trainer, shares: Shares | None) -> Plan:
         newcomers,
         run.privacy_key,
         names,
-        run.roster.class_counts(),
-        run.roster.signature,
-        bool(run.roster.sites) and not shares,
+        run.participants.class_counts(),
+        run.participants.signature,
+        bool(run.participants.sites) and not shares,
     )
 
 
 def _server_examples(run: StoredRun, data: Data | None, path: str | None) -> Examples | None:
     if path is None:
         return data.validation if data else None
-    return read_new(run.config.task, Path(path), run.roster.signature, run.tokenizer).examples
+    return read_new(run.config.task, Path(path), run.participants.signature, run.tokenizer).examples

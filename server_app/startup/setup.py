@@ -13,7 +13,7 @@ from conf.errors import BadInputError, OtherDataError
 from conf.schema import Config, CustomModel, EarlyStopping, Ridge, UsersData
 from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
-from server_app.nodes.participants import Roster, agree_roster, names_of
+from server_app.nodes.participants import Participants, agree_participants, names_of
 from server_app.startup.idle_settings import warn_of_idle_settings
 from server_app.startup.naming import with_masked_names
 from server_app.startup.pinning import with_origin
@@ -58,68 +58,76 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     nodes = discover(grid, config, announced)
     config = with_precision(config.model_copy(update={"clients": len(nodes)}), nodes.values())
     run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
-    shares, roster, tokenizer = _gather(grid, config, run_id, nodes, earlier)
-    roster = _with_weights(with_origin(config, roster), config)
-    federation = Federation(grid, config, roster, run_id)
+    shares, participants, tokenizer = _gather(grid, config, run_id, nodes, earlier)
+    participants = _with_weights(with_origin(config, participants), config)
+    federation = Federation(grid, config, participants, run_id)
     if is_asked := not shares and (config.privacy.masks_figures or not config.privacy.is_on):
         federation.admit(nodes)
-        roster = with_statistics(roster, federation, config)
+        participants = with_statistics(participants, federation, config)
     if not shares:
-        show_reading(config.data, roster.signature, sum(roster.rows().values()))
+        show_reading(config.data, participants.signature, sum(participants.rows().values()))
     if earlier:
-        signature = earlier.signature.model_copy(update={"origin": roster.signature.origin})
-        roster = roster.model_copy(update={"signature": signature})
-        earlier.check_overlap(config, roster)
-    roster = _with_weights(roster, config)  # sites have only now told their label counts
-    setup = _assemble(StoredRun(config, roster, run_id, tokenizer, own_code), shares, federation)
-    warn_of_idle_settings(config, setup.strategy, bool(roster.sites))
+        signature = earlier.signature.model_copy(update={"origin": participants.signature.origin})
+        participants = participants.model_copy(update={"signature": signature})
+        earlier.check_overlap(config, participants)
+    participants = _with_weights(
+        participants, config
+    )  # sites have only now told their label counts
+    setup = _assemble(
+        StoredRun(config, participants, run_id, tokenizer, own_code), shares, federation
+    )
+    warn_of_idle_settings(config, setup.strategy, bool(participants.sites))
     if not earlier:
-        warn_of_names(config, roster.signature)
+        warn_of_names(config, participants.signature)
     if setup.strategy.trains_clients:
-        warn_of_unscaled(config, roster.signature)
+        warn_of_unscaled(config, participants.signature)
     if is_asked:
-        federation.revise(roster, nodes)
+        federation.revise(participants, nodes)
     else:
         federation.admit(nodes)
     return setup
 
 
-def _with_weights(roster: Roster, config: Config) -> Roster:
+def _with_weights(participants: Participants, config: Config) -> Participants:
     """A run that only scores `init` has that model's class weights, and not its own."""
     if config.init and not config.rounds and not isinstance(config.refit, Ridge):
-        signature = roster.signature
+        signature = participants.signature
         if config.local.class_weights != "none" and signature.class_weights is None:
             signature = signature.model_copy(update={"class_weights": []})
     else:
-        signature = with_class_weights(roster.signature, config, roster.class_counts())
-    return roster.model_copy(update={"signature": signature})
+        signature = with_class_weights(participants.signature, config, participants.class_counts())
+    return participants.model_copy(update={"signature": signature})
 
 
 def _gather(
     grid: Grid, config: Config, run_id: str, found: dict[int, Introduction], earlier: Earlier | None
-) -> tuple[Shares | None, Roster, str | None]:
+) -> tuple[Shares | None, Participants, str | None]:
     """Return the server's data if it has any, who takes part, and the tokenizer."""
     nodes = list(found.values())
     if summaries := [node.data for node in nodes if node.data]:
-        roster = agree_roster(nodes)
-        roster = roster.model_copy(update={"signature": with_schema(roster.signature, config.data)})
+        participants = agree_participants(nodes)
+        participants = participants.model_copy(
+            update={"signature": with_schema(participants.signature, config.data)}
+        )
         if config.masks_names:
-            roster = with_masked_names(grid, config, roster, run_id, found)
-        if roster.sites:
+            participants = with_masked_names(grid, config, participants, run_id, found)
+        if participants.sites:
             log.info(
                 "The sites keep their own data, so task.path, task.sites and partition are not used"
             )
         if earlier:
-            check_fit(roster.signature, earlier.signature)
-            roster = roster.model_copy(update={"signature": earlier.signature})
-        return None, roster, summaries[0].tokenizer
+            check_fit(participants.signature, earlier.signature)
+            participants = participants.model_copy(update={"signature": earlier.signature})
+        return None, participants, summaries[0].tokenizer
     if earlier:
         check_fit(load_all(config.data).signature, earlier.signature)
     clients, sites = [n.client for n in nodes], [n.client for n in nodes if n.is_site]
-    shares, roster = simulated_split(config, clients, sites, earlier.signature if earlier else None)
+    shares, participants = simulated_split(
+        config, clients, sites, earlier.signature if earlier else None
+    )
     return (
         shares,
-        roster.model_copy(update={"names": roster.names or names_of(nodes)}),
+        participants.model_copy(update={"names": participants.names or names_of(nodes)}),
         shares.data.tokenizer,
     )
 
@@ -138,49 +146,51 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
 
 
 def _set_up_stored(grid: Grid, config: Config, stored: StoredRun) -> Setup:
-    roster, shares = stored.roster, None
-    config = with_stored_precision(config, stored.config, bool(roster.sites))
-    if not roster.site_fingerprints:
-        shares = Shares(load_all(config.data), config.partition, len(roster.clients), config.seed)
-        if shares.fingerprint != roster.fingerprint:
+    participants, shares = stored.participants, None
+    config = with_stored_precision(config, stored.config, bool(participants.sites))
+    if not participants.site_fingerprints:
+        shares = Shares(
+            load_all(config.data), config.partition, len(participants.clients), config.seed
+        )
+        if shares.fingerprint != participants.fingerprint:
             source = config.task.path or config.site_files or f"task={config.task.name}"
             raise OtherDataError(f"the data ({source}) differ from those that the run began with")
-        shares = replace(shares, data=load_all(config.data, roster.signature))
-    if not roster.signature.origin:  # format 1 has none
-        roster = with_origin(config, roster)
+        shares = replace(shares, data=load_all(config.data, participants.signature))
+    if not participants.signature.origin:  # format 1 has none
+        participants = with_origin(config, participants)
     if not stored.config.rounds:
-        roster = _with_weights(roster, config)
+        participants = _with_weights(participants, config)
     if (code := own_digest(config.code_targets)) != stored.own_code.rpartition("+")[2]:
         log.warning("Your code has changed since the last round, so this run is a mix of the two")
         stored = replace(stored, own_code=f"{stored.own_code}+{code}")  # for a report to tell
-    federation = Federation(grid, config, roster, stored.run_id)
-    setup = _assemble(replace(stored, config=config, roster=roster), shares, federation)
+    federation = Federation(grid, config, participants, stored.run_id)
+    setup = _assemble(replace(stored, config=config, participants=participants), shares, federation)
     federation.await_clients(
-        roster.clients, len(roster.clients), config.faults.connect_timeout, strict=True
+        participants.clients, len(participants.clients), config.faults.connect_timeout, strict=True
     )
     return setup
 
 
 def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> Setup:
-    config, roster = run.config, run.roster
+    config, participants = run.config, run.participants
     key = RunFolder(str(config.out)).key_for(config.privacy, run.key_digest)
     run = replace(run, privacy_key=key)
     if config.rounds or not config.init:  # a model may be scored on a site with one class
-        _check_problem(roster, config.data.is_discreet and isinstance(config.task, UsersData))
+        _check_problem(participants, config.data.is_discreet and isinstance(config.task, UsersData))
     # A deployment's server need not have the GPU that its sites train on.
-    device = "auto" if roster.sites and config.device == "cuda" else config.device
+    device = "auto" if participants.sites and config.device == "cuda" else config.device
     tensors = initial_tensors(Path(str(config.out)), config)
-    trainer = Trainer.for_run(config.training, roster.signature, device, tensors=tensors)
+    trainer = Trainer.for_run(config.training, participants.signature, device, tensors=tensors)
     _check_objective(trainer.objective, config.metric, config.early_stopping)
     if isinstance(config.model, CustomModel) and shares:
         _try_model(trainer, shares.data)
     plan = make_plan(run, trainer, shares)
-    _refuse_impossible(config, roster, plan)
+    _refuse_impossible(config, participants, plan)
     kind, settings = find_strategy(config)
     strategy = kind(plan, settings)
-    refuse_unfit(strategy, bool(roster.sites), has_own_data=not shares)
+    refuse_unfit(strategy, bool(participants.sites), has_own_data=not shares)
     if refit := strategy.coordinator.refit:
-        refit.refuse_unfit(roster.signature)
+        refit.refuse_unfit(participants.signature)
     return Setup(run, strategy, federation, trainer)
 
 
@@ -220,15 +230,21 @@ def _try_model(trainer: Trainer, data: Data) -> None:
         log.info("Of what the model returns, item %r is taken as its predictions", place)
 
 
-def _check_problem(roster: Roster, has_labels: bool) -> None:
-    classes = roster.signature.classes if roster.class_names() == roster.signature.classes else []
-    if not roster.signature.width:
+def _check_problem(participants: Participants, has_labels: bool) -> None:
+    classes = (
+        participants.signature.classes
+        if participants.class_names() == participants.signature.classes
+        else []
+    )
+    if not participants.signature.width:
         raise BadInputError("the data have no feature that holds anything")
-    if not (roster.signature.classes or roster.signature.targets) and has_labels:
+    if not (participants.signature.classes or participants.signature.targets) and has_labels:
         raise BadInputError("no site names a label that two rows have; list them in task.schema")
-    if not classes or len(roster.class_counts()) != len(classes):
+    if not classes or len(participants.class_counts()) != len(classes):
         return
-    trained, tested = (np.array(roster.class_counts(of_test)) > 0 for of_test in (False, True))
+    trained, tested = (
+        np.array(participants.class_counts(of_test)) > 0 for of_test in (False, True)
+    )
     if trained.sum() < 2:
         raise BadInputError("the training data have only one class")
     unlearnt = ", ".join([repr(classes[n]) for n in np.flatnonzero(tested & ~trained)][:10])
@@ -238,11 +254,11 @@ def _check_problem(roster: Roster, has_labels: bool) -> None:
         log.warning("These test labels have no training rows: %s", unlearnt)
 
 
-def _refuse_impossible(config: Config, roster: Roster, plan: Plan) -> None:
+def _refuse_impossible(config: Config, participants: Participants, plan: Plan) -> None:
     if config.faults.min_replies > plan.cohort_size:
         raise BadInputError(
             f"faults.min_replies={config.faults.min_replies}, "
             f"but only {plan.cohort_size} clients train in a round"
         )
-    if config.early_stopping.patience and not roster.validation_rows:
+    if config.early_stopping.patience and not participants.validation_rows:
         raise BadInputError("early stopping needs validation data; raise task.validation")

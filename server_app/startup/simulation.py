@@ -6,7 +6,7 @@ import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import MAX_CLIENTS, Config, Natural
-from server_app.nodes.participants import Roster, split_roster
+from server_app.nodes.participants import Participants, split_participants
 from server_app.storage.run_folder import RunFolder
 from strategies.runtime.lookup import find_aggregator, find_strategy
 from task.data.loading import Data
@@ -36,7 +36,7 @@ def check_simulation(config: Config) -> Checked:
     pick_device(config.device)
     if config.out and not config.resume:
         RunFolder(config.out).refuse_if_taken()
-    if config.resume and RunFolder(config.resume).read().roster.sites:
+    if config.resume and RunFolder(config.resume).read().participants.sites:
         raise BadInputError(
             f"{config.resume} ran on a deployment, whose sites hold its state; "
             "resume it there, with `undrift deploy run FEDERATION resume=RUN`"
@@ -66,14 +66,14 @@ def check_data(config: Config) -> Checked:
 
 def simulated_split(
     config: Config, clients: list[int], sites: list[int], agreed: Signature | None = None
-) -> tuple[Shares, Roster]:
+) -> tuple[Shares, Participants]:
     if config.data.is_discreet and not agreed:
         agreed = _discreet(config, load_all(config.data))
     shares = Shares(load_all(config.data, agreed), config.partition, len(clients), config.seed)
     data = shares.data
     show_reading(config.data, data.signature, len(data.train), data.raw.notes)
     strata = objective_for(config.task, data.signature).strata_names()
-    return shares, split_roster(shares, strata, clients, sites)
+    return shares, split_participants(shares, strata, clients, sites)
 
 
 def _discreet(config: Config, data: Data) -> Signature:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from conf.errors import BadInputError
 from conf.schema import Config, DataSettings, Task, schema_of
-from server_app.nodes.participants import Roster
+from server_app.nodes.participants import Participants
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, StoredRun
 from task.data.pooling import load_all
@@ -30,22 +30,24 @@ class Earlier:
     path: Path
     signature: Signature
 
-    def check_overlap(self, config: Config, roster: Roster) -> None:
+    def check_overlap(self, config: Config, participants: Participants) -> None:
         """Refuse to test on rows that the earlier model was trained on."""
         if not (folder := RunFolder(self.path)).holds_run():
             return
         before = folder.read()
-        splits = {own.fingerprint.removesuffix(GROUPED) for own in (before.roster, roster)}
-        if len(splits) > 1 and _was_parted(before, config, roster):
+        splits = {
+            own.fingerprint.removesuffix(GROUPED) for own in (before.participants, participants)
+        }
+        if len(splits) > 1 and _was_parted(before, config, participants):
             raise BadInputError(
                 "init was trained on a split of these data that parted ids or copies, so it has "
                 "seen rows that this run would test; train anew"
             )
-        if before.roster.source != roster.source or len(splits) == 1:
+        if before.participants.source != participants.source or len(splits) == 1:
             return
         then = replace(config.data, seed=before.config.data.seed, fold=before.config.fold)
         if then != config.data and (
-            roster.site_fingerprints or not _tests_alike(then, config.data)
+            participants.site_fingerprints or not _tests_alike(then, config.data)
         ):
             raise BadInputError(
                 "init was trained on another split of these data, so it has seen rows that this "
@@ -54,7 +56,7 @@ class Earlier:
         log.warning("init held out other rows, so it may have seen this run's validation rows")
 
 
-def _was_parted(before: StoredRun, config: Config, roster: Roster) -> bool:
+def _was_parted(before: StoredRun, config: Config, participants: Participants) -> bool:
     """Format 2 kept no ids or copies together, and its digest of the same files is another."""
     then, now = (
         (
@@ -62,9 +64,9 @@ def _was_parted(before: StoredRun, config: Config, roster: Roster) -> bool:
             c.site_files,
             r.validation_rows + sum(r.class_counts() + r.class_counts(True)),
         )
-        for c, r in ((before.config, before.roster), (config, roster))
+        for c, r in ((before.config, before.participants), (config, participants))
     )
-    is_local = not roster.site_fingerprints
+    is_local = not participants.site_fingerprints
     if (
         before.first_format > 2
         or then != now

@@ -58,7 +58,7 @@ def _with_stored_weights(exported: Exported, path: Path) -> Exported:
         run = RunFolder(path.parents[1])
     counts: list[int] = []
     if run.holds_run():
-        counts = run.read().roster.class_counts()
+        counts = run.read().participants.class_counts()
     elif joined.exists():
         with contextlib.suppress(KeyError, TypeError, ValueError):
             counts = json.loads(joined.read_bytes())["class_counts"]
@@ -86,7 +86,7 @@ def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
     run, checkpoint = folder.read(), load_checkpoint(folder.checkpoint)
     if checkpoint is None:
         raise BadInputError(f"{folder.path} holds no model: its run has not finished a round")
-    progress, config, signature = checkpoint.progress, run.config, run.roster.signature
+    progress, config, signature = checkpoint.progress, run.config, run.participants.signature
     if best and not progress.best_model:
         raise _no_best(folder.path)
     outcome = checkpoint.best_outcome() if best else (checkpoint.final or checkpoint).outcome()
@@ -124,14 +124,14 @@ def _own_predictor(
     folder: RunFolder, given: int | str | None, site: str | None
 ) -> Predictor | None:
     """Return None for a client that predicts with the global model."""
-    roster, checkpoint = folder.read().roster, load_checkpoint(folder.checkpoint)
-    client = roster.named(site) if site is not None else roster.find(str(given))
-    who = roster.who(client)
-    if client in roster.sites:
+    participants, checkpoint = folder.read().participants, load_checkpoint(folder.checkpoint)
+    client = participants.named(site) if site is not None else participants.find(str(given))
+    who = participants.who(client)
+    if client in participants.sites:
         raise BadInputError(
             f"{who}'s predictor stays at its site; predict there, from its model folder"
         )
-    if not roster.rows()[client]:
+    if not participants.rows()[client]:
         raise BadInputError(f"{who} had no data, so it has no predictor of its own")
     if checkpoint is None:
         raise BadInputError(f"{folder.checkpoint} is missing, and {who}'s predictor needs it")

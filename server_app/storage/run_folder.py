@@ -24,7 +24,7 @@ from conf import formats
 from conf.errors import BadInputError
 from conf.schema import Config, Privacy
 from conf.validation import validate
-from server_app.nodes.participants import Roster
+from server_app.nodes.participants import Participants
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.progress import Progress
 from task.documents import read_document, stamped, verified, write_document
@@ -69,7 +69,7 @@ def folder_for(config: Config) -> str:
 @dataclass(frozen=True)
 class StoredRun:
     config: Config
-    roster: Roster
+    participants: Participants
     run_id: str
     tokenizer: str | None
     own_code: str = ""
@@ -122,7 +122,7 @@ class RunFolder:
         """Start the run, or take it up again at `progress`."""
         remove_partial_files(self.path)
         self._summary.unlink(missing_ok=True)
-        self.write_roster(run.roster)
+        self.write_participants(run.participants)
         if run.tokenizer:
             write_atomically(self.path / TOKENIZER, run.tokenizer)
         if run.privacy_key:
@@ -130,7 +130,7 @@ class RunFolder:
         header = {
             "first_format": run.first_format,
             "run_id": run.run_id,
-            "data_fingerprint": run.roster.fingerprint,
+            "data_fingerprint": run.participants.fingerprint,
             "own_code": run.own_code,
             "versions": _versions(),
         } | ({"key_digest": _digest(run.privacy_key)} if run.privacy_key else {})
@@ -159,8 +159,8 @@ class RunFolder:
             raise BadInputError(f"{self.privacy_key} must hold at least {KEY_BYTES} secret bytes")
         return key
 
-    def write_roster(self, roster: Roster) -> None:
-        content = stamped(roster.model_dump(), formats.RUN)
+    def write_participants(self, participants: Participants) -> None:
+        content = stamped(participants.model_dump(), formats.RUN)
         text = json.dumps(content, separators=(",", ":"), ensure_ascii=False)
         write_atomically(self.path / "partition.json", text + "\n")
 
@@ -174,12 +174,14 @@ class RunFolder:
             run_id, own_code = str(stored.pop("run_id")), str(stored.pop("own_code", ""))
             del stored["data_fingerprint"], stored["versions"]
             key_digest = str(stored.pop("key_digest", ""))
-            roster = Roster.model_validate(self._document("partition.json"))
-            tokenizer = read_tokenizer(self.path, roster.signature)
+            participants = Participants.model_validate(self._document("partition.json"))
+            tokenizer = read_tokenizer(self.path, participants.signature)
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise unreadable(self.path, error) from None
         config = validate(Config, stored)
-        return StoredRun(config, roster, run_id, tokenizer, own_code, b"", first_format, key_digest)
+        return StoredRun(
+            config, participants, run_id, tokenizer, own_code, b"", first_format, key_digest
+        )
 
     def _document(self, name: str) -> dict[str, Any]:
         content = read_document(self.path / name, formats.RUN)

@@ -12,7 +12,7 @@ from torch import Tensor
 from conf.errors import BadInputError
 from strategies.base.personal import Personalising
 from strategies.runtime.client_runtime import ClientRuntime
-from strategies.runtime.context import Instructions, Workbench
+from strategies.runtime.context import ClientContext, Instructions
 from task.files import Arrays
 from task.models.groups import Group
 from task.models.weights import Weights
@@ -30,8 +30,8 @@ class Client(Personalising, ClientRuntime):
     """Whether its hooks learn of the rows through one `train` a round and nothing else, as
     record-level privacy needs. A subclass with hooks of its own must say so again."""
 
-    def __init__(self, bench: Workbench, settings: Any) -> None:
-        self.bench, self.settings = bench, settings
+    def __init__(self, context: ClientContext, settings: Any) -> None:
+        self.context, self.settings = context, settings
 
     # What an algorithm decides.
 
@@ -66,25 +66,25 @@ class Client(Personalising, ClientRuntime):
     @functools.cached_property
     def global_weights(self) -> Weights:
         """What the round starts from, or the model that a query is about."""
-        assert self.bench.start
-        return self.bench.start
+        assert self.context.start
+        return self.context.start
 
     @functools.cached_property
     def label_counts(self) -> Tensor:
         """Its training rows of each label, as floats on the model's device."""
         self._refuse_if_private("label_counts")
-        trainer = self.bench.trainer
-        counts = trainer.objective.label_counts(np.asarray(self.bench.examples.labels))
+        trainer = self.context.trainer
+        counts = trainer.objective.label_counts(np.asarray(self.context.examples.labels))
         return torch.tensor(counts, dtype=torch.float32, device=trainer.device)
 
     def batches(self, weights: Weights) -> Iterator[Batch]:
         """Yield its training rows under `weights`, in evaluation mode and without gradients."""
         self._refuse_if_private("batches()")
-        return self.bench.trainer.batches(weights, self.bench.examples)
+        return self.context.trainer.batches(weights, self.context.examples)
 
     def group(self, *names: str) -> Group:
         """Return the tensors that are in any of these parameter groups."""
-        return Group.named(self.bench.trainer.layout, *names)
+        return Group.named(self.context.trainer.layout, *names)
 
     def train(
         self,
@@ -94,34 +94,38 @@ class Client(Personalising, ClientRuntime):
         epochs: int | None = None,
     ) -> Trained:
         """Train for one round or for `epochs`, with the parameter group `frozen` held still too."""
-        bench, still, local = self.bench, self.bench.groups.frozen, self.bench.trainer.local
+        context, still, local = self.context, self.context.groups.frozen, self.context.trainer.local
         if frozen:
-            layout = bench.trainer.layout
+            layout = context.trainer.layout
             still = Group(layout, still.names | Group.named(layout, frozen).names)
         if epochs:
             local = local.model_copy(update={"epochs": epochs, "steps": None})
         correction = correction or Correction()
-        given = start, bench.examples, self.turn, correction, local
-        if not bench.config.privacy.hides_records:
-            return bench.trainer.train(
-                *given, loss=self._own_loss(), frozen=still, has_later_hooks=bench.has_later_hooks
+        given = start, context.examples, self.turn, correction, local
+        if not context.config.privacy.hides_records:
+            return context.trainer.train(
+                *given, loss=self._own_loss(), frozen=still, has_later_hooks=context.has_later_hooks
             )
         if correction.step or self._own_loss():
             self._refuse_if_private("a step or loss of its own")
-        assert bench.curator
-        private = bench.curator.training(local, len(bench.examples), self.turn)
-        return bench.trainer.train_privately(*given, private, still)
+        assert context.noise_source
+        private = context.noise_source.training(local, len(context.examples), self.turn)
+        return context.trainer.train_privately(*given, private, still)
 
     def full_gradient(self, weights: Weights) -> np.ndarray:
         """Return the gradient of `loss` over all its training rows."""
         self._refuse_if_private("full_gradient()")
-        bench = self.bench
-        return bench.trainer.gradient(
-            weights, bench.examples, self.turn, loss=self._own_loss(), frozen=bench.groups.frozen
+        context = self.context
+        return context.trainer.gradient(
+            weights,
+            context.examples,
+            self.turn,
+            loss=self._own_loss(),
+            frozen=context.groups.frozen,
         )
 
     def _refuse_if_private(self, what: str) -> None:
-        if self.bench.config.privacy.hides_records:
+        if self.context.config.privacy.hides_records:
             raise BadInputError(
                 f"{type(self).__name__} uses {what}, which privacy.unit=record does not cover"
             )

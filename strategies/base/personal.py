@@ -8,7 +8,7 @@ import numpy as np
 
 from conf.errors import BadInputError
 from strategies.runtime.adaptation import Adaptation
-from strategies.runtime.context import Instructions, Workbench
+from strategies.runtime.context import ClientContext, Instructions
 from task.models.weights import Weights
 from task.predictor import Predictor
 from task.training.sgd import Correction
@@ -23,7 +23,7 @@ class Personalising:
 
     adaptation: Adaptation | None = None
     """What `adapt` last tried, and chose."""
-    bench: Workbench
+    context: ClientContext
     turn: Turn
 
     def personalise(self, instructions: Instructions) -> Predictor:
@@ -35,39 +35,41 @@ class Personalising:
         return Predictor([self.adapt(start, correction)])
 
     def needs_adapting(self, instructions: Instructions) -> bool:
-        bench = self.bench
-        return bool(instructions["is_new"] or bench.config.personal.finetune or bench.lacks_kept)
+        context = self.context
+        return bool(
+            instructions["is_new"] or context.config.personal.finetune or context.lacks_kept
+        )
 
     def own_start(self, instructions: Instructions) -> Weights:
         """Return `starting_weights`, with the groups that the client keeps."""
-        self.bench.start = self.bench.with_kept(self.starting_weights(instructions))
-        return self.bench.start
+        self.context.start = self.context.with_kept(self.starting_weights(instructions))
+        return self.context.start
 
     def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
         """Train every weight for `personal.epochs`, more slowly or not at all if that harms it."""
-        bench, attempt = self.bench, functools.partial(self._attempt, start, correction)
-        if bench.curator:  # in a run; `undrift personalize` sends nothing
+        context, attempt = self.context, functools.partial(self._attempt, start, correction)
+        if context.noise_source:  # in a run; `undrift personalize` sends nothing
             raise BadInputError("privacy.unit=record does not cover adapting")
-        bench.start = bench.start or start
-        if not bench.config.personal.checked:
+        context.start = context.start or start
+        if not context.config.personal.checked:
             return attempt(1)
         # A few unlucky rows must not send a client back to weights that nobody has trained.
-        is_untrained = start.trainable is bench.trainer.initial.trainable or (
-            bench.lacks_kept and bench.groups.kept.size()
+        is_untrained = start.trainable is context.trainer.initial.trainable or (
+            context.lacks_kept and context.groups.kept.size()
         )
-        no_rows = bench.examples.select(np.arange(0))
-        validation = no_rows if is_untrained else bench.held_out.get("val", no_rows)
-        self.adaptation = Adaptation(bench.trainer, start, attempt, bench.examples, validation)
+        no_rows = context.examples.select(np.arange(0))
+        validation = no_rows if is_untrained else context.held_out.get("val", no_rows)
+        self.adaptation = Adaptation(context.trainer, start, attempt, context.examples, validation)
         return self.adaptation.weights
 
     def _attempt(self, start: Weights, correction: Correction | None, share: float) -> Weights:
-        trainer, personal = self.bench.trainer, self.bench.config.personal
+        trainer, personal = self.context.trainer, self.context.config.personal
         rate = share * (personal.lr or trainer.local.lr)
         changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant", "lr": rate}
         local = trainer.local.model_copy(update=changes)
         loss = self._own_loss() if self.adapts_with_correction else None
         return trainer.train(
-            start, self.bench.examples, self.turn, correction or Correction(), local, loss=loss
+            start, self.context.examples, self.turn, correction or Correction(), local, loss=loss
         ).weights
 
     @abstractmethod

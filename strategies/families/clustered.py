@@ -53,14 +53,14 @@ class ChoosingClient(FedAvgClient):
         return self.whole(self.received["models"][cluster])
 
     def whole(self, floats: np.ndarray) -> Weights:
-        weights = self.bench.trainer.initial.with_floats(floats)
+        weights = self.context.trainer.initial.with_floats(floats)
         return weights._replace(counters=self.received["counters"])
 
     def choose(self) -> int:
         """Return the model with the lowest loss on the client's training data."""
-        bench, count = self.bench, len(self.received["models"])
-        models = (bench.with_kept(self.model(k)) for k in range(count))
-        losses = [bench.trainer.mean_loss(model, bench.examples) for model in models]
+        context, count = self.context, len(self.received["models"])
+        models = (context.with_kept(self.model(k)) for k in range(count))
+        losses = [context.trainer.mean_loss(model, context.examples) for model in models]
         return int(np.argmin(np.nan_to_num(losses, nan=np.inf)))
 
     def starting_weights(self, instructions: Instructions) -> Weights:

@@ -15,8 +15,8 @@ from task.models.weights import Weights
 
 class SubspaceClient(Client):
     def projector(self, server_round: int) -> Projector:
-        shapes = self.bench.trainer.layout.shapes
-        return Projector(self.settings, shapes, self.bench.seed, server_round)
+        shapes = self.context.trainer.layout.shapes
+        return Projector(self.settings, shapes, self.context.seed, server_round)
 
     def starting_weights(self, instructions: Instructions) -> Weights:
         if (model := self.received.get("trainable")) is None:

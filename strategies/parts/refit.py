@@ -19,7 +19,7 @@ from conf import schema
 from conf.errors import BadInputError
 from strategies.parts import ridge
 from strategies.queries.answers import Ask
-from strategies.runtime.context import Workbench
+from strategies.runtime.context import ClientContext
 from strategies.transport.keys import PREFIX
 from task.data.examples import Examples
 from task.data.signature import Signature
@@ -143,19 +143,21 @@ class Refit:
         return head.written(weights, scaled)
 
 
-def answer(bench: Workbench, question: str, arguments: Mapping[str, Any]) -> Arrays:
+def answer(context: ClientContext, question: str, arguments: Mapping[str, Any]) -> Arrays:
     """The client's half."""
-    objective, head = bench.trainer.objective, LinearHead.of(bench.trainer.layout, SETTING)
-    held_out = bench.held_out.get("val")
+    objective, head = context.trainer.objective, LinearHead.of(context.trainer.layout, SETTING)
+    held_out = context.held_out.get("val")
     if question == SUMS:
-        batches = (_rows(batch, objective) for batch in _batches(bench, head, bench.examples))
+        batches = (_rows(batch, objective) for batch in _batches(context, head, context.examples))
         sums = ridge.sums_of(batches, head.width, objective.outputs)
-        return sums | {"rows": np.array([len(bench.examples), len(held_out or ())])}
+        return sums | {"rows": np.array([len(context.examples), len(held_out or ())])}
     regression, scales, shifts = (
         torch.tensor(arguments[name]) for name in ("regression", "scales", "shifts")
     )
     losses, leverage = np.zeros(len(scales)), arguments["leverage"]
-    for batch in _batches(bench, head, held_out if arguments["is_held_out"] else bench.examples):
+    for batch in _batches(
+        context, head, held_out if arguments["is_held_out"] else context.examples
+    ):
         features, targets, _ = _rows(batch, objective)
         # What the regression would give a row that it had not seen.
         fitted = (features @ regression[:-1] + regression[-1] - leverage * targets) / (1 - leverage)
@@ -165,11 +167,13 @@ def answer(bench: Workbench, question: str, arguments: Mapping[str, Any]) -> Arr
     return {"losses": losses}
 
 
-def _batches(bench: Workbench, head: LinearHead, examples: Examples | None) -> Iterator[Batch]:
-    assert bench.start
-    for n, batch in enumerate(bench.trainer.batches(bench.start, examples) if examples else ()):
+def _batches(
+    context: ClientContext, head: LinearHead, examples: Examples | None
+) -> Iterator[Batch]:
+    assert context.start
+    for n, batch in enumerate(context.trainer.batches(context.start, examples) if examples else ()):
         if not n:  # the server could not, if the model rejects made-up examples
-            head.check(bench.trainer.objective, batch.outputs, batch.features, bench.start)
+            head.check(context.trainer.objective, batch.outputs, batch.features, context.start)
         yield batch
 
 

@@ -22,7 +22,7 @@ class OverBudgetError(SpentError):
 
 
 @dataclass
-class Curator:
+class NoiseSource:
     settings: Privacy
     terms: Terms
     ledger: Ledger

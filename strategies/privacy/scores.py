@@ -17,25 +17,28 @@ from task.objectives.scoring import made_up_labels
 from task.training.noise import Noise
 
 if TYPE_CHECKING:
-    from strategies.runtime.context import Workbench
+    pass
 
 
-def answer(bench: "Workbench", server_round: int, arguments: Mapping[str, Any]) -> Arrays:
+def answer(context: "ClientContext", server_round: int, arguments: Mapping[str, Any]) -> Arrays:
     """A row is in one cell of one split, so all the cells together are one release."""
-    curator, trainer, places = bench.curator, bench.trainer, int(arguments["places"])
-    if not (curator and bench.start and bench.client < places <= MAX_SITES):
+    noise_source, trainer, places = context.noise_source, context.trainer, int(arguments["places"])
+    if not (noise_source and context.start and context.client < places <= MAX_SITES):
         raise BadInputError("the run's privacy settings forbid noised scores")
     sums = {name: np.zeros(shape) for name, shape in _shapes(trainer.objective, places).items()}
-    if secret := curator.scoring(server_round):
-        noise = Noise(secret, curator.terms.score_noise or 0)
+    if secret := noise_source.scoring(server_round):
+        noise = Noise(secret, noise_source.terms.score_noise or 0)
         for place, split in enumerate(SPLITS):
-            if len(rows := bench.held_out[split]):
-                outputs = np.nan_to_num(trainer.predict(bench.start, rows))
+            if len(rows := context.held_out[split]):
+                outputs = np.nan_to_num(trainer.predict(context.start, rows))
                 sums[split] += trainer.objective.cells(np.asarray(rows.labels), outputs)
                 sums[split] += noise.draw(sums[split].size).numpy().reshape(sums[split].shape)
                 sums["rows"][place] = len(rows)
-                sums["variance"][place] = (curator.terms.score_noise or 0) ** 2
-    sums["answered"][bench.client], sums["released"][bench.client] = 1, curator.count("scores")
+                sums["variance"][place] = (noise_source.terms.score_noise or 0) ** 2
+    sums["answered"][context.client], sums["released"][context.client] = (
+        1,
+        noise_source.count("scores"),
+    )
     return sums
 
 

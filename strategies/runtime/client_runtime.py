@@ -13,9 +13,9 @@ from strategies.parts import refit
 from strategies.parts.chain import Round
 from strategies.parts.sharing import Sharing
 from strategies.privacy import scores
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.runtime import state
-from strategies.runtime.context import Instructions, Workbench
+from strategies.runtime.context import ClientContext, Instructions
 from strategies.runtime.self_scoring import IS_NEW, score_self
 from strategies.transport import keys
 from strategies.transport.wire import pack_array, unpack, unpack_config
@@ -31,7 +31,7 @@ class ClientRuntime(NumPyClient):
     shares_buffers: ClassVar[bool] = True
     """False for an algorithm that sends no model at all."""
 
-    bench: Workbench
+    context: ClientContext
     state: State
     """Arrays, `Weights` and scalars kept between rounds. Empty until the client first sets any."""
     received: Arrays
@@ -41,46 +41,46 @@ class ClientRuntime(NumPyClient):
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        bench, packed = self.bench, parameters[0].tobytes()
-        if bench.curator:
-            bench.curator.hear(bench.client, packed, config)
+        context, packed = self.context, parameters[0].tobytes()
+        if context.noise_source:
+            context.noise_source.hear(context.client, packed, config)
         sent, metrics = train_round(cast("Client", self), unpack(packed), config)
         if keys.MASKED in sent:
             return [sent[keys.MASKED]], int(config[keys.MASKING_WEIGHT]), metrics
-        return [pack_array(sent)], len(bench.examples), metrics
+        return [pack_array(sent)], len(context.examples), metrics
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
-        client, bench = cast("Client", self), self.bench
+        client, context = cast("Client", self), self.context
         instructions = open_message(client, parameters, config)
-        if (question := str(config[keys.QUERY])) == answers.SCORES:
+        if (question := str(config[keys.QUERY])) == queries.SCORES:
             answer = score_self(client, instructions, config)
-        elif question == answers.NOISED_SCORES:
-            bench.start = Weights.from_sections(self.received)
-            answer = scores.answer(bench, self.turn.round, instructions)
+        elif question == queries.NOISED_SCORES:
+            context.start = Weights.from_sections(self.received)
+            answer = scores.answer(context, self.turn.round, instructions)
         else:
-            bench.start = bench.with_kept(Weights.from_sections(self.received))
-            is_ours = question in refit.QUESTIONS and bench.config.refit.name != "none"
-            respond = functools.partial(refit.answer, bench) if is_ours else client.answer
+            context.start = context.with_kept(Weights.from_sections(self.received))
+            is_ours = question in refit.QUESTIONS and context.config.refit.name != "none"
+            respond = functools.partial(refit.answer, context) if is_ours else client.answer
             answer = dict(respond(question, instructions))
         # Flower's slots for a loss and a count stay 0: all is in the answer, which may be masked.
-        return 0.0, 0, answers.as_metrics(answer)
+        return 0.0, 0, queries.as_metrics(answer)
 
 
 def train_round(
     client: "Client", received: Arrays, config: Mapping[str, Scalar]
 ) -> tuple[Arrays, dict[str, Scalar]]:
     """Return the encoded report and the reply's metrics, once the new state is stored."""
-    bench, instructions = client.bench, _take_in(client, received, config)
-    bench.store.prune(accepted=int(config[keys.VERSION]), before=client.turn.round)
+    context, instructions = client.context, _take_in(client, received, config)
+    context.store.prune(accepted=int(config[keys.VERSION]), before=client.turn.round)
     with np.errstate(over="ignore", invalid="ignore"):  # the server reports divergence
         sent = _take_turn(client, instructions, config)
-    if stored := state.joined(client.state, bench.runtime_state):
-        bench.store.save(client.turn.round, stored)
+    if stored := state.joined(client.state, context.runtime_state):
+        context.store.save(client.turn.round, stored)
     metrics: dict[str, Scalar] = {"saved": bool(stored)}
-    if bench.curator:
-        metrics[keys.STEPS] = bench.curator.count("steps")
+    if context.noise_source:
+        metrics[keys.STEPS] = context.noise_source.count("steps")
     return sent, metrics
 
 
@@ -92,16 +92,16 @@ def open_message(
 
 
 def _take_in(client: "Client", received: Arrays, config: Mapping[str, Scalar]) -> Instructions:
-    bench, work = client.bench, float(config.get(keys.WORK, 1))
-    client.turn = Turn(bench.seed, int(config[keys.ROUND]), bench.client, work)
+    context, work = client.context, float(config.get(keys.WORK, 1))
+    client.turn = Turn(context.seed, int(config[keys.ROUND]), context.client, work)
     client.received = received
-    for field, initial in bench.trainer.initial._asdict().items():
-        if bench.groups.kept and field in received:
-            received[field] = bench.groups.unkept.put(initial, received[field], field)
-    stored = bench.store.load(int(config[keys.VERSION]))
-    if bench.config.compatibility == 1:
-        stored = state.from_format_1(stored, bool(bench.groups.kept.size()))
-    client.state, bench.runtime_state = state.parted(stored)
+    for field, initial in context.trainer.initial._asdict().items():
+        if context.groups.kept and field in received:
+            received[field] = context.groups.unkept.put(initial, received[field], field)
+    stored = context.store.load(int(config[keys.VERSION]))
+    if context.config.compatibility == 1:
+        stored = state.from_format_1(stored, bool(context.groups.kept.size()))
+    client.state, context.runtime_state = state.parted(stored)
     # The algorithm's own instructions may take any of these names.
     given = {"round": client.turn.round, "state": config[keys.VERSION], "work": work}
     given["is_new"] = config.get(IS_NEW, False)
@@ -111,22 +111,22 @@ def _take_in(client: "Client", received: Arrays, config: Mapping[str, Scalar]) -
 def _take_turn(
     client: "Client", instructions: Instructions, orders: Mapping[str, Scalar]
 ) -> Arrays:
-    bench, start = client.bench, client.own_start(instructions)
-    round_ = Round(client.turn.round, bench.groups.shared.of(start), orders)
-    bench.examples = bench.chain.prepare(bench.examples, bench.trainer.objective, round_)
+    context, start = client.context, client.own_start(instructions)
+    round_ = Round(client.turn.round, context.groups.shared.of(start), orders)
+    context.examples = context.chain.prepare(context.examples, context.trainer.objective, round_)
     correction = client.correction(instructions)
-    bench.has_later_hooks = _overrides(type(client), "train", "local_round", "report", "settle")
+    context.has_later_hooks = _overrides(type(client), "train", "local_round", "report", "settle")
     trained = client.local_round(start, correction)
     report = trained.weights.sections() if client.shares_buffers else {}
     report.pop("trainable", None)
     given = client.report(start, trained, instructions)
-    report |= {name: _typed(value, bench.roles.get(name)) for name, value in given.items()}
+    report |= {name: _typed(value, context.roles.get(name)) for name, value in given.items()}
     report |= {keys.LOSS: np.array(trained.loss), keys.EXAMPLES: np.array(trained.examples)}
-    if "loss" in bench.roles:  # in the first release, declaring it was enough
+    if "loss" in context.roles:  # in the first release, declaring it was enough
         report.setdefault("loss", report[keys.LOSS])
-    bench.keep(trained.weights)
-    sent, decoded = bench.chain.encode(report, round_, bench.client, bench.runtime_state)
-    for part in bench.chain.parts:
+    context.keep(trained.weights)
+    sent, decoded = context.chain.encode(report, round_, context.client, context.runtime_state)
+    for part in context.chain.parts:
         if isinstance(part, Sharing):
             decoded = dict(part.widened(decoded))
     client.settle(dict(with_plain_names(decoded)))

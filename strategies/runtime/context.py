@@ -8,7 +8,7 @@ from conf.schema import Config
 from strategies.base.replies import Role
 from strategies.parts.assembly import assemble
 from strategies.parts.chain import Chain
-from strategies.privacy.noise_source import Curator
+from strategies.privacy.noise_source import NoiseSource
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
 from task.files import State
@@ -21,7 +21,7 @@ Instructions = Mapping[str, Any]
 
 
 @dataclass
-class Workbench:
+class ClientContext:
     client: int
     config: Config
     roles: Mapping[str, Role]
@@ -39,7 +39,7 @@ class Workbench:
     start: Weights | None = None
     has_later_hooks: bool = True
     """Whether any of the algorithm's own code may still run once training returns."""
-    curator: Curator | None = None
+    noise_source: NoiseSource | None = None
     """Under record-level privacy, the source of its noise."""
 
     @classmethod

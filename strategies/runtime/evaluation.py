@@ -10,7 +10,7 @@ import numpy as np
 from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
 
 from strategies.base.client import Client
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.runtime import masked_scores, self_scoring
 from strategies.transport import keys
 from strategies.transport.state_store import StateStore
@@ -90,7 +90,7 @@ class Evaluation:
         wants_own = is_own and self._is_thorough(server_round)
         config: dict[str, Scalar] = {
             **self._coordinator.address(server_round, client),
-            keys.QUERY: answers.SCORES,
+            keys.QUERY: queries.SCORES,
             self_scoring.IS_NEW: is_new,
             **self._wanted(),
             self_scoring.WANTS_OWN: wants_own if is_own else "global",
@@ -129,7 +129,7 @@ class Evaluation:
         size = sum(sums.size for sums in blank_tally(plan.objective).values())
         return max(size, LEAST_TALLY) * (len(plan.rows) + len(plan.newcomers)) <= MOST_TALLIED
 
-    def shapes(self) -> answers.Shapes:
+    def shapes(self) -> queries.Shapes:
         blank = self_scoring.blank_answer(self._plan.objective, self._wanted())
         blank = masked_scores.summand(blank) if self.is_masked else blank
         return {name: array.shape for name, array in blank.items()}
@@ -139,10 +139,10 @@ class Evaluation:
         objective, results = self._plan.objective, list(results)
         shapes = self.shapes() if results else {}
         if self.is_masked and results:
-            return self._of_sum(answers.read_answers(results, shapes, self._check_tallies))
-        total, answers, self.rejected = answers.Answers().total(shapes), {}, {}
+            return self._of_sum(queries.read_answers(results, shapes, self._check_tallies))
+        total, answers, self.rejected = queries.Answers().total(shapes), {}, {}
         for result in sorted(dict(results).items()):  # one at a time, since tallies are large
-            read = answers.read_answers([result], shapes, self._check)
+            read = queries.read_answers([result], shapes, self._check)
             self.rejected |= read.rejected
             for client, answer in read.by_client.items():
                 total = {name: total[name] + answer[name] for name in total}
@@ -155,7 +155,7 @@ class Evaluation:
         scores |= self._personal(answers) | self._held_back(total)
         return scores | (self._details(pooled) if self.is_closing else {})
 
-    def _of_sum(self, answers: answers.Answers) -> dict[str, Any]:
+    def _of_sum(self, answers: queries.Answers) -> dict[str, Any]:
         plan, objective = self._plan, self._plan.objective
         if answers.rejected:
             return {}

@@ -6,7 +6,7 @@ import numpy as np
 
 from conf import formats
 from strategies.privacy.masking import FEWEST_MASKED
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.runtime.self_scoring import HELD_BACK
 from strategies.transport import fixed_point
 from strategies.transport.state_store import StateStore
@@ -23,7 +23,7 @@ _FILE = "scores.json"
 
 def packing_for(question: object, base: float, objective: Objective | None) -> fixed_point.Packing:
     """Return how the answers to `question` are masked. Scores need their `objective`."""
-    if question == answers.SCORES and objective:
+    if question == queries.SCORES and objective:
         counts = histograms_of(objective)
         return fixed_point.Packing(
             base,
@@ -31,7 +31,7 @@ def packing_for(question: object, base: float, objective: Objective | None) -> f
                 fixed_point.COUNTS if name.partition(".")[2] in counts else fixed_point.USUAL
             ),
         )
-    spans = {answers.NAMES: fixed_point.COUNTS, answers.STATISTICS: fixed_point.SQUARES}
+    spans = {queries.NAMES: fixed_point.COUNTS, queries.STATISTICS: fixed_point.SQUARES}
     return fixed_point.Packing(base, lambda _: spans.get(str(question), fixed_point.USUAL))
 
 

@@ -50,10 +50,12 @@ def _named(kind: str, tally: Arrays) -> Arrays:
 
 
 def score_self(client: "Client", instructions: Instructions, asked: Mapping[str, Scalar]) -> Arrays:
-    bench, trainer = client.bench, client.bench.trainer
+    context, trainer = client.context, client.context.trainer
     answer, outputs, shared = blank_answer(trainer.objective, asked), {}, None
-    held_out = {s: rows for s in SPLITS if not bench.is_silent and len(rows := bench.held_out[s])}
-    answer["rows"] = np.array([len(bench.examples), *(len(bench.held_out[s]) for s in SPLITS)])
+    held_out = {
+        s: rows for s in SPLITS if not context.is_silent and len(rows := context.held_out[s])
+    }
+    answer["rows"] = np.array([len(context.examples), *(len(context.held_out[s]) for s in SPLITS)])
     if isinstance(constant := asked.get(CONSTANT), bytes) and "test" in held_out:
         same = unpack(constant)[CONSTANT]
         answer |= _named(
@@ -64,7 +66,7 @@ def score_self(client: "Client", instructions: Instructions, asked: Mapping[str,
         for split, rows in held_out.items():
             outputs[split] = shared.outputs(trainer, rows)
             answer |= _named(split, tally_of(trainer.objective, rows.labels, outputs[split]))
-    if not (asked[WANTS_OWN] and len(bench.examples)):
+    if not (asked[WANTS_OWN] and len(context.examples)):
         return answer
     own = (
         shared if shared and asked[WANTS_OWN] == "global" else _own_predictor(client, instructions)
@@ -72,7 +74,7 @@ def score_self(client: "Client", instructions: Instructions, asked: Mapping[str,
     digest = own.sha256()
     if shared is None or digest != shared.sha256():
         outputs = {split: own.outputs(trainer, rows) for split, rows in held_out.items()}
-    if (adaptation := client.adaptation) and not bench.is_silent:
+    if (adaptation := client.adaptation) and not context.is_silent:
         answer[HELD_BACK] = np.array([0 < adaptation.share < 1, not adaptation.share], float)
         if adaptation.chose(own):
             outputs["val"] = adaptation.validation_outputs()
@@ -84,10 +86,10 @@ def score_self(client: "Client", instructions: Instructions, asked: Mapping[str,
         answer |= _named(
             "own", tally_of(trainer.objective, held_out["test"].labels, outputs["test"])
         )
-    if not bench.is_silent:
+    if not context.is_silent:
         answer["digest"] = np.frombuffer(digest, np.uint8)
     if asked[KEEPS_PREDICTOR]:
-        bench.store.keep_predictor(client.turn.round, own)
+        context.store.keep_predictor(client.turn.round, own)
     return answer
 
 
@@ -105,6 +107,6 @@ def _global_predictor(client: "Client") -> Predictor:
         k.removeprefix(GLOBAL): v for k, v in client.received.items() if k.startswith(GLOBAL)
     }
     if not sections:
-        return Predictor([client.bench.with_kept(Weights.from_sections(client.received))])
+        return Predictor([client.context.with_kept(Weights.from_sections(client.received))])
     given = Predictor.from_sections(sections)
-    return replace(given, models=[*map(client.bench.with_kept, given.models)])
+    return replace(given, models=[*map(client.context.with_kept, given.models)])

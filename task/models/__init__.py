@@ -17,7 +17,7 @@ from task.models.dense import FlatLinear, Mlp
 from task.models.pretrained import build_pretrained
 from task.models.probing import size_lazy_layers, study
 from task.models.text import SHORT_TEXT, BagClassifier, GruClassifier
-from task.models.weights import Anatomy
+from task.models.weights import ModelStructure
 from task.objectives.base import Objective
 from task.seeds import stream
 from task.targets import call_target, find_target
@@ -58,28 +58,28 @@ def load_initial(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     model.load_state_dict(tensors)
 
 
-def find_anatomy(
+def find_structure(
     settings: schema.TrainingSettings, signature: Signature, objective: Objective, model: nn.Module
-) -> Anatomy:
+) -> ModelStructure:
     """Our own models list their head last, and have no constant buffer."""
-    block, anatomy = settings.model, Anatomy()
+    block, structure = settings.model, ModelStructure()
     if isinstance(block, schema.CustomModel) and settings.compatibility > 1:
         build = functools.partial(build_model, settings, signature, objective.outputs)
-        anatomy = study(build, signature, objective)
+        structure = study(build, signature, objective)
     if isinstance(settings.task, schema.Generate):  # whose last layer is often its first too
-        anatomy = Anatomy(head="")
+        structure = ModelStructure(head="")
     head, taken = getattr(block, "head", None), _takes_head(block)
     if head is None or taken == "by name":
-        return anatomy
+        return structure
     layers = {
         name: module
         for name, module in model.named_modules()
         if name and any(weight.requires_grad for weight in module.parameters())
     }
     if str(head) in layers and (not taken or settings.compatibility > 1):
-        return replace(anatomy, head=str(head))
+        return replace(structure, head=str(head))
     if taken:
-        return anatomy
+        return structure
     raise BadInputError(
         f"model.head={head} is not a module with trainable weights; the model has "
         + (", ".join(list(layers)[-10:]) or "only itself")

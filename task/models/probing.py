@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from conf.errors import BadInputError
 from task.data.signature import Signature
 from task.models.outputs import features_of, predictions
-from task.models.weights import Anatomy, Layout, is_same
+from task.models.weights import Layout, ModelStructure, is_same
 from task.objectives.base import Objective
 
 ROWS, TOKENS, PASSES = 4, 5, 2
@@ -30,7 +30,9 @@ def size_lazy_layers(model: nn.Module, signature: Signature) -> None:
         )
 
 
-def study(build: Callable[[], nn.Module], signature: Signature, objective: Objective) -> Anatomy:
+def study(
+    build: Callable[[], nn.Module], signature: Signature, objective: Objective
+) -> ModelStructure:
     """A model that cannot run on made-up examples keeps its last layer as head, and all buffers."""
     model = build().train()
     # Against a second build, so that a buffer which the seed does not fix still travels.
@@ -42,9 +44,9 @@ def study(build: Callable[[], nn.Module], signature: Signature, objective: Objec
         torch.default_generator.manual_seed(0)
         returned = [_run(model, signature) for _ in range(PASSES)][-1]
         if returned is None:
-            return Anatomy()
+            return ModelStructure()
         head = _head(model, predictions(returned, objective), called)
-    return Anatomy(head, _constants(model, before))
+    return ModelStructure(head, _constants(model, before))
 
 
 @torch.no_grad()

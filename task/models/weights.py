@@ -49,7 +49,7 @@ class Weights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelStructure:
     """What a model's list of tensors does not show."""
 
     head: str | None = None
@@ -61,10 +61,10 @@ class Anatomy:
 class Layout:
     """Which named tensor of a model lies where in the flat vectors."""
 
-    def __init__(self, model: nn.Module, anatomy: Anatomy | None = None) -> None:
-        self.model, self.anatomy = model, anatomy or Anatomy()
+    def __init__(self, model: nn.Module, structure: ModelStructure | None = None) -> None:
+        self.model, self.structure = model, structure or ModelStructure()
         self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        stored, constants = model.state_dict().keys(), self.anatomy.constants
+        stored, constants = model.state_dict().keys(), self.structure.constants
         buffers = {n: b for n, b in model.named_buffers() if n in stored and n not in constants}
         self.names = {
             "trainable": list(self.trainable),
@@ -80,7 +80,7 @@ class Layout:
         self._reported: set[str] = set()
         self.shapes = [tuple(tensor.shape) for tensor in self.tensors()]
         layers = [name.rpartition(".")[0] for name in self.trainable]
-        self.head = layers[-1] if self.anatomy.head is None else self.anatomy.head
+        self.head = layers[-1] if self.structure.head is None else self.structure.head
         self.body = sum(map(math.prod, self.shapes[: layers.index(layers[-1])]))
         """How many trainable weights lie before the last layer that the model lists."""
 

@@ -62,7 +62,7 @@ class Passes:
         modules = (m for m in self._model.modules() if not isinstance(m, nn.RNNBase))
         weights = (weight for module in modules for weight in module.parameters(recurse=False))
         shared = {id(weight): weight for weight in weights if not weight.requires_grad}
-        layout = Layout(copy.deepcopy(self._model, shared).to(self.device), self.layout.anatomy)
+        layout = Layout(copy.deepcopy(self._model, shared).to(self.device), self.layout.structure)
         return Passes(layout, self.objective, self._feeder, self.precision)
 
     def owners(self) -> list[object]:

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from conf.schema import Local, Pictures, Precision, Regression, TrainingSettings
 from task.data.examples import Examples
 from task.data.signature import Signature
-from task.models import build_model, find_anatomy, load_initial
+from task.models import build_model, find_structure, load_initial
 from task.models.groups import Group
 from task.models.pretrained.base import Pretrained
-from task.models.weights import Anatomy, Layout, Weights
+from task.models.weights import Layout, ModelStructure, Weights
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.objectives.lookup import objective_for
@@ -61,11 +61,11 @@ class Trainer:
         device: str = "cpu",
         precision: Precision = "fp32",
         pixels: Pixels | None = None,
-        anatomy: Anatomy | None = None,
+        structure: ModelStructure | None = None,
     ) -> None:
         self.device = pick_device(device)
         self.model, self.local = model.to(self.device), local
-        self.layout = Layout(self.model, anatomy)
+        self.layout = Layout(self.model, structure)
         self.initial = self.layout.read()
         self._classifiers: dict[int, Trainer] = {}
         if self.device.type == "cuda":  # finding a batch's rows would stall a GPU in every step
@@ -118,7 +118,7 @@ class Trainer:
             device,
             settings.precision,
             Pixels(task.center, task.augment) if isinstance(task, Pictures) else None,
-            find_anatomy(settings, signature, objective, model),
+            find_structure(settings, signature, objective, model),
         )
         trainer.build = build
         if is_own and isinstance(model, Pretrained):
@@ -136,7 +136,7 @@ class Trainer:
                 str(self.device),
                 self.precision,
                 self.feeder.pixels,
-                self.layout.anatomy,
+                self.layout.structure,
             )
         return self._classifiers[count]
 

@@ -29,7 +29,7 @@ from client_app.site.handler import Site
 from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError, RunFailedError
 from server_app.nodes.discovery import KeyHolder
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.transport.wire import MalformedError, from_parameters, to_parameters, unpack
 from undrift.deploy.folder import Deployment
 from undrift.engines.flower_tools import free_port
@@ -297,17 +297,17 @@ def test_a_damaged_message_gets_an_answer_and_a_log_line_and_changes_no_other_fi
 @pytest.mark.parametrize("examples", [60, pytest.param(20000, marks=pytest.mark.slow)])
 def test_damaged_arrays_are_read_or_refused_as_malformed(examples):
     sections = {"update": np.arange(6, dtype=np.float32), "counters": np.arange(2)}
-    [packed], [answer] = to_parameters(sections).tensors, answers.as_metrics(sections).values()
+    [packed], [answer] = to_parameters(sections).tensors, queries.as_metrics(sections).values()
 
     @settings(max_examples=examples)
     @given(damaged(packed), damaged(packed[128:]), damaged(answer))
     def read(array, file, compressed):
-        result = answers.as_result({})
+        result = queries.as_result({})
         result.metrics = dict.fromkeys(result.metrics, compressed)
         for decode, given_bytes in (
             (lambda: from_parameters(Parameters([array], "")), array),
             (lambda: unpack(file), file),
-            (lambda: answers.sections_of(result, 999), bytes(999)),
+            (lambda: queries.sections_of(result, 999), bytes(999)),
         ):
             try:
                 assert sum(each.nbytes for each in decode().values()) <= len(given_bytes)

@@ -20,7 +20,7 @@ from conf.compose import compose
 from conf.overrides import PATH_KEYS
 from server_app.nodes.exchange import exchange
 from strategies.parts.attacks import FLIP
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.transport import keys
 from strategies.transport.protocol import Hello, Introduction, Join, Refusal
 from strategies.transport.wire import to_parameters
@@ -322,12 +322,12 @@ def masking(server):
 
 def test_under_masking_nothing_leaves_in_the_clear(masking):
     assert masking.fit().code == Refusal.FAILED
-    asked = EvaluateIns(to_parameters({"centres": np.zeros(2)}), {keys.QUERY: answers.STATISTICS})
+    asked = EvaluateIns(to_parameters({"centres": np.zeros(2)}), {keys.QUERY: queries.STATISTICS})
     reply = masking.send(compat.evaluateins_to_recorddict(asked, True), MessageType.EVALUATE)
     assert "privacy settings forbid" in reply.reason
     config = config_of(f"{TABLE} privacy.secure_aggregation=true")
     masking.send(masking.invitation(config, awaits_names=True))
-    for question, refusal in ((answers.NAMES, "settings forbid"), (answers.SCORES, "not agreed")):
+    for question, refusal in ((queries.NAMES, "settings forbid"), (queries.SCORES, "not agreed")):
         asked = EvaluateIns(to_parameters({}), {keys.QUERY: question, keys.WIDTH: 128})
         reply = masking.send(compat.evaluateins_to_recorddict(asked, True), MessageType.EVALUATE)
         assert refusal in reply.reason

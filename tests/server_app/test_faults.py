@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from conf.compose import compose
 from conf.errors import RunFailedError
-from server_app.nodes.simulated_faults import draw_trouble
+from server_app.nodes.simulated_faults import draw_faults
 from server_app.storage.checkpoint import load_checkpoint
 from strategies.transport.state_store import StateStore
 from strategies.transport.wire import from_parameters, to_parameters
@@ -178,10 +178,10 @@ def test_a_lost_disk_stops_the_run_and_a_reset_repairs_the_sum():
 def test_simulated_trouble_always_spares_a_reply(dropout, stragglers, keep, size, server_round):
     changes = {"dropout": dropout, "stragglers": stragglers, "keep_stragglers": keep}
     faults = compose([]).faults.model_copy(update=changes)
-    trouble = draw_trouble(faults, 0, server_round, range(size))
+    trouble = draw_faults(faults, 0, server_round, range(size))
     assert set(trouble.lost) < set(range(size))
     assert len(trouble.slow) < stragglers * size + 1
-    assert trouble == draw_trouble(faults, 0, server_round, range(size))
+    assert trouble == draw_faults(faults, 0, server_round, range(size))
 
 
 def test_simulated_dropouts_leave_the_variates_in_agreement():

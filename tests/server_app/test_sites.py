@@ -38,9 +38,11 @@ def test_sites_agree_on_labels_and_their_scores_pool_exactly(sites):
     settings = "strategy=scaffold rounds=8 task.path=not-here device=cuda out=r"
     summary = run_on(settings, LocalGrid(sites))
 
-    roster = json.loads(Path("r/partition.json").read_text())
-    assert roster["signature"]["classes"] == list("0123456789")
-    assert [tuple(np.flatnonzero(row)) for row in roster["label_counts"]] == list(DIGITS.values())
+    participants = json.loads(Path("r/partition.json").read_text())
+    assert participants["signature"]["classes"] == list("0123456789")
+    assert [tuple(np.flatnonzero(row)) for row in participants["label_counts"]] == list(
+        DIGITS.values()
+    )
     assert metrics_of("r")[-1]["evaluated"] == list(DIGITS)
 
     model = torch.nn.Linear(64, 10)

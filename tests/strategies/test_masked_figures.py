@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Faults
-from server_app.nodes.simulated_faults import draw_trouble
+from server_app.nodes.simulated_faults import draw_faults
 from strategies.transport import fixed_point, sketch
 from task.data.agreement import agree
 from task.data.names import entries_of, with_names, without_names
@@ -179,5 +179,5 @@ def test_scores_that_lack_a_site_are_never_unmasked(caplog):
 
 def test_simulated_dropouts_strike_in_every_stage_before_the_sum_is_fixed():
     faults = Faults.model_construct(dropout=0.5, stragglers=0.0, keep_stragglers=False)
-    trouble = draw_trouble(faults, 0, 1, range(40))
+    trouble = draw_faults(faults, 0, 1, range(40))
     assert (trouble.stages.keys(), {*trouble.stages.values()}) == (trouble.lost.keys(), {0, 1, 2})

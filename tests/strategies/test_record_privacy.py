@@ -22,7 +22,7 @@ from strategies.fedavg import FedAvg
 from strategies.privacy.accountant import Releases, epsilon_of
 from strategies.privacy.intervals import noised_scores
 from strategies.privacy.ledger import Entry, Ledger, SpentError
-from strategies.queries import answers
+from strategies.queries import answers as queries
 from strategies.transport import keys
 from strategies.transport.wire import from_parameters, to_parameters
 from task.objectives.classes import Classes
@@ -341,8 +341,8 @@ def test_a_server_gets_no_more_by_asking_again_or_in_other_words():
         ins = EvaluateIns(to_parameters({"trainable": np.ones(10, np.float32)}), orders)
         return server.send(compat.evaluateins_to_recorddict(ins, True), MessageType.EVALUATE)
 
-    assert "forbid" in ask(answers.STATISTICS).reason
-    scores = answers.sections_of(compat.recorddict_to_evaluateres(ask(answers.SCORES)))
+    assert "forbid" in ask(queries.STATISTICS).reason
+    scores = queries.sections_of(compat.recorddict_to_evaluateres(ask(queries.SCORES)))
     assert [name for name, sums in scores.items() if sums.any()] == ["rows"]
 
 

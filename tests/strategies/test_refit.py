@@ -78,10 +78,12 @@ def refitted(model, objective, inputs, labels, held_out=None):
     toy = Toy(
         "refit=ridge refit.penalty=1e-3", [Examples(inputs.astype(np.float32), labels)], model
     )
-    toy.trainer.objective, bench = objective, toy.make_client(0).bench
-    bench.start, bench.held_out = toy.strategy.weights, {"val": held_out}
-    toy.strategy.coordinator.refit.after(lambda q, _, **given: refit.answer(bench, q, given))
-    return toy.trainer.predict(toy.strategy.weights, bench.examples), toy.strategy.coordinator.refit
+    toy.trainer.objective, context = objective, toy.make_client(0).context
+    context.start, context.held_out = toy.strategy.weights, {"val": held_out}
+    toy.strategy.coordinator.refit.after(lambda q, _, **given: refit.answer(context, q, given))
+    return toy.trainer.predict(
+        toy.strategy.weights, context.examples
+    ), toy.strategy.coordinator.refit
 
 
 @pytest.mark.parametrize(("outputs", "weights"), [(2, None), (1, None), (2, "balanced")])

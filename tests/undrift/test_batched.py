@@ -233,7 +233,7 @@ def test_only_this_engine_may_take_products_that_round_differently(monkeypatch):
 
 class DrawingClient(undrift.Client):
     def report(self, start, trained, instructions):
-        held = self.bench.trainer.layout.read().trainable
+        held = self.context.trainer.layout.read().trainable
         return {"update": (held - start.trainable) * float(torch.rand(()))}
 
 

@@ -16,7 +16,7 @@ from tiny_models import tiny
 import undrift
 from undrift.report import choice_plots, decision
 from undrift.studies.choose import command
-from undrift.studies.choose.candidates import Field
+from undrift.studies.choose.candidates import CandidateSet
 from undrift.studies.choose.jobs import Job, work
 from undrift.studies.choose.preset import by_key, read_preset
 
@@ -142,13 +142,13 @@ def test_a_private_choice_shows_its_epsilon_beside_references_without_privacy(ch
 
 
 def field_of(*arguments, trials=1):
-    return Field(by_key(arguments, {}), read_preset("default"), trials)
+    return CandidateSet(by_key(arguments, {}), read_preset("default"), trials)
 
 
 def test_a_candidate_that_names_no_strategy_can_be_picked_by_its_own_name():
     Path("mine.yaml").write_text("candidates: {robust: {arguments: [aggregator=median]}}")
     given = by_key(["strategy=robust,scaffold"], {})
-    picked = Field(given, read_preset("mine.yaml"), 1).candidates
+    picked = CandidateSet(given, read_preset("mine.yaml"), 1).candidates
     parts = {
         n: (e.trials[0].strategy["name"], e.trials[0].aggregator["name"]) for n, e in picked.items()
     }

@@ -55,7 +55,7 @@ def log_odds(risks):
 
 
 def sex_of(run):
-    return undrift.api.RunFolder(run.path).read().roster.signature.columns[2]
+    return undrift.api.RunFolder(run.path).read().participants.signature.columns[2]
 
 
 def exported_risks(cli, folder, rows):

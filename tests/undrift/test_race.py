@@ -12,7 +12,13 @@ from scipy import stats
 
 from conf.errors import RunFailedError
 from undrift.studies.choose.gains import BLOCKS, Gain, Pair, Scale, Scored, blocks_of
-from undrift.studies.choose.sequential import ERROR_RATE, LOOKS, Outcome, Race, _spent_at
+from undrift.studies.choose.sequential import (
+    ERROR_RATE,
+    LOOKS,
+    Outcome,
+    SequentialComparison,
+    _spent_at,
+)
 
 FOLDED, FIXED = Scale(False, True, True), Scale(False, True, False)
 
@@ -91,7 +97,7 @@ def test_any_number_of_looks_spends_no_more_than_the_error_rate():
 
 def raced(means, spread=0.0, noise=0.0, budget=LOOKS[-1], facts=None):
     """`spread` is from row to row and `noise` from run to run. A mean of None always fails."""
-    race = Race([name for name in means if name != "alone"], ["alone"], FOLDED)
+    race = SequentialComparison([name for name in means if name != "alone"], ["alone"], FOLDED)
     for name, split in race.wanted():
         if split == budget:
             break

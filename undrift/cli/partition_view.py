@@ -21,21 +21,21 @@ def show_partition(config: Config) -> None:
     folder.refuse_if_taken()
     with loading_once():
         clients = list(range(check_data(config).clients))
-        _, roster = simulated_split(config, clients, sites=[])
-    counts = np.array(roster.label_counts)
-    classes = roster.class_names()
+        _, participants = simulated_split(config, clients, sites=[])
+    counts = np.array(participants.label_counts)
+    classes = participants.class_names()
     try:
-        folder.write_roster(roster)
+        folder.write_participants(participants)
         _plot(counts, classes, folder.path / "partition.png")
     except OSError as error:
         raise BadInputError(f"cannot write to {folder.path}: {error.strerror}") from None
 
     rows = [["client", "train", "test", *(name[:12] for name in classes[:LISTED_CLASSES])]]
     for client, (own, test) in enumerate(
-        zip(counts[:LISTED_CLIENTS], roster.test_label_counts, strict=False)
+        zip(counts[:LISTED_CLIENTS], participants.test_label_counts, strict=False)
     ):
         rows.append(
-            [*map(str, [roster.name_of(client), own.sum(), sum(test), *own[:LISTED_CLASSES]])]
+            [*map(str, [participants.name_of(client), own.sum(), sum(test), *own[:LISTED_CLASSES]])]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(*("  ".join(map(str.rjust, row, widths)) for row in rows), sep="\n")

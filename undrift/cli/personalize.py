@@ -17,7 +17,7 @@ from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder, StoredRun
 from strategies.base.client import Client
 from strategies.runtime.client_runtime import open_message
-from strategies.runtime.context import Workbench
+from strategies.runtime.context import ClientContext
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
@@ -53,22 +53,22 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, str
     run = replace(run, config=config.model_copy(update={"out": str(folder.path)}))
     examples, held_out = _read(run, file)
 
-    signature, kind, settings = run.roster.signature, *find_strategy(config)
-    counts, tensors = run.roster.class_counts(), initial_tensors(folder.path, config)
+    signature, kind, settings = run.participants.signature, *find_strategy(config)
+    counts, tensors = run.participants.class_counts(), initial_tensors(folder.path, config)
     if signature.class_weights is None:  # as in run formats 1 and 2
         signature = with_class_weights(signature, config, counts)
     trainer = Trainer.for_run(config.training, signature, config.device, counts, tensors=tensors)
     plan = replace(make_plan(run, trainer, None), server_examples=lambda _: examples)
-    strategy, client = kind(plan, settings), max(run.roster.clients) + 1
+    strategy, client = kind(plan, settings), max(run.participants.clients) + 1
     (checkpoint.final or checkpoint).restore(strategy)
     parameters = strategy.initialize_parameters(SimpleClientManager())
     strategy.coordinator.evaluation.is_closing = True
     message = strategy.coordinator.evaluation.query(checkpoint.progress.round, client, parameters)
     with tempfile.TemporaryDirectory() as empty:
         groups, store = strategy.coordinator.groups, StateStore(Path(empty))
-        bench = Workbench.of(client, config, kind.sends, trainer, groups, examples, store)
-        bench.held_out = {"val": held_out}
-        user = kind.client(bench, settings)
+        context = ClientContext.of(client, config, kind.sends, trainer, groups, examples, store)
+        context.held_out = {"val": held_out}
+        user = kind.client(context, settings)
         arrays = parameters_to_ndarrays(message.parameters)
         predictor = user.personalise(open_message(user, arrays, message.config))
     if not predictor.is_finite():
@@ -85,8 +85,8 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, str
 
 
 def _account(user: Client, shared: Predictor | None, own: Predictor) -> str:
-    trainer, examples = user.bench.trainer, user.bench.examples
-    held_out = user.bench.held_out["val"]
+    trainer, examples = user.context.trainer, user.context.examples
+    held_out = user.context.held_out["val"]
     objective, adaptation = trainer.objective, user.adaptation
     lines = [f"Adapted to {len(examples):,} examples."]
     if adaptation and not adaptation.share:
@@ -121,7 +121,7 @@ def _account(user: Client, shared: Predictor | None, own: Predictor) -> str:
 
 def _read(run: StoredRun, file: Path) -> tuple[Examples, Examples]:
     """Return the examples to learn from, and those to check and score on."""
-    config, agreed = run.config, run.roster.signature
+    config, agreed = run.config, run.participants.signature
     examples, own = read_labelled(config.data, file, agreed, run.tokenizer)
     if unknown := [
         n for n in objective_kind(config.task).names(own.classes) if n not in agreed.classes

@@ -119,7 +119,7 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
     earlier = defaultdict(list)
     for path in sorted(root.glob("*/config.yaml")):
         stored = RunFolder(path.parent).read()
-        found = identity(stored.config, stored.own_code, stored.roster.fingerprint)
+        found = identity(stored.config, stored.own_code, stored.participants.fingerprint)
         if found not in identities:
             raise BadInputError(
                 f"{path.parent} already holds a run whose settings, data or code this command "

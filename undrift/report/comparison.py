@@ -232,7 +232,7 @@ def _site_gains(
     runs: Sequence[Found], alone: Mapping[int, Mapping[str, Any]], unit: Unit
 ) -> dict[str, Estimate]:
     gains, limit = defaultdict(list), 1 if unit.is_share else math.inf
-    for run in (run for run in runs if run.roster.names and run.seed in alone):
+    for run in (run for run in runs if run.participants.names and run.seed in alone):
         sign, theirs = (
             -1 if _is_error_in(run.summary, unit.key) else 1,
             alone[run.seed].get("sites") or {},

@@ -12,7 +12,7 @@ from typing import Any
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
 from conf.schema import Config
-from server_app.nodes.participants import Roster
+from server_app.nodes.participants import Participants
 from server_app.startup.resuming import comparable, is_incidental
 from server_app.storage.run_folder import RunFolder
 from task.export import unreadable
@@ -63,7 +63,7 @@ def is_problem_key(key: str) -> bool:
 class Found:
     path: Path
     settings: Flat
-    roster: Roster
+    participants: Participants
     summary: Flat
     records: list[Flat]
     """The lines of metrics.jsonl."""
@@ -132,7 +132,7 @@ def _read(folder: RunFolder) -> Found:
         raise unreadable(folder.path, error) from None
     settings = comparable(stored.config, stored.own_code)
     settings["strategy.name"] = stored.config.strategy_title
-    return Found(folder.path, settings, stored.roster, summary, records, stored.config)
+    return Found(folder.path, settings, stored.participants, summary, records, stored.config)
 
 
 def _check_figures(figures: Flat, needed: Sequence[str], file: str) -> None:
@@ -144,9 +144,15 @@ def _check_figures(figures: Flat, needed: Sequence[str], file: str) -> None:
 
 def _with_data_named(runs: Sequence[Found]) -> list[Found]:
     """Older runs have no digest of their source, so they borrow one where that is safe."""
-    known = {run.roster.fingerprint: run.roster.source for run in runs if run.roster.source}
-    built_in = (run for run in runs if run.roster.source and run.settings["task.path"] is None)
-    known |= {run.settings["task.name"]: run.roster.source for run in built_in}
+    known = {
+        run.participants.fingerprint: run.participants.source
+        for run in runs
+        if run.participants.source
+    }
+    built_in = (
+        run for run in runs if run.participants.source and run.settings["task.path"] is None
+    )
+    known |= {run.settings["task.name"]: run.participants.source for run in built_in}
     names: dict[str, str] = {}
     named = []
     for run in runs:
@@ -154,8 +160,8 @@ def _with_data_named(runs: Sequence[Found]) -> list[Found]:
         task, path = run.settings["task.name"], run.settings["task.path"]
         if isinstance(sites, str | list):
             path = os.path.commonpath(sites) if isinstance(sites, list) else sites.partition("*")[0]
-        borrowed = known.get(run.roster.fingerprint) or path or known.get(task, task)
-        source = str(run.roster.source or borrowed)
+        borrowed = known.get(run.participants.fingerprint) or path or known.get(task, task)
+        source = str(run.participants.source or borrowed)
         if source not in names:
             name = Path(path or task).name
             names[source] = f"{name}-{len(names) + 1}" if name in names.values() else name

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from server_app.nodes.participants import Roster
+from server_app.nodes.participants import Participants
 from undrift.report import drawing
 from undrift.report.drawing import (
     MOST_CLIENTS,
@@ -118,7 +118,7 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
             "The split",
             "How many training rows of each label each client has.",
             {
-                (f"seed {r.seed}",): _label_map(r.roster)
+                (f"seed {r.seed}",): _label_map(r.participants)
                 for r in problem.methods[0].runs[:MOST_SEEDS]
             },
         ),
@@ -196,7 +196,9 @@ def _per_client(problem: Problem) -> Figures:
     for number, method in enumerate(problem.methods):
         own = [(run, run.summary.get("personal_by_client") or {}) for run in method.runs]
         points = {
-            f"{r.roster.who(int(c))}, seed {r.seed}": v for r, each in own for c, v in each.items()
+            f"{r.participants.who(int(c))}, seed {r.seed}": v
+            for r, each in own
+            for c, v in each.items()
         }
         if points:
             is_few = len(points) <= 5 * MOST_CLIENTS
@@ -208,13 +210,15 @@ def _per_client(problem: Problem) -> Figures:
     return {(): by_row(boxes, f"{unit.heading} on its own test rows", names)} if boxes else {}
 
 
-def _label_map(roster: Roster) -> Figure:
-    counts = np.array(roster.label_counts)[:MOST_CLIENTS, :MOST_CLIENTS].T
-    names = roster.class_names()
+def _label_map(participants: Participants) -> Figure:
+    counts = np.array(participants.label_counts)[:MOST_CLIENTS, :MOST_CLIENTS].T
+    names = participants.class_names()
     heatmap = {
         "type": "heatmap",
         "z": counts.tolist(),
-        "x": [as_label(roster.name_of(client)) for client in roster.clients[:MOST_CLIENTS]],
+        "x": [
+            as_label(participants.name_of(client)) for client in participants.clients[:MOST_CLIENTS]
+        ],
         "y": [as_label(name) for name in names[: len(counts)]] if len(counts) > 1 else ["all"],
         "colorscale": [[0, "#ffffff"], [1, colour(0)]],
         "colorbar": {"title": {"text": "rows"}, "thickness": 12},
@@ -226,14 +230,14 @@ def _label_map(roster: Roster) -> Figure:
 
 def _by_client(histories: Sequence[History], key: str) -> Figures:
     return {
-        (history.name, f"seed {run.seed}"): _client_map(records, run.roster, key)
+        (history.name, f"seed {run.seed}"): _client_map(records, run.participants, key)
         for history in histories
         for run in history.runs[:MOST_SEEDS]
         if (records := [record for record in run.records if isinstance(record.get(key), dict)])
     }
 
 
-def _client_map(records: Sequence[dict[str, Any]], roster: Roster, key: str) -> Figure:
+def _client_map(records: Sequence[dict[str, Any]], participants: Participants, key: str) -> Figure:
     records = records[:: max(1, len(records) // MOST_POINTS)]
     clients = sorted({client for r in records for client in r[key]}, key=int)[:MOST_CLIENTS]
     attackers = {str(client) for record in records for client in record.get("attackers", ())}
@@ -248,7 +252,10 @@ def _client_map(records: Sequence[dict[str, Any]], roster: Roster, key: str) -> 
         "type": "heatmap",
         "z": values,
         "x": [record["round"] for record in records],
-        "y": [as_label(roster.name_of(int(c)) + " (attacker)" * (c in attackers)) for c in clients],
+        "y": [
+            as_label(participants.name_of(int(c)) + " (attacker)" * (c in attackers))
+            for c in clients
+        ],
         "colorbar": bar,
         "hoverongaps": False,
     }

@@ -65,7 +65,7 @@ def train(
     fab, count = bundle(deployment, config), len(wanted or deployment.clients())
     while True:
         if config.resume and deployment.is_guarded:
-            wanted = folder.read().roster.clients
+            wanted = folder.read().participants.clients
         grid = OwnGrid(deployment, port, fab, wanted, needed)
         try:
             with grid.running():

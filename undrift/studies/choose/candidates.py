@@ -51,7 +51,7 @@ class Entrant:
     fixed: Overrides = field(default_factory=dict)
 
 
-class Field:
+class CandidateSet:
     """Raises `BadInputError` for whatever would stop every candidate."""
 
     def __init__(self, given: Arguments, preset: Preset, trials: int) -> None:

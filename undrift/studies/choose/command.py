@@ -35,13 +35,13 @@ from undrift.experiments.multirun import default_folder, earlier_defaults
 from undrift.experiments.spreading import spread, usable_cores
 from undrift.report.gathering import CHOICE_FILE, WINNER
 from undrift.report.units import Unit, is_share
-from undrift.studies.choose.candidates import Entrant, Field
+from undrift.studies.choose.candidates import CandidateSet, Entrant
 from undrift.studies.choose.gains import Scale, mean_score
 from undrift.studies.choose.jobs import Job, work
 from undrift.studies.choose.ledger import Ledger, first_format
 from undrift.studies.choose.preset import MOST_TRIALS, by_key, read_preset
 from undrift.studies.choose.record import record
-from undrift.studies.choose.sequential import Race
+from undrift.studies.choose.sequential import SequentialComparison
 
 log = logging.getLogger("undrift")
 
@@ -91,10 +91,10 @@ def choose(
     )
     own = parse([given.pop(key) for key in ("out", "workers") if key in given])[0]
     placed = compose_jobs([own])[0][1]
-    field = Field(given, preset, trials or preset.trials)
+    field = CandidateSet(given, preset, trials or preset.trials)
     if placed.out and first_format(Path(placed.out)) == 1:
         rules = by_key(as_arguments(earlier_defaults(_configs(field), given)), {})
-        field = Field(rules | given, preset, trials or preset.trials) if rules else field
+        field = CandidateSet(rules | given, preset, trials or preset.trials) if rules else field
     objective, entrants = field.held_out.objective, field.candidates | field.references
     metric = objective.metric
     scale = Scale(is_error(objective, metric), is_share(metric), field.is_cross_validated)
@@ -105,7 +105,9 @@ def choose(
     RunFolder(root).refuse_if_taken()
     with RunFolder(root).locked():
         ledger = Ledger(root, described, [*entrants])
-        race = Race([*field.candidates], [*field.references], scale, margin, ledger.looks)
+        race = SequentialComparison(
+            [*field.candidates], [*field.references], scale, margin, ledger.looks
+        )
         for stored in ledger.read():
             race.add(*stored)
         _announce(field, root, race.splits)
@@ -122,7 +124,7 @@ def choose(
     return root
 
 
-def _configs(field: Field) -> list[Config]:
+def _configs(field: CandidateSet) -> list[Config]:
     entrants = (field.candidates | field.references).values()
     return [trial for each in entrants for trial in each.trials if isinstance(trial, Config)]
 
@@ -142,7 +144,7 @@ def _at_once(problem: Config) -> int:
     return min(cores, torch.cuda.device_count()) if is_on_gpu else cores
 
 
-def _announce(field: Field, root: Path, splits: int) -> None:
+def _announce(field: CandidateSet, root: Path, splits: int) -> None:
     facts = field.facts
     log.info(
         "Choosing for %d clients with %s rows and label skew %.2f%s: %s",
@@ -156,8 +158,8 @@ def _announce(field: Field, root: Path, splits: int) -> None:
 
 
 def _run(
-    race: Race,
-    field: Field,
+    race: SequentialComparison,
+    field: CandidateSet,
     ledger: Ledger,
     budget: Budget,
     at_once: int,
@@ -191,7 +193,7 @@ def _run(
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _jobs(race: Race, field: Field, scratch: Path) -> Iterator[Job | None]:
+def _jobs(race: SequentialComparison, field: CandidateSet, scratch: Path) -> Iterator[Job | None]:
     """Folds test each other's validation rows, so each tunes anew. A test file needs it once."""
     entrants = field.candidates | field.references
     for name, split in race.wanted():
@@ -206,7 +208,7 @@ def _jobs(race: Race, field: Field, scratch: Path) -> Iterator[Job | None]:
 
 
 class _Progress:
-    def __init__(self, race: Race, budget: Budget, unit: Unit) -> None:
+    def __init__(self, race: SequentialComparison, budget: Budget, unit: Unit) -> None:
         self._race, self._budget, self._unit = race, budget, unit
         self._splits, self._dropped, self._has_warned = race.splits, {*race.dropped}, False
 
@@ -236,7 +238,7 @@ class _Progress:
         self._has_warned = True
 
 
-def _train_winner(race: Race, entrant: Entrant, folder: Path) -> Overrides:
+def _train_winner(race: SequentialComparison, entrant: Entrant, folder: Path) -> Overrides:
     """Use the settings that validation picked most often, or the first split's if those fail."""
     assert race.standing
     outcomes = race.outcomes[race.standing.winner]

@@ -95,7 +95,7 @@ def _runs(job: Job, failures: list[str]) -> Iterator[_Tried]:
                 continue
             pruner.completed()
             stored = RunFolder(folder)
-            signature = stored.read().roster.signature
+            signature = stored.read().participants.signature
             held_out = held_out or HeldOut(job.on_split(job.problem), signature)
             records = stored.metrics() if job.split == 0 and config.clients != 1 else ()
             facts = {

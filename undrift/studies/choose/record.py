@@ -13,16 +13,24 @@ from task.files import Arrays, as_json
 from task.objectives.scoring import curves_of
 from undrift.report.commands import commands_for
 from undrift.report.decision import sentences
-from undrift.studies.choose.candidates import Field
+from undrift.studies.choose.candidates import CandidateSet
 from undrift.studies.choose.gains import Gain, Pair, Scored, mean_score, site_means
 from undrift.studies.choose.held_out import ALL_ROWS
 from undrift.studies.choose.references import REFERENCES
-from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, Race, Standing
+from undrift.studies.choose.sequential import (
+    ALONE,
+    BASELINE,
+    Outcome,
+    SequentialComparison,
+    Standing,
+)
 
 _COSTS: dict[str, Any] = {"bytes": statistics.fmean, "seconds": statistics.fmean, "epsilon": max}
 
 
-def record(race: Race, field: Field, overrides: Overrides, run: Path) -> dict[str, Any]:
+def record(
+    race: SequentialComparison, field: CandidateSet, overrides: Overrides, run: Path
+) -> dict[str, Any]:
     standing, held_out = race.standing, field.held_out
     assert standing
     winner, settings = standing.winner, flatten(field.problem.model_dump())
@@ -84,7 +92,9 @@ def _versus(standing: Standing, name: str) -> dict[str, Any]:
     return _judged(gain, standing.margin)
 
 
-def _method(name: str, outcomes: list[Outcome], standing: Standing, field: Field) -> dict[str, Any]:
+def _method(
+    name: str, outcomes: list[Outcome], standing: Standing, field: CandidateSet
+) -> dict[str, Any]:
     entrant, facts = (field.candidates | field.references)[name], [o.facts for o in outcomes]
     picks = Counter(each["trial"] for each in facts)
     costs = {
@@ -102,7 +112,7 @@ def _method(name: str, outcomes: list[Outcome], standing: Standing, field: Field
     }
 
 
-def _sites(race: Race, standing: Standing, field: Field) -> dict[str, Any]:
+def _sites(race: SequentialComparison, standing: Standing, field: CandidateSet) -> dict[str, Any]:
     if ALONE not in standing.scored:
         return {}
     names, rows, both = field.held_out.names, field.held_out.rows(), (standing.winner, ALONE)
@@ -126,7 +136,7 @@ def _sites(race: Race, standing: Standing, field: Field) -> dict[str, Any]:
     }
 
 
-def _curves(outcomes: dict[str, list[Outcome]], field: Field) -> dict[str, Any]:
+def _curves(outcomes: dict[str, list[Outcome]], field: CandidateSet) -> dict[str, Any]:
     """The Objective's curves over every tested row, and the first split's learning curves."""
     held_out, by_site = field.held_out, defaultdict[str, dict[str, Any]](dict)
     for name, each in outcomes.items():

@@ -47,7 +47,7 @@ class Standing:
     """What this look may spend on each site's interval, were there one site."""
 
 
-class Race:
+class SequentialComparison:
     def __init__(
         self,
         candidates: Sequence[str],
