@@ -19,6 +19,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 )
 from flwr.compat.common import recorddict_compat as compat
 
+from client_app.door import answer_of
 from client_app.joined_run import JoinedRun
 from client_app.node import Node
 from conf.errors import BadInputError, RunFailedError, UndriftError
@@ -121,7 +122,7 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
         "fitins.config" if is_masked else "evaluateins.config", {}
     )
     question = orders.get(keys.QUERY)
-    if question is None or (question == queries.SCORES and not is_masked):
+    if question is None:
         return call_next(message, context)
     join = _join_in(context.state)
     if not _may_answer(join, question, is_masked, bool(Node.of(context).state)):
@@ -147,7 +148,9 @@ def _may_answer(join: Join, question: object, is_masked: bool, is_real: bool) ->
     if question == queries.NOISED_SCORES:
         return privacy.hides_records and is_masked == privacy.secure_aggregation
     if question == queries.SCORES:
-        return privacy.secure_aggregation and not privacy.withholds_scores(is_real)
+        return not is_masked or (
+            privacy.secure_aggregation and not privacy.withholds_scores(is_real)
+        )
     return privacy.masks_figures if is_masked else not privacy.is_on
 
 
@@ -159,10 +162,10 @@ def _answer(context: Context, join: Join, query: EvaluateIns) -> tuple[Arrays, O
     member = JoinedRun.of(node, context.state)
     if question == queries.STATISTICS:
         answer = member.statistics(from_parameters(query.parameters)["centres"])
-    elif question == queries.SCORES:
+    elif question == queries.SCORES and keys.MASKING_RANGE in query.config:
         answer = member.masked_scores(query)
     else:
-        answer = queries.sections_of(member.client().to_client().evaluate(query))
+        answer = answer_of(member.client(), query)
     return answer, member.objective
 
 

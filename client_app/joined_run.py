@@ -9,6 +9,7 @@ import numpy as np
 from flwr.app import RecordDict
 from flwr.common import EvaluateIns
 
+from client_app.door import answer_of
 from client_app.node import Node
 from conf.errors import BadInputError
 from conf.schema import Config, Settings, schema_of
@@ -18,7 +19,6 @@ from strategies.parts.sharing import groups_of
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.noise_source import NoiseSource
 from strategies.privacy.terms import Terms, has_noised_scores
-from strategies.queries import answers as queries
 from strategies.runtime import masked_scores
 from strategies.runtime.context import ClientContext
 from strategies.runtime.lookup import find_strategy
@@ -128,7 +128,7 @@ class JoinedRun:
     def masked_scores(self, query: EvaluateIns) -> Arrays:
         """Return its share of the sum of all sites' scores. It must not leave unmasked."""
         (client := self.client()).context.is_silent = False
-        answer = queries.sections_of(client.to_client().evaluate(query))
+        answer = answer_of(client, query)
         masked_scores.keep_own_scores(self.store, self.objective, answer)
         is_new = bool(query.config.get(IS_NEW))
         return masked_scores.summand(answer, is_new, self.config.personal.new_clients)

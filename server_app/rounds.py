@@ -5,28 +5,26 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from flwr.common import FitIns, FitRes
-from flwr.server.client_manager import SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from conf.errors import DIVERGED, RunFailedError
 from conf.schema import Config
 from server_app.nodes.asynchronous import fill_buffer
 from server_app.nodes.federation import Absences, Federation
-from server_app.nodes.masked_rounds import evaluate_masked, train_masked
-from server_app.nodes.query_runner import QueryRunner, ask_for, in_batches
+from server_app.nodes.masked_rounds import train_masked
 from server_app.nodes.simulated_faults import draw_faults
+from server_app.querying import asking_for, evaluate
 from server_app.recovery import surviving_lost_state
 from strategies.base.replies import NotFiniteError
 from strategies.base.strategy import Strategy
 from strategies.queries.answers import Ask
 from strategies.transport import keys
 from strategies.transport.wire import payload_bytes
-from task.files import Arrays
 from task.models.weights import Weights
 
 log = logging.getLogger("undrift")
@@ -86,14 +84,7 @@ def query(
     askers: Iterable[Callable[[Ask], None]], strategy: Strategy, federation: Federation
 ) -> dict[str, int]:
     """Let the strategy's hooks and the refit query the clients, and return the traffic."""
-    asking = QueryRunner(federation, strategy.plan.config.privacy.secure_aggregation)
-
-    def ask(question: str, shapes: Mapping[str, Any], /, **arguments: Any) -> Arrays:
-        def attempt() -> dict[str, Any]:
-            return {"sums": ask_for(strategy, federation, asking, question, shapes, arguments)}
-
-        return surviving_lost_state(strategy, strategy.round, attempt)["sums"]
-
+    ask, asking = asking_for(strategy, federation)
     for asker in askers:
         asker(ask)
         floats = [np.asarray(vector, np.float32) for vector in strategy.weights[:2]]
@@ -104,39 +95,6 @@ def query(
                 strategy, strategy.round, "the weights are not finite after its queries"
             )
     return asking.traffic
-
-
-def evaluate(
-    strategy: Strategy, federation: Federation, server_round: int, is_closing: bool
-) -> Record:
-    strategy.coordinator.evaluation.is_closing = is_closing
-    attempt = functools.partial(_evaluate, strategy, federation, server_round)
-    return surviving_lost_state(strategy, server_round, attempt)
-
-
-def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> Record:
-    evaluation, parameters = (
-        strategy.coordinator.evaluation,
-        strategy.initialize_parameters(federation),
-    )
-    _, central = strategy.evaluate(server_round, parameters) or (0, {})
-    asked, asking, results = evaluation.evaluators(server_round), QueryRunner(federation, False), []
-    absences = {client: "not connected" for client in asked if str(client) not in federation.all()}
-    if evaluation.is_masked and asked:
-        return evaluate_masked(strategy, federation, server_round, parameters, absences)
-    for batch in in_batches(asked, strategy, federation):
-        group, present = SimpleClientManager(), federation.all()
-        group.clients = {name: present[name] for name in map(str, batch) if name in present}
-        results += asking.results(strategy.configure_evaluate(server_round, parameters, group))
-    scores: Record = central | strategy.aggregate_evaluate(server_round, results, [])[1]
-    left_out = {**absences, **asking.absences, **evaluation.rejected}
-    for client, why in sorted(left_out.items()):
-        log.warning(
-            "Round %d: the scores leave out %s: %s", server_round, federation.who(client), why
-        )
-    if left_out or (asked and strategy.plan.score is None):
-        scores["evaluated"] = sorted({*strategy.plan.rows, *asked} - left_out.keys())
-    return scores | ({"eval_bytes": sum(asking.traffic.values())} if asked else {})
 
 
 def _train(config: Config, strategy: Strategy, federation: Federation, server_round: int) -> Record:

@@ -15,7 +15,8 @@ from server_app.nodes.asynchronous import in_flight
 from server_app.nodes.clock import seconds_of_round
 from server_app.observers.console import describe_sites
 from server_app.observers.observer import Observer, notify
-from server_app.rounds import Record, evaluate, play_round, query
+from server_app.querying import evaluate
+from server_app.rounds import Record, play_round, query
 from server_app.startup.setup import Setup
 from server_app.storage.checkpoint import Checkpoint, outcome_of
 from server_app.storage.models import as_trained

@@ -9,18 +9,13 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from strategies.base.replies import Role, with_plain_names
-from strategies.parts import refit
 from strategies.parts.chain import Round
 from strategies.parts.sharing import Sharing
-from strategies.privacy import scores
-from strategies.queries import answers as queries
 from strategies.runtime import state
 from strategies.runtime.context import ClientContext, Instructions
-from strategies.runtime.self_scoring import IS_NEW, score_self
 from strategies.transport import keys
 from strategies.transport.wire import pack_array, unpack, unpack_config
 from task.files import Arrays, State
-from task.models.weights import Weights
 from task.training.trainer import Turn
 
 if TYPE_CHECKING:
@@ -48,24 +43,6 @@ class ClientRuntime(NumPyClient):
         if keys.MASKED in sent:
             return [sent[keys.MASKED]], int(config[keys.MASKING_WEIGHT]), metrics
         return [pack_array(sent)], len(context.examples), metrics
-
-    def evaluate(
-        self, parameters: NDArrays, config: dict[str, Scalar]
-    ) -> tuple[float, int, dict[str, Scalar]]:
-        client, context = cast("Client", self), self.context
-        instructions = open_message(client, parameters, config)
-        if (question := str(config[keys.QUERY])) == queries.SCORES:
-            answer = score_self(client, instructions, config)
-        elif question == queries.NOISED_SCORES:
-            context.start = Weights.from_sections(self.received)
-            answer = scores.answer(context, self.turn.round, instructions)
-        else:
-            context.start = context.with_kept(Weights.from_sections(self.received))
-            is_ours = question in refit.QUESTIONS and context.config.refit.name != "none"
-            respond = functools.partial(refit.answer, context) if is_ours else client.answer
-            answer = dict(respond(question, instructions))
-        # Flower's slots for a loss and a count stay 0: all is in the answer, which may be masked.
-        return 0.0, 0, queries.as_metrics(answer)
 
 
 def train_round(
@@ -104,7 +81,7 @@ def _take_in(client: "Client", received: Arrays, config: Mapping[str, Scalar]) -
     client.state, context.runtime_state = state.parted(stored)
     # The algorithm's own instructions may take any of these names.
     given = {"round": client.turn.round, "state": config[keys.VERSION], "work": work}
-    given["is_new"] = config.get(IS_NEW, False)
+    given["is_new"] = config.get(keys.IS_NEW, False)
     return given | unpack_config({k: v for k, v in config.items() if not k.startswith(keys.PREFIX)})
 
 
