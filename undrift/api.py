@@ -17,8 +17,8 @@ from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, folder_for
 from task.documents import read_document
 from task.training.process import as_guest
-from undrift.cli.predict import predict
 from undrift.engines import running
+from undrift.inference.predict import predict
 from undrift.report import decision
 
 if TYPE_CHECKING:

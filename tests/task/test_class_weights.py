@@ -14,8 +14,8 @@ from helpers import REPOSITORY, run_on
 import undrift
 from server_app.storage.models import open_model
 from task.objectives.class_weights import weights_of
-from undrift.cli.predict import predict
 from undrift.deploy.folder import Deployment
+from undrift.inference.predict import predict
 
 FIT = "task=table task.label=outcome model=linear strategy=newton task.validation=0"
 WEIGHTED = f"{FIT} local.class_weights=balanced"

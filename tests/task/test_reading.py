@@ -468,7 +468,7 @@ def test_a_wide_one_hot_table_is_written_out_a_batch_at_a_time(monkeypatch):
 def test_predicting_a_part_at_a_time_gives_the_same_answers(cli, monkeypatch):
     run_on(f"task=table task.path={save(labels_of('abc' * 4))} clients=1 rounds=0 out=r")
     whole = cli("predict", "r", "t.csv", "--probabilities")
-    monkeypatch.setattr("undrift.cli.predict.OUTPUTS_AT_ONCE", 15)
+    monkeypatch.setattr("undrift.inference.predict.OUTPUTS_AT_ONCE", 15)
     assert cli("predict", "r", "t.csv", "--probabilities") == whole
     assert whole[1].count("\n") == 13
 

@@ -164,7 +164,7 @@ def _add_experiments(commands: "argparse._SubParsersAction[argparse.ArgumentPars
 
 def _partition(arguments: argparse.Namespace) -> int:
     from conf.compose import compose
-    from undrift.cli.partition_view import show_partition
+    from undrift.studies.partition_view import show_partition
 
     show_partition(compose(arguments.overrides))
     return 0
@@ -172,16 +172,16 @@ def _partition(arguments: argparse.Namespace) -> int:
 
 def _schema(arguments: argparse.Namespace) -> int:
     from conf.compose import compose
-    from undrift.cli.schema_draft import draft
+    from undrift.studies.schema_draft import draft
 
     print(draft(compose(arguments.overrides)), end="")
     return 0
 
 
 def _predict(arguments: argparse.Namespace) -> int:
-    imports.load("server_app.storage.models", "undrift.cli.predict")
+    imports.load("server_app.storage.models", "undrift.inference.predict")
     from server_app.storage.models import open_model
-    from undrift.cli.predict import predict
+    from undrift.inference.predict import predict
 
     overrides = {}
     if arguments.overrides:
@@ -198,7 +198,7 @@ def _predict(arguments: argparse.Namespace) -> int:
 
 def _export(arguments: argparse.Namespace) -> int:
     from server_app.storage.models import open_model
-    from undrift.cli.export import export
+    from undrift.export.writing import export
 
     exported = open_model(arguments.folder, arguments.best, arguments.client, arguments.site)
     print(export(exported, arguments.out, arguments.format, arguments.adapter))
@@ -207,7 +207,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
 def _personalize(arguments: argparse.Namespace) -> int:
     from conf.overrides import parse
-    from undrift.cli.personalize import personalize
+    from undrift.inference.personalize import personalize
 
     out, account = personalize(arguments.folder, arguments.file, parse(arguments.overrides)[0])
     print(f"{account}\nTo use it: undrift predict {shlex.quote(str(out))} FILE")
