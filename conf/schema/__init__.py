@@ -26,6 +26,7 @@ from conf.schema.common import (
     Width,
 )
 from conf.schema.early_stopping import EarlyStopping
+from conf.schema.egress import Egress, Form
 from conf.schema.faults import Faults
 from conf.schema.local import Local
 from conf.schema.model import Bag, Convolutional, CustomModel, Gru, Linear, Mlp, Model, Transformer
@@ -120,8 +121,10 @@ __all__ = [
     "Digits",
     "Dirichlet",
     "EarlyStopping",
+    "Egress",
     "Facts",
     "Faults",
+    "Form",
     "Generate",
     "Gru",
     "Iid",

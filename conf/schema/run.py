@@ -18,6 +18,7 @@ from conf.schema.common import (
     Share,
 )
 from conf.schema.early_stopping import EarlyStopping
+from conf.schema.egress import Egress, egress_of
 from conf.schema.faults import Faults
 from conf.schema.local import Local
 from conf.schema.model import Model, Transformer
@@ -200,6 +201,10 @@ class Config(Settings):
         return getattr(self.partition, "column", None)
 
     @property
+    def egress(self) -> Egress:
+        return egress_of(self.privacy, bool(schema_of(self.task)), self.fraction < 1)
+
+    @property
     def masks_names(self) -> bool:
         """Whether sites tell their labels and categories only as part of a masked sum."""
         return self.privacy.secure_aggregation and not schema_of(self.task)
@@ -208,7 +213,7 @@ class Config(Settings):
     def data(self) -> DataSettings:
         seed = self.seed if self.split_seed is None else self.split_seed
         data = DataSettings(self.task, self.site_column, seed, self.compatibility, self.fold)
-        if self.privacy.hides_clients and not schema_of(self.task):
+        if not self.egress.shows_lone_names:
             data = replace(data, is_discreet=True)
         model, tokenizer = self.model, getattr(self.task, "tokenizer", None)
         is_own = isinstance(model, Transformer) and model.pretrained == tokenizer
