@@ -23,8 +23,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from conf.compose import compose
-from task.data.loading import load_data
-from task.data.shares import Shares
+from task.loading.data import load_data
+from task.loading.shares import Shares
 from undrift.engines import flower_tools
 from undrift.engines.flower import private_environment, simulation_link
 from undrift.engines.submission import scratch_folder

@@ -25,8 +25,8 @@ from conf.compose import compose
 from conf.schema import Config, Pictures
 from server_app.loop import run_federation
 from task.data.examples import Examples
-from task.data.loading import load_data
-from task.data.shares import Shares
+from task.loading.data import load_data
+from task.loading.shares import Shares
 from task.models import build_model
 from task.training import schedule
 from task.training.feeding import Feeder

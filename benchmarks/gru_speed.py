@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from conf.compose import compose
 from task.data.examples import Examples
-from task.data.loading import load_data
 from task.data.signature import Signature
+from task.loading.data import load_data
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
 from undrift.engines.delivery import rounding_freely

@@ -18,8 +18,8 @@ import numpy as np
 
 from conf.compose import compose
 from task.data.examples import Examples
-from task.data.loading import load_data
 from task.data.partitions import split_alike, split_rows
+from task.loading.data import load_data
 
 COLUMNS = 20
 

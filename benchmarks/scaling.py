@@ -19,7 +19,7 @@ import numpy as np
 import undrift
 from conf.compose import compose
 from strategies.runtime.lookup import find_aggregator
-from task.data.loading import load_data
+from task.loading.data import load_data
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
 

@@ -25,10 +25,10 @@ from strategies.runtime.lookup import find_strategy
 from strategies.runtime.self_scoring import IS_NEW
 from strategies.transport.protocol import Invitation, Join
 from strategies.transport.state_store import StateStore
-from task.data.pooling import load_all
-from task.data.shares import Shares
 from task.export import INITIAL, Outcome, export_model, initial_tensors
 from task.files import KEY_FILE, Arrays, write_atomically
+from task.loading.pooling import load_all
+from task.loading.shares import Shares
 from task.models.groups import Groups
 from task.objectives.base import Objective
 from task.training.trainer import Trainer

@@ -15,13 +15,13 @@ from conf.validation import who
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.refusals import missing_schema
 from strategies.transport.protocol import DataSummary, Introduction
-from task.data.loading import Data, load_data
 from task.data.names import entries_of, without_names
 from task.data.overview import show_notes
 from task.data.signature import Signature
-from task.data.sites import site_paths
+from task.devices import emulated_precisions, pick_device
 from task.files import KEY_BYTES, KEY_FILE, write_atomically
-from task.training.devices import emulated_precisions, pick_device
+from task.loading.data import Data, load_data
+from task.loading.sites import site_paths
 
 _BUDGET = ("max_epsilon", "delta")
 

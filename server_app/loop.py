@@ -21,7 +21,7 @@ from server_app.storage.progress import Progress
 from server_app.storage.run_folder import RunFolder, Status, folder_for
 from server_app.storage.statement import STATEMENT, write_statement
 from strategies.runtime.lookup import find_strategy
-from task.data.loading import loading_once
+from task.loading.data import loading_once
 from task.targets import is_ours
 
 log = logging.getLogger("undrift")

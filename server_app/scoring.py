@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from task.data.parts import Parts
-from task.data.shares import SPLITS, Shares
 from task.files import Arrays
+from task.loading.shares import SPLITS, Shares
 from task.objectives.scoring import (
     OwnScores,
     constant_tally,

@@ -26,7 +26,7 @@ from strategies.runtime.lookup import find_aggregator, find_strategy
 from strategies.runtime.state import parted
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
-from task.data.loading import load_data
+from task.loading.data import load_data
 from task.objectives.base import Objective
 from task.training.trainer import Trainer
 from undrift.engines.local import LocalGrid, simulated_nodes

@@ -28,8 +28,8 @@ from strategies.queries.answers import SCORES
 from strategies.runtime.linearity import keeps_linear_promise
 from strategies.runtime.lookup import find_aggregator, find_strategy
 from strategies.transport.keys import QUERY
-from task.data.loading import loading_once
 from task.files import KEY_BYTES, write_atomically
+from task.loading.data import loading_once
 from task.targets import find_target
 from task.training.process import as_guest
 from task.training.trainer import Trainer

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from conf.schema import Task
-from task.data.loading import Data
+from task.loading.data import Data
 from task.objectives.lookup import objective_for
 
 _SPLITS = {"val": "its validation scores; see task.validation", "test": "its test scores"}

@@ -20,7 +20,7 @@ from conf.validation import printable, who
 from strategies.transport import keys
 from strategies.transport.protocol import Join, Proposal, Refusal, own_code
 from strategies.transport.wire import record_bytes
-from task.data.loading import loading_once
+from task.loading.data import loading_once
 
 log = logging.getLogger("undrift")
 

@@ -21,7 +21,7 @@ from strategies.parts.attacks import FLIP
 from strategies.queries import answers as queries
 from strategies.transport import keys
 from strategies.transport.protocol import Close, Hello, Join, Proposal
-from task.data.loading import load_data
+from task.loading.data import load_data
 from task.training.schedule import step_count, step_size
 
 _ORDERS = {MessageType.TRAIN: "fitins.config", MessageType.EVALUATE: "evaluateins.config"}

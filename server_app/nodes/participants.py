@@ -13,9 +13,9 @@ from conf.validation import listed, who
 from task.data.agreement import agree
 from task.data.examples import Examples
 from task.data.parts import Parts
-from task.data.pooling import joint_digest
-from task.data.shares import Shares
 from task.data.signature import Signature, key
+from task.loading.pooling import joint_digest
+from task.loading.shares import Shares
 from task.objectives.base import TENTHS
 
 if TYPE_CHECKING:  # reading a run must not wait for Flower

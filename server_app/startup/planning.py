@@ -10,8 +10,8 @@ from server_app.storage.run_folder import StoredRun
 from strategies.base.plan import Plan
 from strategies.runtime.lookup import find_aggregator
 from task.data.examples import Examples
-from task.data.loading import Data
-from task.data.shares import Shares
+from task.loading.data import Data
+from task.loading.shares import Shares
 from task.readers import read_new
 from task.seeds import stream
 from task.training.trainer import Trainer

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from conf.schema import Config, Transformer
 from conf.validation import listed
 from strategies.transport.protocol import Introduction
-from task.training.devices import emulated_precisions, pick_device
+from task.devices import emulated_precisions, pick_device
 
 log = logging.getLogger("undrift")
 

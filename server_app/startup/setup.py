@@ -29,12 +29,12 @@ from strategies.base.strategy import Strategy
 from strategies.parts.composition import refuse_unfit
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.protocol import Introduction
-from task.data.loading import Data
 from task.data.overview import show_reading
-from task.data.pooling import load_all
 from task.data.public import with_schema
-from task.data.shares import Shares
 from task.export import initial_tensors
+from task.loading.data import Data
+from task.loading.pooling import load_all
+from task.loading.shares import Shares
 from task.models.outputs import place_of_predictions
 from task.objectives.base import Objective
 from task.objectives.class_weights import with_class_weights

@@ -9,15 +9,15 @@ from conf.schema import MAX_CLIENTS, Config, Natural
 from server_app.nodes.participants import Participants, split_participants
 from server_app.storage.run_folder import RunFolder
 from strategies.runtime.lookup import find_aggregator, find_strategy
-from task.data.loading import Data
 from task.data.overview import show_reading
-from task.data.pooling import joint_digest, load_all, load_sites
-from task.data.shares import Shares
 from task.data.signature import Signature
-from task.data.sites import site_paths, tell_of_papers
-from task.data.suppression import without_figures
+from task.devices import pick_device
+from task.loading.data import Data
+from task.loading.pooling import joint_digest, load_all, load_sites
+from task.loading.shares import Shares
+from task.loading.sites import site_paths, tell_of_papers
+from task.loading.suppression import without_figures
 from task.objectives.lookup import objective_for
-from task.training.devices import pick_device
 
 DEFAULT_CLIENTS = 10
 

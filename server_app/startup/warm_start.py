@@ -12,10 +12,10 @@ from conf.schema import Config, DataSettings, Task, schema_of
 from server_app.nodes.participants import Participants
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, StoredRun
-from task.data.pooling import load_all
-from task.data.shares import GROUPED
 from task.data.signature import Signature, key
 from task.export import INITIAL, described, read_tensors, write_tensors
+from task.loading.pooling import load_all
+from task.loading.shares import GROUPED
 
 log = logging.getLogger("undrift")
 

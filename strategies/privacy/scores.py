@@ -10,8 +10,8 @@ from conf.schema import MAX_SITES
 from strategies.privacy.accounts import Accounts
 from strategies.privacy.intervals import noised_scores
 from strategies.queries.answers import NOISED_SCORES, Ask
-from task.data.shares import SPLITS
 from task.files import Arrays, as_json
+from task.loading.shares import SPLITS
 from task.objectives.base import Objective
 from task.objectives.scoring import made_up_labels
 from task.training.noise import Noise

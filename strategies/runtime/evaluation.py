@@ -15,8 +15,8 @@ from strategies.runtime import masked_scores, self_scoring
 from strategies.transport import keys
 from strategies.transport.state_store import StateStore
 from strategies.transport.wire import MalformedError, pack, pack_config
-from task.data.shares import SPLITS
 from task.files import Arrays
+from task.loading.shares import SPLITS
 from task.objectives.scoring import (
     OwnScores,
     blank_tally,

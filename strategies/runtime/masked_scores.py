@@ -10,9 +10,9 @@ from strategies.queries import answers as queries
 from strategies.runtime.self_scoring import HELD_BACK
 from strategies.transport import fixed_point
 from strategies.transport.state_store import StateStore
-from task.data.shares import SPLITS
 from task.documents import read_document, write_document
 from task.files import Arrays
+from task.loading.shares import SPLITS
 from task.objectives.base import Objective
 from task.objectives.scoring import histograms_of, site_scores
 

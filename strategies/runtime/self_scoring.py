@@ -11,8 +11,8 @@ from conf.errors import BadInputError
 from strategies.runtime.context import Instructions
 from strategies.transport.keys import PREFIX
 from strategies.transport.wire import unpack
-from task.data.shares import SPLITS
 from task.files import Arrays
+from task.loading.shares import SPLITS
 from task.models.weights import Weights
 from task.objectives.base import Objective
 from task.objectives.scoring import blank_tally, constant_tally, metric_by_owner, tally_of

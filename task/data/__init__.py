@@ -1,1 +1,1 @@
-"""From files to each client's examples: readers, encoding, splits, partitions and the cache."""
+"""Examples and their signature, and how they are encoded, split and partitioned."""

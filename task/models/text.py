@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from task.devices import upload
 from task.models.packed_gru import pack, packed_gru
-from task.training.devices import upload
 
 INITIAL_SD = 0.1
 SHORT_TEXT = 16

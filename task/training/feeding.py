@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from task.data.examples import Examples
-from task.training.devices import upload
+from task.devices import upload
 from task.training.pixels import Pixels
 
 RESIDENT_SHARE = 0.25

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from conf.schema import Local, Pictures, Precision, Regression, TrainingSettings
 from task.data.examples import Examples
 from task.data.signature import Signature
+from task.devices import pick_device
 from task.models import build_model, find_structure, load_initial
 from task.models.groups import Group
 from task.models.pretrained.base import Pretrained
@@ -26,7 +27,6 @@ from task.readers.builtin.regression import RIDGE
 from task.training import schedule
 from task.training.adamw import AdamW
 from task.training.batch import Batch, Loss
-from task.training.devices import pick_device
 from task.training.dp_sgd import DpSgd
 from task.training.fast.replicas import Replicas
 from task.training.feeding import Feeder

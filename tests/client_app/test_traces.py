@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from conf.errors import BadInputError
 from task.data.signature import Signature
-from task.data.suppression import without_figures
+from task.loading.suppression import without_figures
 from undrift.engines.local import LocalGrid, simulated_nodes
 
 NAMES = ["rare_disease", "leper_colony"]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from conf.compose import compose
 from conf.errors import RunFailedError
-from task.data.loading import load_data
+from task.loading.data import load_data
 from undrift.engines.delivery import Pool
 from undrift.engines.local import LocalGrid, simulated_nodes
 

@@ -15,7 +15,7 @@ from sklearn import metrics
 import undrift
 from conf.compose import compose
 from server_app import run_loop
-from task.data.sites import site_paths
+from task.loading.sites import site_paths
 from undrift.engines.local import LocalGrid
 
 NAMES = ["Köln", "east", "west.2024"]

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from client_app import app as client_app
 from conf.compose import compose
 from conf.errors import BadInputError, RunFailedError
-from task.data.loading import load_data
+from task.loading.data import load_data
 from undrift.engines.local import LocalGrid
 
 DIGITS = {0: (0, 1, 2, 9), 2: (2, 3, 4, 5), 5: (5, 6, 7, 8, 9)}

@@ -12,8 +12,8 @@ from helpers import data_for
 from conf.compose import compose
 from conf.errors import BadInputError
 from task.data import features
-from task.data.cache import load_corpus
 from task.data.signature import Column, refuse_absent
+from task.loading.cache import load_corpus
 from task.readers import read_labelled, read_new
 
 

@@ -19,7 +19,7 @@ from conf.compose import compose
 from conf.groups import choices
 from strategies.parts.round_metrics import drift
 from task.data.examples import Examples
-from task.data.loading import load_data
+from task.loading.data import load_data
 from task.objectives.classes import Classes
 from task.training.dp_sgd import DpSgd
 from task.training.process import configure_process
@@ -176,7 +176,7 @@ def test_the_second_gpu_opens_no_context_on_the_first():
     script = """
         import torch
         from conf.compose import compose
-        from task.data.loading import load_data
+        from task.loading.data import load_data
         from task.training.sgd import Correction
         from task.training.trainer import Trainer, Turn
         config = compose(["model=mlp"])

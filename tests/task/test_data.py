@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from conf.compose import compose
 from conf.errors import BadInputError
-from task.data import cache
 from task.data.examples import Examples
-from task.data.loading import load_data
 from task.data.signature import sort_classes
+from task.loading import cache
+from task.loading.data import load_data
 from task.readers import locations
 from task.readers.builtin import ag_news
 from task.readers.tables import rows as row_reader

@@ -14,7 +14,7 @@ from torch import nn
 from conf.compose import compose
 from strategies.privacy.accountant import Releases, epsilon_of, noise_for
 from task.data.examples import Examples
-from task.data.loading import load_data
+from task.loading.data import load_data
 from task.models.dense import Mlp
 from task.models.groups import Group
 from task.objectives.classes import Classes

@@ -23,10 +23,10 @@ from conf.compose import compose
 from conf.errors import BadInputError
 from task.data.copies import with_copies
 from task.data.examples import Corpus, Examples
-from task.data.loading import load_data
 from task.data.partitions import split_alike, split_rows
-from task.data.pooling import load_all
 from task.data.signature import Signature
+from task.loading.data import load_data
+from task.loading.pooling import load_all
 from task.readers.tables.sheet import Reading
 from task.readers.tables.sheets import read_sheet
 from undrift.studies.choose.held_out import HeldOut

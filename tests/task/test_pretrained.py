@@ -22,7 +22,7 @@ from conf.schema import ServerSgd
 from server_app.storage.run_folder import RunFolder
 from strategies.parts.server_opt import ServerOptimiser
 from task import hub
-from task.data.loading import load_data
+from task.loading.data import load_data
 from task.models.pretrained.base import Pretrained
 from task.training.fast import features
 from task.training.sgd import Correction

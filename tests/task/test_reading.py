@@ -18,11 +18,11 @@ import undrift
 from conf.compose import compose
 from conf.errors import BadInputError
 from task.data import features
-from task.data.cache import load_corpus
-from task.data.loading import load_data
 from task.data.overview import show_reading
-from task.data.pooling import load_all
 from task.data.signature import Column, Notation, Signature
+from task.loading.cache import load_corpus
+from task.loading.data import load_data
+from task.loading.pooling import load_all
 from task.readers import read_corpus, read_labelled, read_new
 from task.readers.tables import delimited
 from task.readers.tables.sheet import Reading

@@ -21,8 +21,8 @@ from conf.compose import compose, compose_jobs
 from conf.errors import BadInputError
 from conf.overrides import parse
 from task.data import features
-from task.data.loading import load_data
 from task.data.signature import Column
+from task.loading.data import load_data
 from undrift.engines.local import LocalGrid
 
 HEADER = ["age", "dose", "ward", "site", "label"]

@@ -14,8 +14,8 @@ from torch import nn
 from conf.compose import compose
 from strategies.parts.round_metrics import drift
 from task.data.examples import Examples
-from task.data.loading import load_data
 from task.data.signature import Signature
+from task.loading.data import load_data
 from task.models import build_model, products, vision
 from task.models.groups import Group
 from task.models.packed_gru import pack, packed_gru

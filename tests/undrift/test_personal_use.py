@@ -11,8 +11,8 @@ from helpers import metrics_of, odd_and_even_sites, run_on, summary_of, write_di
 
 from conf.compose import compose
 from conf.errors import RunFailedError
-from task.data.loading import load_data
-from task.data.shares import Shares
+from task.loading.data import load_data
+from task.loading.shares import Shares
 from undrift.engines.local import LocalGrid
 
 SKEWED = "model=mlp clients=6 partition.alpha=0.1 rounds=3 local.epochs=2"

@@ -18,7 +18,7 @@ from test_faults import assert_variates_agree
 from conf.errors import RunFailedError
 from conf.overrides import parse
 from server_app.startup.resuming import config_for
-from task.data.sites import site_paths
+from task.loading.sites import site_paths
 from undrift.deploy.flower.registry import register_sites
 from undrift.deploy.folder import Deployment
 from undrift.deploy.rehearsal import Rehearsal

@@ -10,7 +10,7 @@ from typing import Any
 from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
-from task.data.cache import cache_folder
+from task.loading.cache import cache_folder
 from undrift.deploy import scripts
 from undrift.deploy.flower.registry import register_sites
 from undrift.deploy.folder import Deployment

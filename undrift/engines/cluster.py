@@ -20,7 +20,7 @@ from conf.schema import Config
 from server_app.observers.console import muted
 from server_app.startup.simulation import check_data
 from strategies.transport.protocol import code_digest
-from task.data.loading import loading_once
+from task.loading.data import loading_once
 from task.targets import own_digest
 
 log = logging.getLogger("undrift")

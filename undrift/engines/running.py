@@ -8,7 +8,7 @@ from server_app.observers.observer import log_round
 from server_app.run_loop import Stopper
 from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
-from task.data.loading import loading_once
+from task.loading.data import loading_once
 from undrift.engines.flower import run_on_flower
 from undrift.engines.local import LocalGrid, simulated_nodes
 

@@ -25,8 +25,8 @@ from server_app.startup.resuming import identity
 from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.transport.protocol import code_digest
-from task.data.loading import loading_once
 from task.files import write_atomically
+from task.loading.data import loading_once
 from task.targets import own_digest
 from undrift.engines.running import run_or_resume
 from undrift.experiments.launching import Launcher

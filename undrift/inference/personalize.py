@@ -21,9 +21,9 @@ from strategies.runtime.context import ClientContext
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
-from task.data.loading import conform
 from task.data.splitting import held_for_validation
 from task.export import Outcome, export_model, initial_tensors
+from task.loading.data import conform
 from task.objectives.class_weights import with_class_weights
 from task.objectives.classes import Classes
 from task.objectives.lookup import objective_kind

@@ -10,8 +10,8 @@ from conf.errors import BadInputError
 from conf.schema import Config
 from server_app.startup.simulation import check_data, simulated_split
 from server_app.storage.run_folder import RunFolder, new_folder
-from task.data.loading import loading_once
 from task.data.partitions import skew
+from task.loading.data import loading_once
 
 LISTED_CLIENTS, LISTED_CLASSES, NAMED_CLASSES = 30, 12, 40
 

@@ -9,9 +9,9 @@ import yaml
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data.cache import load_corpus
 from task.data.overview import show_notes
 from task.data.signature import Column
+from task.loading.cache import load_corpus
 from task.objectives.lookup import objective_kind
 
 _HEAD = """\

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from task.data.examples import Examples
+from task.devices import upload
 from task.models.dense import has_hooks, is_dense
 from task.models.stacked import Outer, can_stack, formed, stacked_pass
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.training import schedule
-from task.training.devices import upload
 from task.training.feeding import Feeder
 from task.training.request import Request, Trained
 from task.training.sgd import Rule

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from task.devices import generator_of
 from task.models.weights import as_real
-from task.training.devices import generator_of
 
 MAX_GRAPHS = 256
 """Of one replica. Work of yet another shape is launched as usual."""

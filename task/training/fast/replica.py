@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from task.devices import generator_of
 from task.models.weights import Weights, as_tensor, split_like
 from task.training import schedule
 from task.training.adamw import AdamW
-from task.training.devices import generator_of
 from task.training.fast.graphs import Graphs
 from task.training.passes import Passes, restored_buffers
 from task.training.request import Request, Trained

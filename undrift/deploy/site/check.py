@@ -15,7 +15,7 @@ from client_app.site.site_config import AUTHORITY, PEERS, SiteConfig
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.masking import FEWEST_MASKED
-from task.training.devices import pick_device
+from task.devices import pick_device
 from undrift.deploy.flower.link import Link, explain
 from undrift.deploy.site.preview import preview
 

@@ -22,8 +22,8 @@ from server_app.observers.console import aligned
 from strategies.parts.sharing import groups_of
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.protocol import Hello
-from task.data.loading import Data, load_data, loading_once
 from task.data.overview import show_notes
+from task.loading.data import Data, load_data, loading_once
 from task.objectives.lookup import objective_for
 from task.readers.locations import find_sources
 from task.readers.tables.sheet import Reading

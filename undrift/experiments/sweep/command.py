@@ -9,7 +9,7 @@ from conf.errors import BadInputError, RunFailedError
 from conf.overrides import MAX_JOBS, Overrides, as_arguments, parse
 from server_app.startup.resuming import identity
 from server_app.storage.run_folder import RunFolder
-from task.data.loading import loading_once
+from task.loading.data import loading_once
 from undrift.experiments.launching import Launcher, split_launcher
 from undrift.experiments.multirun import rules_of_earlier_runs, run_all
 from undrift.experiments.sweep.export import export_sweeps

@@ -18,8 +18,8 @@ from server_app.startup.resuming import identity
 from server_app.startup.setup import set_up_new
 from server_app.startup.simulation import check_data, check_simulation
 from task.data.partitions import skew
-from task.data.pooling import load_all
 from task.files import disposable
+from task.loading.pooling import load_all
 from task.models.groups import Group
 from task.training.trainer import Trainer
 from undrift.engines.local import LocalGrid, simulated_nodes

@@ -23,11 +23,11 @@ from conf.schema import Config
 from server_app.observers.console import muted
 from server_app.startup.resuming import identity
 from server_app.storage.run_folder import RunFolder
-from task.data.loading import loading_once
+from task.devices import pick_device
 from task.documents import write_document
+from task.loading.data import loading_once
 from task.objectives.scoring import is_error
 from task.targets import own_digest
-from task.training.devices import pick_device
 from undrift.engines.cluster import Cluster
 from undrift.engines.running import run_or_resume
 from undrift.experiments.launching import Launcher, split_launcher

@@ -11,12 +11,12 @@ from conf.schema import Config
 from server_app.storage.run_folder import RunFolder
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
-from task.data.pooling import load_all
-from task.data.shares import Shares
 from task.data.signature import Signature
 from task.data.splitting import units_of
 from task.export import import_model
 from task.files import Arrays
+from task.loading.pooling import load_all
+from task.loading.shares import Shares
 from task.objectives.lookup import objective_for
 from task.objectives.scoring import is_error, metric_by_owner, scores_of, tally_of
 from task.predictor import Predictor

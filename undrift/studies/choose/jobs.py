@@ -15,8 +15,8 @@ from server_app.observers.console import muted
 from server_app.rounds import Record
 from server_app.startup.simulation import DEFAULT_CLIENTS
 from server_app.storage.run_folder import RunFolder
-from task.data.loading import loading_once
 from task.files import disposable
+from task.loading.data import loading_once
 from task.objectives.class_weights import weights_of
 from task.objectives.lookup import objective_kind
 from task.objectives.scoring import is_error

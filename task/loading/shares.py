@@ -8,9 +8,9 @@ import numpy as np
 
 from conf.schema import Natural, Partition
 from task.data.examples import Examples
-from task.data.loading import Data
 from task.data.partitions import deals_groups, split_alike, split_rows
 from task.data.parts import Parts
+from task.loading.data import Data
 
 SPLITS = ("val", "test")
 GROUPED = "-grouped"

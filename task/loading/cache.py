@@ -14,10 +14,10 @@ from conf.errors import BadInputError
 from conf.formats import NewerFormatError
 from task.data.copies import with_copies
 from task.data.examples import Corpus, Examples
-from task.data.leaks import refuse_leaks
 from task.data.signature import Signature
 from task.documents import read_document, write_document
 from task.files import DamagedError, checksum
+from task.loading.leaks import refuse_leaks
 from task.objectives.lookup import objective_kind
 from task.readers import read_corpus
 from task.readers.custom import with_site_codes

@@ -12,13 +12,14 @@ import numpy as np
 
 from conf import schema
 from conf.errors import BadInputError
-from task.data import features, public, splitting, suppression
-from task.data.cache import load_corpus
+from task.data import features, public, splitting
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
 from task.data.spellings import spelt_as
 from task.data.windows import require_windows, windows_of
 from task.files import Arrays
+from task.loading import suppression
+from task.loading.cache import load_corpus
 from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
 

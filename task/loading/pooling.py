@@ -13,11 +13,11 @@ from conf.errors import BadInputError
 from task.data import features, public
 from task.data.agreement import agree
 from task.data.examples import Examples
-from task.data.loading import Data, load_data, with_strata
 from task.data.signature import Signature
-from task.data.sites import site_paths
 from task.data.splitting import units_of
 from task.files import Arrays
+from task.loading.data import Data, load_data, with_strata
+from task.loading.sites import site_paths
 
 
 def load_all(settings: schema.DataSettings, agreed: Signature | None = None) -> Data:
