@@ -19,9 +19,9 @@ from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder
+from strategies.base.context import ClientContext
 from strategies.base.plan import Plan
 from strategies.runtime.client_runtime import open_message
-from strategies.runtime.context import ClientContext
 from strategies.runtime.lookup import find_aggregator, find_strategy
 from strategies.runtime.state import parted
 from strategies.transport.state_store import StateStore

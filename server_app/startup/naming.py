@@ -10,8 +10,8 @@ from conf.schema import Config
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants
 from server_app.nodes.query_runner import QueryRunner
-from strategies.parts.composition import refuse_too_few_to_mask
 from strategies.queries import answers as queries
+from strategies.runtime.composition import refuse_too_few_to_mask
 from strategies.transport import keys, sketch
 from strategies.transport.protocol import Introduction
 from strategies.transport.wire import MalformedError, to_parameters

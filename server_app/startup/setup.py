@@ -26,7 +26,7 @@ from server_app.startup.warm_start import Earlier, check_fit, copy_initial
 from server_app.storage.run_folder import RunFolder, StoredRun
 from strategies.base.plan import Plan
 from strategies.base.strategy import Strategy
-from strategies.parts.composition import refuse_unfit
+from strategies.runtime.composition import refuse_unfit
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.protocol import Introduction
 from task.data.overview import show_reading

@@ -8,8 +8,8 @@ from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants
 from server_app.nodes.query_runner import QueryRunner
 from strategies.base.replies import EVERYONE
-from strategies.parts.composition import refuse_too_few_to_mask
 from strategies.queries import answers as queries
+from strategies.runtime.composition import refuse_too_few_to_mask
 from strategies.transport import keys
 from strategies.transport.wire import to_parameters
 from task.data import features

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from conf.errors import BadInputError
+from strategies.base.context import ClientContext, Instructions
 from strategies.base.personal import Personalising
 from strategies.runtime.client_runtime import ClientRuntime
-from strategies.runtime.context import ClientContext, Instructions
 from task.files import Arrays
 from task.models.groups import Group
 from task.models.weights import Weights

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from conf.errors import BadInputError
-from strategies.runtime.adaptation import Adaptation
-from strategies.runtime.context import ClientContext, Instructions
+from strategies.base.context import ClientContext, Instructions
 from task.models.weights import Weights
 from task.predictor import Predictor
+from task.training.adaptation import Adaptation
 from task.training.sgd import Correction
 from task.training.trainer import Turn
 

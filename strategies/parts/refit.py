@@ -17,9 +17,9 @@ from torch import Tensor
 
 from conf import schema
 from conf.errors import BadInputError
+from strategies.base.context import ClientContext
 from strategies.parts import ridge
 from strategies.queries.answers import Ask
-from strategies.runtime.context import ClientContext
 from strategies.transport.keys import PREFIX
 from task.data.examples import Examples
 from task.data.signature import Signature

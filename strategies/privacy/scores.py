@@ -17,7 +17,7 @@ from task.objectives.scoring import made_up_labels
 from task.training.noise import Noise
 
 if TYPE_CHECKING:
-    from strategies.runtime.context import ClientContext
+    from strategies.base.context import ClientContext
 
 
 def answer(context: "ClientContext", server_round: int, arguments: Mapping[str, Any]) -> Arrays:

@@ -8,11 +8,11 @@ import numpy as np
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
+from strategies.base.context import ClientContext, Instructions
 from strategies.base.replies import Role, with_plain_names
 from strategies.parts.chain import Round
 from strategies.parts.sharing import Sharing
 from strategies.runtime import state
-from strategies.runtime.context import ClientContext, Instructions
 from strategies.transport import keys
 from strategies.transport.wire import pack_array, unpack, unpack_config
 from task.files import Arrays, State

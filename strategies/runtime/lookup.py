@@ -9,7 +9,7 @@ from conf.schema import Config, Settings
 from conf.validation import validate
 from strategies.base.strategy import Strategy
 from strategies.parts.aggregator import Aggregator
-from strategies.parts.composition import refuse_unsound
+from strategies.runtime.composition import refuse_unsound
 from task.objectives.lookup import require
 from task.targets import find_target
 

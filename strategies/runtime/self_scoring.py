@@ -8,7 +8,7 @@ import numpy as np
 from flwr.common import Scalar
 
 from conf.errors import BadInputError
-from strategies.runtime.context import Instructions
+from strategies.base.context import Instructions
 from strategies.transport.keys import PREFIX
 from strategies.transport.wire import unpack
 from task.files import Arrays

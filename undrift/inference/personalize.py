@@ -16,8 +16,8 @@ from server_app.startup.planning import make_plan
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder, StoredRun
 from strategies.base.client import Client
+from strategies.base.context import ClientContext
 from strategies.runtime.client_runtime import open_message
-from strategies.runtime.context import ClientContext
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.state_store import StateStore
 from task.data.examples import Examples
