@@ -29,7 +29,7 @@ def _stored():
 
 @pytest.fixture
 def _no_page(monkeypatch):
-    monkeypatch.setattr("undrift.cli._show_report", lambda _: None)  # which takes seconds
+    monkeypatch.setattr("undrift.cli.training.report", lambda _: None)  # which takes seconds
 
 
 def chances(run, file, **options):

@@ -6,7 +6,6 @@ import shutil
 import ssl
 import stat
 import tomllib
-from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -149,7 +148,7 @@ def test_a_federation_of_our_own_nodes_is_run_stopped_resumed_and_scored(cli):
 
     def stop_in_round_3():
         wait_for(lambda: rounds_logged("r") >= 2)
-        operating.stop(Namespace(dir=folder))
+        operating.stop(folder)
 
     assert (status()["server"]["running"], status()["run"]) == (False, None)
     with contextlib.ExitStack() as running, ThreadPoolExecutor() as pool:

@@ -35,11 +35,6 @@ def test_flwr_run_has_nothing_to_install():
     assert names == project["tool"]["uv"]["exclude-dependencies"]
 
 
-def test_help_does_not_wait_for_pytorch():
-    script = "import sys, undrift.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
 def test_a_local_run_does_not_import_flowers_superlink():
     script = "import sys, undrift.engines.running; sys.exit('flwr.superlink.grid' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shlex
-from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,14 +12,12 @@ from undrift.deploy.folder import Deployment, is_site, names_in
 from undrift.engines.flower_tools import is_listening, wait_for_port
 
 
-def init(arguments: Namespace) -> None:
-    given = arguments.sites.strip()
-    sites = int(given) if re.fullmatch(r"[-+]?\d{1,9}", given) else names_in(given)
-    with _writing(arguments.dir):
-        deployment = Deployment.create(
-            arguments.dir, arguments.host, arguments.port, sites, arguments.control_port
-        )
-    folder, count = shlex.quote(str(arguments.dir)), len(deployment.clients())
+def init(directory: Path, sites: str, host: str, port: int, control_port: int | None) -> None:
+    given = sites.strip()
+    named = int(given) if re.fullmatch(r"[-+]?\d{1,9}", given) else names_in(given)
+    with _writing(directory):
+        deployment = Deployment.create(directory, host, port, named, control_port)
+    folder, count = shlex.quote(str(directory)), len(deployment.clients())
     site = "site-NAME" if deployment.is_guarded else "site-N"
     print(
         f"Wrote {deployment.path}: {count} sites that connect to {deployment.address}.\n\n"
@@ -36,25 +33,25 @@ def init(arguments: Namespace) -> None:
         )
 
 
-def add(arguments: Namespace) -> None:
-    deployment = Deployment.open(arguments.dir)
-    with _writing(arguments.dir):
-        client = deployment.add_site(arguments.public_key, arguments.name)
-    missing = ", and needs the site's own node.key" if arguments.public_key else ""
+def add(directory: Path, name: str | None, public_key: Path | None) -> None:
+    deployment = Deployment.open(directory)
+    with _writing(directory):
+        client = deployment.add_site(public_key, name)
+    missing = ", and needs the site's own node.key" if public_key else ""
     print(f"Site {deployment.name(client)}'s folder is {deployment.site(client)}{missing}.")
     _apply(deployment)
 
 
-def revoke(arguments: Namespace) -> None:
-    deployment = Deployment.open(arguments.dir)
-    with _writing(arguments.dir):
-        deployment.revoke_site(deployment.find(arguments.site))
-    print(f"Site {arguments.site}'s key is revoked.")
+def revoke(directory: Path, site: str) -> None:
+    deployment = Deployment.open(directory)
+    with _writing(directory):
+        deployment.revoke_site(deployment.find(site))
+    print(f"Site {site}'s key is revoked.")
     _apply(deployment)
 
 
-def register(arguments: Namespace) -> None:
-    deployment = Deployment.open(arguments.dir)
+def register(directory: Path) -> None:
+    deployment = Deployment.open(directory)
     if not wait_for_port(port := deployment.control_port):
         raise RunFailedError(f"no SuperLink is on port {port}; run server/start.sh")
     register_sites(deployment, port)
@@ -64,17 +61,17 @@ def register(arguments: Namespace) -> None:
     print(f"{deployment.accepted}.")
 
 
-def upgrade(arguments: Namespace) -> None:
+def upgrade(directory: Path) -> None:
     from undrift.deploy.upgrade import upgrade_federation, upgrade_site
 
-    with _writing(arguments.dir):
-        if is_site(arguments.dir):
-            upgrade_site(arguments.dir)
-            print(f"Upgraded {arguments.dir}. Set the policy in its node.toml, and restart it.")
+    with _writing(directory):
+        if is_site(directory):
+            upgrade_site(directory)
+            print(f"Upgraded {directory}. Set the policy in its node.toml, and restart it.")
             return
-        elsewhere = upgrade_federation(Deployment.open(arguments.dir))
+        elsewhere = upgrade_federation(Deployment.open(directory))
     print(
-        f"Upgraded {arguments.dir}, with its keys. Restart the server. A site that runs on another "
+        f"Upgraded {directory}, with its keys. Restart the server. A site that runs on another "
         "machine trusts the server until it runs `undrift deploy upgrade SITE_DIR` there."
     )
     if elsewhere:

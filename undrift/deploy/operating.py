@@ -6,7 +6,6 @@ import os
 import shlex
 import signal
 import time
-from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,52 +22,49 @@ REHEARSAL = ["rounds=2"]
 STOP_SECONDS = 120
 
 
-def serve(arguments: Namespace) -> None:
+def serve(directory: Path, host: str | None, port: int | None, control_port: int | None) -> None:
     from undrift.deploy.flower.superlink import serve
 
-    deployment = Deployment.open(arguments.dir)
-    port, control = (
-        arguments.port or deployment.port,
-        arguments.control_port or deployment.control_port,
-    )
+    deployment = Deployment.open(directory)
+    port, control = port or deployment.port, control_port or deployment.control_port
     if port == control:
         raise BadInputError("the server needs two ports; see `undrift deploy upgrade`")
-    host = arguments.host or ("127.0.0.1" if deployment.host in LOOPBACK else "0.0.0.0")
+    host = host or ("127.0.0.1" if deployment.host in LOOPBACK else "0.0.0.0")
     with contextlib.suppress(KeyboardInterrupt):
         serve(deployment, host, port, control)
 
 
-def node(arguments: Namespace) -> None:
+def node(directory: Path, superlink: str | None) -> None:
     from undrift.deploy.site.node import run_node
 
     with contextlib.suppress(KeyboardInterrupt):
-        run_node(_enter_site(arguments.dir), arguments.superlink)
+        run_node(_enter_site(directory), superlink)
 
 
-def check(arguments: Namespace) -> int:
+def check(directory: Path, settings: list[str]) -> int:
     from client_app.site.site_config import read_text
     from undrift.deploy.site.check import check_site
 
-    if NODE_COMMAND not in read_text(_site(arguments.dir) / "start.sh"):
+    if NODE_COMMAND not in read_text(_site(directory) / "start.sh"):
         raise BadInputError(
             "this site runs a stock SuperNode, which trusts the server and has no policy to "
-            f"check; see `undrift deploy upgrade {arguments.dir}`"
+            f"check; see `undrift deploy upgrade {directory}`"
         )
-    return check_site(_site(arguments.dir), arguments.overrides)
+    return check_site(_site(directory), settings)
 
 
-def local(arguments: Namespace) -> None:
+def local(directory: Path, settings: list[str], serve: bool) -> None:
     from conf.overrides import parse
     from server_app.observers.console import describe_summary
     from undrift.deploy.rehearsal import brought_up, rehearse
     from undrift.deploy.server.training import deployed_config
 
-    deployment = Deployment.open(arguments.dir)
-    if not arguments.serve:
-        config = deployed_config(parse(arguments.overrides or REHEARSAL)[0], is_patient=False)
+    deployment = Deployment.open(directory)
+    if not serve:
+        config = deployed_config(parse(settings or REHEARSAL)[0], is_patient=False)
         print(describe_summary(rehearse(deployment, config)))
         return
-    if arguments.overrides:
+    if settings:
         raise BadInputError("--serve takes no settings; give them to `flwr run`")
     with contextlib.suppress(KeyboardInterrupt), brought_up(deployment) as (rehearsal, processes):
         command = deployment.run_command(rehearsal.scratch / "flwr")
@@ -78,16 +74,18 @@ def local(arguments: Namespace) -> None:
         raise RunFailedError(f"Flower stopped:\n{last_lines(rehearsal.scratch / 'flower.log')}")
 
 
-def run(arguments: Namespace, fixed: dict[str, object] | None = None) -> None:
-    deployment = Deployment.open(arguments.dir)
-    wanted = {*map(deployment.find, names_in(arguments.sites))} if arguments.sites else None
+def run(
+    directory: Path, settings: list[str], sites: str | None, fixed: dict[str, object] | None = None
+) -> None:
+    deployment = Deployment.open(directory)
+    wanted = {*map(deployment.find, names_in(sites))} if sites else None
 
     from conf.overrides import parse
     from server_app.observers.console import describe_summary
     from task.objectives.lookup import objective_kind
     from undrift.deploy.server.training import deployed_config, train
 
-    overrides = parse(arguments.overrides)[0]
+    overrides = parse(settings)[0]
     for key in overrides.keys() & {*(fixed or ()), *["resume"] * bool(fixed)}:
         raise BadInputError(f"scoring takes no {key}; to train, use `undrift deploy run`")
     config = deployed_config(overrides | (fixed or {}))
@@ -103,24 +101,24 @@ def run(arguments: Namespace, fixed: dict[str, object] | None = None) -> None:
     print(summary)
 
 
-def score(arguments: Namespace) -> None:
+def score(directory: Path, model: Path, settings: list[str], sites: str | None) -> None:
     from task.export import described
 
-    fixed: dict[str, object] = {"init": str(arguments.model), "rounds": 0}
-    if (arguments.model / "model.json").is_file():
-        arguments.overrides.insert(0, f"metric={described(arguments.model)[0].metric or 'null'}")
-    run(arguments, fixed)
+    fixed: dict[str, object] = {"init": str(model), "rounds": 0}
+    if (model / "model.json").is_file():
+        settings = [f"metric={described(model)[0].metric or 'null'}", *settings]
+    run(directory, settings, sites, fixed)
 
 
-def status(arguments: Namespace) -> None:
+def status(directory: Path, as_json: bool) -> None:
     from undrift.deploy.server.status import describe, status_of
 
-    found = status_of(Deployment.open(arguments.dir))
-    print(json.dumps(found, indent=1) if arguments.json else describe(found))
+    found = status_of(Deployment.open(directory))
+    print(json.dumps(found, indent=1) if as_json else describe(found))
 
 
-def stop(arguments: Namespace) -> None:
-    deployment = Deployment.open(arguments.dir)
+def stop(directory: Path) -> None:
+    deployment = Deployment.open(directory)
     journal, port = Journal(deployment.path), deployment.control_port
     if not journal.is_running():
         stopped = is_listening(port) and stop_runs(deployment, port)
@@ -133,18 +131,18 @@ def stop(arguments: Namespace) -> None:
             raise RunFailedError(f"the run has not stopped within {STOP_SECONDS} s")
         time.sleep(POLL_SECONDS)
     folder = Path((journal.last() or {})["folder"])
-    resume = shlex.join(["undrift", "deploy", "run", str(arguments.dir), f"resume={folder}"])
+    resume = shlex.join(["undrift", "deploy", "run", str(directory), f"resume={folder}"])
     has_begun = (folder / "config.yaml").exists()
     print(f"Interrupted. To go on: {resume}" if has_begun else "Stopped before it had begun.")
 
 
-def logs(arguments: Namespace) -> None:
-    if is_site(arguments.dir):
-        _show(arguments.dir / audit.AUDIT_LOG, audit.describe, lambda: arguments.follow)
+def logs(directory: Path, follow: bool) -> None:
+    if is_site(directory):
+        _show(directory / audit.AUDIT_LOG, audit.describe, lambda: follow)
         return
-    journal = Journal(Deployment.open(arguments.dir).path)
+    journal = Journal(Deployment.open(directory).path)
     if last := journal.last():
-        _show(Path(last["log"]), str.rstrip, lambda: arguments.follow and journal.is_running())
+        _show(Path(last["log"]), str.rstrip, lambda: follow and journal.is_running())
     else:
         print("No run yet.")
 

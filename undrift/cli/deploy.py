@@ -1,0 +1,149 @@
+"""The commands of `undrift deploy`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from undrift.cli.arguments import Federation, RunFolder, Settings, Sites
+
+SiteFolder = Annotated[Path, Argument(metavar="SITE_DIR")]
+EitherFolder = Annotated[Path, Argument(metavar="DIR|SITE_DIR")]
+OtherPort = Annotated[int | None, Option(help="In place of the folder's.")]
+
+
+def init(
+    directory: Federation,
+    sites: Annotated[
+        str,
+        Option(
+            metavar="A,B,C",
+            help="Their names. A number gives that many sites that trust the server.",
+        ),
+    ] = "3",
+    host: Annotated[str, Option(help="The server's address, as sites see it.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="The port for sites.")] = 9092,
+    control_port: Annotated[
+        int | None, Option(help="On loopback only.  [default: the next]")
+    ] = None,
+) -> None:
+    """Write a federation's certificates, keys and start commands."""
+    from undrift.deploy import commands
+
+    commands.init(directory, sites, host, port, control_port)
+
+
+def check(directory: SiteFolder, settings: Settings) -> int:
+    """At a site: show what would leave, and test all that it needs."""
+    from undrift.deploy import operating
+
+    return operating.check(directory, settings)
+
+
+def local(
+    directory: Federation,
+    settings: Settings,
+    serve: Annotated[bool, Option("--serve", help="Stay up for `flwr run` until Ctrl-C.")] = False,
+) -> None:
+    """Bring the federation up on loopback, train, and take it down."""
+    from undrift.deploy import operating
+
+    operating.local(directory, settings, serve)
+
+
+def run(directory: Federation, settings: Settings, sites: Sites = None) -> None:
+    """Train on the running federation."""
+    from undrift.deploy import operating
+
+    operating.run(directory, settings, sites)
+
+
+def score(
+    directory: Federation, folder: RunFolder, settings: Settings, sites: Sites = None
+) -> None:
+    """Score a finished model at the sites, and train nothing."""
+    from undrift.deploy import operating
+
+    operating.score(directory, folder, settings, sites)
+
+
+def status(
+    directory: Federation, as_json: Annotated[bool, Option("--json", help="As JSON.")] = False
+) -> None:
+    """Show the sites, and the last run's round and scores."""
+    from undrift.deploy import operating
+
+    operating.status(directory, as_json)
+
+
+def stop(directory: Federation) -> None:
+    """Interrupt the run, so that it can be resumed."""
+    from undrift.deploy import operating
+
+    operating.stop(directory)
+
+
+def logs(
+    directory: EitherFolder,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on as it grows.")] = False,
+) -> None:
+    """Show the last run's log, or a site's audit log."""
+    from undrift.deploy import operating
+
+    operating.logs(directory, follow)
+
+
+def add(
+    directory: Federation,
+    name: Annotated[str | None, Argument()] = None,
+    public_key: Annotated[Path | None, Option(help="Of a key that the site made itself.")] = None,
+) -> None:
+    """Add a site, or replace a site's key."""
+    from undrift.deploy import commands
+
+    commands.add(directory, name, public_key)
+
+
+def revoke(directory: Federation, site: str) -> None:
+    """Shut a site out."""
+    from undrift.deploy import commands
+
+    commands.revoke(directory, site)
+
+
+def register(directory: Federation) -> None:
+    """Give the running server the sites' keys."""
+    from undrift.deploy import commands
+
+    commands.register(directory)
+
+
+def upgrade(directory: EitherFolder) -> None:
+    """Put the sites under a policy, and close the server."""
+    from undrift.deploy import commands
+
+    commands.upgrade(directory)
+
+
+def serve(
+    directory: Federation,
+    host: Annotated[str | None, Option(help="The address to listen on.")] = None,
+    port: OtherPort = None,
+    control_port: OtherPort = None,
+) -> None:
+    """Be the server; server/start.sh calls this."""
+    from undrift.deploy import operating
+
+    operating.serve(directory, host, port, control_port)
+
+
+def node(
+    directory: SiteFolder,
+    superlink: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="In place of node.toml's server.")
+    ] = None,
+) -> None:
+    """Be a site; its start.sh calls this."""
+    from undrift.deploy import operating
+
+    operating.node(directory, superlink)
