@@ -9,14 +9,13 @@ import numpy as np
 from task.data.parts import Parts
 from task.files import Arrays
 from task.loading.shares import SPLITS, Shares
+from task.objectives.scored_rows import ScoredRows
 from task.objectives.scoring import (
     OwnScores,
     constant_tally,
     curves_of,
-    metric_by_owner,
     site_scores,
     split_scores,
-    tally_of,
 )
 from task.predictor import Predictor
 from task.readers.builtin.regression import distance_to_optimum
@@ -41,16 +40,17 @@ class ServerScoring:
         for split, examples in data.held_out.items():
             if not len(examples):
                 continue
-            outputs = predictor.outputs(self.trainer, examples)
-            tallies[split] = tally_of(objective, examples.labels, outputs)
+            scored = ScoredRows(
+                objective, examples.labels, predictor.outputs(self.trainer, examples)
+            )
+            tallies[split] = scored.tally
             if split in own:
-                owners = self.shares.held_out[split].owners
-                each = metric_by_owner(objective, examples.labels, outputs, owners)
+                each = scored.metric_by_site(self.shares.held_out[split].owners)
                 own[split] = {self.clients[part]: score for part, score in each.items()}
             if split == "test" and has_curves:
                 details["curves"] = curves_of(objective, tallies[split])
             if split == "test" and by_site:
-                details["sites"] = self._by_site(outputs)
+                details["sites"] = self._by_site(scored)
         scores = split_scores(objective, tallies) | details
         if self.has_optimum and len(predictor.models) == 1:
             scores["distance"] = distance_to_optimum(predictor.models[0].trainable, data.train)
@@ -59,7 +59,7 @@ class ServerScoring:
     def of_constant(self, outputs: np.ndarray) -> Arrays:
         return constant_tally(self.trainer.objective, self.shares.data.test.labels, outputs)
 
-    def _by_site(self, outputs: np.ndarray) -> dict[str, Any]:
+    def _by_site(self, test: ScoredRows) -> dict[str, Any]:
         """Where the rows name their sites, go by those, however the clients hold them."""
         shares, data, objective = self.shares, self.shares.data, self.trainer.objective
         names = [self.names[client] for client in self.clients]
@@ -67,11 +67,7 @@ class ServerScoring:
         if shares.site_names:
             names, splits = [*shares.site_names], (data.train, data.validation, data.test)
             parts = [Parts(np.asarray(each.sites), len(names)) for each in splits]
-        found = {}
-        for name, *rows in zip(names, *parts, strict=True):
-            test = rows[-1]
-            tally = (
-                tally_of(objective, data.test.labels[test], outputs[test]) if len(test) else None
-            )
-            found[name] = site_scores(objective, [*map(len, rows)], tally)
-        return found
+        return {
+            name: site_scores(objective, [*map(len, rows)], test.select(rows[-1]).tally)
+            for name, *rows in zip(names, *parts, strict=True)
+        }

@@ -16,7 +16,7 @@ from task.data.parts import Parts
 from task.data.signature import Signature, key
 from task.loading.pooling import joint_digest
 from task.loading.shares import Shares
-from task.objectives.base import TENTHS
+from task.objectives.defaults import DECILES
 
 if TYPE_CHECKING:  # reading a run must not wait for Flower
     from strategies.transport.protocol import Introduction
@@ -81,8 +81,8 @@ class Participants(Settings):
 
     def class_names(self) -> list[str]:
         """Of the columns of `label_counts`."""
-        tenths = [f"tenth {n + 1}" for n in range(TENTHS)]  # format 1 does not list those
-        return self.strata or self.signature.classes or tenths
+        deciles = [f"decile {n + 1}" for n in range(DECILES)]  # format 1 does not list those
+        return self.strata or self.signature.classes or deciles
 
     def class_counts(self, of_test: bool = False) -> list[int]:
         if self.pooled_counts:

@@ -15,7 +15,7 @@ from strategies.transport.wire import to_parameters
 from task.data import features
 from task.files import Arrays
 from task.objectives.lookup import objective_for
-from task.objectives.scoring import made_up_labels
+from task.objectives.scoring import dummy_labels
 
 
 def with_statistics(
@@ -27,7 +27,7 @@ def with_statistics(
         objective_for(config.task, participants.signature),
         participants.signature,
     )
-    labels, by_client = objective.label_counts(made_up_labels(objective)).shape, dict[int, Arrays]()
+    labels, by_client = objective.label_counts(dummy_labels(objective)).shape, dict[int, Arrays]()
     counts = {"categories": (features.category_total(signature),), "rows": (1,)}
 
     def sums(centres: np.ndarray) -> Arrays:

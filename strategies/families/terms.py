@@ -13,7 +13,7 @@ from task.cells import Table
 from task.data.features import scaling
 from task.data.signature import Column
 from task.files import State
-from task.objectives.base import Likelihood
+from task.objectives.capabilities import Likelihood
 
 COLLINEAR = 1e-11
 """The share of a term's squares that earlier terms leave unexplained, when float32 rounds them."""

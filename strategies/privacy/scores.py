@@ -13,7 +13,7 @@ from strategies.queries.answers import NOISED_SCORES, Ask
 from task.files import Arrays, as_json
 from task.loading.shares import SPLITS
 from task.objectives.base import Objective
-from task.objectives.scoring import made_up_labels
+from task.objectives.scoring import dummy_labels
 from task.training.noise import Noise
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def ask_for_scores(ask: Ask, objective: Objective, accounts: Accounts) -> dict[s
 
 
 def _shapes(objective: Objective, places: int) -> dict[str, tuple[int, ...]]:
-    labels = made_up_labels(objective)
+    labels = dummy_labels(objective)
     cells = objective.cells(labels, np.zeros((len(labels), objective.outputs), np.float32)).shape
     each_site = dict.fromkeys(("answered", "released"), (places,))
     each_split = dict.fromkeys(("rows", "variance"), (len(SPLITS),))

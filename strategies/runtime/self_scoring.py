@@ -15,7 +15,8 @@ from task.files import Arrays
 from task.loading.shares import SPLITS
 from task.models.weights import Weights
 from task.objectives.base import Objective
-from task.objectives.scoring import blank_tally, constant_tally, metric_by_owner, tally_of
+from task.objectives.scored_rows import ScoredRows
+from task.objectives.scoring import blank_tally, constant_tally, tally_of
 from task.predictor import Predictor
 
 if TYPE_CHECKING:
@@ -79,9 +80,9 @@ def score_self(client: "Client", instructions: Instructions, asked: Mapping[str,
         if adaptation.chose(own):
             outputs["val"] = adaptation.validation_outputs()
     for split, rows in held_out.items():
-        owners = np.zeros(len(rows), np.int64)
-        if found := metric_by_owner(trainer.objective, rows.labels, outputs[split], owners):
-            answer[split] = np.array([found[0], 1.0])
+        metric = ScoredRows(trainer.objective, rows.labels, outputs[split]).metric
+        if metric is not None:
+            answer[split] = np.array([metric, 1.0])
     if asked.get(WANTS_DETAIL) and "test" in held_out:
         answer |= _named(
             "own", tally_of(trainer.objective, held_out["test"].labels, outputs["test"])

@@ -25,22 +25,22 @@ def tally(labels: np.ndarray, logits: np.ndarray, predicted: np.ndarray) -> dict
     )
     places = ((log_odds.numpy() / LOG_ODDS_LIMIT + 1) / 2 * (bins - 1)).round().astype(np.int64)
     places += (2 * np.arange(count) + (labels[:, None] == np.arange(count))) * bins
-    chances, each = log_p.exp().nan_to_num().numpy(), np.arange(rows)
+    probabilities, each = log_p.exp().nan_to_num().numpy(), np.arange(rows)
     groups = (labels, predicted, labels[labels == predicted])
     # Of two classes the second one's probability is judged, and otherwise the likeliest's.
     judged = np.ones(rows, np.int64) if count == 2 else logits.argmax(1)
-    stated = chances[each, judged]
-    tenth = np.minimum(stated * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
+    stated = probabilities[each, judged]
+    binned = np.minimum(stated * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
     return {
         # For each class: examples that have it, were predicted as it, and both.
         "counts": np.array([np.bincount(group, minlength=count) for group in groups]),
         # For each class: a histogram of its log-odds, over other examples and over its own.
         "ranks": np.bincount(places.ravel(), minlength=2 * count * bins).reshape(count, 2, -1),
-        # For each tenth of probability: its examples, their probabilities, and those that held.
+        # For each bin of probability: its examples, their probabilities, and those that held.
         "calibration": np.array(
-            [np.bincount(tenth, w, CALIBRATION_BINS) for w in (None, stated, labels == judged)]
+            [np.bincount(binned, w, CALIBRATION_BINS) for w in (None, stated, labels == judged)]
         ),
-        "squares": np.square(chances).sum() - 2 * chances[each, labels].sum() + rows,
+        "squares": np.square(probabilities).sum() - 2 * probabilities[each, labels].sum() + rows,
         "loss": -log_p.numpy()[each, labels].sum(),
     }
 

@@ -10,12 +10,12 @@ from task.data.signature import Signature
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.objectives.lookup import objective_for
-from task.objectives.scoring import made_up_labels
+from task.objectives.scoring import dummy_labels
 
 
 def weighs(objective: Objective) -> bool:
     """Whether its loss differs under two sets of label counts."""
-    labels, classes = torch.from_numpy(made_up_labels(objective)), len(objective.classes)
+    labels, classes = torch.from_numpy(dummy_labels(objective)), len(objective.classes)
     outputs = torch.arange(len(labels) * objective.outputs).view(len(labels), -1).sin()
     one, other = (
         _balanced(objective, counts).loss(outputs, labels).item()

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from task.files import Arrays
 from task.objectives import class_scores
-from task.objectives.base import Fitted, Likelihood, Objective, mean_by_owner
+from task.objectives.base import Objective
+from task.objectives.capabilities import Fitted, Likelihood
+from task.objectives.defaults import mean_by_owner
 from task.objectives.events import event_of
 from task.vectors import softmax
 
@@ -22,7 +24,7 @@ SCALES = 2 ** np.arange(-1, 10.1, 0.25)
 
 
 class Classes(Objective):
-    """Cross-entropy on logits. Labels are class numbers."""
+    """`task.target=class`: cross-entropy on logits. Labels are class numbers."""
 
     reads_text = True
     headline: ClassVar[str] = "accuracy"
@@ -50,11 +52,11 @@ class Classes(Objective):
         return class_scores.cell_scores(counts, self.has_event)
 
     def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
-        chances, chosen = self.chances(outputs), outputs.argmax(1)
+        probabilities, chosen = self.class_probabilities(outputs), outputs.argmax(1)
         return {
             "label": [self.classes[best] for best in chosen],
-            "probability": chances[np.arange(len(chosen)), chosen],
-            **self._risks(chances),
+            "probability": probabilities[np.arange(len(chosen)), chosen],
+            **self._risks(probabilities),
         }
 
     def logits(self, outputs: np.ndarray) -> np.ndarray:
@@ -64,7 +66,7 @@ class Classes(Objective):
         """
         return outputs + self._correction().astype(outputs.dtype) if self.class_weights else outputs
 
-    def chances(self, outputs: np.ndarray) -> np.ndarray:
+    def class_probabilities(self, outputs: np.ndarray) -> np.ndarray:
         return torch.from_numpy(self.logits(outputs)).softmax(1).numpy()
 
     def _correction(self) -> np.ndarray:
@@ -75,12 +77,12 @@ class Classes(Objective):
         """The class whose probability is the `risk`."""
         return 1 if self.has_event else event_of(self.classes)
 
-    def _risks(self, chances: np.ndarray) -> dict[str, np.ndarray]:
+    def _risks(self, probabilities: np.ndarray) -> dict[str, np.ndarray]:
         """Of two classes with no known event, a bare `risk` could be taken for the other's."""
         if self.event is not None:
-            return {"risk": chances[:, self.event]}
+            return {"risk": probabilities[:, self.event]}
         names = self.classes if len(self.classes) == 2 else []
-        return {f"risk_of_{name}": chances[:, n] for n, name in enumerate(names)}
+        return {f"risk_of_{name}": probabilities[:, n] for n, name in enumerate(names)}
 
     def curves(self, tally: Arrays) -> Mapping[str, Any]:
         return class_scores.curves(tally)
@@ -187,8 +189,8 @@ class Classes(Objective):
         return softmax(outputs)
 
     def probabilities(self, outputs: np.ndarray) -> Mapping[str, np.ndarray]:
-        chances = self.chances(outputs)
-        return {f"probability_{name}": chances[:, n] for n, name in enumerate(self.classes)}
+        probabilities = self.class_probabilities(outputs)
+        return {f"probability_{name}": probabilities[:, n] for n, name in enumerate(self.classes)}
 
     def trees(self, inputs: np.ndarray, labels: np.ndarray, **settings: Any) -> Fitted:
         from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import
@@ -197,9 +199,9 @@ class Classes(Objective):
         trees = HistGradientBoostingClassifier(**settings).fit(inputs, labels, weights)
 
         def outputs(rows: np.ndarray) -> np.ndarray:
-            chances = np.zeros((len(rows), len(self.classes)), np.float32)
-            chances[:, trees.classes_] = trees.predict_proba(rows)
-            return np.log(chances.clip(min=np.finfo(np.float32).tiny))
+            probabilities = np.zeros((len(rows), len(self.classes)), np.float32)
+            probabilities[:, trees.classes_] = trees.predict_proba(rows)
+            return np.log(probabilities.clip(min=np.finfo(np.float32).tiny))
 
         return outputs
 

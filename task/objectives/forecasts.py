@@ -7,7 +7,8 @@ import numpy as np
 
 from conf.schema import Series
 from task.files import Arrays
-from task.objectives.base import Objective, Request
+from task.objectives.base import Objective
+from task.objectives.defaults import PredictionRequest
 from task.objectives.numbers import Numbers
 
 
@@ -36,7 +37,7 @@ class Forecasts(Numbers):
         values = outputs * self.scale + self.shift
         return {f"prediction_{step + 1}": column for step, column in enumerate(values.T)}
 
-    def respond(self, request: Request) -> Mapping[str, Sequence[Any] | np.ndarray]:
+    def respond(self, request: PredictionRequest) -> Mapping[str, Sequence[Any] | np.ndarray]:
         return self.columns(request.outputs + request.examples.take().inputs[:, -1, :1])
 
     def constant(self, counts: Sequence[int]) -> np.ndarray | None:

@@ -11,7 +11,8 @@ from task.data.nested import labels_in
 from task.data.signature import sort_classes
 from task.data.spellings import spelt_as
 from task.files import Arrays
-from task.objectives.base import Fitted, Objective
+from task.objectives.base import Objective
+from task.objectives.capabilities import Fitted
 
 UNSEEN_SHARE = 1e-6
 SCALES, OFFSETS = 2 ** np.arange(0, 7.1, 0.5), (0.0, 0.05, 0.1, 0.2, 0.35)
@@ -19,7 +20,10 @@ SCALES, OFFSETS = 2 ** np.arange(0, 7.1, 0.5), (0.0, 0.05, 0.1, 0.2, 0.35)
 
 
 class Labels(Objective):
-    """Binary cross-entropy, summed over the labels. One is predicted if it is likelier than not."""
+    """`task.target=labels`: binary cross-entropy, summed over the labels.
+
+    A label is predicted if it is likelier than not.
+    """
 
     reads_text = reads_lists = True
     headline: ClassVar[str] = "micro_f1"
@@ -118,8 +122,8 @@ class Labels(Objective):
         return (outputs.abs() / temperature).sigmoid().prod(1)
 
     def probabilities(self, outputs: np.ndarray) -> Mapping[str, np.ndarray]:
-        chances = self.soft_labels(outputs)
-        return {f"probability_{name}": chances[:, n] for n, name in enumerate(self.classes)}
+        probabilities = self.soft_labels(outputs)
+        return {f"probability_{name}": probabilities[:, n] for n, name in enumerate(self.classes)}
 
     def trees(self, inputs: np.ndarray, labels: np.ndarray, **settings: Any) -> Fitted:
         from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import

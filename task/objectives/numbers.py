@@ -9,11 +9,13 @@ from torch import Tensor
 
 from task.data import features
 from task.files import Arrays
-from task.objectives.base import Fitted, Likelihood, Objective, mean_by_owner
+from task.objectives.base import Objective
+from task.objectives.capabilities import Fitted, Likelihood
+from task.objectives.defaults import mean_by_owner
 
 
 class Numbers(Objective):
-    """Half the squared error. A prediction in the data's units is `output * scale + shift`."""
+    """`task.target=number`: half the squared error. A prediction is `output * scale + shift`."""
 
     headline: ClassVar[str] = "rmse"
     lower_is_better: ClassVar[Sequence[str]] = ("rmse", "mae")

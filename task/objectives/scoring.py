@@ -1,14 +1,12 @@
 """From a model's outputs to tallies, and from tallies to the keys of a round's record."""
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from task.data.parts import Parts
 from task.files import Arrays, as_json
 from task.objectives.base import Objective
 
@@ -51,26 +49,26 @@ def _tally(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> Arr
     return {name: np.asarray(value, np.float64) for name, value in sums.items()}
 
 
-def made_up_labels(objective: Objective) -> np.ndarray:
-    """Return the labels of a few rows, to learn what an Objective makes of any."""
+def dummy_labels(objective: Objective) -> np.ndarray:
+    """Return placeholder labels, to learn the shapes and names of an Objective's results."""
     if objective.reads_text:
         return objective.encode(np.array([*objective.classes[:2]], object))
     return objective.encode(np.outer([1.0, 2.0], np.ones(len(objective.targets))))
 
 
-def _made_up_tally(objective: Objective) -> Arrays:
-    labels = made_up_labels(objective)
+def _dummy_tally(objective: Objective) -> Arrays:
+    labels = dummy_labels(objective)
     with np.errstate(all="ignore"):
         return tally_of(objective, labels, np.zeros((len(labels), objective.outputs), np.float32))
 
 
 def blank_tally(objective: Objective) -> Arrays:
-    return {name: np.zeros_like(sums) for name, sums in _made_up_tally(objective).items()}
+    return {name: np.zeros_like(sums) for name, sums in _dummy_tally(objective).items()}
 
 
 def histograms_of(objective: Objective) -> set[str]:
     """Return the names of a tally's large arrays of counts."""
-    labels = made_up_labels(objective)
+    labels = dummy_labels(objective)
     with np.errstate(all="ignore"):
         sums = objective.tally(labels, np.zeros((len(labels), objective.outputs), np.float32))
     arrays = {name: np.asarray(value) for name, value in sums.items()}
@@ -80,7 +78,7 @@ def histograms_of(objective: Objective) -> set[str]:
 def score_names(objective: Objective) -> list[str]:
     """Return the scores that are one number each."""
     with np.errstate(all="ignore"):
-        scores = objective.scores(_made_up_tally(objective))
+        scores = objective.scores(_dummy_tally(objective))
     return list(
         dict.fromkeys(["loss", *(n for n, v in scores.items() if not isinstance(v, Mapping))])
     )
@@ -112,25 +110,6 @@ def site_scores(objective: Objective, rows: Sequence[float], test: Arrays | None
 
 def curves_of(objective: Objective, tally: Arrays) -> dict[str, Any]:
     return as_json(objective.curves(tally)) if tally["rows"] else {}
-
-
-def metric_by_owner(
-    objective: Objective, labels: np.ndarray, outputs: np.ndarray, owners: np.ndarray
-) -> dict[int, float]:
-    """Return the run's `metric` over each owner's rows, for the owners that have one."""
-    each = (
-        objective.headlines(labels, outputs, owners)
-        if objective.metric == objective.headline
-        else None
-    )
-    if each is not None:
-        return {owner: score for owner, score in enumerate(each.tolist()) if not math.isnan(score)}
-    found: dict[int, float] = {}
-    for owner, rows in enumerate(Parts(owners)):
-        if len(rows):
-            scores = scores_of(objective, tally_of(objective, labels[rows], outputs[rows]))
-            found |= {owner: scores[objective.metric]} if objective.metric in scores else {}
-    return found
 
 
 def is_error(kind: Objective | type[Objective], name: str) -> bool:

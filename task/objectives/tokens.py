@@ -10,7 +10,8 @@ from torch import Tensor
 from conf.schema import Generate
 from task.data.tokenizing import open_tokenizer
 from task.files import Arrays
-from task.objectives.base import Objective, Request
+from task.objectives.base import Objective
+from task.objectives.defaults import PredictionRequest
 
 LARGEST_LOSS = 80.0
 """Beyond which a perplexity would not be a finite float32."""
@@ -33,7 +34,7 @@ class Tokens(Objective):
         loss = tally["loss"] / tally["tokens"]
         return {"perplexity": np.exp(np.minimum(loss, LARGEST_LOSS)), "loss": loss}
 
-    def respond(self, request: Request) -> Mapping[str, Sequence[Any] | np.ndarray]:
+    def respond(self, request: PredictionRequest) -> Mapping[str, Sequence[Any] | np.ndarray]:
         if request.models > 1:
             logging.getLogger("undrift").warning(
                 "This predictor mixes %d models, and the first one writes", request.models

@@ -9,7 +9,8 @@ import torch
 from task.data.examples import Examples
 from task.data.splitting import FOLDS, units_of
 from task.models.weights import Weights
-from task.objectives.scoring import is_error, scores_of, tally_of
+from task.objectives.scored_rows import ScoredRows
+from task.objectives.scoring import tally_of
 from task.predictor import Predictor
 from task.training.trainer import Trainer
 
@@ -66,9 +67,8 @@ class Adaptation:
     def _merit(self, share: float, rows: np.ndarray) -> tuple[float, float]:
         """Return the run's metric where these rows define it, and then the loss for ties."""
         objective, labels = self._trainer.objective, self._validation.labels[rows]
-        scores = scores_of(objective, tally_of(objective, labels, self._held_out(share)[rows]))
-        sign = -1 if is_error(objective, objective.metric) else 1
-        return sign * scores.get(objective.metric, 0.0), -scores["loss"]
+        scored = ScoredRows(objective, labels, self._held_out(share)[rows])
+        return scored.merit(scored.scores.get(objective.metric, 0.0))
 
     def _fits_training_rows(self, share: float) -> bool:
         objective, labels = self._trainer.objective, self._training.labels

@@ -27,7 +27,7 @@ from task.loading.data import conform
 from task.objectives.class_weights import with_class_weights
 from task.objectives.classes import Classes
 from task.objectives.lookup import objective_kind
-from task.objectives.scoring import scores_of, tally_of
+from task.objectives.scored_rows import ScoredRows
 from task.predictor import Predictor
 from task.readers import FILE_KEYS, read_labelled
 from task.seeds import stream
@@ -101,9 +101,7 @@ def _account(user: Client, shared: Predictor | None, own: Predictor) -> str:
         outputs = {name: model.outputs(trainer, held_out) for name, model in models.items()}
         if adaptation and adaptation.chose(own):
             outputs["after"] = adaptation.validation_outputs()
-        scores = [
-            scores_of(objective, tally_of(objective, held_out.labels, o)) for o in outputs.values()
-        ]
+        scores = [ScoredRows(objective, held_out.labels, o).scores for o in outputs.values()]
         table += [
             [f"{name} on {len(held_out):,} held-out examples", *(f"{s[name]:.3f}" for s in scores)]
             for name in dict.fromkeys([objective.metric, "loss"])
@@ -114,7 +112,10 @@ def _account(user: Client, shared: Predictor | None, own: Predictor) -> str:
     if isinstance(objective, Classes) and len(objective.classes) == 2:
         event, observed = objective.classes[1][:20], examples.labels.mean()
         title = f"mean risk of {event!r} ({observed:.1%} observed)"
-        each = (objective.chances(model.outputs(trainer, examples)) for model in models.values())
+        each = (
+            objective.class_probabilities(model.outputs(trainer, examples))
+            for model in models.values()
+        )
         table.append([title, *(f"{chances[:, 1].mean():.1%}" for chances in each)])
     return "\n".join([*lines, aligned(table)] if table[1:] else lines)
 

@@ -16,8 +16,9 @@ from conf.validation import counted, listed
 from task.cells import as_text
 from task.data.spellings import Spellings
 from task.export import LOST_WEIGHTS, Exported
-from task.objectives.base import Objective, Request
+from task.objectives.base import Objective
 from task.objectives.classes import Classes
+from task.objectives.defaults import PredictionRequest
 from task.objectives.lookup import require
 from task.predictor import Predictor
 from task.readers import FILE_KEYS, read_new
@@ -80,7 +81,9 @@ def predict(
     for rows in chunks(np.arange(len(examples)), max(1, OUTPUTS_AT_ONCE // objective.outputs)):
         part = examples.select(rows)
         compute = functools.partial(predictor.outputs, trainer, part)
-        request = Request(part, compute, first_model, len(predictor.models), exported.tokenizer)
+        request = PredictionRequest(
+            part, compute, first_model, len(predictor.models), exported.tokenizer
+        )
         answers.append(objective.respond(request))
         chances.append(objective.probabilities(request.outputs) if probabilities else {})
     columns, details = _joined(answers), _joined(chances)

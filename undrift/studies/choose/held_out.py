@@ -18,7 +18,7 @@ from task.files import Arrays
 from task.loading.pooling import load_all
 from task.loading.shares import Shares
 from task.objectives.lookup import objective_for
-from task.objectives.scoring import is_error, metric_by_owner, scores_of, tally_of
+from task.objectives.scored_rows import ScoredRows
 from task.predictor import Predictor
 from task.seeds import stream
 from task.training.trainer import Trainer
@@ -43,7 +43,7 @@ class HeldOut:
         self.objective = objective_for(problem.task, data.signature, problem.metric)
         self.objective.class_weights = ()  # they are one model's, and `under` gives them
         self.names: Sequence[str] = self.shares.site_names
-        """Of real sites. Empty where a partition makes up the clients."""
+        """Of real sites. Empty where a partition simulates the clients."""
         self._problem = problem
 
     def under(self, class_weights: Sequence[float] | None) -> Self:
@@ -77,26 +77,22 @@ class HeldOut:
 
     def merit(self, outputs: Outputs) -> tuple[float, float]:
         """Return what tuning maximises: the validation score, and then the loss for ties."""
-        objective, labels, given = self.objective, self.data.validation.labels, outputs("val")
-        sites = self._sites("val")
-        score = self._combined(self._each(labels, given, sites), sites)
-        loss = scores_of(objective, tally_of(objective, labels, given))["loss"]
-        signed = -score if is_error(objective, objective.metric) else score
-        return float(np.nan_to_num(signed, nan=-np.inf)), -loss
+        rows, sites = self._scored("val", outputs("val")), self._sites("val")
+        return rows.merit(self._combined(self._each(rows, sites), sites))
 
     def by_site(self, outputs: np.ndarray) -> Scored:
-        labels, sites = self.data.test.labels, self._sites("test")
-        blocks, scores = self._blocks(self.data.test, sites), self._each(labels, outputs, sites)
+        rows, sites = self._scored("test", outputs), self._sites("test")
+        blocks, scores = self._blocks(self.data.test, sites), self._each(rows, sites)
         without = np.repeat(scores[:, None], BLOCKS, 1)
         for block in np.unique(blocks):
             losing = np.unique(sites[blocks == block])
             kept = (blocks != block) & np.isin(sites, losing)
-            without[losing, block] = self._each(labels[kept], outputs[kept], sites[kept])[losing]
+            without[losing, block] = self._each(rows.select(kept), sites[kept])[losing]
         pairs = np.unique([sites, units_of(self.data.test)], axis=1)
         return Scored(scores, without, np.bincount(pairs[0], minlength=len(scores)))
 
     def compared(self, each: Scored) -> Scored:
-        """Made-up clients are others in each split, so they count as one site."""
+        """Simulated clients are others in each split, so they count as one site."""
         if self.names:
             return each
         sites = self._sites("test")
@@ -109,13 +105,10 @@ class HeldOut:
 
     def tallies(self, outputs: np.ndarray) -> Arrays:
         """Return what curves follow from, as `SITE.NAME`: for each real site if they are few."""
-        objective, labels, sites = self.objective, self.data.test.labels, self._sites("test")
-        tallies = {ALL_ROWS: tally_of(objective, labels, outputs)}
-        if 0 < len(self.names) * sum(a.size for a in tallies[ALL_ROWS].values()) <= MOST_TALLIED:
-            tallies = {
-                site: tally_of(objective, labels[sites == site], outputs[sites == site])
-                for site in np.unique(sites).tolist()
-            }
+        rows = self._scored("test", outputs)
+        tallies = {ALL_ROWS: rows.tally}
+        if 0 < len(self.names) * sum(a.size for a in rows.tally.values()) <= MOST_TALLIED:
+            tallies = {site: own.tally for site, own in rows.by_site(self._sites("test"))}
         return {f"{site}.{k}": v for site, tally in tallies.items() for k, v in tally.items()}
 
     def rows(self) -> list[int]:
@@ -131,14 +124,17 @@ class HeldOut:
         rows = self.data.held_out[split]
         return np.asarray(rows.sites) if self.names else self.shares.held_out[split].owners
 
-    def _each(self, labels: np.ndarray, outputs: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    def _scored(self, split: str, outputs: np.ndarray) -> ScoredRows:
+        return ScoredRows(self.objective, self.data.held_out[split].labels, outputs)
+
+    def _each(self, rows: ScoredRows, sites: np.ndarray) -> np.ndarray:
         scores = np.full(len(self.names) or self.shares.clients, np.nan)
-        found = metric_by_owner(self.objective, labels, outputs, sites) if len(labels) else {}
+        found = rows.metric_by_site(sites)
         scores[[*found]] = [*found.values()]
         return scores
 
     def _combined(self, scores: np.ndarray, sites: np.ndarray) -> float:
-        """Real sites count equally, and made-up clients by their rows."""
+        """Real sites count equally, and simulated clients by their rows."""
         rows = np.bincount(sites, minlength=len(scores))
         weights = np.sign(rows) if self.names else rows
         total = weights[~np.isnan(scores)].sum()
