@@ -21,7 +21,7 @@ from undrift.report import plots, sweep_plots, tables
 from undrift.report.commands import to_settle
 from undrift.report.history import AXES
 from undrift.report.latex import table_latex
-from undrift.report.statistics import estimate, holm, paired_tests
+from undrift.statistics.intervals import estimate, holm, paired_tests
 
 HOSTILE = "<img src=x onerror=alert(1)></script><b>&_%$"
 

@@ -2,13 +2,13 @@
 
 from undrift.report.decision import Choice, called
 from undrift.report.drawing import (
-    Chooser,
+    PlotMenu,
     against_epsilon,
-    chooser,
     figure,
     gains,
     line,
     objective_curves,
+    plot_menu,
     short,
 )
 from undrift.report.units import Unit, title
@@ -23,10 +23,10 @@ def gain_rows(choice: Choice) -> dict[str, Choice]:
     }
 
 
-def decision_plots(choice: Choice) -> list[Chooser]:
+def decision_plots(choice: Choice) -> list[PlotMenu]:
     unit, winner, margin = Unit(choice["metric"]), choice["winner"]["name"], choice["margin"]
     x, sites, others = f"gain in {title(unit.key)}", choice["sites"], gain_rows(choice)
-    by_site = chooser(
+    by_site = plot_menu(
         f"What each {'site' if choice['has_real_sites'] else 'client'} gains",
         f"{winner} against training alone, on the same test rows. Each bar is a 95% interval that "
         "includes the chance in those few rows. One that crosses zero is grey."
@@ -34,7 +34,7 @@ def decision_plots(choice: Choice) -> list[Chooser]:
         * (not choice["has_real_sites"]),
         {(): gains(sites, unit, x, margin)} if sites else {},
     )
-    overall = chooser(
+    overall = plot_menu(
         f"What {winner} gains over the others",
         "Right of zero, it is the better. The shaded band is the margin: a bar that lies wholly "
         "inside it means that the two are equivalent.",
@@ -44,14 +44,14 @@ def decision_plots(choice: Choice) -> list[Chooser]:
     return gained + _privacy(choice, unit)
 
 
-def _privacy(choice: Choice, unit: Unit) -> list[Chooser]:
+def _privacy(choice: Choice, unit: Unit) -> list[PlotMenu]:
     scores, methods = choice["scores"], choice["methods"]
     points = {n: [(m["epsilon"], scores[n])] for n, m in methods.items() if m.get("epsilon")}
     levels = {name: scores[name] for name in methods if name not in points}
     return against_epsilon(points, levels, unit)
 
 
-def choice_plots(choice: Choice) -> list[Chooser]:
+def choice_plots(choice: Choice) -> list[PlotMenu]:
     unit, order = Unit(choice["metric"]), [*choice["methods"]]
     traces = [
         line(
@@ -65,7 +65,7 @@ def choice_plots(choice: Choice) -> list[Chooser]:
     learning = figure(traces, "round", f"validation {unit.heading}", showlegend=True)
     return objective_curves(
         choice["curves"]["test"], order, "Each tested row counts once."
-    ) + chooser(
+    ) + plot_menu(
         "Learning",
         "Each method's best trial on the first split, as a mean over the clients' validation rows. "
         "In a round, the clients train and the server combines what they learnt.",

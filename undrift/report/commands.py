@@ -10,7 +10,7 @@ from conf.overrides import Overrides, as_arguments
 from conf.schema import Config, Tokenised, Transformer
 from conf.validation import flatten
 
-USUAL = {
+DEFAULT_GROUPS = {
     "aggregator": "mean",
     "server_opt": "sgd",
     "codec": "none",
@@ -19,7 +19,7 @@ USUAL = {
     "partition": "dirichlet",
 }
 NEXT = "runs/next"
-_UNTYPED = ("out", "resume", "experiment", "seed", "compatibility", "wandb.group")
+_NOT_REPEATED = ("out", "resume", "experiment", "seed", "compatibility", "wandb.group")
 _SIMULATED = [
     "task.path",
     "task.sites",
@@ -47,9 +47,11 @@ def command(*words: object, overrides: Overrides | None = None) -> str:
 def overrides_of(config: Config) -> Overrides:
     """Return the settings that one would type for a run like this."""
     settings, defaults = flatten(config.model_dump()), defaults_of(config)
-    typed = {g: name for g in GROUPS if (name := settings.get(f"{g}.name")) != USUAL.get(g)}
+    typed = {
+        g: name for g in GROUPS if (name := settings.get(f"{g}.name")) != DEFAULT_GROUPS.get(g)
+    }
     for key, value in settings.items():
-        if key in _UNTYPED or key.endswith(".name") or value == defaults.get(key):
+        if key in _NOT_REPEATED or key.endswith(".name") or value == defaults.get(key):
             continue
         is_known = key in defaults or key in ("task.sites", "model.head") or key.endswith("_")
         typed[("" if is_known else "+") + key.replace("_sites_", "sites")] = value
@@ -104,7 +106,9 @@ def to_settle(configs: Sequence[Config], seeds: int) -> str:
             for number, method in enumerate(methods, start=1)
         ]
         return " && ".join([*runs, command("report", NEXT)])
-    whole = [USUAL | flatten(c.model_dump()) | m for c, m in zip(configs, methods, strict=True)]
+    whole = [
+        DEFAULT_GROUPS | flatten(c.model_dump()) | m for c, m in zip(configs, methods, strict=True)
+    ]
     lists = [
         f"{key}={','.join(dict.fromkeys(_spelt(each[key]) for each in whole if key in each))}"
         for key in differing

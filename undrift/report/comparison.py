@@ -19,16 +19,16 @@ from undrift.report.gathering import (
     CHOICE_FILE,
     COSTS,
     SWEEP_FILE,
-    Found,
     Methods,
+    ReportedRun,
     gather,
 )
 from undrift.report.naming import short_names
-from undrift.report.statistics import Estimate, estimate, paired_tests
 from undrift.report.sweep_plots import best_table, sweep_plots
 from undrift.report.tables import table_text
 from undrift.report.units import Unit, is_error
 from undrift.report.wording import answer, next_command
+from undrift.statistics.intervals import Estimate, estimate, paired_tests
 
 SCORES = (
     "distance",
@@ -188,7 +188,7 @@ def _has_failed(method: Method) -> bool:
     return any(run["status"] == "failed" for run in method.unfinished)
 
 
-def _baseline(runs: Sequence[Found], alone: Methods) -> Sequence[Found]:
+def _baseline(runs: Sequence[ReportedRun], alone: Methods) -> Sequence[ReportedRun]:
     """Of several `local` methods, the one whose settings are most like those of `runs`."""
     if runs[0].settings["strategy.name"] == "local":
         return []
@@ -200,7 +200,9 @@ def _baseline(runs: Sequence[Found], alone: Methods) -> Sequence[Found]:
     )
 
 
-def _method(label: str, name: str, runs: list[Found], unit: Unit, alone: Sequence[Found]) -> Method:
+def _method(
+    label: str, name: str, runs: list[ReportedRun], unit: Unit, alone: Sequence[ReportedRun]
+) -> Method:
     done = [run for run in runs if run.is_complete]
     keys = dict.fromkeys([unit.key, f"test_{unit.run_metric}", *SCORES])
     values = {key: list(_values(done, key).values()) for key in keys}
@@ -229,7 +231,7 @@ def _method(label: str, name: str, runs: list[Found], unit: Unit, alone: Sequenc
 
 
 def _site_gains(
-    runs: Sequence[Found], alone: Mapping[int, Mapping[str, Any]], unit: Unit
+    runs: Sequence[ReportedRun], alone: Mapping[int, Mapping[str, Any]], unit: Unit
 ) -> dict[str, Estimate]:
     gains, limit = defaultdict(list), 1 if unit.is_share else math.inf
     for run in (run for run in runs if run.participants.names and run.seed in alone):
@@ -243,7 +245,7 @@ def _site_gains(
     return {site: estimate(each, -limit, limit, OVERLAP) for site, each in gains.items()}
 
 
-def _values(runs: Sequence[Found], key: str) -> dict[int, float]:
+def _values(runs: Sequence[ReportedRun], key: str) -> dict[int, float]:
     scores = {run.seed: run.summary.get(key) for run in runs if run.is_complete}
     return {seed: score for seed, score in scores.items() if isinstance(score, int | float)}
 

@@ -10,7 +10,7 @@ from undrift.report.units import Unit, title
 Figure = dict[str, Any]
 Figures = Mapping[Any, Figure]
 """By a tuple of the choices in the menus."""
-Chooser = dict[str, Any]
+PlotMenu = dict[str, Any]
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f4c9b", "#555555")
 GREY = "#7a838f"
@@ -37,7 +37,7 @@ def as_label(text: object, width: int = TICK_CHARACTERS) -> str:
     return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
-def chooser(name: str, note: str, figures: Figures) -> list[Chooser]:
+def plot_menu(name: str, note: str, figures: Figures) -> list[PlotMenu]:
     """Return it in a list, which is empty if there is nothing to show."""
     choices, drawn = [*map(list, figures)], [*figures.values()]
     return [{"title": name, "note": note, "choices": choices, "figures": drawn}] if figures else []
@@ -123,7 +123,7 @@ def gains(rows: Mapping[str, Mapping[str, Any]], unit: Unit, x: str, margin: flo
 
 def against_epsilon(
     points: Mapping[str, Sequence[tuple[float, float]]], levels: Mapping[str, float], unit: Unit
-) -> list[Chooser]:
+) -> list[PlotMenu]:
     """Plot private methods' (ε, score) as lines, and the others' scores as levels."""
     if not (spent := [epsilon for each in points.values() for epsilon, _ in each]):
         return []
@@ -136,7 +136,7 @@ def against_epsilon(
         line(number, f"{name}, no privacy", ends, [unit.factor * score] * 2) | {"mode": "lines"}
         for number, (name, score) in enumerate(levels.items(), len(points))
     ]
-    return chooser(
+    return plot_menu(
         "What privacy costs",
         "ε bounds what a run can reveal, and smaller is more private. A level line is a method "
         "that ran without privacy.",
@@ -146,7 +146,7 @@ def against_epsilon(
 
 def objective_curves(
     curves: Mapping[str, Mapping[str, Mapping[str, Any]]], order: Sequence[str], note: str
-) -> list[Chooser]:
+) -> list[PlotMenu]:
     """`curves` are by menu choice, method and kind. A kind's first two columns are plotted."""
     found = []
     kinds = {kind for methods in curves.values() for each in methods.values() for kind in each}
@@ -167,5 +167,5 @@ def objective_curves(
                 shapes = [guide([0, 100], [0, 100])] * (kind in CURVES)
                 figures[choice,] = figure(traces, x, y, shapes=shapes, showlegend=True)
         name, meaning = CURVES.get(kind, (title(kind), ""))
-        found += chooser(name, f"{meaning} {note}".strip(), figures)
+        found += plot_menu(name, f"{meaning} {note}".strip(), figures)
     return found

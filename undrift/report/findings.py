@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from undrift.report.gathering import Found
-from undrift.report.statistics import Estimate, PairedTest
+from undrift.report.gathering import ReportedRun
 from undrift.report.units import Unit
+from undrift.statistics.intervals import Estimate, PairedTest
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Method:
     costs: dict[str, float]
     worse_than_local: float | None
     """How many clients do worse than with `local`, on average over the shared seeds."""
-    runs: list[Found] = field(repr=False)
+    runs: list[ReportedRun] = field(repr=False)
     name: str = ""
     """A short label, which is the same on every problem."""
     site_gains: dict[str, Estimate] = field(default_factory=dict)

@@ -40,7 +40,7 @@ _PROBLEM = (
 )
 _NO_SETTING = ("seed", "experiment", "eval_every", "personal.every")
 
-UNSAID = {
+DEFAULT_PARTS = {
     "aggregator.name": "mean",
     "server_opt.name": "sgd",
     "codec.name": "none",
@@ -60,7 +60,7 @@ def is_problem_key(key: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Found:
+class ReportedRun:
     path: Path
     settings: Flat
     participants: Participants
@@ -87,11 +87,11 @@ class Found:
             and not is_incidental(key, value)
             and key not in _NO_SETTING
         }
-        is_made_up = self.settings["task.name"] == "regression"
-        return part | ({"data": self.data} if of_problem and not is_made_up else {})
+        is_synthetic = self.settings["task.name"] == "regression"
+        return part | ({"data": self.data} if of_problem and not is_synthetic else {})
 
 
-Methods = dict[str, list[Found]]
+Methods = dict[str, list[ReportedRun]]
 """Runs that differ only in seed, by a label of what sets them apart from the others."""
 
 
@@ -113,7 +113,7 @@ def gather(roots: Iterable[Path]) -> tuple[dict[str, Methods], list[str]]:
     ).items():
         problems[problem] = methods = _labelled(members, False, ())
         for label, twins in methods.items():
-            by_seed: dict[int, Found] = {}
+            by_seed: dict[int, ReportedRun] = {}
             for run in sorted(twins, key=lambda run: (run.seed, not run.is_complete)):
                 if (first := by_seed.setdefault(run.seed, run)) is not run:
                     left_out.append(f"{run.path} repeats the settings and seed of {first.path}")
@@ -121,28 +121,28 @@ def gather(roots: Iterable[Path]) -> tuple[dict[str, Methods], list[str]]:
     return problems, left_out
 
 
-def _read(folder: RunFolder) -> Found:
+def _read(folder: RunFolder) -> ReportedRun:
     stored, summary, records = folder.read(), folder.summary() or {}, folder.metrics()
     try:
         if summary.get("status") == "completed":
-            _check_figures(summary, COSTS, "summary.json")
+            _check_numbers(summary, COSTS, "summary.json")
         for record in records:
-            _check_figures(record, ("round", *COSTS), "metrics.jsonl")
+            _check_numbers(record, ("round", *COSTS), "metrics.jsonl")
     except ValueError as error:
         raise unreadable(folder.path, error) from None
     settings = comparable(stored.config, stored.own_code)
     settings["strategy.name"] = stored.config.strategy_title
-    return Found(folder.path, settings, stored.participants, summary, records, stored.config)
+    return ReportedRun(folder.path, settings, stored.participants, summary, records, stored.config)
 
 
-def _check_figures(figures: Flat, needed: Sequence[str], file: str) -> None:
+def _check_numbers(figures: Flat, needed: Sequence[str], file: str) -> None:
     scores = (k for k, v in figures.items() if k.startswith(SCORES) and isinstance(v, str | float))
     for key in {*needed, *scores} - {"weights_sha256"}:
         if not (isinstance(value := figures.get(key), int | float) and math.isfinite(value)):
             raise ValueError(f"{file} has no number for {key}")
 
 
-def _with_data_named(runs: Sequence[Found]) -> list[Found]:
+def _with_data_named(runs: Sequence[ReportedRun]) -> list[ReportedRun]:
     """Older runs have no digest of their source, so they borrow one where that is safe."""
     known = {
         run.participants.fingerprint: run.participants.source
@@ -186,7 +186,7 @@ def _in_order(path: Path) -> tuple[Path, int, str]:
     return path.parent, int(number) if number.isdecimal() else 0, path.name
 
 
-def _labelled(runs: Sequence[Found], of_problem: bool, always: Sequence[str]) -> Methods:
+def _labelled(runs: Sequence[ReportedRun], of_problem: bool, always: Sequence[str]) -> Methods:
     groups = defaultdict(list)
     for run in runs:
         groups[json.dumps(run.part(of_problem), sort_keys=True)].append(run)
@@ -198,7 +198,7 @@ def _labelled(runs: Sequence[Found], of_problem: bool, always: Sequence[str]) ->
             for key, value in part.items()
             if key != "strategy.name"
             and (key in always or _differs(key, part, parts))
-            and not (key in UNSAID and value == UNSAID[key])
+            and not (key in DEFAULT_PARTS and value == DEFAULT_PARTS[key])
         }
         if "local.epochs" in shown and "local.steps" in shown:  # one replaces the other
             shown = {

@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Sequence
 
 from undrift.report.findings import Method, Problem, short_settings
-from undrift.report.statistics import LEVEL
 from undrift.report.units import title
+from undrift.statistics.intervals import LEVEL
 
 MOST_ROWS, LONGEST_WORD = 20, 10
 # In points, at \footnotesize, for the 345 of LaTeX's article class.

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from conf.overrides import as_arguments
-from undrift.report.gathering import UNSAID, Flat, Methods
+from undrift.report.gathering import DEFAULT_PARTS, Flat, Methods
 
 _HOW_PRIVATE = ("privacy.noise", "privacy.epsilon", "privacy.max_epsilon")
 
@@ -42,7 +42,7 @@ def _named(parts: Mapping[str, Flat]) -> dict[str, str]:
 
 def _plain_name(part: Flat, parts: Iterable[Flat]) -> str:
     words = [str(part["strategy.name"])]
-    for key, usual in UNSAID.items():
+    for key, usual in DEFAULT_PARTS.items():
         if (value := part.get(key, usual)) != usual and any(p.get(key) != value for p in parts):
             setting = key.rpartition(".")[2]
             words.append(f"+{value if setting == 'name' else setting}")

@@ -11,14 +11,14 @@ from server_app.nodes.participants import Participants
 from undrift.report import drawing
 from undrift.report.drawing import (
     MOST_CLIENTS,
-    Chooser,
     Figure,
     Figures,
+    PlotMenu,
     as_label,
     by_row,
-    chooser,
     colour,
     figure,
+    plot_menu,
     short,
 )
 from undrift.report.findings import Problem
@@ -32,7 +32,7 @@ NEAR = 0.05
 """The default target lies within this share of the best final score."""
 
 
-def site_plots(problem: Problem) -> list[Chooser]:
+def site_plots(problem: Problem) -> list[PlotMenu]:
     unit, figures = Unit(problem.run_metric), {}
     for method in problem.methods:
         if rows := {site: asdict(g) | {"gain": g.mean} for site, g in method.site_gains.items()}:
@@ -42,10 +42,10 @@ def site_plots(problem: Problem) -> list[Chooser]:
         "because they reuse the same rows. If a test file fixes the test rows, it leaves out their "
         "chance; undrift choose includes it."
     )
-    return chooser("What each site gains", note, figures)
+    return plot_menu("What each site gains", note, figures)
 
 
-def privacy_plots(problem: Problem) -> list[Chooser]:
+def privacy_plots(problem: Problem) -> list[PlotMenu]:
     """Methods that differ only in how much noise they add lie on one line."""
     scored = {m.label: m for m in problem.methods if problem.metric in m.scores}
     private = {label: m for label, m in scored.items() if "epsilon" in m.scores}
@@ -60,7 +60,7 @@ def privacy_plots(problem: Problem) -> list[Chooser]:
     return drawing.against_epsilon(points, levels, problem.unit())
 
 
-def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
+def problem_plots(problem: Problem, target: float | None) -> list[PlotMenu]:
     histories = [History(method) for method in problem.methods]
     records = (record for history in histories for run in history.records for record in run)
     keys = {key for record in records for key in record if isinstance(record[key], float)}
@@ -87,7 +87,7 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
         *drawing.objective_curves(
             curves, [h.name for h in histories], "These are of all test rows."
         ),
-        *chooser(
+        *plot_menu(
             "Learning",
             "The mean over seeds, with a band of one standard deviation. In a round, the clients "
             "train and the server combines what they learnt. Click a name to hide it.",
@@ -98,23 +98,23 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
                 if any(h.records[0] and a in h.axes for h in histories)
             },
         ),
-        *chooser(
+        *plot_menu(
             "Rounds to a target",
             "The first round in which the score got that far, over the seeds in which it did.",
             _to_target(problem, histories, target),
         ),
-        *chooser(
+        *plot_menu(
             "Each client's own score",
             "A dot is one client in one seed, and a box holds the middle half of them.",
             _per_client(problem),
         ),
-        *chooser(
+        *plot_menu(
             "Drift between clients' updates",
             "An update is a client's change to the model in a round. Cosine is how well their "
             "directions agree, up to 1, and spread is how far they lie from their mean.",
             {(title(key),): _curves(problem, histories, key, "rounds") for key in drifts},
         ),
-        *chooser(
+        *plot_menu(
             "The split",
             "How many training rows of each label each client has.",
             {
@@ -122,12 +122,12 @@ def problem_plots(problem: Problem, target: float | None) -> list[Chooser]:
                 for r in problem.methods[0].runs[:MOST_SEEDS]
             },
         ),
-        *chooser(
+        *plot_menu(
             "Reliability",
             "How far the aggregation rule trusted each client. A gap is a round that it sat out.",
             _by_client(histories, "reliability"),
         ),
-        *chooser(
+        *plot_menu(
             "Clusters",
             "The group that each client was put in. A gap is a round that it sat out.",
             _by_client(histories, "clusters"),

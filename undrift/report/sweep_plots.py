@@ -7,7 +7,7 @@ from typing import Any
 from plotly.colors import sample_colorscale
 
 from undrift.report.commands import overrides_of
-from undrift.report.drawing import Chooser, Figure, as_label, by_row, chooser, colour, figure
+from undrift.report.drawing import Figure, PlotMenu, as_label, by_row, colour, figure, plot_menu
 from undrift.report.findings import Problem
 from undrift.report.units import Unit, title
 
@@ -49,7 +49,7 @@ def best_table(sweep: Sweep) -> list[list[str]]:
     return [["strategy", unit.heading, "best command"], *rows]
 
 
-def sweep_plots(sweep: Sweep) -> list[Chooser]:
+def sweep_plots(sweep: Sweep) -> list[PlotMenu]:
     studies = defaultdict(list, {(b["strategy"], b["problem"]): [] for b in _ranked(sweep)})
     for trial in sweep["trials"]:
         if trial["value"] is not None:
@@ -66,8 +66,8 @@ def sweep_plots(sweep: Sweep) -> list[Chooser]:
         for strategy, shares in sweep["importance"].items()
     }
     return [
-        *chooser("Trials", "A line is one trial, through its settings to its score.", lines),
-        *chooser(
+        *plot_menu("Trials", "A line is one trial, through its settings to its score.", lines),
+        *plot_menu(
             "What mattered", "Each setting's share of the variation in the trials' scores.", bars
         ),
     ]

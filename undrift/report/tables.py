@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from server_app.observers.console import aligned
 from task.cells import as_text
 from undrift.report.findings import Method, Problem
-from undrift.report.statistics import Estimate
 from undrift.report.units import Unit
+from undrift.statistics.intervals import Estimate
 
 
 def table(problem: Problem) -> list[list[str]]:

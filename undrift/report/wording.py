@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from conf.validation import counted
 from undrift.report.commands import command, to_settle
 from undrift.report.findings import Method, Problem
-from undrift.report.statistics import LEVEL, PairedTest
 from undrift.report.units import listed, ratio, title
+from undrift.statistics.intervals import LEVEL, PairedTest
 
 NAMED = 3
 

@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 from conf import formats
 from conf.errors import BadInputError
 from task.files import write_atomically, write_json
-from undrift.report import choice_plots, decision, pictures, plots, sweep_plots, tables, units
+from undrift.report import choice_plots, decision, figure_files, plots, sweep_plots, tables, units
 from undrift.report.comparison import Comparison
 from undrift.report.findings import Problem
 from undrift.report.latex import table_latex
@@ -45,8 +45,8 @@ def write_report(
     has_runs = bool(problems or comparison.sweeps)
     texts = (exports if has_runs else {}) | {"report.html": page}
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
-    files |= pictures.curves(problems) if problems else {}
-    files |= pictures.gains(*comparison.choices) if len(comparison.choices) == 1 else {}
+    files |= figure_files.curves(problems) if problems else {}
+    files |= figure_files.gains(*comparison.choices) if len(comparison.choices) == 1 else {}
     try:
         if has_runs:
             write_json(folder / "comparison.json", described)

@@ -13,8 +13,8 @@ from task.files import Arrays, as_json
 from task.objectives.scoring import curves_of
 from undrift.report.commands import commands_for
 from undrift.report.decision import sentences
+from undrift.statistics.gains import Gain, Pair, Scored, mean_score, site_means
 from undrift.studies.choose.candidates import CandidateSet
-from undrift.studies.choose.gains import Gain, Pair, Scored, mean_score, site_means
 from undrift.studies.choose.held_out import ALL_ROWS
 from undrift.studies.choose.references import REFERENCES
 from undrift.studies.choose.sequential import (

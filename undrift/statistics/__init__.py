@@ -1,0 +1,1 @@
+"""The intervals and tests that reports and studies share."""
