@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from conf.compose import compose
 from conf.errors import RunFailedError
 from task.loading.data import load_data
-from undrift.engines.delivery import Pool
 from undrift.engines.local import LocalGrid, simulated_nodes
+from undrift.engines.pool import Pool
 
 
 def test_the_run_folder_describes_the_run(cli):

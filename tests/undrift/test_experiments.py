@@ -142,6 +142,7 @@ def test_every_preset_composes(name):
         ("sweep study=none", "unknown study"),
         ("run -m hydra/launcher=rq", "unknown hydra/launcher"),
         ("run -m hydra/launcher=joblib hydra.launcher.jobs=2", "hydra.launcher.jobs"),
+        ("run -m hydra/launcher=joblib hydra.launcher.n_jobs=0", "n_jobs=0"),
         ("run hydra/launcher=joblib", "add -m"),
     ],
 )

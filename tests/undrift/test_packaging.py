@@ -1,3 +1,5 @@
+import ast
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -33,6 +35,21 @@ def test_flwr_run_has_nothing_to_install():
     ]
     names = [re.match(r"[\w-]+", line)[0] for lines in lists for line in lines]
     assert names == project["tool"]["uv"]["exclude-dependencies"]
+
+
+def test_what_is_imported_is_declared_and_the_reverse():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    ours, modules = project["tool"]["importlinter"]["root_packages"], set()
+    for path in (path for package in ours for path in (REPOSITORY / package).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if hasattr(node, "module") else [n.name for n in node.names]
+                modules |= {name.partition(".")[0] for name in names}
+    homes = importlib.metadata.packages_distributions()
+    outside = modules - {*ours, *sys.stdlib_module_names}
+    imported = {homes[module][0].lower().replace("_", "-") for module in outside}
+    declared = {re.match(r"[\w-]+", line)[0] for line in project["project"]["dependencies"]}
+    assert declared == imported | {"hydra-submitit-launcher"}  # Hydra reads its settings
 
 
 def test_a_local_run_does_not_import_flowers_superlink():

@@ -17,7 +17,6 @@ from strategies.transport.wire import Unpacked, from_parameters
 from undrift.engines.delivery import (
     RUN_ID,
     Job,
-    Pool,
     Reply,
     assume_identity,
     deliver_all,
@@ -25,6 +24,7 @@ from undrift.engines.delivery import (
     deliver_message,
     rounding_freely,
 )
+from undrift.engines.pool import Pool
 
 log = logging.getLogger("undrift")
 

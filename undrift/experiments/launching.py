@@ -1,7 +1,7 @@
-"""Hand numbered jobs to a launcher: joblib, Ray, or submitit on Slurm or here."""
+"""Hand numbered jobs to a launcher: worker processes, Ray, or submitit on Slurm or here."""
 
 import contextlib
-import functools
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,12 +12,12 @@ from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from conf.errors import BadInputError
 from conf.overrides import as_arguments
 from conf.schema import Config
-from undrift.experiments.spreading import usable_cores
+from undrift.engines.workers import processes, usable_cores
 
 if TYPE_CHECKING:
     from undrift.engines.cluster import Cluster
@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 LAUNCHERS = ("basic", "joblib", "ray", "submitit_local", "submitit_slurm")
 LOCAL_TIMEOUT_MINUTES = 7 * 24 * 60
 REQUEUES = 20
+N_JOBS = "hydra.launcher.n_jobs"
+_HINTS = {
+    "basic": "it runs one job after another",
+    "joblib": f"its one setting is {N_JOBS}",
+    "ray": "it joins RAY_ADDRESS",
+}
 
 Outcome = TypeVar("Outcome")
 
@@ -46,13 +52,16 @@ class Launcher:
             raise BadInputError(
                 f"unknown hydra/launcher '{self.name}' (there are {', '.join(LAUNCHERS)})"
             )
-        if self.name == "ray":
-            for key in chosen.keys() - {"hydra/launcher"}:
-                raise BadInputError(f"hydra/launcher=ray takes no {key}; it joins RAY_ADDRESS")
-            return
         self._at_once = max(1, usable_cores() // cores_per_job)
+        if self.name == "joblib" and N_JOBS in chosen:
+            self._at_once = _job_count(chosen.pop(N_JOBS))
+        if self.name in _HINTS:
+            for key in chosen.keys() - {"hydra/launcher"}:
+                raise BadInputError(
+                    f"hydra/launcher={self.name} takes no {key}; {_HINTS[self.name]}"
+                )
+            return
         defaults = {
-            "joblib": [f"n_jobs={self._at_once}", "batch_size=1"],
             "submitit_local": [f"timeout_min={LOCAL_TIMEOUT_MINUTES}"],
             "submitit_slurm": [f"cpus_per_task={cores_per_job}", f"max_num_timeout={REQUEUES}"],
         }
@@ -63,11 +72,10 @@ class Launcher:
             "hydra.job.name=undrift",
             "hydra.sweep.subdir=jobs",
             *as_arguments({"hydra.sweep.dir": str(logs)}),
-            *(f"hydra.launcher.{setting}" for setting in defaults.get(self.name, ())),
+            *(f"hydra.launcher.{setting}" for setting in defaults[self.name]),
             *arguments,
         ]
-        if arguments:
-            self._check()
+        self._check()
 
     @contextlib.contextmanager
     def cluster(self, configs: Sequence[Config], folder: Path) -> Iterator["Cluster | None"]:
@@ -93,12 +101,8 @@ class Launcher:
         if self.name == "basic":
             return [job(number) for number in numbers]
         if self.name == "joblib":
-            batch = f"+job={','.join(map(str, numbers))}"
-            with hydra.initialize(version_base="1.3"):
-                [returns] = _hydra().multirun(
-                    None, functools.partial(_call, job), [*self._overrides, batch], False
-                )
-            return [returned.return_value for returned in returns]
+            with processes(min(self._at_once, len(numbers))) as pool:
+                return [*pool.map(job, numbers)]
         from undrift.experiments import submitting
 
         if self.name == "submitit_slurm":
@@ -129,5 +133,8 @@ def _hydra() -> Hydra:
     return cast(Hydra, GlobalHydra.instance().hydra)
 
 
-def _call(job: Callable[[int], Outcome], config: DictConfig) -> Outcome:
-    return job(config.job)
+def _job_count(given: str) -> int:
+    """As in joblib, -1 is one job for each core, and -2 is one fewer."""
+    if not re.fullmatch(r"-?[1-9][0-9]{0,3}", given):
+        raise BadInputError(f"{N_JOBS}={given} should be a number of jobs, or -1 for every core")
+    return int(given) if int(given) > 0 else max(1, usable_cores() + 1 + int(given))

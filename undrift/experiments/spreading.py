@@ -1,24 +1,17 @@
 """Spread many short jobs over a few long-lived processes, since each takes seconds to start."""
 
 import contextlib
-import os
 from collections.abc import Callable, Generator, Iterator
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from conf.errors import RunFailedError
+from undrift.engines.workers import processes
 
 POLL_SECONDS = 0.1
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-
-
-def usable_cores() -> int:
-    """Count the affinity, and a container's quota too."""
-    import loky
-
-    return int(loky.cpu_count())
 
 
 def spread(
@@ -39,7 +32,8 @@ def spread(
             yield job, work(job)
         return
     running: dict[futures.Future[Result], Job] = {}
-    with contextlib.nullcontext(elsewhere) if elsewhere else _processes(at_once) as submit:
+    with contextlib.ExitStack() as stack:
+        submit = elsewhere or stack.enter_context(processes(at_once)).submit
         while not is_enough():
             while len(running) < at_once and (job := next(jobs, None)) is not None:
                 running[submit(work, job)] = job
@@ -50,26 +44,3 @@ def spread(
                     why = (str(error).strip() or repr(error)).splitlines()[-1]
                     raise RunFailedError(f"a job failed on the cluster: {why}")
                 yield running.pop(done), done.result()
-
-
-@contextlib.contextmanager
-def _processes(count: int) -> Iterator[Callable[..., futures.Future[Any]]]:
-    import loky
-
-    from undrift.engines.workers import start_worker
-
-    pool = loky.ProcessPoolExecutor(
-        count,
-        initializer=start_worker,
-        initargs=(os.getpid(),),
-        # loky takes 300 MB of growth for a leak and restarts the worker, but data take that.
-        env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18", "OPENBLAS_NUM_THREADS": "1"},
-    )
-    try:
-        yield pool.submit
-    except loky.BrokenProcessPool:
-        raise RunFailedError(
-            "a worker process died, perhaps for lack of memory; try fewer with workers=N"
-        ) from None
-    finally:
-        pool.shutdown(kill_workers=True)

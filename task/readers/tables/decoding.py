@@ -1,20 +1,20 @@
 """From a file on disk to its text."""
 
 import codecs
+import contextlib
 import gzip
-import logging
 import zlib
 from pathlib import Path
-
-from bs4 import UnicodeDammit
 
 from conf.errors import BadInputError
 from task.readers.locations import MAX_FILE_BYTES
 
 WINDOWS = "windows-1252"
-_BY_MARK = ("utf-8", "utf-16le", "utf-16be", "utf-32le", "utf-32be")
-
-logging.getLogger("bs4.dammit").disabled = True  # it warns of what becomes an error below
+_BY_MARK = {  # UTF-32's mark begins with UTF-16's
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8-sig",
+}
 
 
 def read_utf8(path: Path, encoding: str | None = None) -> tuple[bytes, list[str]]:
@@ -26,18 +26,17 @@ def read_utf8(path: Path, encoding: str | None = None) -> tuple[bytes, list[str]
     # Text in these passes for UTF-8.
     is_first = codecs.lookup(other).name.startswith(("utf", "iso2022"))
     order = [other, "utf-8"] if is_first else ["utf-8", other]
-    decoded = UnicodeDammit(_content(path), user_encodings=order)
-    text, used = decoded.unicode_markup, decoded.original_encoding
-    if not text:
-        return b"", []
-    expected = (*_BY_MARK, decoded.find_codec(other))
-    if used not in expected or decoded.contains_replacement_characters or "\0" in text[:16]:
-        raise BadInputError(
-            f"{path} is not text in UTF-8, UTF-16 or {other}; "
-            "save it as UTF-8, or name its encoding in task.encoding"
-        )
+    content = _content(path)
+    marked = [name for marks, name in _BY_MARK.items() if content.startswith(marks)]
     note = "The text is not UTF-8, so it is read as Windows-1252; task.encoding can name another"
-    return text.encode(), [note] if not encoding and used not in _BY_MARK else []
+    for name in marked[:1] or order:
+        with contextlib.suppress(UnicodeError):
+            if "\0" not in (text := content.decode(name))[:16]:
+                return text.encode(), [note] if not encoding and name == WINDOWS else []
+    raise BadInputError(
+        f"{path} is not text in UTF-8, UTF-16 or {other}; "
+        "save it as UTF-8, or name its encoding in task.encoding"
+    )
 
 
 def _content(path: Path) -> bytes:

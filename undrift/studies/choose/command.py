@@ -30,9 +30,10 @@ from task.objectives.scoring import is_error
 from task.targets import own_digest
 from undrift.engines.cluster import Cluster
 from undrift.engines.running import run_or_resume
+from undrift.engines.workers import usable_cores
 from undrift.experiments.launching import Launcher, split_launcher
 from undrift.experiments.multirun import default_folder, earlier_defaults
-from undrift.experiments.spreading import spread, usable_cores
+from undrift.experiments.spreading import spread
 from undrift.report.gathering import CHOICE_FILE, WINNER
 from undrift.report.units import Unit, is_share
 from undrift.statistics.gains import Scale, mean_score
