@@ -24,9 +24,9 @@ from conf.overrides import parse
 from server_app.nodes.discovery import ABSENCES
 from server_app.nodes.exchange import exchange
 from undrift.deploy import credentials, operating
-from undrift.deploy.flower.connecting import TAKE_RUN
-from undrift.deploy.flower.grid import OwnGrid
-from undrift.deploy.flower.link import Link
+from undrift.deploy.flower.connecting import CLAIM_RUN
+from undrift.deploy.flower.fleet import FleetConnection
+from undrift.deploy.flower.grid import DeploymentGrid
 from undrift.deploy.flower.registry import nodes_by_client, stop_runs
 from undrift.deploy.folder import Deployment
 from undrift.deploy.rehearsal import Rehearsal, brought_up
@@ -108,7 +108,7 @@ def test_an_upgrade_keeps_keys_ids_and_edits(cli, write):
 
 
 def test_check_shows_what_would_leave_and_which_rule_would_refuse(cli, monkeypatch):
-    monkeypatch.setattr("undrift.deploy.flower.link.Link.try_key", lambda _: None)
+    monkeypatch.setattr("undrift.deploy.flower.fleet.FleetConnection.try_key", lambda _: None)
     site = federation(["east"]).site(0)
     status, printed = cli("deploy", "check", site)
     assert (status, "read as task=table task.label=outcome" in printed) == (0, True)
@@ -131,7 +131,7 @@ def assert_closed_to_strangers(deployment, address):
     """Every path that Flower has, and a few more, on the sites' port and without a key."""
     trust = ssl.create_default_context(cafile=deployment.server / "ca.crt")
     with httpx.Client(base_url=f"https://{address}", verify=trust, trust_env=False) as client:
-        for method, path in [*PROTOBUF_REQUEST_TYPES, ("POST", TAKE_RUN), ("GET", "/docs")]:
+        for method, path in [*PROTOBUF_REQUEST_TYPES, ("POST", CLAIM_RUN), ("GET", "/docs")]:
             for spelling in (path, f"/v1/fleet/%2e%2e/%2e%2e{path}"):
                 status = client.request(method, spelling, content=b"").status_code
                 assert status in ((401, 404) if path.startswith("/v1/fleet/") else (404,))
@@ -321,10 +321,10 @@ def test_a_site_cannot_pose_as_another_and_half_a_reply_holds_nothing_up():
     rehearsal = Rehearsal(deployment, Path.cwd(), free_port())
     with rehearsal.server(), contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
         address = f"127.0.0.1:{rehearsal.sites_port}"
-        honest, rogue = (Link(deployment.site(client), address) for client in range(2))
+        honest, rogue = (FleetConnection(deployment.site(client), address) for client in range(2))
         for link in (honest, rogue):
             stack.enter_context(link.active())
-        grid = OwnGrid(deployment, rehearsal.port, bundle(deployment, compose([])), None)
+        grid = DeploymentGrid(deployment, rehearsal.port, bundle(deployment, compose([])), None)
         stack.enter_context(grid.running())
         victim, own = grid.key_holders
         asked = pool.submit(exchange, grid, dict.fromkeys((victim, own), RecordDict()), "query", 99)
@@ -338,7 +338,7 @@ def test_a_site_cannot_pose_as_another_and_half_a_reply_holds_nothing_up():
         rogue._fleet.PushObject = None  # as if it were killed before it had sent the content
         with pytest.raises(TypeError):
             rogue.send(Message(RecordDict(), reply_to=mine))
-        stack.enter_context(Link(deployment.site(1), address).active())
+        stack.enter_context(FleetConnection(deployment.site(1), address).active())
         answers, errors = asked.result(timeout=30)
     assert ([*answers[victim]], errors[own].code in ABSENCES) == (["a"], True)
 

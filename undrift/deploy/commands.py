@@ -62,7 +62,7 @@ def register(directory: Path) -> None:
 
 
 def upgrade(directory: Path) -> None:
-    from undrift.deploy.upgrade import upgrade_federation, upgrade_site
+    from undrift.deploy.migration import upgrade_federation, upgrade_site
 
     with _writing(directory):
         if is_site(directory):

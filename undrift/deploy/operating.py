@@ -15,7 +15,7 @@ from conf.groups import import_from_here
 from undrift.deploy.flower.registry import stop_runs
 from undrift.deploy.folder import LOOPBACK, Deployment, is_site, names_in
 from undrift.deploy.scripts import NODE_COMMAND
-from undrift.deploy.server.journal import POLL_SECONDS, Journal
+from undrift.deploy.server.history import POLL_SECONDS, RunHistory
 from undrift.engines.flower_tools import is_listening, last_lines
 
 REHEARSAL = ["rounds=2"]
@@ -95,7 +95,7 @@ def run(
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     metric = config.metric or objective_kind(config.task).headline
     facts = {"folder": config.out, "rounds": config.rounds, "metric": metric}
-    with Journal(deployment.path).recording(facts) as note:
+    with RunHistory(deployment.path).recording(facts) as note:
         summary = describe_summary(train(deployment, deployment.control_port, config, wanted))
         note(summary)
     print(summary)
@@ -119,18 +119,18 @@ def status(directory: Path, as_json: bool) -> None:
 
 def stop(directory: Path) -> None:
     deployment = Deployment.open(directory)
-    journal, port = Journal(deployment.path), deployment.control_port
-    if not journal.is_running():
+    history, port = RunHistory(deployment.path), deployment.control_port
+    if not history.is_running():
         stopped = is_listening(port) and stop_runs(deployment, port)
         print("Stopped the run that `flwr run` began." if stopped else "No run is going.")
         return
-    journal.ask_to_stop()
+    history.ask_to_stop()
     deadline = time.monotonic() + STOP_SECONDS
-    while journal.is_running():
+    while history.is_running():
         if time.monotonic() > deadline:
             raise RunFailedError(f"the run has not stopped within {STOP_SECONDS} s")
         time.sleep(POLL_SECONDS)
-    folder = Path((journal.last() or {})["folder"])
+    folder = Path((history.last() or {})["folder"])
     resume = shlex.join(["undrift", "deploy", "run", str(directory), f"resume={folder}"])
     has_begun = (folder / "config.yaml").exists()
     print(f"Interrupted. To go on: {resume}" if has_begun else "Stopped before it had begun.")
@@ -140,9 +140,9 @@ def logs(directory: Path, follow: bool) -> None:
     if is_site(directory):
         _show(directory / audit.AUDIT_LOG, audit.describe, lambda: follow)
         return
-    journal = Journal(Deployment.open(directory).path)
-    if last := journal.last():
-        _show(Path(last["log"]), str.rstrip, lambda: follow and journal.is_running())
+    history = RunHistory(Deployment.open(directory).path)
+    if last := history.last():
+        _show(Path(last["log"]), str.rstrip, lambda: follow and history.is_running())
     else:
         print("No run yet.")
 

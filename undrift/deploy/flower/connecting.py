@@ -12,8 +12,8 @@ from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterce
 
 from conf.errors import BadInputError
 
-BEAT_SECONDS = 5.0
-TAKE_RUN = "/undrift/take-run"
+HEARTBEAT_PERIOD = 5.0
+CLAIM_RUN = "/undrift/take-run"
 
 Client = TypeVar("Client", bound=ProtobufClient)
 
@@ -38,12 +38,12 @@ def connect(
 
 
 @contextlib.contextmanager
-def beating(beat: Callable[[], object]) -> Iterator[None]:
+def heartbeats(beat: Callable[[], object]) -> Iterator[None]:
     """Send heartbeats during the block. It is the block's own calls that notice a fault."""
     ended = threading.Event()
 
     def run() -> None:
-        while not ended.wait(BEAT_SECONDS):
+        while not ended.wait(HEARTBEAT_PERIOD):
             with contextlib.suppress(Exception):
                 beat()
 

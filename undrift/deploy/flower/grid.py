@@ -21,12 +21,12 @@ from flwr.superlink.grid import HttpGrid
 
 from conf.errors import RunFailedError
 from server_app.nodes.discovery import KeyHolder
-from undrift.deploy.flower.connecting import TAKE_RUN, beating, connect
+from undrift.deploy.flower.connecting import CLAIM_RUN, connect, heartbeats
 from undrift.deploy.flower.registry import control, nodes_by_client
 from undrift.deploy.folder import Deployment
 
 
-class OwnGrid(HttpGrid):
+class DeploymentGrid(HttpGrid):
     """It shows a run only the `wanted` sites, or with None every node."""
 
     def __init__(
@@ -50,8 +50,8 @@ class OwnGrid(HttpGrid):
         bundle = Fab(hash_str=hashlib.sha256(fab).hexdigest(), content=fab)
         with control(deployment, port) as client:
             taken = client._unary_unary(
-                path=TAKE_RUN,
-                rpc_method=TAKE_RUN,
+                path=CLAIM_RUN,
+                rpc_method=CLAIM_RUN,
                 request=StartRunRequest(fab=bundle),
                 response_type=calls.AcquireTaskResponse,
             )
@@ -72,7 +72,7 @@ class OwnGrid(HttpGrid):
         """Keep the run alive at the SuperLink, and tell it how the run ended."""
         link, end = self._runtime_client, SubStatus.STOPPED
         try:
-            with beating(lambda: link.SendTaskHeartbeat(calls.SendTaskHeartbeatRequest())):
+            with heartbeats(lambda: link.SendTaskHeartbeat(calls.SendTaskHeartbeatRequest())):
                 yield
             end = SubStatus.COMPLETED
         except Exception:

@@ -25,13 +25,13 @@ from flwr.superlink.servicer.fleet import fleet_handlers as fleet
 from flwr.superlink.servicer.runtime import runtime_handlers as runtime
 from google.protobuf.message import Message
 
-from undrift.deploy.flower.connecting import TAKE_RUN
+from undrift.deploy.flower.connecting import CLAIM_RUN
 
 log = logging.getLogger("undrift")
 
 SITE_HOLD_SECONDS, HOLD_SECONDS = 10.0, 1.0
 OPERATOR = AccountInfo(flwr_aid=NOOP_FLWR_AID, account_name=NOOP_ACCOUNT_NAME)
-OWN_REQUESTS: dict[str, type[Message]] = {TAKE_RUN: StartRunRequest}
+OWN_REQUESTS: dict[str, type[Message]] = {CLAIM_RUN: StartRunRequest}
 
 Route = Callable[[Any, Request], Awaitable[Message]]
 
@@ -42,11 +42,11 @@ class Routes:
     def __init__(self, state: LinkState) -> None:
         self._state, store = state, state.object_store
         self.is_closing: Callable[[], bool] = lambda: False
-        self._news: dict[Hashable, asyncio.Event] = {}
+        self._events: dict[Hashable, asyncio.Event] = {}
         """By the node that a message would be for, or by the id of an object."""
         self._pulling: dict[int, Request] = {}
         self._last_reply: dict[int, str] = {}
-        self._taken: int | None = None
+        self._claimed: int | None = None
 
         def plain(handler: Callable[..., Message], *arguments: Any) -> Route:
             async def route(asked: Any, _: Request) -> Message:
@@ -61,10 +61,10 @@ class Routes:
             "activate-node": self._activate,
             "deactivate-node": plain(fleet.deactivate_node),
             "send-node-heartbeat": plain(fleet.send_node_heartbeat),
-            "pull-messages": self._pull_work,
+            "pull-messages": self._pull_instruction,
             "push-messages": self._push_reply,
-            "pull-object": self._once_there(plain(fleet.pull_object)),
-            "push-object": self._announced(plain(fleet.push_object)),
+            "pull-object": self._when_available(plain(fleet.pull_object)),
+            "push-object": self._notifying(plain(fleet.push_object)),
             "confirm-message-received": plain(fleet.confirm_message_received, store),
             "get-run": plain(fleet.get_run),
             "get-fab": plain(fleet.get_fab),
@@ -72,15 +72,15 @@ class Routes:
         for_runs = {
             "acquire-task": plain(runtime.acquire_task),
             "get-nodes": of_task(runtime.get_nodes),
-            "push-messages": self._push_work,
+            "push-messages": self._push_instructions,
             "pull-messages": self._pull_replies,
-            "pull-object": self._once_there(of_task(runtime.pull_object)),
-            "push-object": self._announced(of_task(runtime.push_object)),
+            "pull-object": self._when_available(of_task(runtime.pull_object)),
+            "push-object": self._notifying(of_task(runtime.push_object)),
             "confirm-message-received": of_task(runtime.confirm_message_received),
         }
         self.for_sites: dict[str, Route] = {f"/v1/fleet/{k}": v for k, v in for_sites.items()}
         self.for_operator: dict[str, Route] = {f"/v1/runtime/{k}": v for k, v in for_runs.items()}
-        self.for_operator[TAKE_RUN] = self._take_run
+        self.for_operator[CLAIM_RUN] = self._claim_run
 
     async def _activate(self, asked: Any, _: Request) -> Message:
         """A node that was killed takes its place again at once, and not after a minute."""
@@ -88,19 +88,19 @@ class Routes:
         if node:
             if not asked.heartbeat_interval >= HEARTBEAT_MIN_INTERVAL:  # as in `deploy check`
                 raise HTTPException(400)
-            self._part_with(node)
+            self._disconnect(node)
             log.info("%s has connected", self._state.get_node_info(node_ids=[node])[0].name)
         return fleet.activate_node(asked, self._state)
 
-    def _part_with(self, node: int) -> None:
+    def _disconnect(self, node: int) -> None:
         self._state.deactivate_node(node)
         self._pulling.pop(node, None)
         store = self._state.object_store
         if (reply := self._last_reply.pop(node, None)) and store.get(reply) == b"":
             store.delete(reply)  # or the run would wait minutes for the rest of it
-        self._tell(SERVER)
+        self._notify(SERVER)
 
-    async def _pull_work(self, asked: Any, request: Request) -> Message:
+    async def _pull_instruction(self, asked: Any, request: Request) -> Message:
         node, state = asked.node.node_id, self._state
         self._pulling[node] = request
         deadline = time.monotonic() + SITE_HOLD_SECONDS
@@ -111,7 +111,7 @@ class Routes:
             if self._pulling.get(node) is not request or self.is_closing():
                 break
             if is_gone:
-                self._part_with(node)
+                self._disconnect(node)
             if is_gone or time.monotonic() > deadline:
                 break
         return work
@@ -122,12 +122,12 @@ class Routes:
             if message.metadata.src_node_id != asked.node.node_id:
                 raise HTTPException(401)
             self._last_reply[asked.node.node_id] = message.metadata.message_id
-        self._tell(SERVER)
+        self._notify(SERVER)
         return fleet.push_messages(asked, self._state)
 
-    async def _push_work(self, asked: Any, request: Request) -> Message:
+    async def _push_instructions(self, asked: Any, request: Request) -> Message:
         for message in asked.messages_list:
-            self._tell(message.metadata.dst_node_id)
+            self._notify(message.metadata.dst_node_id)
         return runtime.push_messages(asked, self._state, self._task(request))
 
     async def _pull_replies(self, asked: Any, request: Request) -> Message:
@@ -137,34 +137,34 @@ class Routes:
         await self._wait_for(SERVER)
         return runtime.pull_messages(asked, self._state, self._task(request))
 
-    def _once_there(self, pull: Route) -> Route:
+    def _when_available(self, pull: Route) -> Route:
         async def route(asked: Any, request: Request) -> Message:
             deadline = time.monotonic() + SITE_HOLD_SECONDS
             while True:
                 found: Any = await pull(asked, request)
                 is_late = self.is_closing() or time.monotonic() > deadline
                 if found.object_available or not found.object_found or is_late:
-                    self._tell(asked.object_id)
+                    self._notify(asked.object_id)
                     return found
                 await self._wait_for(asked.object_id)
 
         return route
 
-    def _announced(self, push: Route) -> Route:
+    def _notifying(self, push: Route) -> Route:
         def route(asked: Any, request: Request) -> Awaitable[Message]:
-            self._tell(asked.object_id)
+            self._notify(asked.object_id)
             return push(asked, request)
 
         return route
 
-    async def _take_run(self, asked: Any, _: Request) -> Message:
+    async def _claim_run(self, asked: Any, _: Request) -> Message:
         """Start a run whose ServerApp is the caller, before Flower can start a process for it."""
         state = self._state
-        if self._taken:  # whose caller may have been killed, and left messages behind
-            state.stop_run(self._taken)
-            state.cleanup_run(self._taken)
-        self._taken = control_handlers.start_run(asked, OPERATOR, state, None).run_id
-        [task] = state.get_tasks(run_ids=[self._taken])
+        if self._claimed:  # whose caller may have been killed, and left messages behind
+            state.stop_run(self._claimed)
+            state.cleanup_run(self._claimed)
+        self._claimed = control_handlers.start_run(asked, OPERATOR, state, None).run_id
+        [task] = state.get_tasks(run_ids=[self._claimed])
         token = state.claim_task(task.task_id)
         state.activate_task(task.task_id)
         return AcquireTaskResponse(task=task, token=token or "")
@@ -172,12 +172,12 @@ class Routes:
     def _task(self, request: Request) -> Task:
         return authenticate_task(request, request.headers.get(TASK_TOKEN_HEADER), self._state)
 
-    def _tell(self, subject: Hashable) -> None:
+    def _notify(self, subject: Hashable) -> None:
         """Those who wait go on once the present route has returned."""
-        if event := self._news.pop(subject, None):
+        if event := self._events.pop(subject, None):
             event.set()
 
     async def _wait_for(self, subject: Hashable) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(HOLD_SECONDS):
-                await self._news.setdefault(subject, asyncio.Event()).wait()
+                await self._events.setdefault(subject, asyncio.Event()).wait()

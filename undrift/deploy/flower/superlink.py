@@ -14,7 +14,7 @@ from flwr.superlink.main import create_app
 from flwr.superlink.servicer.control import control_handlers
 
 from conf.errors import BadInputError
-from undrift.deploy.flower.gate import Gate
+from undrift.deploy.flower.gateway import Gateway
 from undrift.deploy.flower.registry import match_keys
 from undrift.deploy.flower.routes import OPERATOR
 from undrift.deploy.folder import Deployment
@@ -29,18 +29,18 @@ def serve(deployment: Deployment, host: str, port: int, control_port: int) -> No
     logging.getLogger("flwr").setLevel(logging.WARNING)
     config = _flower_config(deployment, control_port)
     sockets = [_listening(host, port), _listening("127.0.0.1", control_port)]
-    gate = Gate(create_app(config, SuperLinkLifespan), control_port)
+    gateway = Gateway(create_app(config, SuperLinkLifespan), control_port)
     handlers = {
         "ListNodes": control_handlers.list_nodes,
         "RegisterNode": control_handlers.register_node,
     }
     calls = {
-        n: functools.partial(h, account=OPERATOR, state=gate.state) for n, h in handlers.items()
+        n: functools.partial(h, account=OPERATOR, state=gateway.state) for n, h in handlers.items()
     }
     match_keys(deployment, SimpleNamespace(**calls))
     log.info("%s, on %s:%d", deployment.accepted, host, port)
     settings = uvicorn.Config(
-        gate,
+        gateway,
         ssl_certfile=config.ssl_certfile,
         ssl_keyfile=config.ssl_keyfile,
         log_level="warning",
@@ -50,7 +50,7 @@ def serve(deployment: Deployment, host: str, port: int, control_port: int) -> No
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
     server = uvicorn.Server(settings)
-    gate.routes.is_closing = lambda: server.should_exit
+    gateway.routes.is_closing = lambda: server.should_exit
     server.run(sockets)
 
 

@@ -1,1 +1,1 @@
-"""The server's side of a deployment: the SuperLink, its gate, and the runs on it."""
+"""The server's side of a deployment: its runs, their history and their status."""

@@ -11,7 +11,7 @@ from conf.errors import RunFailedError
 from server_app.observers.console import aligned, headline
 from undrift.deploy.flower.registry import nodes_by_client
 from undrift.deploy.folder import Deployment
-from undrift.deploy.server.journal import Journal
+from undrift.deploy.server.history import RunHistory
 
 _SCORES = ("train_loss", "val_", "test_", "personal_", "new_", "epsilon")
 
@@ -20,7 +20,7 @@ def status_of(deployment: Deployment) -> dict[str, Any]:
     nodes = None
     with contextlib.suppress(RunFailedError):
         nodes = nodes_by_client(deployment, deployment.control_port)
-    run = Journal(deployment.path).last()
+    run = RunHistory(deployment.path).last()
     records, summary = _results(Path(run["folder"])) if run else ([], {})
     last = records[-1] if records else {}
     if run:

@@ -17,7 +17,7 @@ from server_app.observers.observer import log_round
 from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder, folder_for
 from strategies.runtime.lookup import find_aggregator, find_strategy
-from undrift.deploy.flower.grid import OwnGrid
+from undrift.deploy.flower.grid import DeploymentGrid
 from undrift.deploy.flower.registry import stop_runs
 from undrift.deploy.folder import Deployment
 from undrift.engines import flower_tools
@@ -66,7 +66,7 @@ def train(
     while True:
         if config.resume and deployment.is_guarded:
             wanted = folder.read().participants.clients
-        grid = OwnGrid(deployment, port, fab, wanted, needed)
+        grid = DeploymentGrid(deployment, port, fab, wanted, needed)
         try:
             with grid.running():
                 return run_federation(grid, config, [log_round], count)

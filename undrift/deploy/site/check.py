@@ -16,7 +16,7 @@ from conf.errors import BadInputError, RunFailedError, UndriftError
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.masking import FEWEST_MASKED
 from task.devices import pick_device
-from undrift.deploy.flower.link import Link, explain
+from undrift.deploy.flower.fleet import FleetConnection, explain
 from undrift.deploy.site.preview import preview
 
 
@@ -91,7 +91,7 @@ def _certificate(path: Path) -> str:
 
 def _connection(folder: Path, address: str) -> str:
     try:
-        Link(folder, address).try_key()
+        FleetConnection(folder, address).try_key()
     except (httpx.HTTPError, ValueError) as error:
         raise RunFailedError(f"{address}: {explain(error)}") from None
     return f"{address} has the right certificate, and accepts this site's key"

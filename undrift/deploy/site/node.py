@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from client_app.site.handler import Site
 from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError
-from undrift.deploy.flower.link import Link, explain
+from undrift.deploy.flower.fleet import FleetConnection, explain
 
 log = logging.getLogger("undrift")
 
@@ -22,7 +22,7 @@ BUSY_SECONDS, IDLE_SECONDS = 0.05, 3.0
 def run_node(folder: Path, address: str | None) -> None:
     """Serve until a signal, and connect again after any fault."""
     address = address or SiteConfig.read(folder).server
-    site, link, told = Site(folder), Link(folder, address), ""
+    site, connection, told = Site(folder), FleetConnection(folder, address), ""
     try:
         lock = FileLock(folder / ".node.lock", blocking=False).acquire()
     except Timeout:
@@ -32,10 +32,10 @@ def run_node(folder: Path, address: str | None) -> None:
     with lock:
         while True:
             try:
-                with link.active():
+                with connection.active():
                     log.info("%s is connected to %s", site.name, address)
                     told = ""
-                    _serve(site, link)
+                    _serve(site, connection)
             except BadInputError:
                 raise
             except Exception as error:  # whatever the server sends, the node stays up
@@ -44,13 +44,13 @@ def run_node(folder: Path, address: str | None) -> None:
                 time.sleep(RETRY_SECONDS)
 
 
-def _serve(site: Site, link: Link) -> None:
+def _serve(site: Site, connection: FleetConnection) -> None:
     heard = time.monotonic()
     while True:
         asked = time.monotonic()
         try:
-            if message := link.receive():
-                link.send(site.handle(message))
+            if message := connection.receive():
+                connection.send(site.handle(message))
                 heard = time.monotonic()
                 continue
         except httpx.HTTPStatusError as error:

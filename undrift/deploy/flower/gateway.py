@@ -21,12 +21,12 @@ from starlette.types import Receive, Scope, Send
 
 from undrift.deploy.flower.routes import OWN_REQUESTS, Route, Routes
 
-STRANGERS_BYTES = 4096
+UNAUTHENTICATED_BYTES = 4096
 """No more of a request is read before its signature is checked."""
-MOST_BYTES = 2**31
+MAX_BYTES = 2**31
 
 
-class Gate:
+class Gateway:
     def __init__(self, flower: FastAPI, control_port: int) -> None:
         self._flower, self._control_port = flower, control_port
         self.state: LinkState = flower.state.linkstate_factory.state()
@@ -48,10 +48,10 @@ class Gate:
 
     async def _answer(self, route: Route, is_site: bool, request: Request) -> Response:
         size = request.headers.get("content-length", "")
-        if not size.isdecimal() or int(size) > MOST_BYTES:
+        if not size.isdecimal() or int(size) > MAX_BYTES:
             raise HTTPException(413 if size else 411)
-        if is_site and int(size) > STRANGERS_BYTES:
-            self._refuse_stranger(request)
+        if is_site and int(size) > UNAUTHENTICATED_BYTES:
+            self._authenticate_early(request)
         path = request.scope["path"]
         kind = OWN_REQUESTS.get(path) or PROTOBUF_REQUEST_TYPES["POST", path]
         try:
@@ -63,7 +63,7 @@ class Gate:
         reply = await route(asked, request)
         return Response(reply.SerializeToString(), media_type=PROTOBUF_MEDIA_TYPE)
 
-    def _refuse_stranger(self, request: Request) -> None:
+    def _authenticate_early(self, request: Request) -> None:
         """Flower checks a signature only once it has read the whole request."""
         key = b""
         with contextlib.suppress(ValueError):

@@ -19,7 +19,7 @@ log = logging.getLogger("undrift")
 POLL_SECONDS = 0.2
 
 
-class Journal:
+class RunHistory:
     def __init__(self, federation: Path) -> None:
         self._folder = federation / "logs"
         self._lock, self._stop = self._folder / "run.lock", self._folder / "stop"

@@ -27,14 +27,14 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from client_app.site.masking import read_node_key
 from client_app.site.site_config import AUTHORITY
 from conf.validation import printable
-from undrift.deploy.flower.connecting import beating, connect
+from undrift.deploy.flower.connecting import connect, heartbeats
 
 HEARTBEAT_SECONDS = 15
 """What we promise. The server counts a site as gone after twice that."""
 FIRST_BACKOFF_SECONDS = 0.05
 
 
-class Link:
+class FleetConnection:
     def __init__(self, folder: Path, address: str) -> None:
         key = read_node_key(folder)
         self._key = public_key_to_bytes(key.public_key())
@@ -48,7 +48,7 @@ class Link:
         self._node = node = Node(node_id=self._activate(HEARTBEAT_SECONDS))
         beat = SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_SECONDS)
         try:
-            with beating(functools.partial(fleet.SendNodeHeartbeat, beat)):
+            with heartbeats(functools.partial(fleet.SendNodeHeartbeat, beat)):
                 yield self
         finally:
             with contextlib.suppress(httpx.HTTPError, ValueError):
