@@ -17,12 +17,12 @@ import numpy as np
 from conf.compose import compose
 from task.data.examples import Examples
 from task.data.signature import Signature
-from task.training.fast.cohort import train_together
 from task.training.fast.replicas import Replicas
+from task.training.fast.stacking import train_stacked
 from task.training.request import Request, Turn
 from task.training.sgd import Correction
 from task.training.trainer import Trainer
-from undrift.engines.batched import in_lockstep
+from undrift.engines.batched import run_interleaved
 
 WORK = (
     # model, image size, clients, rows of each, batch, spread of their logarithm
@@ -55,11 +55,11 @@ def compare(
     calls = [partial(trainer.train, r.start, r.examples, r.turn, r.correction) for r in requests]
     ways: dict[str, Callable[[], object]] = {
         "in turn": lambda: [call() for call in calls],
-        "together": lambda: train_together(trainer, requests),
+        "together": lambda: train_stacked(trainer, requests),
     }
     if trainer.device.type == "cuda":
         replicas = Replicas(trainer._passes)
-        ways["as graphs"] = lambda: in_lockstep(
+        ways["as graphs"] = lambda: run_interleaved(
             [partial(replicas.train, r, False) for r in requests]
         )
     turns = [[timeit.timeit(way, number=1) for way in ways.values()] for _ in range(7)][2:]

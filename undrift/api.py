@@ -16,7 +16,7 @@ from server_app.startup.resuming import config_for
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, folder_for
 from task.documents import read_document
-from task.training.process import as_guest
+from task.training.process import preserving_global_state
 from undrift.engines import running
 from undrift.inference.predict import predict
 from undrift.report import decision
@@ -63,7 +63,7 @@ class Run:
 
         is_named = isinstance(client, str)
         source = data if isinstance(data, pandas.DataFrame) else Path(data)
-        with as_guest():
+        with preserving_global_state():
             exported = open_model(
                 self.path, best, None if is_named else client, str(client) if is_named else None
             )
@@ -78,7 +78,7 @@ def run(*arguments: str, **settings: Any) -> Run:
     import_from_here()
     config = config_for(parse(arguments)[0] | _plain(settings))
     out = folder_for(config)
-    with as_guest():
+    with preserving_global_state():
         running.run(config.model_copy(update={"out": out}))
     return load_run(out)
 
@@ -119,7 +119,7 @@ def choose(
     import_from_here()
     if listing := settings.pop("strategy", None):
         arguments += (f"strategy={listing if isinstance(listing, str) else ','.join(listing)}",)
-    with as_guest():
+    with preserving_global_state():
         folder = command.choose(
             [*arguments, *as_arguments(_plain(settings))], limit, trials, margin
         )

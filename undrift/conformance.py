@@ -31,7 +31,7 @@ from strategies.transport.keys import QUERY
 from task.files import KEY_BYTES, write_atomically
 from task.loading.data import loading_once
 from task.targets import find_target
-from task.training.process import as_guest
+from task.training.process import preserving_global_state
 from task.training.trainer import Trainer
 from undrift.engines.local import LocalGrid, simulated_nodes
 
@@ -237,7 +237,12 @@ def check_conformance(
     if "fraction" not in (settings or {}) and _needs_larger_cohorts(overrides):
         overrides["fraction"] = 1.0
     # The log would warn of the mishaps that we cause.
-    with as_guest(), loading_once(), muted("undrift"), tempfile.TemporaryDirectory() as root:
+    with (
+        preserving_global_state(),
+        loading_once(),
+        muted("undrift"),
+        tempfile.TemporaryDirectory() as root,
+    ):
         trials = _Trials(overrides, Path(root))
         broken = [str(check.__doc__) for check in _CHECKS if not check(trials)]
         if _equals_fedavg(trials):

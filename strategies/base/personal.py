@@ -8,9 +8,9 @@ import numpy as np
 
 from conf.errors import BadInputError
 from strategies.base.context import ClientContext, Instructions
+from task.adaptation import Adaptation
 from task.models.weights import Weights
 from task.predictor import Predictor
-from task.training.adaptation import Adaptation
 from task.training.sgd import Correction
 from task.training.trainer import Turn
 

@@ -26,7 +26,7 @@ from task.data.signature import Signature
 from task.files import Arrays
 from task.models.groups import Group
 from task.models.head import LinearHead
-from task.models.probing import made_up_pass
+from task.models.probing import probe_forward
 from task.models.weights import Weights
 from task.objectives.base import Objective
 from task.predictor import Predictor
@@ -71,7 +71,7 @@ class Refit:
             )
         if strategy.coordinator.groups.kept.names & head.names:
             raise BadInputError(f"{SETTING} needs a shared head, and each client keeps its own")
-        if found := made_up_pass(head.layout, signature, plan.objective):
+        if found := probe_forward(head.layout, signature, plan.objective):
             head.check(plan.objective, *found, head.layout.read())
         personal = plan.config.personal
         adapts = (personal.finetune or personal.new_clients) and not (

@@ -15,7 +15,7 @@ from task.data.signature import Signature
 from task.models import vision
 from task.models.dense import FlatLinear, Mlp
 from task.models.pretrained import build_pretrained
-from task.models.probing import size_lazy_layers, study
+from task.models.probing import probe_structure, size_lazy_layers
 from task.models.text import SHORT_TEXT, BagClassifier, GruClassifier
 from task.models.weights import ModelStructure
 from task.objectives.base import Objective
@@ -65,7 +65,7 @@ def find_structure(
     block, structure = settings.model, ModelStructure()
     if isinstance(block, schema.CustomModel) and settings.compatibility > 1:
         build = functools.partial(build_model, settings, signature, objective.outputs)
-        structure = study(build, signature, objective)
+        structure = probe_structure(build, signature, objective)
     if isinstance(settings.task, schema.Generate):  # whose last layer is often its first too
         structure = ModelStructure(head="")
     head, taken = getattr(block, "head", None), _takes_head(block)

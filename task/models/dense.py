@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-Judge = Callable[[Tensor], tuple[Tensor, Tensor]]
+LossAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From a batch's outputs to its loss, and that loss's gradient in the outputs."""
 
 
@@ -35,22 +35,22 @@ def has_hooks(model: nn.Module) -> bool:
     )
 
 
-def written_gradients(
-    weights: list[Tensor], inputs: Tensor, judge: Judge
+def manual_gradients(
+    weights: list[Tensor], inputs: Tensor, loss_function: LossAndGradient
 ) -> tuple[Tensor, list[Tensor]]:
     """Return the loss and its gradients for either model, given its detached `weights`."""
-    return dense_gradients(weights, inputs.flatten(1).float(), judge)[:2]
+    return dense_gradients(weights, inputs.flatten(1).float(), loss_function)[:2]
 
 
 def dense_gradients(
-    weights: list[Tensor], inputs: Tensor, judge: Judge
+    weights: list[Tensor], inputs: Tensor, loss_function: LossAndGradient
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     """Return the loss of linear layers with ReLU between them, its gradients in their `weights`,
     and its gradient in the first layer's outputs."""
     outputs = nn.functional.linear(inputs, *weights[:2])
     if len(weights) <= 2:
-        (loss, slope), later = judge(outputs), list[Tensor]()
+        (loss, slope), later = loss_function(outputs), list[Tensor]()
     else:
-        loss, later, slope = dense_gradients(weights[2:], outputs.relu_(), judge)
+        loss, later, slope = dense_gradients(weights[2:], outputs.relu_(), loss_function)
         slope = (slope @ weights[2]).mul_(torch.sign(outputs))
     return loss, [slope.T @ inputs, slope.sum(0), *later][: len(weights)], slope

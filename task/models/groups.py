@@ -12,7 +12,7 @@ from torch import nn
 from conf.errors import BadInputError
 from task.models.weights import Layout, Weights
 
-FATES = ("shared", "kept", "frozen")
+MODES = ("shared", "kept", "frozen")
 KINDS = ("body", "head", "norm", "buffers")
 """The groups that every model has, though some may be empty. Any other name is a pattern."""
 _NORMS = (
@@ -76,16 +76,16 @@ class Groups:
     """The shared and the frozen, which are what the server sends."""
 
     @classmethod
-    def of(cls, layout: Layout, fates: Mapping[str, str]) -> Self:
+    def of(cls, layout: Layout, modes: Mapping[str, str]) -> Self:
         """Where groups overlap, the later one decides. What none names is shared."""
-        fate_of = dict.fromkeys(itertools.chain(*layout.names.values()), "shared")
-        for name, fate in fates.items():
-            if fate not in FATES:
+        mode_of = dict.fromkeys(itertools.chain(*layout.names.values()), "shared")
+        for name, mode in modes.items():
+            if mode not in MODES:
                 raise BadInputError(
-                    f"the group '{name}' is '{fate}', not one of {', '.join(FATES)}"
+                    f"the group '{name}' is '{mode}', not one of {', '.join(MODES)}"
                 )
-            fate_of |= dict.fromkeys(_members(layout, name), fate)
-        shared, kept, frozen = ({n for n in fate_of if fate_of[n] == fate} for fate in FATES)
+            mode_of |= dict.fromkeys(_members(layout, name), mode)
+        shared, kept, frozen = ({n for n in mode_of if mode_of[n] == mode} for mode in MODES)
         return cls(*(Group(layout, names) for names in (shared, kept, frozen, shared | frozen)))
 
 

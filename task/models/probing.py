@@ -1,4 +1,4 @@
-"""Learn about a user's model by running it on made-up examples, since a server may have no data."""
+"""Learn about a user's model from synthetic examples, since a server may have no data."""
 
 import contextlib
 from collections import deque
@@ -30,10 +30,10 @@ def size_lazy_layers(model: nn.Module, signature: Signature) -> None:
         )
 
 
-def study(
+def probe_structure(
     build: Callable[[], nn.Module], signature: Signature, objective: Objective
 ) -> ModelStructure:
-    """A model that cannot run on made-up examples keeps its last layer as head, and all buffers."""
+    """A model that cannot run on such examples keeps its last layer as head, and all buffers."""
     model = build().train()
     # Against a second build, so that a buffer which the seed does not fix still travels.
     before = dict(build().named_buffers()) if any(True for _ in model.buffers()) else {}
@@ -50,10 +50,10 @@ def study(
 
 
 @torch.no_grad()
-def made_up_pass(
+def probe_forward(
     layout: Layout, signature: Signature, objective: Objective
 ) -> tuple[Tensor, Tensor] | None:
-    """Return the outputs for made-up examples and what entered the head, if the model runs."""
+    """Return the outputs for synthetic examples and what entered the head, if the model runs."""
     head, entered = layout.model.get_submodule(layout.head), list[Tensor]()
     with (
         torch.random.fork_rng(devices=[]),
@@ -70,13 +70,13 @@ def _is_lazy(model: nn.Module) -> bool:
 
 
 def _run(model: nn.Module, signature: Signature) -> Any:
-    for inputs in _made_up(signature):
+    for inputs in _synthetic_inputs(signature):
         with contextlib.suppress(Exception):  # a user's code may raise anything
             return model(*inputs)
     return None
 
 
-def _made_up(signature: Signature) -> Iterator[tuple[Tensor, ...]]:
+def _synthetic_inputs(signature: Signature) -> Iterator[tuple[Tensor, ...]]:
     if signature.encoding:
         yield torch.randint(signature.width, (ROWS * TOKENS,)), torch.arange(ROWS + 1) * TOKENS
         return

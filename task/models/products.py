@@ -16,20 +16,20 @@ BLOCK = 32
 FEW_ROWS = 2
 """Up to here, the cost of calling oneDNN is more than it saves."""
 
-KEEPS_BITS = ContextVar("keeps_bits", default=True)
+BIT_EXACT = ContextVar("is_bit_exact", default=True)
 """False under `engine=batched`, which may round differently."""
 
 
 def prefers_onednn(dtype: torch.dtype) -> bool:
-    return _prefers_onednn(dtype, KEEPS_BITS.get())
+    return _prefers_onednn(dtype, BIT_EXACT.get())
 
 
 @functools.cache
-def _prefers_onednn(dtype: torch.dtype, keeps_bits: bool) -> bool:
+def _prefers_onednn(dtype: torch.dtype, is_bit_exact: bool) -> bool:
     is_amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
     # With AVX2 alone MKL is the faster, but the other engines' weights there are oneDNN's.
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_amd and (is_wide or keeps_bits) and onednn_takes(dtype)
+    return is_amd and (is_wide or is_bit_exact) and onednn_takes(dtype)
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:

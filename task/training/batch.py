@@ -19,7 +19,7 @@ class Batch:
     """The task's own mean loss."""
     _features: Tensor | None = field(repr=False)
     _rerun: Callable[[Weights], "Batch"] = field(repr=False)
-    _judge: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
+    _loss_function: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
 
     @property
     def features(self) -> Tensor:
@@ -33,7 +33,7 @@ class Batch:
 
     def loss_of(self, outputs: Tensor) -> Tensor:
         """Return the task's own mean loss, had these been the outputs."""
-        return self._judge(outputs, self.labels)
+        return self._loss_function(outputs, self.labels)
 
     def frozen(self, weights: Weights) -> "Batch":
         """Return these rows under other weights, in evaluation mode and without gradients."""

@@ -49,10 +49,10 @@ class Clipping:
         passes = self._passes
         if not len(rows):
             return
-        is_written = passes.is_written and is_dense(self._model)
-        if self._is_mean_of_rows and (is_written or passes.has_features):
+        has_manual_gradients = passes.has_manual_gradients and is_dense(self._model)
+        if self._is_mean_of_rows and (has_manual_gradients or passes.has_features):
             inputs, labels = passes.feed(examples, rows)
-            if passes.writes(inputs) and self._written(totals, inputs[0], labels):
+            if passes.is_manual_for(inputs) and self._from_factors(totals, inputs[0], labels):
                 return
         elif self._can_map and examples.offsets is None:
             size = min(MAPPED_ROWS, max(1, MAPPED_VALUES // sum(map(torch.numel, totals))))
@@ -87,7 +87,7 @@ class Clipping:
             return objective.loss(predictions(returned, objective).float(), label[None])
 
         [inputs], labels = self._passes.feed(examples, rows)
-        weights = {names[n]: self._weights[n] for n in self._passes.moving}
+        weights = {names[n]: self._weights[n] for n in self._passes.unfrozen}
         try:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of slow operators
                 each = vmap(grad(loss), (None, 0, 0), randomness="different")(
@@ -106,10 +106,10 @@ class Clipping:
             total.view(-1).addmv_(gradients.T, factors)
         return True
 
-    def _written(self, totals: list[Tensor], inputs: Tensor, labels: Tensor) -> bool:
+    def _from_factors(self, totals: list[Tensor], inputs: Tensor, labels: Tensor) -> bool:
         """A linear layer's gradient for one row is an outer product, whose norm is a product of
         norms (Goodfellow, 2015). Return False, having added nothing, if one is not finite."""
-        weights, count, moving = self._weights, len(labels), self._passes.moving
+        weights, count, unfrozen = self._weights, len(labels), self._passes.unfrozen
         entering = [inputs.flatten(1).float()]
         if len(weights) > 2:
             entering.append(nn.functional.linear(entering[0], *weights[:2]).relu_())
@@ -122,12 +122,12 @@ class Clipping:
             return False
         # Tensor n is the weight of layer n // 2 if n is even, and otherwise its bias.
         norms = sum(
-            squares[n // 2] * (1 if n % 2 else squares[len(slopes) + n // 2]) for n in moving
+            squares[n // 2] * (1 if n % 2 else squares[len(slopes) + n // 2]) for n in unfrozen
         )
         factors = count * self._factors(count * np.sqrt(norms))  # the slopes are of the mean loss
         column = torch.from_numpy(factors.astype(np.float32)[:, None]).to(outputs.device)
         slopes = [slope.mul_(column).T for slope in slopes]
-        for total, n in zip(totals, moving, strict=True):
+        for total, n in zip(totals, unfrozen, strict=True):
             if n % 2:
                 total.add_(slopes[n // 2].sum(1))
             else:

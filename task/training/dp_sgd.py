@@ -35,7 +35,7 @@ class DpSgd:
         clipping = Clipping(passes, self.clip, share)
         noise = Noise(self.secret, self.noise * self.clip * share)
         weights = passes.layout.tensors()
-        for totals in noise.like([weights[n] for n in passes.moving]):
+        for totals in noise.like([weights[n] for n in passes.unfrozen]):
             rows = random.choice(count, random.binomial(count, self.rate), False, shuffle=False)
             clipping.add_to(totals, examples, rows)
             yield totals

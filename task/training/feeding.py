@@ -21,7 +21,7 @@ EVALUATION_VALUES = 2**18
 EVALUATION_TEXTS = 128
 
 
-class Drawn(NamedTuple):
+class HostBatch(NamedTuple):
     """The host's half of a batch."""
 
     arrays: list[np.ndarray]
@@ -46,16 +46,16 @@ class Feeder:
 
     def draw(
         self, examples: Examples, rows: np.ndarray, random: np.random.Generator | None
-    ) -> Drawn:
+    ) -> HostBatch:
         """Do the host's half of `inputs`. Texts become padded rows, and their lengths."""
         if examples.offsets is not None:
-            return Drawn(_padded(examples.take(rows)))
+            return HostBatch(_padded(examples.take(rows)))
         stored = rows if examples.rows is None else examples.rows[rows]
         resident = self._on_device(examples.inputs)
         arrays = [examples.inputs[stored] if resident is None else stored]
         if self.pixels:
             arrays += self.pixels.draw(len(rows), examples.inputs.shape[-1], random)
-        return Drawn(arrays, resident)
+        return HostBatch(arrays, resident)
 
     def assemble(self, tensors: Sequence[Tensor], resident: Tensor | None) -> list[Tensor]:
         """Do the device's half, with the arrays that were drawn."""

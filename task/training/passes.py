@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from conf.errors import BadInputError
 from conf.schema import Local, Precision
 from task.data.examples import Examples
-from task.models.dense import has_hooks, is_dense, written_gradients
+from task.models.dense import has_hooks, is_dense, manual_gradients
 from task.models.groups import Group
-from task.models.lenet_gradients import lenet_gradients
 from task.models.outputs import features_of, predictions
 from task.models.pretrained.base import Pretrained
 from task.models.text import BagClassifier, GruClassifier
@@ -27,8 +26,9 @@ from task.targets import is_ours
 from task.training import schedule
 from task.training.batch import Batch, Loss
 from task.training.fast.features import FeatureFeeder, Features
-from task.training.feeding import Drawn, Feeder, evaluation_order
-from task.training.process import repeatable_kernels
+from task.training.fast.lenet_gradients import lenet_gradients
+from task.training.feeding import Feeder, HostBatch, evaluation_order
+from task.training.process import deterministic_kernels
 
 FP16_LOSS_SCALE = 2.0**14
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -53,7 +53,10 @@ class Passes:
         }
         # Our own small models repeat as they are. Others may hold attention, or any kernel.
         is_known = is_ours(type(self._model)) and not isinstance(self._model, Pretrained)
-        self._is_guarded, self._is_repeatable = self.device.type == "cuda" and not is_known, True
+        self._forces_determinism, self._is_repeatable = (
+            self.device.type == "cuda" and not is_known,
+            True,
+        )
         self._augmentation: np.random.Generator | None = None
 
     def copy(self) -> "Passes":
@@ -78,19 +81,21 @@ class Passes:
         torch.default_generator.manual_seed(seed)
         if self._feeder.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
-        still, trainable = frozen.names if frozen else frozenset(), self.layout.trainable
+        frozen_names, trainable = frozen.names if frozen else frozenset(), self.layout.trainable
         for name, norm in self._batch_norms.items():
-            if f"{name}.running_mean" in still:
+            if f"{name}.running_mean" in frozen_names:
                 norm.eval()
-        self.moving = [n for n, name in enumerate(trainable) if name not in still]
+        self.unfrozen = [n for n, name in enumerate(trainable) if name not in frozen_names]
         """Which of the trainable tensors get gradients."""
-        self._parameters = [weight for name, weight in trainable.items() if name not in still]
+        self._parameters = [
+            weight for name, weight in trainable.items() if name not in frozen_names
+        ]
         self._detached = self.layout.tensors()
         # The written passes would never call a hook.
         is_plain = not loss and self.precision == "fp32" and not has_hooks(self._model)
         is_lenet = type(self._model) is PlainLeNet and self._feeder.device.type == "cpu"
-        self._formulas = lenet_gradients if is_lenet else written_gradients
-        self.is_written = is_plain and (is_lenet or is_dense(self._model))
+        self._formulas = lenet_gradients if is_lenet else manual_gradients
+        self.has_manual_gradients = is_plain and (is_lenet or is_dense(self._model))
         """Whether gradients come from our own formulas, and so share memory with nothing."""
 
     @torch.no_grad()
@@ -134,7 +139,7 @@ class Passes:
     ) -> Callable[[], tuple[Tensor, list[Tensor]]]:
         """Return `gradients` as a function whose every call draws the same dropout and
         augmentation. Only the first call moves the buffers."""
-        rewind, calls = self.bookmark(), iter([True])
+        rewind, calls = self.rng_checkpoint(), iter([True])
 
         def gradients() -> tuple[Tensor, list[Tensor]]:
             if next(calls, False):
@@ -145,7 +150,7 @@ class Passes:
 
         return gradients
 
-    def bookmark(self) -> Callable[[], None]:
+    def rng_checkpoint(self) -> Callable[[], None]:
         """Return a function that sets dropout's and augmentation's generators back to here."""
         assert self._augmentation
         device, generator = self._feeder.device, self._augmentation.bit_generator
@@ -163,7 +168,7 @@ class Passes:
     def _forward(self, inputs: Sequence[Tensor]) -> Tensor:
         if isinstance(inputs, Features):
             return predictions(cast(Pretrained, self._model).from_features(*inputs), self.objective)
-        with self._autocast(), self._kernels(insists=False):
+        with self._autocast(), self._kernels(is_strict=False):
             returned = self._model(*inputs)
         return predictions(returned, self.objective).float()
 
@@ -202,27 +207,27 @@ class Passes:
         labels = self._feeder.upload(examples.labels[rows])
         return self._feeder.inputs(examples, rows, self._augmentation), labels
 
-    def draw(self, examples: Examples, rows: np.ndarray) -> Drawn:
+    def draw(self, examples: Examples, rows: np.ndarray) -> HostBatch:
         """Do the host's half of `feed`, in shapes that recur. The labels come last."""
         drawn = self._feeder.draw(examples, rows, self._augmentation)
         drawn.arrays.append(examples.labels[rows])
         return drawn
 
-    def assemble(self, drawn: Drawn, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    def assemble(self, drawn: HostBatch, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         return self._feeder.assemble(tensors[:-1], drawn.resident), tensors[-1]
 
-    def writes(self, inputs: Sequence[Tensor]) -> bool:
+    def is_manual_for(self, inputs: Sequence[Tensor]) -> bool:
         """Whether our own formulas give the gradients for these inputs."""
-        return self.is_written or (
+        return self.has_manual_gradients or (
             isinstance(inputs, Features) and inputs.is_linear and not self._loss
         )
 
     def batch_gradients(self, inputs: list[Tensor], labels: Tensor) -> tuple[Tensor, list[Tensor]]:
-        if self.writes(inputs):
+        if self.is_manual_for(inputs):
             loss, gradients = self._formulas(
                 self._detached, inputs[0], lambda out: self.objective.loss_and_slope(out, labels)
             )
-            return loss, [gradients[n] for n in self.moving]
+            return loss, [gradients[n] for n in self.unfrozen]
         # A short last batch of one example has no statistics of its own to normalise by.
         with _evaluating([*self._batch_norms.values()]) if len(labels) == 1 else nullcontext():
             if self._loss is None:
@@ -237,8 +242,8 @@ class Passes:
             return nullcontext()
         return torch.autocast(self._feeder.device.type, _AUTOCAST[self.precision])
 
-    def _kernels(self, insists: bool) -> AbstractContextManager[None]:
-        return repeatable_kernels(insists) if self._is_guarded else nullcontext()
+    def _kernels(self, is_strict: bool) -> AbstractContextManager[None]:
+        return deterministic_kernels(is_strict) if self._forces_determinism else nullcontext()
 
     def _backward(self, loss: Tensor) -> list[Tensor]:
         if self.precision != "fp16":
@@ -252,14 +257,16 @@ class Passes:
             scale /= 4
 
     def _differentiated(self, loss: Tensor) -> list[Tensor]:
-        may_retry = self._is_guarded or self.precision == "fp16"
+        may_retry = self._forces_determinism or self.precision == "fp16"
         try:
-            with self._kernels(insists=self._is_repeatable):
+            with self._kernels(is_strict=self._is_repeatable):
                 found = torch.autograd.grad(
                     loss, self._parameters, retain_graph=may_retry, materialize_grads=True
                 )
         except RuntimeError as error:
-            if not (self._is_guarded and self._is_repeatable and "deterministic" in str(error)):
+            if not (
+                self._forces_determinism and self._is_repeatable and "deterministic" in str(error)
+            ):
                 raise
             self._is_repeatable = False
             logging.getLogger("undrift").warning(

@@ -14,7 +14,7 @@ import torch
 import torch.utils.deterministic
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_is_guest = ContextVar("is_guest", default=False)
+_is_embedded = ContextVar("is_embedded", default=False)
 
 
 def configure_process(threads: int) -> None:
@@ -24,7 +24,7 @@ def configure_process(threads: int) -> None:
     torch.backends.cudnn.deterministic = True
     torch.backends.cuda.enable_cudnn_sdp(False)  # this attention has no repeatable backward pass
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if not _is_guest.get():
+    if not _is_embedded.get():
         _tune_memory()
 
 
@@ -54,11 +54,11 @@ def _tune_memory() -> None:
 
 
 @contextlib.contextmanager
-def repeatable_kernels(insists: bool) -> Iterator[None]:
-    """Have a GPU add in a fixed order. Attention does so only if it `insists`, and then a kernel
+def deterministic_kernels(is_strict: bool) -> Iterator[None]:
+    """Have a GPU add in a fixed order. Attention does so only if it `is_strict`, and then a kernel
     that cannot raises. Otherwise such a kernel warns."""
     before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(max(before, 1 + insists))
+    torch.set_deterministic_debug_mode(max(before, 1 + is_strict))
     try:
         yield
     finally:
@@ -66,9 +66,9 @@ def repeatable_kernels(insists: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_guest() -> Iterator[None]:
+def preserving_global_state() -> Iterator[None]:
     """Leave the global generators, PyTorch's threads and its flags as they were found."""
-    cudnn, threads, token = torch.backends.cudnn, torch.get_num_threads(), _is_guest.set(True)
+    cudnn, threads, token = torch.backends.cudnn, torch.get_num_threads(), _is_embedded.set(True)
     memory, mkldnn = cast(Any, torch.utils.deterministic), cast(Any, torch.backends.mkldnn)
     flags = cudnn.deterministic, memory.fill_uninitialized_memory
     has_cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
@@ -80,7 +80,7 @@ def as_guest() -> Iterator[None]:
         with torch.random.fork_rng(devices=list(gpus)), torch.enable_grad():
             yield
     finally:
-        _is_guest.reset(token)
+        _is_embedded.reset(token)
         torch.set_num_threads(threads)
         cudnn.deterministic, memory.fill_uninitialized_memory = flags
         torch.backends.cuda.enable_cudnn_sdp(has_cudnn_attention)

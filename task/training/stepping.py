@@ -20,15 +20,19 @@ class Step:
     """One client's flat weights, and the batch that its next step is on."""
 
     def __init__(
-        self, layout: Layout, start: np.ndarray, rate: float, local: Local, moving: Sequence[int]
+        self, layout: Layout, start: np.ndarray, rate: float, local: Local, unfrozen: Sequence[int]
     ) -> None:
-        self._parameters, self._moving, self._momentum = layout.tensors(), moving, local.momentum
+        self._parameters, self._unfrozen, self._momentum = (
+            layout.tensors(),
+            unfrozen,
+            local.momentum,
+        )
         self.rate = rate
         self.weights = self.tensor(start)
         self.number = 0
         """Of the current step, from 1."""
         self._velocity = torch.zeros_like(self.weights)
-        parts, moves = self.split(self.weights), set(moving)
+        parts, moves = self.split(self.weights), set(unfrozen)
         self._frozen = {n: part.clone() for n, part in enumerate(parts) if n not in moves}
         self.decay, self._adamw = local.weight_decay, None
         if local.optimizer == "adamw":  # which decays apart from the gradient
@@ -58,7 +62,7 @@ class Step:
             return loss, _flat(gradients).add_(at, alpha=self.decay)
         whole = torch.zeros_like(self.weights)
         parts, places = self.split(whole), self.split(at)
-        for n, gradient in zip(self._moving, gradients, strict=True):
+        for n, gradient in zip(self._unfrozen, gradients, strict=True):
             parts[n].copy_(gradient.to_dense()).add_(places[n], alpha=self.decay)
         return loss, whole
 

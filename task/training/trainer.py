@@ -37,13 +37,13 @@ from task.training.request import Request, Trained, Turn
 from task.training.sgd import Correction, Rule, Sgd, sparse_tables
 from task.training.stepping import Step
 
-__all__ = ["SHARED_STEPS", "Trained", "Trainer", "Turn"]
+__all__ = ["STACKED_TRAINING", "Trained", "Trainer", "Turn"]
 
 TakeStep = Callable[[np.ndarray], Tensor]
 """Takes one step on these rows, and returns their loss."""
 
 
-SHARED_STEPS: ContextVar[Callable[["Trainer", Request], Trained | None]] = ContextVar("steps")
+STACKED_TRAINING: ContextVar[Callable[["Trainer", Request], Trained | None]] = ContextVar("steps")
 """Where `engine=batched` takes a client's steps along with others'. It gives None if it cannot."""
 
 
@@ -155,7 +155,7 @@ class Trainer:
         """`local` replaces the run's length, rate and batches, and `loss` the task's own."""
         local, passes = local or self.local, self._passes
         request = Request(start, examples, turn, correction, local, loss, frozen)
-        trained = shared(self, request) if (shared := SHARED_STEPS.get(None)) else None
+        trained = shared(self, request) if (shared := STACKED_TRAINING.get(None)) else None
         replicas = self._replicas if shared and not trained else None
         if replicas and (replayed := replicas.train(request, has_later_hooks)):
             return replayed
@@ -165,7 +165,7 @@ class Trainer:
             passes.begin_training(turn.stream("dropout"), loss, frozen)
         if trained:
             return trained
-        rule = replace(request.rule, in_place=passes.is_written)
+        rule = replace(request.rule, in_place=passes.has_manual_gradients)
         total_loss, seen = torch.zeros((), dtype=torch.float64, device=self.device), 0
         if correction.step:
             stepper = self._own_steps(start, examples, correction.step, rule.rate, local)
@@ -213,7 +213,7 @@ class Trainer:
         rate: float,
         local: Local,
     ) -> Iterator[TakeStep]:
-        step = Step(self.layout, start.trainable, rate, local, self._passes.moving)
+        step = Step(self.layout, start.trainable, rate, local, self._passes.unfrozen)
 
         def take_step(rows: np.ndarray) -> Tensor:
             compute = self._passes.repeatable(examples, rows, local)
@@ -247,21 +247,21 @@ class Trainer:
     ) -> AbstractContextManager[Sgd | AdamW]:
         constant, weights = (
             correction.constant(start.trainable),
-            self._moving(self.layout.tensors()),
+            self._unfrozen(self.layout.tensors()),
         )
         if constant is not None and self.device.type == "cuda":  # as a replica holds it
             constant = constant.astype(np.float32, copy=False)
-        constants = [] if constant is None else self._moving(self.layout.split(constant))
+        constants = [] if constant is None else self._unfrozen(self.layout.split(constant))
         if local.optimizer == "adamw":
             decay = local.weight_decay
             return nullcontext(AdamW(weights, rule.rate, decay, correction.pull, constants))
-        tables = sparse_tables(self.model, self._moving([*self.layout.trainable.values()]))
+        tables = sparse_tables(self.model, self._unfrozen([*self.layout.trainable.values()]))
         if is_dense or (has_own_loss and (rule.shrink or rule.momentum or constants)):
             tables = {}  # an own loss may read a whole table, whose lazy rows would lag
         return Sgd(weights, constants, tables, rule, steps)
 
-    def _moving(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensors[n] for n in self._passes.moving]
+    def _unfrozen(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensors[n] for n in self._passes.unfrozen]
 
     def gradient(
         self,
@@ -280,7 +280,7 @@ class Trainer:
         self._passes.begin_training(turn.stream("gradient dropout"), loss, frozen)
         for rows in schedule.chunks(order, local.batch_size * local.accumulate):
             _, gradients = self._passes.gradients(examples, rows, local)
-            for part, gradient in zip(self._moving(parts), gradients, strict=True):
+            for part, gradient in zip(self._unfrozen(parts), gradients, strict=True):
                 part.add_(gradient.double(), alpha=len(rows) / len(examples))
         mean: np.ndarray = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
         mean += np.float32(local.weight_decay) * weights.trainable

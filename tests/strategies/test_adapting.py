@@ -8,8 +8,8 @@ import pytest
 from helpers import half_squared_error, one_weight, quadratic, run_on, with_loss
 
 from conf.compose import compose
+from task.adaptation import Adaptation
 from task.data.examples import Examples
-from task.training.adaptation import Adaptation
 from task.training.trainer import Trainer
 
 

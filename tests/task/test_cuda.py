@@ -156,7 +156,7 @@ def attending_updates(model, precision):
         given = copy.deepcopy(model), config.local, Classes(list("abc")), "cuda", precision
         trainer = Trainer(*given)
         train = functools.partial(trainer.train, trainer.initial, rows, TURN, Correction())
-        yield (batched.in_lockstep([train])[0][0] if is_replayed else train()).update
+        yield (batched.run_interleaved([train])[0][0] if is_replayed else train()).update
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

@@ -36,7 +36,7 @@ def prepared(overrides):
 def clipped_sum(trainer, examples, limit, frozen=None):
     passes = trainer._passes
     passes.begin_training(np.random.default_rng(0), None, frozen)
-    totals = [torch.zeros(trainer.layout.shapes[n]) for n in passes.moving]
+    totals = [torch.zeros(trainer.layout.shapes[n]) for n in passes.unfrozen]
     Clipping(passes, limit).add_to(totals, examples, np.arange(len(examples)))
     return torch.cat([total.ravel() for total in totals]).numpy()
 

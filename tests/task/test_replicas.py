@@ -28,7 +28,7 @@ from task.training.process import configure_process
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
 from undrift.engines import batched
-from undrift.engines.batched import in_lockstep
+from undrift.engines.batched import run_interleaved
 
 HAS_GPU = torch.cuda.is_available()
 NO_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -69,7 +69,7 @@ def taped(work, _):
 def device(request, monkeypatch):
     configure_process(1)
     monkeypatch.setattr(replica, "STEPS_AT_ONCE", 1)
-    monkeypatch.setattr(batched, "obstacle", lambda *_: "none is stacked here")
+    monkeypatch.setattr(batched, "fallback_reason", lambda *_: "none is stacked here")
     if request.param == "cpu":
         monkeypatch.setattr(graphs, "capture", taped)
     return request.param
@@ -145,7 +145,7 @@ def both_ways(ordinary, ours, correction=Correction(), frozen=None):  # noqa: B0
     for server_round in (1, 2, 3):
         given = [(number, server_round, correction, frozen) for number in range(3)]
         calls = [functools.partial(client, ours, *each) for each in given]
-        found = in_lockstep(calls)[0]
+        found = run_interleaved(calls)[0]
         yield from zip((client(ordinary, *each) for each in given), found, strict=True)
 
 
@@ -303,9 +303,11 @@ def test_the_check_compares_the_bits_of_any_tensors():
 def test_hooks_and_an_own_loss_see_every_step(device, caplog):
     _, ours = trainers(with_dropout, device)
     given, calls = (ours.initial, rows_for(False), Turn(0, 1, 0), Correction()), []
-    in_lockstep([lambda: ours.train(*given, loss=lambda batch: calls.append("loss") or batch.loss)])
+    run_interleaved(
+        [lambda: ours.train(*given, loss=lambda batch: calls.append("loss") or batch.loss)]
+    )
     ours.model.register_forward_hook(lambda *_: calls.append("hook"))
-    in_lockstep([lambda: ours.train(*given)])
+    run_interleaved([lambda: ours.train(*given)])
     assert calls == ["loss"] * 30 + ["hook"] * 30
     assert "a loss of its own" in caplog.text
     assert "PyTorch hooks" in caplog.text
@@ -329,5 +331,5 @@ def test_an_error_in_one_clients_rule_spares_the_others(device):
             client(ours, 1, 1, Correction(step=failing))
 
     lucky = functools.partial(client, ours, 2, 1, Correction())
-    [(_, found), _], _ = in_lockstep([lucky, unlucky])
+    [(_, found), _], _ = run_interleaved([lucky, unlucky])
     assert found == client(ordinary, 2, 1, Correction())[1]

@@ -19,7 +19,7 @@ from task.data.signature import Signature
 from task.models import products
 from task.models.groups import Group
 from task.objectives.classes import Classes
-from task.training.fast import cohort
+from task.training.fast import stacking
 from task.training.request import Request, Turn
 from task.training.sgd import Correction
 from task.training.trainer import Trainer
@@ -53,7 +53,7 @@ def requests_for(trainer, sizes, local, frozen=None):
 
 
 def assert_as_alone(trainer, requests):
-    for r, ours in zip(requests, cohort.train_together(trainer, requests), strict=True):
+    for r, ours in zip(requests, stacking.train_stacked(trainer, requests), strict=True):
         alone = trainer.train(r.start, r.examples, r.turn, r.correction, r.local, frozen=r.frozen)
         assert (ours.examples, ours.steps, ours.reach) == (alone.examples, alone.steps, alone.reach)
         assert ours.loss == pytest.approx(alone.loss, rel=1e-4)
@@ -102,8 +102,8 @@ def test_a_large_cohort_under_any_loss_and_in_little_memory(kind, room, monkeypa
     trainer, objective = trainer_for("model=linear"), kind(list("012"))
     objective.balance([1, 2, 5])
     monkeypatch.setattr(trainer, "objective", objective)
-    monkeypatch.setitem(cohort.STACKED_WEIGHTS, "cpu", room)
-    monkeypatch.setattr(cohort, "FED_VALUES", room)
+    monkeypatch.setitem(stacking.STACKED_WEIGHTS, "cpu", room)
+    monkeypatch.setattr(stacking, "FED_VALUES", room)
     local = {"batch_size": 4, "lr": 0.01}
     assert_as_alone(trainer, [*requests_for(trainer, [10] * 20 + [3, 17], local)])
 
@@ -115,9 +115,9 @@ def stacks(monkeypatch):
 
     def counted(trainer, requests):
         sizes.append(len(requests))
-        return cohort.train_together(trainer, requests)
+        return stacking.train_stacked(trainer, requests)
 
-    monkeypatch.setattr(batched, "train_together", counted)
+    monkeypatch.setattr(batched, "train_stacked", counted)
     return sizes
 
 
@@ -180,9 +180,9 @@ def test_what_cannot_be_stacked_trains_alone_with_one_note(cli, stacks, words, r
     )
 
 
-def test_a_hook_or_a_layer_with_statistics_is_an_obstacle():
+def test_a_hook_or_a_layer_with_statistics_prevents_stacking():
     def why(trainer):
-        return cohort.obstacle(trainer, next(requests_for(trainer, [4], {})))
+        return stacking.fallback_reason(trainer, next(requests_for(trainer, [4], {})))
 
     assert "without BatchNorm" in why(trainer_for("model=lenet model.norm=batch"))
     assert "on a CPU" in why(trainer_for("model=lenet"))
@@ -201,9 +201,9 @@ def test_a_failure_of_the_shared_steps_leaves_no_client_paused(monkeypatch):
         finally:
             ended.append(True)
 
-    monkeypatch.setattr(batched, "train_together", lambda *_: 1 / 0)
+    monkeypatch.setattr(batched, "train_stacked", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        batched.in_lockstep([client])
+        batched.run_interleaved([client])
     assert (ended, torch.is_grad_enabled()) == ([True], True)
 
 
@@ -222,7 +222,7 @@ def test_only_this_engine_may_take_products_that_round_differently(monkeypatch):
     seen, train = [], Trainer.train
 
     def noting(*given, **named):
-        seen.append(products.KEEPS_BITS.get())
+        seen.append(products.BIT_EXACT.get())
         return train(*given, **named)
 
     monkeypatch.setattr(Trainer, "train", noting)

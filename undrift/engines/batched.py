@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 
-from task.training.fast.cohort import obstacle, train_together
 from task.training.fast.replica import PAUSE
+from task.training.fast.stacking import fallback_reason, train_stacked
 from task.training.request import Request, Trained
-from task.training.trainer import SHARED_STEPS, Trainer
+from task.training.trainer import STACKED_TRAINING, Trainer
 
 Result = TypeVar("Result")
 
@@ -23,7 +23,7 @@ MAX_STREAMS = 10
 _HAS_MORE_STEPS = object()
 
 
-def in_lockstep(calls: Sequence[Callable[[], Result]]) -> tuple[list[Result], set[str]]:
+def run_interleaved(calls: Sequence[Callable[[], Result]]) -> tuple[list[Result], set[str]]:
     """Return each call's result, and why any had to train alone on a CPU.
 
     Only one call runs at a time, so they need no locks.
@@ -32,7 +32,7 @@ def in_lockstep(calls: Sequence[Callable[[], Result]]) -> tuple[list[Result], se
     stacked: dict[Trainer, dict[int, Request]] = defaultdict(dict)
 
     def stack(n: int, trainer: Trainer, request: Request) -> Trained | None:
-        if reason := obstacle(trainer, request):
+        if reason := fallback_reason(trainer, request):
             if trainer.device.type == "cpu":
                 reasons.add(reason)
             return None
@@ -41,7 +41,7 @@ def in_lockstep(calls: Sequence[Callable[[], Result]]) -> tuple[list[Result], se
 
     def play(n: int) -> None:
         PAUSE.set(functools.partial(scheduler.switch, _HAS_MORE_STEPS))
-        SHARED_STEPS.set(functools.partial(stack, n))
+        STACKED_TRAINING.set(functools.partial(stack, n))
         results[n] = calls[n]()
 
     clients: list[Any] = [greenlet(play) for _ in calls]
@@ -59,7 +59,7 @@ def in_lockstep(calls: Sequence[Callable[[], Result]]) -> tuple[list[Result], se
                 ]
                 continue
             trainer, requests = stacked.popitem()
-            trained = train_together(trainer, [*requests.values()])
+            trained = train_stacked(trainer, [*requests.values()])
             ready.extend((clients[n], each) for n, each in zip(requests, trained, strict=True))
     finally:
         for client in filter(None, clients):  # those that are still paused

@@ -12,8 +12,8 @@ from flwr.supercore.task_identity import TaskIdentity
 from client_app import direct
 from client_app.app import app
 from strategies.transport.direct import Call
-from task.models.products import KEEPS_BITS
-from undrift.engines.batched import in_lockstep
+from task.models.products import BIT_EXACT
+from undrift.engines.batched import run_interleaved
 
 RUN_ID = 1
 
@@ -25,7 +25,7 @@ Delivered = tuple[list[Reply], set[str]]
 
 
 def deliver_all(jobs: Sequence[Job[Reply]], is_batched: bool) -> Delivered[Reply]:
-    return in_lockstep(jobs) if is_batched else ([job() for job in jobs], set())
+    return run_interleaved(jobs) if is_batched else ([job() for job in jobs], set())
 
 
 def deliver_message(message: Message, context: Context) -> tuple[Message, Context]:
@@ -43,11 +43,11 @@ def deliver_call(call: Call, node_config: Mapping[str, Scalar]) -> FitRes | Erro
 
 
 def rounding_freely(job: Job[Reply]) -> Reply:
-    token = KEEPS_BITS.set(False)
+    token = BIT_EXACT.set(False)
     try:
         return job()
     finally:
-        KEEPS_BITS.reset(token)
+        BIT_EXACT.reset(token)
 
 
 def _unforeseen(error: Exception) -> Error:

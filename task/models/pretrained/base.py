@@ -28,7 +28,7 @@ class Pretrained(nn.Module):
     head_layers: list[nn.Module]
     """Empty unless only the head trains, so that an example's `features` never change."""
 
-    def settle(self, source: Source, **facts: Any) -> None:
+    def configure_training(self, source: Source, **facts: Any) -> None:
         """Decide what trains, and pin the rest. `facts` go to the `Origin`."""
         settings, network = source.settings, self.network
         self.architecture = network.config.to_json_string(use_diff=False)
@@ -37,13 +37,16 @@ class Pretrained(nn.Module):
         elif settings.train == "lora":
             self._add_lora(settings.lora_rank, (source.origin or Origin(**facts)).keeps_output)
         self._freeze(settings)
-        self._still = [m for m in self.modules() if _is_frozen_norm(m)]
-        for norm in self._still:  # as frozen weights, its statistics never travel
+        self._kept_in_eval = [m for m in self.modules() if _is_frozen_norm(m)]
+        for norm in self._kept_in_eval:  # as frozen weights, its statistics never travel
             for name, buffer in list(norm.named_buffers()):
                 setattr(norm, name, nn.Parameter(buffer, requires_grad=False))
         self.head_layers = []
         if settings.train == "head" and source.run.compatibility > 1:
-            self.head_layers, self._still = [m for m in self.modules() if _trains(m)], [network]
+            self.head_layers, self._kept_in_eval = (
+                [m for m in self.modules() if _trains(m)],
+                [network],
+            )
         for module in self.modules():
             if isinstance(module, nn.Dropout) and not settings.dropout:
                 module.p = 0.0
@@ -56,7 +59,7 @@ class Pretrained(nn.Module):
     def train(self, mode: bool = True) -> Self:
         if not self.head_layers or self.network.training:  # a walk costs more than a head's step
             super().train(mode)
-            for module in self._still:
+            for module in self._kept_in_eval:
                 module.eval()
         self.training = mode
         return self

@@ -19,7 +19,7 @@ class ImageClassifier(Pretrained):
         super().__init__()
         self.network = source.network("AutoModelForImageClassification", num_labels=outputs)
         self.is_centred = is_centred
-        self.settle(source, **({} if source.origin else _preprocessing(source)))
+        self.configure_training(source, **({} if source.origin else _preprocessing(source)))
         for name in ("mean", "std"):
             values = torch.tensor(getattr(self.origin, name)).view(-1, 1, 1)
             self.register_buffer(name, 255 * values, persistent=False)

@@ -38,7 +38,7 @@ class LanguageModel(Pretrained):
         # Whatever `generate` is not told, such as beams or penalties, it would take from there.
         self.network.generation_config = hub.library().GenerationConfig()
         stops = [] if ends is None else np.ravel(ends).tolist()
-        self.settle(source, stop_tokens=stops, keeps_output=not source.has_new_head)
+        self.configure_training(source, stop_tokens=stops, keeps_output=not source.has_new_head)
         for weight in (weight for weight in self.parameters() if weight.requires_grad):
             weight.data = weight.data.float()
 

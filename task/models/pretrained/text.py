@@ -29,7 +29,7 @@ class TransformerClassifier(Pretrained):
         self.pad_id: int = config.pad_token_id or 0
         self.positions = positions_of(self.network)
         check_vocabulary(source, self.network, vocabulary)
-        self.settle(source, pooling=self.pooling)
+        self.configure_training(source, pooling=self.pooling)
 
     def forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
         tokens = torch.maximum(tokens, ~tokens)  # task=generate marks its prompts as negative

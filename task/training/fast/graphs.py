@@ -32,17 +32,17 @@ class Graphs:
         self._graphs: dict[Hashable, Work] = {}
         self._seen: set[Hashable] = set()
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self.obstacle: str | None = None
+        self.fallback_reason: str | None = None
         """Why nothing is replayed any more."""
 
     def run(self, key: Hashable, work: Work, changed: Callable[[], Sequence[Tensor]]) -> None:
         """`changed` gives the tensors that `work` may write."""
-        if self.obstacle:
+        if self.fallback_reason:
             work()
         elif replay := self._graphs.get(key):
             replay()
         elif key in self._seen and len(self._graphs) < MAX_GRAPHS:
-            self.obstacle = self._record(key, work, changed())
+            self.fallback_reason = self._record(key, work, changed())
         else:
             self._seen.add(key)
             work()

@@ -81,9 +81,11 @@ class Replica:
             self._generator = self._default.clone_state()
 
     @property
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """Why its steps are not replayed."""
-        return self._graphs.obstacle or (self._updates[1].obstacle if self._updates else None)
+        return self._graphs.fallback_reason or (
+            self._updates[1].fallback_reason if self._updates else None
+        )
 
     def train(self, request: Request) -> Trained:
         """Leave the global generators as the ordinary steps would."""
@@ -114,7 +116,7 @@ class Replica:
 
     def _steps(self) -> Iterator[np.ndarray]:
         """Take the steps of SGD or AdamW, and yield each one's rows."""
-        gradients = self._moving(self._gradients)
+        gradients = self._unfrozen(self._gradients)
 
         def work(count: int, compute: Gradients) -> None:
             loss, found = compute()
@@ -133,21 +135,21 @@ class Replica:
 
     def _optimiser(self, gradients: list[Tensor]) -> Callable[[], None]:
         request, constants = self._request, list[Tensor]()
-        weights, correction = self._moving(self._weights), request.correction
+        weights, correction = self._unfrozen(self._weights), request.correction
         if (constant := correction.constant(request.start.trainable)) is not None:
             self._flat_gradient.copy_(as_tensor(constant), non_blocking=True)
             self._graphs.run("constants", self._load_constants, lambda: self._constants)
-            constants = self._moving(self._constants)
+            constants = self._unfrozen(self._constants)
         if request.local.optimizer == "adamw":
             rate, decay = request.rule.rate, request.local.weight_decay
             adamw = AdamW(weights, rate, decay, correction.pull, constants)
             return functools.partial(adamw.step, gradients)
         rule = Rule(request.rule.rate, request.rule.momentum, request.rule.shrink, in_place=True)
-        if velocities := self._moving(self._velocities) if rule.momentum else []:
+        if velocities := self._unfrozen(self._velocities) if rule.momentum else []:
             torch._foreach_zero_(velocities)
         # Apart from the gradient's graphs, since a schedule changes the rate in every round.
         key = (rule, self._mode, bool(constants))
-        if not self._updates or (self._updates[0] != key and not self._updates[1].obstacle):
+        if not self._updates or (self._updates[0] != key and not self._updates[1].fallback_reason):
             self._updates = key, Graphs(self._device, ())
         work = functools.partial(rule.apply, weights, gradients, velocities, constants)
         changed = [*weights, *gradients, *velocities]
@@ -157,7 +159,7 @@ class Replica:
         """Call the algorithm's rule in every step. Only the gradients that it asks for replay."""
         request, passes, at = self._request, self._passes, self._flat[0]
         local, rule = request.local, request.correction.step
-        step = Step(self.layout, request.start.trainable, request.rule.rate, local, passes.moving)
+        step = Step(self.layout, request.start.trainable, request.rule.rate, local, passes.unfrozen)
         total, loss = torch.zeros_like(self._loss), self._loss
         assert rule
 
@@ -182,7 +184,7 @@ class Replica:
             return loss.clone(), self._flat_gradient.clone()
 
         for rows in request.batches():
-            given = rows, passes.bookmark(), itertools.count()
+            given = rows, passes.rng_checkpoint(), itertools.count()
             total.add_(step.take(rule, functools.partial(gradient, *given)), alpha=len(rows))
             yield rows
         step.load(step.weights)
@@ -232,8 +234,8 @@ class Replica:
     def _load_constants(self) -> None:
         torch._foreach_copy_(self._constants, split_like(self._flat_gradient, self._constants))
 
-    def _moving(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensors[n] for n in self._passes.moving]
+    def _unfrozen(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensors[n] for n in self._passes.unfrozen]
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:

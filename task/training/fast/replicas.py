@@ -32,7 +32,7 @@ class Replicas:
 
     def train(self, request: Request, has_later_hooks: bool) -> Trained | None:
         """Return None, having done nothing, if the client must take ordinary steps."""
-        if self._steps_aside(request):
+        if self._falls_back(request):
             return None
         while self._busy and not self._idle and not self._has_room():
             PAUSE.get()()
@@ -53,13 +53,13 @@ class Replicas:
             self._passes.layout.copy_from(replica.layout)
             self._passes.layout.model.train()
         idle.append(replica)
-        self._found = self._found or replica.obstacle
+        self._found = self._found or replica.fallback_reason
         if self._found:
             idle.clear()
-            self._steps_aside(request)
+            self._falls_back(request)
         return trained
 
-    def _steps_aside(self, request: Request) -> bool:
+    def _falls_back(self, request: Request) -> bool:
         passes, examples = self._passes, request.examples
         reasons = {
             "the strategy has a loss of its own": request.loss,

@@ -13,10 +13,10 @@ from torch import Tensor
 from task.data.examples import Examples
 from task.devices import upload
 from task.models.dense import has_hooks, is_dense
-from task.models.stacked import Outer, can_stack, formed, stacked_pass
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.training import schedule
+from task.training.fast.stacked_passes import Outer, can_stack, materialised, stacked_pass
 from task.training.feeding import Feeder
 from task.training.request import Request, Trained
 from task.training.sgd import Rule
@@ -28,7 +28,7 @@ FED_VALUES = 2**22
 """About the most input values that are gathered at a time."""
 
 
-def obstacle(trainer: Trainer, request: Request) -> str | None:
+def fallback_reason(trainer: Trainer, request: Request) -> str | None:
     """Return why this client must train alone, if it must."""
     local, pixels = request.local, trainer.feeder.pixels
     reasons = {
@@ -52,7 +52,7 @@ def obstacle(trainer: Trainer, request: Request) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def train_together(trainer: Trainer, requests: Sequence[Request]) -> list[Trained]:
+def train_stacked(trainer: Trainer, requests: Sequence[Request]) -> list[Trained]:
     """Return what `trainer.train` would for each, within rounding."""
     alike = defaultdict(list)
     for n, request in sorted(enumerate(requests), key=lambda pair: -pair[1].steps):
@@ -69,8 +69,8 @@ def train_together(trainer: Trainer, requests: Sequence[Request]) -> list[Traine
 def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
     """They come longest first, so those that still train are always the first few."""
     first, layout, feeder = requests[0], trainer.layout, trainer.feeder
-    rule, still = first.rule, first.frozen.names if first.frozen else ()
-    moving = [n for n, name in enumerate(layout.trainable) if name not in still]
+    rule, frozen_names = first.rule, first.frozen.names if first.frozen else ()
+    unfrozen = [n for n, name in enumerate(layout.trainable) if name not in frozen_names]
     bounds = [0, *itertools.accumulate(map(math.prod, layout.shapes))]
     parts = [*itertools.starmap(slice, itertools.pairwise(bounds))]
 
@@ -99,7 +99,7 @@ def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
         loss, slope = _losses_and_slopes(trainer.objective, outputs, labels, lengths)
         every = backward(slope)
         for n, gradient in zip(
-            moving, _clipped([every[n] for n in moving], first.local.clip), strict=True
+            unfrozen, _clipped([every[n] for n in unfrozen], first.local.clip), strict=True
         ):
             _step(rule, weights[n], gradient, velocities[n:][:1], constants[n:][:1])
         losses[:count].addcmul_(loss, feeder.upload(lengths))
@@ -187,7 +187,7 @@ def _losses_and_slopes(
 def _clipped(given: list[Tensor | Outer], most: float | None) -> Sequence[Tensor | Outer]:
     if most is None:
         return given
-    gradients = [*map(formed, given)]
+    gradients = [*map(materialised, given)]
     norms = torch.stack([gradient.flatten(1).norm(dim=1) for gradient in gradients]).norm(dim=0)
     factors = (most / norms).clamp(max=1.0)
     return [g * factors.view(-1, *[1] * (g.ndim - 1)) for g in gradients]

@@ -9,7 +9,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from task.models.dense import Judge, dense_gradients
+from task.models.dense import LossAndGradient, dense_gradients
 from task.models.products import product
 
 KERNEL, POOL = 5, 2
@@ -17,12 +17,12 @@ PATCH = KERNEL + POOL - 1
 
 
 def lenet_gradients(
-    weights: list[Tensor], images: Tensor, judge: Judge
+    weights: list[Tensor], images: Tensor, loss_function: LossAndGradient
 ) -> tuple[Tensor, list[Tensor]]:
     first = _Block(images.permute(1, 2, 3, 0).contiguous(), *weights[:2])
     second = _Block(first.outputs, *weights[2:4])
     features = second.outputs.flatten(0, 2).T
-    loss, gradients, slope = dense_gradients(weights[4:], features, judge)
+    loss, gradients, slope = dense_gradients(weights[4:], features, loss_function)
     late = second.backward((weights[4].T @ slope.T).view_as(second.outputs))
     return loss, [*first.backward(second.input_gradient()), *late, *gradients]
 

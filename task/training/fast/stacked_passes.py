@@ -17,7 +17,7 @@ class Outer(NamedTuple):
     inputs: Tensor
 
 
-def formed(gradient: Tensor | Outer) -> Tensor:
+def materialised(gradient: Tensor | Outer) -> Tensor:
     return gradient.slope.mT @ gradient.inputs if isinstance(gradient, Outer) else gradient
 
 
