@@ -55,10 +55,10 @@ def compare(
     calls = [partial(trainer.train, r.start, r.examples, r.turn, r.correction) for r in requests]
     ways: dict[str, Callable[[], object]] = {
         "in turn": lambda: [call() for call in calls],
-        "together": lambda: train_stacked(trainer, requests),
+        "together": lambda: train_stacked(trainer.passes, requests),
     }
     if trainer.device.type == "cuda":
-        replicas = Replicas(trainer._passes)
+        replicas = Replicas(trainer.passes)
         ways["as graphs"] = lambda: run_interleaved(
             [partial(replicas.train, r, False) for r in requests]
         )

@@ -14,9 +14,9 @@ from task.objectives.scoring import tally_of
 from task.predictor import Predictor
 from task.training.trainer import Trainer
 
-SHARES = (1, 1 / 4, 1 / 16, 1 / 64, 0)
+RATE_FACTORS = (1, 1 / 4, 1 / 16, 1 / 64, 0)
 """Of the rate, in the order that they are tried. 0 is the model as it came."""
-LEEWAY = 0.5
+TOLERANCE = 0.5
 """How far the mean prediction may overshoot, in standard errors of the observed mean."""
 
 
@@ -38,8 +38,8 @@ class Adaptation:
         self._before = trainer.predict(start, training)
         self.share = self._pick(np.arange(len(self._validation)))
         # If even the lowest rate diverges, the caller reports it.
-        is_lost = not self.share and not np.isfinite(self._model(SHARES[-2]).trainable).all()
-        self.weights = self._model(SHARES[-2] if is_lost else self.share)
+        is_lost = not self.share and not np.isfinite(self._model(RATE_FACTORS[-2]).trainable).all()
+        self.weights = self._model(RATE_FACTORS[-2] if is_lost else self.share)
 
     def chose(self, predictor: Predictor) -> bool:
         """Whether validation rows took part in choosing this predictor."""
@@ -56,15 +56,15 @@ class Adaptation:
             outputs[is_left_out] = self._held_out(share)[is_left_out]
         return outputs
 
-    def _pick(self, judges: np.ndarray) -> float:
-        for share in SHARES[:-1]:
+    def _pick(self, rows: np.ndarray) -> float:
+        for share in RATE_FACTORS[:-1]:
             if self._fits(share) and (
-                not len(judges) or self._merit(share, judges) >= self._merit(0, judges)
+                not len(rows) or self._score(share, rows) >= self._score(0, rows)
             ):
                 return share
         return 0
 
-    def _merit(self, share: float, rows: np.ndarray) -> tuple[float, float]:
+    def _score(self, share: float, rows: np.ndarray) -> tuple[float, float]:
         """Return the run's metric where these rows define it, and then the loss for ties."""
         objective, labels = self._trainer.objective, self._validation.labels[rows]
         scored = ScoredRows(objective, labels, self._held_out(share)[rows])
@@ -91,4 +91,6 @@ class Adaptation:
             for outputs in (self._before, after)
         )
         middle, error = old.sum(0) / 2, np.linalg.norm(old - old.mean(0))
-        return bool(np.linalg.norm(new.sum(0) - middle) > np.linalg.norm(middle) + LEEWAY * error)
+        return bool(
+            np.linalg.norm(new.sum(0) - middle) > np.linalg.norm(middle) + TOLERANCE * error
+        )

@@ -1,7 +1,7 @@
 """Turn rows of examples into a model's inputs, on its device."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,20 @@ class HostBatch(NamedTuple):
     """The data on the device, if the first array holds only the numbers of their rows."""
 
 
+class Features(list[Tensor]):
+    """What a head gets in place of a model's inputs, which `original` still gives."""
+
+    def __init__(
+        self, features: Tensor, original: Callable[[], list[Tensor]], is_linear: bool
+    ) -> None:
+        super().__init__([features])
+        self.original, self.is_linear = original, is_linear
+
+
 class Feeder:
+    gives_features = False
+    """Whether `inputs` may return `Features`."""
+
     def __init__(self, device: torch.device, pixels: Pixels | None) -> None:
         self.device, self.pixels = device, pixels
         self._resident: dict[int, Tensor | None] = {}

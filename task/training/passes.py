@@ -14,38 +14,50 @@ from torch import Tensor, nn
 from conf.errors import BadInputError
 from conf.schema import Local, Precision
 from task.data.examples import Examples
-from task.models.dense import has_hooks, is_dense, manual_gradients
 from task.models.groups import Group
+from task.models.hooks import has_hooks
 from task.models.outputs import features_of, predictions
 from task.models.pretrained.base import Pretrained
 from task.models.text import BagClassifier, GruClassifier
-from task.models.vision import PlainLeNet
 from task.models.weights import Layout, Weights, as_real
 from task.objectives.base import Objective
 from task.targets import is_ours
 from task.training import schedule
 from task.training.batch import Batch, Loss
-from task.training.fast.features import FeatureFeeder, Features
-from task.training.fast.lenet_gradients import lenet_gradients
-from task.training.feeding import Feeder, HostBatch, evaluation_order
+from task.training.feeding import Features, Feeder, HostBatch, evaluation_order
 from task.training.process import deterministic_kernels
 
 FP16_LOSS_SCALE = 2.0**14
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+LossAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From a batch's outputs to its loss, and that loss's gradient in the outputs."""
+ManualGradients = Callable[[list[Tensor], Tensor, LossAndGradient], tuple[Tensor, list[Tensor]]]
+"""From detached weights and a batch's inputs to its loss and gradients, without autograd."""
+
+
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, _AUTOCAST[precision])
 
 
 class Passes:
     """Computes at whatever weights the model holds."""
 
     def __init__(
-        self, layout: Layout, objective: Objective, feeder: Feeder, precision: Precision
+        self,
+        layout: Layout,
+        objective: Objective,
+        feeder: Feeder,
+        precision: Precision,
+        manual: ManualGradients | None,
     ) -> None:
+        """`manual` is for the whole model, or for its head if the `feeder` gives features."""
         self.layout, self._model, self.objective = layout, layout.model, objective
-        self._feeder, self.precision, self.device = feeder, precision, feeder.device
+        self.feeder, self.precision, self.device = feeder, precision, feeder.device
         self.can_pad = type(self._model) in (BagClassifier, GruClassifier)
-        if isinstance(self._model, Pretrained) and self._model.head_layers:
-            self._feeder = FeatureFeeder(feeder.device, feeder.pixels, self._model, self._autocast)
-        self.has_features = isinstance(self._feeder, FeatureFeeder)
+        self.has_features, self._manual = feeder.gives_features, manual
         self._batch_norms = {
             name: module
             for name, module in self._model.named_modules()
@@ -66,7 +78,7 @@ class Passes:
         weights = (weight for module in modules for weight in module.parameters(recurse=False))
         shared = {id(weight): weight for weight in weights if not weight.requires_grad}
         layout = Layout(copy.deepcopy(self._model, shared).to(self.device), self.layout.structure)
-        return Passes(layout, self.objective, self._feeder, self.precision)
+        return Passes(layout, self.objective, self.feeder, self.precision, self._manual)
 
     def owners(self) -> list[object]:
         """Return the objects whose code a step runs."""
@@ -79,7 +91,7 @@ class Passes:
         self._model.train()
         seed, self._augmentation, self._loss = int(random.integers(2**63)), random, loss
         torch.default_generator.manual_seed(seed)
-        if self._feeder.device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.manual_seed_all(seed)
         frozen_names, trainable = frozen.names if frozen else frozenset(), self.layout.trainable
         for name, norm in self._batch_norms.items():
@@ -91,24 +103,22 @@ class Passes:
             weight for name, weight in trainable.items() if name not in frozen_names
         ]
         self._detached = self.layout.tensors()
-        # The written passes would never call a hook.
+        # Manual gradients would never call a hook.
         is_plain = not loss and self.precision == "fp32" and not has_hooks(self._model)
-        is_lenet = type(self._model) is PlainLeNet and self._feeder.device.type == "cpu"
-        self._formulas = lenet_gradients if is_lenet else manual_gradients
-        self.has_manual_gradients = is_plain and (is_lenet or is_dense(self._model))
+        self.has_manual_gradients = is_plain and bool(self._manual) and not self.has_features
         """Whether gradients come from our own formulas, and so share memory with nothing."""
 
     @torch.no_grad()
     def outputs(self, examples: Examples) -> np.ndarray:
         self._model.eval()
         order, size = evaluation_order(examples)
-        inputs = (self._feeder.inputs(examples, rows) for rows in schedule.chunks(order, size))
+        inputs = (self.feeder.inputs(examples, rows) for rows in schedule.chunks(order, size))
         return torch.cat([*map(self._forward, inputs)]).cpu().numpy()[np.argsort(order)]
 
     def frozen_batches(self, weights: Weights, examples: Examples) -> Iterator[Batch]:
         for rows in schedule.chunks(*evaluation_order(examples)):
-            labels = self._feeder.upload(examples.labels[rows])
-            yield self._frozen_batch(self._feeder.inputs(examples, rows), labels, weights)
+            labels = self.feeder.upload(examples.labels[rows])
+            yield self._frozen_batch(self.feeder.inputs(examples, rows), labels, weights)
 
     def gradients(
         self, examples: Examples, rows: np.ndarray, local: Local
@@ -153,7 +163,7 @@ class Passes:
     def rng_checkpoint(self) -> Callable[[], None]:
         """Return a function that sets dropout's and augmentation's generators back to here."""
         assert self._augmentation
-        device, generator = self._feeder.device, self._augmentation.bit_generator
+        device, generator = self.device, self._augmentation.bit_generator
         on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
         on_cpu, drawn = torch.get_rng_state(), generator.state
 
@@ -168,7 +178,7 @@ class Passes:
     def _forward(self, inputs: Sequence[Tensor]) -> Tensor:
         if isinstance(inputs, Features):
             return predictions(cast(Pretrained, self._model).from_features(*inputs), self.objective)
-        with self._autocast(), self._kernels(is_strict=False):
+        with autocast(self.device, self.precision), self._kernels(is_strict=False):
             returned = self._model(*inputs)
         return predictions(returned, self.objective).float()
 
@@ -204,17 +214,17 @@ class Passes:
 
     def feed(self, examples: Examples, rows: np.ndarray) -> tuple[list[Tensor], Tensor]:
         """Return a training batch's inputs and labels."""
-        labels = self._feeder.upload(examples.labels[rows])
-        return self._feeder.inputs(examples, rows, self._augmentation), labels
+        labels = self.feeder.upload(examples.labels[rows])
+        return self.feeder.inputs(examples, rows, self._augmentation), labels
 
     def draw(self, examples: Examples, rows: np.ndarray) -> HostBatch:
         """Do the host's half of `feed`, in shapes that recur. The labels come last."""
-        drawn = self._feeder.draw(examples, rows, self._augmentation)
+        drawn = self.feeder.draw(examples, rows, self._augmentation)
         drawn.arrays.append(examples.labels[rows])
         return drawn
 
     def assemble(self, drawn: HostBatch, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-        return self._feeder.assemble(tensors[:-1], drawn.resident), tensors[-1]
+        return self.feeder.assemble(tensors[:-1], drawn.resident), tensors[-1]
 
     def is_manual_for(self, inputs: Sequence[Tensor]) -> bool:
         """Whether our own formulas give the gradients for these inputs."""
@@ -224,7 +234,8 @@ class Passes:
 
     def batch_gradients(self, inputs: list[Tensor], labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         if self.is_manual_for(inputs):
-            loss, gradients = self._formulas(
+            assert self._manual
+            loss, gradients = self._manual(
                 self._detached, inputs[0], lambda out: self.objective.loss_and_slope(out, labels)
             )
             return loss, [gradients[n] for n in self.unfrozen]
@@ -236,11 +247,6 @@ class Passes:
                 batch = self._batch(inputs, labels)
                 loss, total = batch.loss, _checked(self._loss(batch))
         return loss.detach(), [*map(as_real, self._backward(total))]
-
-    def _autocast(self) -> AbstractContextManager[object]:
-        if self.precision == "fp32":
-            return nullcontext()
-        return torch.autocast(self._feeder.device.type, _AUTOCAST[self.precision])
 
     def _kernels(self, is_strict: bool) -> AbstractContextManager[None]:
         return deterministic_kernels(is_strict) if self._forces_determinism else nullcontext()

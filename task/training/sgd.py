@@ -1,13 +1,11 @@
-"""The local optimiser: SGD with an algorithm's correction, lazy on embedding rows."""
+"""The local optimiser: SGD with an algorithm's correction."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import TracebackType
-from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from task.training.stepping import Step
 
@@ -88,112 +86,14 @@ class Rule:
         return self.rate * (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)
 
 
-class _LazyRows:
-    """An embedding table whose rows take the steps they missed only when they are next read."""
-
-    def __init__(
-        self, rule: Rule, steps: int, weight: Tensor, velocity: list[Tensor], constant: list[Tensor]
-    ) -> None:
-        self._rule, self._weight = rule, weight
-        self._velocity, self._constant = velocity, constant
-        self._powers = torch.from_numpy(rule.idle_powers(steps)).to(weight)
-        self._step = 0
-        self._step_of_row = torch.zeros(len(weight), dtype=torch.int64, device=weight.device)
-        self.rests = not (rule.shrink or velocity or constant)
-
-    def before_lookup(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if self._step:
-            self.catch_up(inputs[0].unique())
-
-    def catch_up(self, rows: Tensor | None = None) -> None:
-        """Bring `rows`, or the whole table, to the current step."""
-        if self.rests:
-            return
-        index = slice(None) if rows is None else rows
-        maps = self._powers[self._step - self._step_of_row[index]].unsqueeze(-1)
-        tables = ([self._weight], self._velocity, self._constant)
-        sources = [(n, _gather(table, rows)[0]) for n, table in enumerate(tables) if table]
-        results = []
-        for target in range(1 + len(self._velocity)):
-            result = maps[:, target, 0] * sources[0][1]
-            for source, values in sources[1:]:
-                result.addcmul_(maps[:, target, source], values)
-            results.append(result)
-        self._store(rows, results)
-
-    def step(self, gradient: Tensor) -> None:
-        rows = gradient.indices()[0]
-        weights, velocities = _gather([self._weight], rows), _gather(self._velocity, rows)
-        self._rule.apply(weights, [gradient.values()], velocities, _gather(self._constant, rows))
-        self._step += 1
-        self._store(rows, weights + velocities)
-
-    def _store(self, rows: Tensor | None, values: list[Tensor]) -> None:
-        for table, part in zip([self._weight, *self._velocity], values, strict=True):
-            if rows is None:
-                table.copy_(part)
-            else:
-                table.index_copy_(0, rows, part)
-        self._step_of_row[slice(None) if rows is None else rows] = self._step
-
-
-def _gather(tables: list[Tensor], rows: Tensor | None) -> list[Tensor]:
-    return tables if rows is None else [table.index_select(0, rows) for table in tables]
-
-
 class Sgd:
-    """One round's optimiser. The weights are complete only after the `with` block."""
+    """One round's optimiser."""
 
-    def __init__(
-        self,
-        weights: list[Tensor],
-        constants: list[Tensor],
-        tables: Mapping[int, nn.Embedding],
-        rule: Rule,
-        steps: int,
-    ) -> None:
-        """`tables` are the modules of those `weights` whose rows may lag."""
-        self._rule = rule
-        velocities = [torch.zeros_like(weight) for weight in weights] if rule.momentum else []
-        self._lazy = {
-            n: _LazyRows(rule, steps, weights[n], velocities[n:][:1], constants[n:][:1])
-            for n in tables
-        }
-        self._hooks = [
-            tables[n].register_forward_pre_hook(rows.before_lookup)
-            for n, rows in self._lazy.items()
-            if not rows.rests
-        ]
-        self._weights, self._velocities, self._constants = (
-            self._dense(tensors) for tensors in (weights, velocities, constants)
-        )
+    def __init__(self, weights: list[Tensor], constants: list[Tensor], rule: Rule) -> None:
+        self._weights, self._constants, self._rule = weights, constants, rule
+        self._velocities = [torch.zeros_like(weight) for weight in weights] if rule.momentum else []
 
     def step(self, gradients: Sequence[Tensor]) -> None:
-        for n, rows in self._lazy.items():
-            rows.step(gradients[n] if gradients[n].is_sparse else gradients[n].to_sparse(1))
         if self._weights:
-            dense = [g.to_dense() if g.is_sparse else g for g in self._dense(gradients)]
+            dense = [g.to_dense() if g.is_sparse else g for g in gradients]
             self._rule.apply(self._weights, dense, self._velocities, self._constants)
-
-    def _dense(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor for n, tensor in enumerate(tensors) if n not in self._lazy]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for rows in self._lazy.values():
-            rows.catch_up()
-
-
-def sparse_tables(model: nn.Module, parameters: Sequence[Tensor]) -> dict[int, nn.Embedding]:
-    """`nn.Embedding(sparse=True)` is a model's promise that it reads that table only by lookup."""
-    tables = {id(m.weight): m for m in model.modules() if isinstance(m, nn.Embedding) and m.sparse}
-    return {n: tables[id(weight)] for n, weight in enumerate(parameters) if id(weight) in tables}

@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
 from dataclasses import replace
 
 import numpy as np
@@ -17,8 +16,10 @@ from task.data.examples import Examples
 from task.data.signature import Signature
 from task.devices import pick_device
 from task.models import build_model, find_structure, load_initial
+from task.models.dense import is_dense
 from task.models.groups import Group
 from task.models.pretrained.base import Pretrained
+from task.models.vision import PlainLeNet
 from task.models.weights import Layout, ModelStructure, Weights
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
@@ -28,23 +29,24 @@ from task.training import schedule
 from task.training.adamw import AdamW
 from task.training.batch import Batch, Loss
 from task.training.dp_sgd import DpSgd
+from task.training.fast.dense_gradients import dense_gradients
+from task.training.fast.features import FeatureFeeder
+from task.training.fast.lazy_sgd import LazySgd, sparse_tables
+from task.training.fast.lenet_gradients import lenet_gradients
 from task.training.fast.replicas import Replicas
+from task.training.fast.stacking import STACKED_TRAINING
 from task.training.feeding import Feeder
 from task.training.passes import Passes
 from task.training.pixels import Pixels
 from task.training.process import configure_process
 from task.training.request import Request, Trained, Turn
-from task.training.sgd import Correction, Rule, Sgd, sparse_tables
+from task.training.sgd import Correction, Rule, Sgd
 from task.training.stepping import Step
 
-__all__ = ["STACKED_TRAINING", "Trained", "Trainer", "Turn"]
+__all__ = ["Trained", "Trainer", "Turn"]
 
 TakeStep = Callable[[np.ndarray], Tensor]
 """Takes one step on these rows, and returns their loss."""
-
-
-STACKED_TRAINING: ContextVar[Callable[["Trainer", Request], Trained | None]] = ContextVar("steps")
-"""Where `engine=batched` takes a client's steps along with others'. It gives None if it cannot."""
 
 
 class Trainer:
@@ -73,16 +75,21 @@ class Trainer:
                 if isinstance(module, nn.Embedding):
                     module.sparse = False
         self.precision, self.feeder = precision, Feeder(self.device, pixels)
-        self._passes = Passes(self.layout, objective, self.feeder, precision)
-        self._replicas = Replicas(self._passes) if self.device.type == "cuda" else None
+        feeder, manual = self.feeder, dense_gradients if is_dense(model) else None
+        if isinstance(model, Pretrained) and model.head_layers:
+            feeder, manual = FeatureFeeder(self.device, pixels, model, precision), dense_gradients
+        elif type(model) is PlainLeNet and self.device.type == "cpu":
+            manual = lenet_gradients
+        self.passes = Passes(self.layout, objective, feeder, precision, manual)
+        self._replicas = Replicas(self.passes) if self.device.type == "cuda" else None
 
     @property
     def objective(self) -> Objective:
-        return self._passes.objective
+        return self.passes.objective
 
     @objective.setter
     def objective(self, objective: Objective) -> None:
-        self._passes.objective = objective
+        self.passes.objective = objective
 
     scoring = objective  # its name in the first release
 
@@ -153,9 +160,9 @@ class Trainer:
         has_later_hooks: bool = True,
     ) -> Trained:
         """`local` replaces the run's length, rate and batches, and `loss` the task's own."""
-        local, passes = local or self.local, self._passes
+        local, passes = local or self.local, self.passes
         request = Request(start, examples, turn, correction, local, loss, frozen)
-        trained = shared(self, request) if (shared := STACKED_TRAINING.get(None)) else None
+        trained = shared(passes, request) if (shared := STACKED_TRAINING.get(None)) else None
         replicas = self._replicas if shared and not trained else None
         if replicas and (replayed := replicas.train(request, has_later_hooks)):
             return replayed
@@ -192,12 +199,14 @@ class Trainer:
         """Take as many steps as `train`, on noisy gradients. The result tells no loss."""
         self.layout.write(start)
         # Under public draws, one more row would move the dropout of every row after it.
-        self._passes.begin_training(private.stream("dropout"), None, frozen)
+        self.passes.begin_training(private.stream("dropout"), None, frozen)
         rate = schedule.learning_rate(local, turn.round)
         rule = Rule(rate, local.momentum, local.weight_decay + correction.pull, in_place=True)
         steps = schedule.step_count(local, len(examples), turn.work)
-        with self._optimiser(start, correction, rule, local, steps, is_dense=True) as optimiser:
-            for gradients in itertools.islice(private.gradients(self._passes, examples), steps):
+        with self._optimiser(
+            start, correction, rule, local, steps, has_dense_gradients=True
+        ) as optimiser:
+            for gradients in itertools.islice(private.gradients(self.passes, examples), steps):
                 optimiser.step(gradients)
         self.layout.restore_constants()
         end, expected = self.layout.read(), round(steps * private.rate * len(examples))
@@ -213,10 +222,10 @@ class Trainer:
         rate: float,
         local: Local,
     ) -> Iterator[TakeStep]:
-        step = Step(self.layout, start.trainable, rate, local, self._passes.unfrozen)
+        step = Step(self.layout, start.trainable, rate, local, self.passes.unfrozen)
 
         def take_step(rows: np.ndarray) -> Tensor:
-            compute = self._passes.repeatable(examples, rows, local)
+            compute = self.passes.repeatable(examples, rows, local)
             return step.take(rule, functools.partial(step.flat_gradient, compute))
 
         yield take_step
@@ -224,12 +233,15 @@ class Trainer:
 
     @contextmanager
     def _plain_steps(
-        self, context: AbstractContextManager[Sgd | AdamW], examples: Examples, local: Local
+        self,
+        context: AbstractContextManager[Sgd | LazySgd | AdamW],
+        examples: Examples,
+        local: Local,
     ) -> Iterator[TakeStep]:
         with context as optimiser:
 
             def take_step(rows: np.ndarray) -> Tensor:
-                loss, gradients = self._passes.gradients(examples, rows, local)
+                loss, gradients = self.passes.gradients(examples, rows, local)
                 optimiser.step(gradients)
                 return loss
 
@@ -243,8 +255,8 @@ class Trainer:
         local: Local,
         steps: int,
         has_own_loss: bool = False,
-        is_dense: bool = False,
-    ) -> AbstractContextManager[Sgd | AdamW]:
+        has_dense_gradients: bool = False,
+    ) -> AbstractContextManager[Sgd | LazySgd | AdamW]:
         constant, weights = (
             correction.constant(start.trainable),
             self._unfrozen(self.layout.tensors()),
@@ -256,12 +268,14 @@ class Trainer:
             decay = local.weight_decay
             return nullcontext(AdamW(weights, rule.rate, decay, correction.pull, constants))
         tables = sparse_tables(self.model, self._unfrozen([*self.layout.trainable.values()]))
-        if is_dense or (has_own_loss and (rule.shrink or rule.momentum or constants)):
-            tables = {}  # an own loss may read a whole table, whose lazy rows would lag
-        return Sgd(weights, constants, tables, rule, steps)
+        # An own loss may read a whole table, whose lazy rows would lag.
+        would_lag = has_own_loss and (rule.shrink or rule.momentum or constants)
+        if not tables or has_dense_gradients or would_lag:
+            return nullcontext(Sgd(weights, constants, rule))
+        return LazySgd(weights, constants, tables, rule, steps)
 
     def _unfrozen(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensors[n] for n in self._passes.unfrozen]
+        return [tensors[n] for n in self.passes.unfrozen]
 
     def gradient(
         self,
@@ -277,9 +291,9 @@ class Trainer:
         parts = self.layout.split(np.zeros(len(weights.trainable)))
         order = turn.stream("gradient batches").permutation(len(examples))
         self.layout.write(weights)
-        self._passes.begin_training(turn.stream("gradient dropout"), loss, frozen)
+        self.passes.begin_training(turn.stream("gradient dropout"), loss, frozen)
         for rows in schedule.chunks(order, local.batch_size * local.accumulate):
-            _, gradients = self._passes.gradients(examples, rows, local)
+            _, gradients = self.passes.gradients(examples, rows, local)
             for part, gradient in zip(self._unfrozen(parts), gradients, strict=True):
                 part.add_(gradient.double(), alpha=len(rows) / len(examples))
         mean: np.ndarray = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
@@ -288,12 +302,12 @@ class Trainer:
 
     def batches(self, weights: Weights, examples: Examples) -> Iterator[Batch]:
         """Yield every example once, in evaluation mode and without gradients."""
-        return self._passes.frozen_batches(weights, examples)
+        return self.passes.frozen_batches(weights, examples)
 
     def predict(self, weights: Weights, examples: Examples) -> np.ndarray:
         """Return the model's outputs, a row for each example."""
         self.layout.write(weights)
-        return self._passes.outputs(examples)
+        return self.passes.outputs(examples)
 
     def mean_loss(self, weights: Weights, examples: Examples) -> float:
         outputs = torch.from_numpy(self.predict(weights, examples))

@@ -34,7 +34,7 @@ def prepared(overrides):
 
 
 def clipped_sum(trainer, examples, limit, frozen=None):
-    passes = trainer._passes
+    passes = trainer.passes
     passes.begin_training(np.random.default_rng(0), None, frozen)
     totals = [torch.zeros(trainer.layout.shapes[n]) for n in passes.unfrozen]
     Clipping(passes, limit).add_to(totals, examples, np.arange(len(examples)))
@@ -126,10 +126,10 @@ def test_without_noise_or_clipping_and_with_every_row_it_is_gradient_descent():
 def test_a_step_is_a_poisson_sample_and_noise_over_the_expected_batch():
     """Row n pulls on weight n alone, so a step shows who was in it."""
     trainer, _ = prepared("model=linear")
-    trainer._passes.begin_training(np.random.default_rng(0), None, None)
+    trainer.passes.begin_training(np.random.default_rng(0), None, None)
     trainer.layout.write(trainer.initial._replace(trainable=0 * trainer.initial.trainable))
     rows = Examples(1e6 * np.eye(64, dtype=np.float32)[:20], np.zeros(20, np.int64))
-    steps = DpSgd(0.1, 3.0, 0.01, b"k").gradients(trainer._passes, rows)
+    steps = DpSgd(0.1, 3.0, 0.01, b"k").gradients(trainer.passes, rows)
     weights = np.array([next(steps)[0].numpy() for _ in range(1000)])
     norms = np.linalg.norm(weights[:, :, :20], axis=1)
     is_in = norms > 0.75

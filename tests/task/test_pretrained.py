@@ -288,7 +288,7 @@ def test_a_head_trains_on_kept_features_as_it_would_under_its_body(
     monkeypatch.setattr(features.FeatureFeeder, "_computed", None)  # another process finds them
     later = trainer_for(settings)
     assert np.allclose(trained(*later), expected, atol=1e-5)
-    assert later[0]._passes._feeder._tables[0].is_known.all()
+    assert later[0].passes.feeder._tables[0].is_known.all()
 
 
 def test_kept_features_are_not_those_of_another_body(articles, tokenizer):

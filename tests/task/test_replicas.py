@@ -117,7 +117,7 @@ def trainers(build, device, settings="", precision="fp32", is_balanced=False):
     pixels = None if hasattr(model, "embedding") else Pixels(True, "crop_flip")
     given = local_for(settings), objective, device, precision, pixels
     ordinary, ours = (Trainer(copy.deepcopy(model), *given) for _ in range(2))
-    ours._replicas = Replicas(ours._passes)
+    ours._replicas = Replicas(ours.passes)
     return ordinary, ours
 
 
@@ -208,7 +208,7 @@ def test_every_kind_of_model_gives_the_ordinary_bits(device, caplog, name, preci
 def test_replayed_steps_change_no_bit_of_a_run(device, caplog, strategy, monkeypatch):
     def with_replicas(trainer, *arguments, build=Trainer.__init__, **keywords):
         build(trainer, *arguments, **keywords)
-        trainer._replicas = Replicas(trainer._passes)
+        trainer._replicas = Replicas(trainer.passes)
 
     monkeypatch.setattr(Trainer, "__init__", with_replicas)
     settings = f"strategy={strategy} model=mlp clients=4 rounds=3 local.steps=5 personal.epochs=1"

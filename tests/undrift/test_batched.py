@@ -53,7 +53,7 @@ def requests_for(trainer, sizes, local, frozen=None):
 
 
 def assert_as_alone(trainer, requests):
-    for r, ours in zip(requests, stacking.train_stacked(trainer, requests), strict=True):
+    for r, ours in zip(requests, stacking.train_stacked(trainer.passes, requests), strict=True):
         alone = trainer.train(r.start, r.examples, r.turn, r.correction, r.local, frozen=r.frozen)
         assert (ours.examples, ours.steps, ours.reach) == (alone.examples, alone.steps, alone.reach)
         assert ours.loss == pytest.approx(alone.loss, rel=1e-4)
@@ -113,9 +113,9 @@ def stacks(monkeypatch):
     """The number of clients in each cohort that trained together."""
     sizes = []
 
-    def counted(trainer, requests):
+    def counted(passes, requests):
         sizes.append(len(requests))
-        return stacking.train_stacked(trainer, requests)
+        return stacking.train_stacked(passes, requests)
 
     monkeypatch.setattr(batched, "train_stacked", counted)
     return sizes
@@ -182,7 +182,7 @@ def test_what_cannot_be_stacked_trains_alone_with_one_note(cli, stacks, words, r
 
 def test_a_hook_or_a_layer_with_statistics_prevents_stacking():
     def why(trainer):
-        return stacking.fallback_reason(trainer, next(requests_for(trainer, [4], {})))
+        return stacking.fallback_reason(trainer.passes, next(requests_for(trainer, [4], {})))
 
     assert "without BatchNorm" in why(trainer_for("model=lenet model.norm=batch"))
     assert "on a CPU" in why(trainer_for("model=lenet"))

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from greenlet import getcurrent, greenlet
 
 from task.training.fast.replica import PAUSE
-from task.training.fast.stacking import fallback_reason, train_stacked
+from task.training.fast.stacking import STACKED_TRAINING, fallback_reason, train_stacked
+from task.training.passes import Passes
 from task.training.request import Request, Trained
-from task.training.trainer import STACKED_TRAINING, Trainer
 
 Result = TypeVar("Result")
 
@@ -29,14 +29,14 @@ def run_interleaved(calls: Sequence[Callable[[], Result]]) -> tuple[list[Result]
     Only one call runs at a time, so they need no locks.
     """
     scheduler, reasons, results = getcurrent(), set[str](), dict[int, Result]()
-    stacked: dict[Trainer, dict[int, Request]] = defaultdict(dict)
+    stacked: dict[Passes, dict[int, Request]] = defaultdict(dict)
 
-    def stack(n: int, trainer: Trainer, request: Request) -> Trained | None:
-        if reason := fallback_reason(trainer, request):
-            if trainer.device.type == "cpu":
+    def stack(n: int, passes: Passes, request: Request) -> Trained | None:
+        if reason := fallback_reason(passes, request):
+            if passes.device.type == "cpu":
                 reasons.add(reason)
             return None
-        stacked[trainer][n] = request
+        stacked[passes][n] = request
         return scheduler.switch()
 
     def play(n: int) -> None:
@@ -58,8 +58,8 @@ def run_interleaved(calls: Sequence[Callable[[], Result]]) -> tuple[list[Result]
                     (c, None) for c, given in stepping if c.switch(given) is _HAS_MORE_STEPS
                 ]
                 continue
-            trainer, requests = stacked.popitem()
-            trained = train_stacked(trainer, [*requests.values()])
+            passes, requests = stacked.popitem()
+            trained = train_stacked(passes, [*requests.values()])
             ready.extend((clients[n], each) for n, each in zip(requests, trained, strict=True))
     finally:
         for client in filter(None, clients):  # those that are still paused

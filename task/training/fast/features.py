@@ -2,8 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,27 +10,19 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from conf.schema import Precision
 from task.data.examples import Examples, unlabelled
 from task.files import DamagedError, checksum, load_state, save_state
 from task.models.pretrained.base import Pretrained
 from task.training import schedule
-from task.training.feeding import Feeder
+from task.training.feeding import Features, Feeder
+from task.training.passes import autocast
 from task.training.pixels import Pixels
 
 log = logging.getLogger("undrift")
 
 BLOCK, BATCH = 2048, 32
 """Stored examples in a file, and in a pass. Both are fixed, since they decide the rounding."""
-
-
-class Features(list[Tensor]):
-    """What a head gets in place of a model's inputs, which `original` still gives."""
-
-    def __init__(
-        self, features: Tensor, original: Callable[[], list[Tensor]], is_linear: bool
-    ) -> None:
-        super().__init__([features])
-        self.original, self.is_linear = original, is_linear
 
 
 class _Table:
@@ -46,15 +37,13 @@ class _Table:
 
 
 class FeatureFeeder(Feeder):
+    gives_features = True
+
     def __init__(
-        self,
-        device: torch.device,
-        pixels: Pixels | None,
-        model: Pretrained,
-        autocast: Callable[[], AbstractContextManager[object]],
+        self, device: torch.device, pixels: Pixels | None, model: Pretrained, precision: Precision
     ) -> None:
         super().__init__(device, pixels)
-        self._model, self._autocast = model, autocast
+        self._model, self._autocast = model, functools.partial(autocast, device, precision)
         self._modules, self._tables = list(model.modules()), list[_Table]()
         self._width: int | None = None
         *others, last = model.head_layers

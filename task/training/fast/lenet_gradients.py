@@ -9,8 +9,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from task.models.dense import LossAndGradient, dense_gradients
 from task.models.products import product
+from task.training.fast.dense_gradients import through_layers
+from task.training.passes import LossAndGradient
 
 KERNEL, POOL = 5, 2
 PATCH = KERNEL + POOL - 1
@@ -22,7 +23,7 @@ def lenet_gradients(
     first = _Block(images.permute(1, 2, 3, 0).contiguous(), *weights[:2])
     second = _Block(first.outputs, *weights[2:4])
     features = second.outputs.flatten(0, 2).T
-    loss, gradients, slope = dense_gradients(weights[4:], features, loss_function)
+    loss, gradients, slope = through_layers(weights[4:], features, loss_function)
     late = second.backward((weights[4].T @ slope.T).view_as(second.outputs))
     return loss, [*first.backward(second.input_gradient()), *late, *gradients]
 

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from task.models.dense import has_hooks
+from task.models.hooks import has_hooks
 from task.training.fast.graphs import Attributes
 from task.training.fast.replica import PAUSE, Replica
 from task.training.passes import Passes

@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 
 import numpy as np
@@ -12,63 +13,67 @@ from torch import Tensor
 
 from task.data.examples import Examples
 from task.devices import upload
-from task.models.dense import has_hooks, is_dense
+from task.models.dense import is_dense
+from task.models.hooks import has_hooks
 from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.training import schedule
 from task.training.fast.stacked_passes import Outer, can_stack, materialised, stacked_pass
 from task.training.feeding import Feeder
+from task.training.passes import Passes
 from task.training.request import Request, Trained
 from task.training.sgd import Rule
-from task.training.trainer import Trainer
 
 STACKED_WEIGHTS = {"cpu": 2**20, "cuda": 2**26}
 """The most in one stack. On a CPU, a stack that outgrows the cache is slower."""
 FED_VALUES = 2**22
 """About the most input values that are gathered at a time."""
 
+STACKED_TRAINING: ContextVar[Callable[[Passes, Request], Trained | None]] = ContextVar("stacked")
+"""Where `engine=batched` takes a client's steps along with others'. It gives None if it cannot."""
 
-def fallback_reason(trainer: Trainer, request: Request) -> str | None:
+
+def fallback_reason(passes: Passes, request: Request) -> str | None:
     """Return why this client must train alone, if it must."""
-    local, pixels = request.local, trainer.feeder.pixels
+    local, pixels = request.local, passes.feeder.pixels
     reasons = {
         "the strategy has a loss of its own": request.loss,
         "the strategy takes its own steps": request.correction.step,
-        "the model has PyTorch hooks": has_hooks(trainer.model),
+        "the model has PyTorch hooks": has_hooks(passes.layout.model),
         "the model is not linear, mlp, or lenet or cnn without BatchNorm": not can_stack(
-            trainer.model
+            passes.layout.model
         ),
         "the rows are stored sparse, or are windows of a series": not isinstance(
             request.examples.inputs, np.ndarray
         ),
         "convolutions run on a CPU, which gains little by stacking them": (
-            trainer.device.type == "cpu" and not is_dense(trainer.model)
+            passes.device.type == "cpu" and not is_dense(passes.layout.model)
         ),
         "local.optimizer is not sgd": local.optimizer != "sgd",
         "local.accumulate is above 1": local.accumulate > 1,
-        "precision is not fp32": trainer.precision != "fp32",
+        "precision is not fp32": passes.precision != "fp32",
         "task.augment is on": pixels and pixels.augment != "none",
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def train_stacked(trainer: Trainer, requests: Sequence[Request]) -> list[Trained]:
-    """Return what `trainer.train` would for each, within rounding."""
+def train_stacked(passes: Passes, requests: Sequence[Request]) -> list[Trained]:
+    """Return what `Trainer.train` would for each, within rounding."""
     alike = defaultdict(list)
     for n, request in sorted(enumerate(requests), key=lambda pair: -pair[1].steps):
         frozen = request.frozen.names if request.frozen else frozenset()
         alike[request.rule, request.local.clip, frozen].append(n)
-    room = STACKED_WEIGHTS[trainer.device.type]
-    trained, most = dict[int, Trained](), max(1, room // len(trainer.initial.trainable))
+    room = STACKED_WEIGHTS[passes.device.type]
+    trained, most = dict[int, Trained](), max(1, room // len(requests[0].start.trainable))
     for members in alike.values():
         for part in schedule.chunks(np.array(members), most):
-            trained |= dict(zip(part, _train(trainer, [requests[n] for n in part]), strict=True))
+            trained |= dict(zip(part, _train(passes, [requests[n] for n in part]), strict=True))
     return [trained[n] for n in range(len(requests))]
 
 
-def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
+def _train(passes: Passes, requests: Sequence[Request]) -> Iterator[Trained]:
     """They come longest first, so those that still train are always the first few."""
-    first, layout, feeder = requests[0], trainer.layout, trainer.feeder
+    first, layout, feeder = requests[0], passes.layout, passes.feeder
     rule, frozen_names = first.rule, first.frozen.names if first.frozen else ()
     unfrozen = [n for n, name in enumerate(layout.trainable) if name not in frozen_names]
     bounds = [0, *itertools.accumulate(map(math.prod, layout.shapes))]
@@ -88,15 +93,15 @@ def _train(trainer: Trainer, requests: Sequence[Request]) -> Iterator[Trained]:
     if any(constant is not None for constant in given):
         constants = stack([np.zeros(bounds[-1]) if c is None else c for c in given])
     velocities = [torch.zeros_like(weight) for weight in weights] if rule.momentum else []
-    losses = torch.zeros(len(requests), dtype=torch.float64, device=trainer.device)
+    losses = torch.zeros(len(requests), dtype=torch.float64, device=passes.device)
     seen = np.zeros(len(requests), np.int64)
-    for inputs, labels, lengths in _batches(trainer, requests):
+    for inputs, labels, lengths in _batches(passes, requests):
         if (count := len(lengths)) < len(weights[0]):
             weights, velocities, constants = (
                 [tensor[:count] for tensor in each] for each in (weights, velocities, constants)
             )
-        outputs, backward = stacked_pass(trainer.model, weights, inputs)
-        loss, slope = _losses_and_slopes(trainer.objective, outputs, labels, lengths)
+        outputs, backward = stacked_pass(passes.layout.model, weights, inputs)
+        loss, slope = _losses_and_slopes(passes.objective, outputs, labels, lengths)
         every = backward(slope)
         for n, gradient in zip(
             unfrozen, _clipped([every[n] for n in unfrozen], first.local.clip), strict=True
@@ -133,7 +138,7 @@ def _step(
 
 
 def _batches(
-    trainer: Trainer, requests: Sequence[Request]
+    passes: Passes, requests: Sequence[Request]
 ) -> Iterator[tuple[Tensor, Tensor, np.ndarray]]:
     """Yield each step's inputs and labels by client, and how many of each one's rows are real.
 
@@ -150,7 +155,7 @@ def _batches(
         for client, window in enumerate(windows):
             for step, batch in enumerate(window):
                 lengths[step, client], rows[step, client, : len(batch)] = len(batch), batch
-        for x, y, sizes in zip(*_gathered(trainer.feeder, held, rows), lengths, strict=True):
+        for x, y, sizes in zip(*_gathered(passes.feeder, held, rows), lengths, strict=True):
             count = np.count_nonzero(sizes)
             yield x[:count], y[:count], sizes[:count]
 
