@@ -18,7 +18,7 @@ import numpy as np
 from scipy import special, stats
 
 from server_app.observers.console import aligned
-from undrift.statistics.gains import BLOCKS, FOLDS, Pair, Scale, Scored, blocks_of
+from undrift.statistics.jackknife import BLOCKS, FOLDS, Pair, Scale, Scored, blocks_of
 from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, SequentialComparison
 
 CANDIDATES = ("first", BASELINE, "third", "fourth")

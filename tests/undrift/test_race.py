@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from conf.errors import RunFailedError
-from undrift.statistics.gains import BLOCKS, Gain, Pair, Scale, Scored, blocks_of
+from undrift.statistics.gains import Gain
+from undrift.statistics.jackknife import BLOCKS, Pair, Scale, Scored, blocks_of
 from undrift.studies.choose.sequential import (
     ERROR_RATE,
     LOOKS,

@@ -21,7 +21,8 @@ from undrift.report import plots, sweep_plots, tables
 from undrift.report.commands import to_settle
 from undrift.report.history import AXES
 from undrift.report.latex import table_latex
-from undrift.statistics.intervals import estimate, holm, paired_tests
+from undrift.statistics.gains import RowVariance, mean_gain, paired_tests
+from undrift.statistics.intervals import estimate, holm
 
 HOSTILE = "<img src=x onerror=alert(1)></script><b>&_%$"
 
@@ -50,6 +51,17 @@ def test_the_interval_and_the_paired_test_match_scipy():
     )
     interval = stats.t.interval(0.95, 4, np.mean(first), stats.sem(first))
     assert (estimate(first).low, estimate(first).high) == pytest.approx(interval)
+
+
+def test_a_sites_gain_is_widened_for_the_rows_that_seeds_share():
+    # Mean 2 and variance 1, so the variance of the mean is 1/3 + 1/4; t(0.975, 2) is 4.3027.
+    gain = mean_gain([1, 2, 3], RowVariance(overlap=1 / 4), limit=5)
+    assert (gain.mean, gain.low, gain.high) == pytest.approx((2, -1.2862, 5), abs=1e-4)
+
+
+def test_one_run_gives_no_bounds_and_no_verdict():
+    gain = mean_gain([0.3], limit=1)
+    assert (gain.low, gain.high, gain.p, gain.verdict(0.01)) == (-1, 1, 1, "undecided")
 
 
 def test_holm_by_hand():

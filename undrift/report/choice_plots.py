@@ -26,12 +26,15 @@ def gain_rows(choice: Choice) -> dict[str, Choice]:
 def decision_plots(choice: Choice) -> list[PlotMenu]:
     unit, winner, margin = Unit(choice["metric"]), choice["winner"]["name"], choice["margin"]
     x, sites, others = f"gain in {title(unit.key)}", choice["sites"], gain_rows(choice)
-    by_site = plot_menu(
-        f"What each {'site' if choice['has_real_sites'] else 'client'} gains",
+    note = (
         f"{winner} against training alone, on the same test rows. Each bar is a 95% interval that "
         "includes the chance in those few rows. One that crosses zero is grey."
-        + " Made-up clients differ from split to split, so these are those of the first."
-        * (not choice["has_real_sites"]),
+    )
+    if not choice["has_real_sites"]:
+        note += " Simulated clients differ from split to split, so these are those of the first."
+    by_site = plot_menu(
+        f"What each {'site' if choice['has_real_sites'] else 'client'} gains",
+        note,
         {(): gains(sites, unit, x, margin)} if sites else {},
     )
     overall = plot_menu(

@@ -97,7 +97,7 @@ def to_settle(configs: Sequence[Config], seeds: int) -> str:
         }
         if "local.optimizer" in shared:  # the rates that it would try are SGD's
             kept["local.lr"] = configs[0].local.lr
-        listing = [f"strategy={','.join(names)}"] * (len(names) > 1)
+        listing = [f"strategy={','.join(names)}"] if len(names) > 1 else []
         return command("choose", *as_arguments(kept), *listing)
     repeats = f"seed=range({max(5, 2 * seeds)})"
     if len(differing) > 1:  # lists would cross them, into settings that may not go together

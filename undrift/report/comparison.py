@@ -1,4 +1,4 @@
-"""The figures of a comparison, as comparison.json holds them."""
+"""Compare the runs below a folder, as comparison.json records it."""
 
 import math
 import os
@@ -28,7 +28,8 @@ from undrift.report.sweep_plots import best_table, sweep_plots
 from undrift.report.tables import table_text
 from undrift.report.units import Unit, is_error
 from undrift.report.wording import answer, next_command
-from undrift.statistics.intervals import Estimate, estimate, paired_tests
+from undrift.statistics.gains import Gain, RowVariance, mean_gain, paired_tests
+from undrift.statistics.intervals import Estimate, estimate
 
 SCORES = (
     "distance",
@@ -49,14 +50,20 @@ OVERLAP = 1 / 4
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` finds. Printing it gives the answer and the tables."""
+
     problems: list[Problem]
+    """Each problem that the runs were to learn, with its `methods`, best first."""
     left_out: list[str]
+    """A line for each folder that could not be compared, with the reason."""
     sweeps: list[dict[str, Any]]
+    """The trials and best settings of each sweep."""
     choices: list[dict[str, Any]] = field(default_factory=list)
     """The contents of each choice.json."""
 
     @property
     def answer(self) -> str:
+        """The verdict in words."""
         is_one = len(self.problems) == 1
         answers = [p.answer if is_one else f"{p.label}: {p.answer}" for p in self.problems]
         return "\n".join([*(" ".join(choice["answer"]) for choice in self.choices), *answers])
@@ -65,7 +72,8 @@ class Comparison:
         blocks = [*map(decision.as_text, self.choices)]
         for problem in self.problems:
             blocks.append(f"{problem.label}\n{problem.answer}\n\n{table_text(problem)}")
-            blocks += [f"Next: {problem.next_command}"] * bool(problem.next_command)
+            if problem.next_command:
+                blocks.append(f"Next: {problem.next_command}")
         return "\n\n".join([*blocks, *(f"Left out: {line}" for line in self.left_out)])
 
 
@@ -128,7 +136,7 @@ def _problem(label: str, groups: Methods, metric: str | None) -> Problem:
         "accuracy",
         "rmse",
     ]
-    fitting = [f"personal_{name}" for name in names] * is_personal
+    fitting = [f"personal_{name}" for name in names] if is_personal else []
     fitting += ["distance", *(f"test_{name}" for name in names)]
     chosen = metric or next((key for key in fitting if key in known), "test_accuracy")
 
@@ -232,7 +240,7 @@ def _method(
 
 def _site_gains(
     runs: Sequence[ReportedRun], alone: Mapping[int, Mapping[str, Any]], unit: Unit
-) -> dict[str, Estimate]:
+) -> dict[str, Gain]:
     gains, limit = defaultdict(list), 1 if unit.is_share else math.inf
     for run in (run for run in runs if run.participants.names and run.seed in alone):
         sign, theirs = (
@@ -242,7 +250,8 @@ def _site_gains(
         for site, own in (run.summary.get("sites") or {}).items():
             if unit.key in own and unit.key in theirs.get(site, ()):
                 gains[site].append(sign * (own[unit.key] - theirs[site][unit.key]))
-    return {site: estimate(each, -limit, limit, OVERLAP) for site, each in gains.items()}
+    rows = RowVariance(overlap=OVERLAP)
+    return {site: mean_gain(each, rows, limit=limit) for site, each in gains.items()}
 
 
 def _values(runs: Sequence[ReportedRun], key: str) -> dict[int, float]:

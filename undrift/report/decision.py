@@ -94,11 +94,13 @@ def _gap(each: Mapping[str, Any], unit: Unit, is_first: bool) -> str:
     gain, low, high = each["gain"], each["low"], each["high"]
     if each["verdict"] == "worse":
         gain, low, high = -gain, -high, -low
-    points, interval = unit.points * is_first, "95% interval " * is_first + unit.interval(low, high)
+    points, interval, name = "", unit.interval(low, high), ""
+    if is_first:
+        points, interval, name = unit.points, f"95% interval {interval}", "gain "
     if each["verdict"] in ("better", "worse"):
         return f"by {unit.number(gain)}{points} ({interval})"
-    bounds = f", {interval}" * unit.is_bounded(low, high)
-    return f"({'gain ' * is_first}{unit.number(gain, '+')}{points}{bounds})"
+    bounds = f", {interval}" if unit.is_bounded(low, high) else ""
+    return f"({name}{unit.number(gain, '+')}{points}{bounds})"
 
 
 def _sites(choice: Choice, unit: Unit) -> list[str]:
@@ -130,10 +132,15 @@ def _cost(choice: Choice, unit: Unit) -> list[str]:
         costs[0] += f" ({ratio(own['bytes'], plain['bytes'])} bytes {_as_or_of(own, plain)} fedavg)"
     costs.append(f"takes {own['seconds']:,.1f} s to simulate")
     costs += [f"spends ε = {own['epsilon']:.3g}"] if "epsilon" in own else []
-    costs += ["leaves each site a model of its own"] * own["is_personal"]
+    if own["is_personal"]:
+        costs.append("leaves each site a model of its own")
     open_ones = [called(other) for other in _CALLED if other in methods and other != "constant"]
-    privacy = [f"The scores of {listed(open_ones)} are without privacy."] if open_ones else []
-    return [f"A run {listed(costs, most=len(costs))}.", *privacy * ("epsilon" in own)]
+    privacy = (
+        [f"The scores of {listed(open_ones)} are without privacy."]
+        if open_ones and "epsilon" in own
+        else []
+    )
+    return [f"A run {listed(costs, most=len(costs))}.", *privacy]
 
 
 def _as_or_of(own: Mapping[str, Any], plain: Mapping[str, Any]) -> str:
@@ -179,7 +186,7 @@ def method_table(choice: Choice) -> list[list[str]]:
 
 def site_table(choice: Choice) -> list[list[str]]:
     unit, kind = Unit(choice["metric"]), "site" if choice["has_real_sites"] else "client"
-    percent = " (%)" * unit.is_share
+    percent = " (%)" if unit.is_share else ""
     rows = [[kind, "rows", f"winner{percent}", f"alone{percent}", "gain", "95% interval"]]
     for name, site in choice["sites"].items():
         scores = [unit.number(site["winner"]), unit.number(site["alone"])]

@@ -1,4 +1,4 @@
-"""The kinds of Plotly figure that the page has. A chooser shows one of its figures at a time."""
+"""The kinds of Plotly figure that the page has. A menu shows one of its figures at a time."""
 
 import html
 import textwrap
@@ -96,7 +96,8 @@ def gains(rows: Mapping[str, Mapping[str, Any]], unit: Unit, x: str, margin: flo
     for place, row in enumerate(shown.values()):
         if (gain := row["gain"]) is None:
             continue
-        low, high = (gain if row[end] is None else row[end] for end in ("low", "high"))
+        is_bounded = unit.is_bounded(row["low"], row["high"])
+        low, high = (row["low"], row["high"]) if is_bounded else (gain, gain)
         shade = GREY if low == high else COLOURS[0] if low > 0 else COLOURS[1] if high < 0 else GREY
         ends = {
             "array": short([high - gain], unit.factor),
@@ -107,7 +108,7 @@ def gains(rows: Mapping[str, Mapping[str, Any]], unit: Unit, x: str, margin: flo
                 "x": short([gain], unit.factor),
                 "y": [place],
                 "mode": "markers+text",
-                "text": "no interval" * (row["low"] is None),
+                "text": "" if is_bounded else "no interval",
                 "textposition": "top center",
                 "marker": {"color": shade, "size": 9},
                 "error_x": ends | {"color": shade, "width": 3},
@@ -118,7 +119,7 @@ def gains(rows: Mapping[str, Mapping[str, Any]], unit: Unit, x: str, margin: flo
     whole, reach = {"yref": "paper"}, margin * unit.factor
     band = {"type": "rect", "fillcolor": "#e8ebef", "line": {"width": 0}}
     shapes = [guide([-reach, reach], [0, 1], **whole, **band), guide([0, 0], [0, 1], **whole)]
-    return by_row(traces, x + f" ({unit.points.strip()})" * unit.is_share, [*shown], shapes=shapes)
+    return by_row(traces, f"{x} (points)" if unit.is_share else x, [*shown], shapes=shapes)
 
 
 def against_epsilon(
@@ -162,9 +163,10 @@ def objective_curves(
             ]
             if traces:
                 x, y, *_ = (
-                    title(c) + " (%)" * (kind in CURVES) for c in next(iter(drawn.values()))
+                    f"{title(c)} (%)" if kind in CURVES else title(c)
+                    for c in next(iter(drawn.values()))
                 )
-                shapes = [guide([0, 100], [0, 100])] * (kind in CURVES)
+                shapes = [guide([0, 100], [0, 100])] if kind in CURVES else []
                 figures[choice,] = figure(traces, x, y, shapes=shapes, showlegend=True)
         name, meaning = CURVES.get(kind, (title(kind), ""))
         found += plot_menu(name, f"{meaning} {note}".strip(), figures)

@@ -107,7 +107,8 @@ def gains(choice: Choice) -> dict[str, bytes]:
         axes.set_yticks(range(len(rows)), [textwrap.fill(label, 24) for label in rows])
         axes.set(ylim=(len(rows) - 0.5, -0.5))
         axes.set_title(textwrap.fill(name, 80 // len(panels)), fontsize="medium")
-        axes.set_xlabel(f"gain in {title(unit.key)}{' (points)' * unit.is_share}, 95% interval")
+        points = " (points)" if unit.is_share else ""
+        axes.set_xlabel(f"gain in {title(unit.key)}{points}, 95% interval")
     return _files(figure, "gains")
 
 

@@ -6,14 +6,15 @@ from typing import Any
 
 from undrift.report.gathering import ReportedRun
 from undrift.report.units import Unit
-from undrift.statistics.intervals import Estimate, PairedTest
+from undrift.statistics.gains import Gain, PairedTest
+from undrift.statistics.intervals import Estimate
 
 
 @dataclass(frozen=True)
 class Method:
     label: str
     seeds: list[int]
-    """Of the completed runs, which all the figures are over."""
+    """Of the completed runs, which all the scores and costs are over."""
     unfinished: list[dict[str, Any]]
     """The seed, status and reason of each other run."""
     has_global_model: bool
@@ -24,7 +25,7 @@ class Method:
     runs: list[ReportedRun] = field(repr=False)
     name: str = ""
     """A short label, which is the same on every problem."""
-    site_gains: dict[str, Estimate] = field(default_factory=dict)
+    site_gains: dict[str, Gain] = field(default_factory=dict)
     """Over `local`, for each named site, in the runs' own metric."""
 
 

@@ -135,10 +135,10 @@ def _read(folder: RunFolder) -> ReportedRun:
     return ReportedRun(folder.path, settings, stored.participants, summary, records, stored.config)
 
 
-def _check_numbers(figures: Flat, needed: Sequence[str], file: str) -> None:
-    scores = (k for k, v in figures.items() if k.startswith(SCORES) and isinstance(v, str | float))
+def _check_numbers(numbers: Flat, needed: Sequence[str], file: str) -> None:
+    scores = (k for k, v in numbers.items() if k.startswith(SCORES) and isinstance(v, str | float))
     for key in {*needed, *scores} - {"weights_sha256"}:
-        if not (isinstance(value := figures.get(key), int | float) and math.isfinite(value)):
+        if not (isinstance(value := numbers.get(key), int | float) and math.isfinite(value)):
             raise ValueError(f"{file} has no number for {key}")
 
 
@@ -177,7 +177,9 @@ def _run_folders(root: Path) -> Iterator[Path]:
             below[:] = [name for name in below if name not in _PARTS_OF_A_RUN]
             yield Path(here)
         # These were picked by their scores, so they are no fair sample.
-        picked = [TRIALS] * (SWEEP_FILE in files) + [WINNER] * (CHOICE_FILE in files)
+        picked = [
+            name for name, file in ((TRIALS, SWEEP_FILE), (WINNER, CHOICE_FILE)) if file in files
+        ]
         below[:] = [name for name in below if name[0] != "." and name not in picked]
 
 

@@ -50,7 +50,9 @@ def table_latex(problems: Sequence[Problem], baseline: str | None) -> str:
 
 
 def _caption(problem: Problem, shared: str, baseline: str | None) -> str:
-    words = f"Final {_text(title(problem.metric))}" + f" on {_text(shared)}" * bool(shared)
+    words = f"Final {_text(title(problem.metric))}"
+    if shared:
+        words += f" on {_text(shared)}"
     words += r", as mean $\pm$ standard deviation over seeds. The best mean is in bold."
     if baseline:
         words += (
@@ -98,8 +100,8 @@ def _cell(problem: Problem, method: Method | None, baseline: Method | None) -> s
     if mean == best != "--" and len(problem.methods) > 1:
         mean = rf"\textbf{{{mean}}}"
     test = problem.test(method, baseline) if baseline else None
-    mark = r"\rlap{$^\dagger$}" * bool(test and test.p_corrected < LEVEL)
-    return mean + r" $\pm$ " * bool(sign) + sd + mark
+    mark = r"\rlap{$^\dagger$}" if test and test.p_corrected < LEVEL else ""
+    return rf"{mean} $\pm$ {sd}{mark}" if sign else mean + mark
 
 
 def _text(text: str) -> str:

@@ -253,7 +253,7 @@ def _client_map(records: Sequence[dict[str, Any]], participants: Participants, k
         "z": values,
         "x": [record["round"] for record in records],
         "y": [
-            as_label(participants.name_of(int(c)) + " (attacker)" * (c in attackers))
+            as_label(participants.name_of(int(c)) + (" (attacker)" if c in attackers else ""))
             for c in clients
         ],
         "colorbar": bar,

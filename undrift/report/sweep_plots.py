@@ -25,7 +25,7 @@ def winners(sweep: Sweep, problems: Sequence[Problem]) -> list[tuple[str, str]]:
     unit, found = Unit(sweep["metric"]), {}
     firsts = [overrides_of(problem.methods[0].runs[0].config) for problem in problems]
     for best in _ranked(sweep):
-        where = f" on {best['problem']}" * bool(best["problem"])
+        where = f" on {best['problem']}" if best["problem"] else ""
         if any(_is_run_of(best, first) for first in firsts):
             words = f"The tuned settings of {best['strategy']}, which scored best{where}:"
             found[best["problem"]] = words, best["command"]

@@ -22,7 +22,8 @@ def table(problem: Problem) -> list[list[str]]:
         for key, score in problem.constant.items()
         if key in keys
     }
-    rows += [{"method": "(a constant)"} | constant] * bool(constant)
+    if constant:
+        rows.append({"method": "(a constant)"} | constant)
     header = [name for name in rows[0] if any(row.get(name, "-") != "-" for row in rows)]
     return [header, *([row.get(name, "-") for name in header] for row in rows)]
 
@@ -66,7 +67,7 @@ def _cell(unit: Unit, score: Estimate) -> str:
 def unfinished(problem: Problem) -> list[str]:
     return [
         f"{method.label}, seed {run['seed']}: {run['status']}"
-        + f" ({run['reason']})" * bool(run["reason"])
+        + (f" ({run['reason']})" if run["reason"] else "")
         for method in problem.methods
         for run in method.unfinished
     ]

@@ -1,5 +1,6 @@
 """How scores are named and written. What people read is in percent, and exports are fractions."""
 
+import math
 from dataclasses import dataclass
 
 _SHARES = (
@@ -48,11 +49,11 @@ class Unit:
 
     @property
     def heading(self) -> str:
-        return title(self.key) + " (%)" * self.is_share
+        return f"{title(self.key)} (%)" if self.is_share else title(self.key)
 
     @property
     def points(self) -> str:
-        return " points" * self.is_share
+        return " points" if self.is_share else ""
 
     def number(self, value: float | None, sign: str = "") -> str:
         return "-" if value is None else self._written(value * self.factor, ".1f", sign)
@@ -61,10 +62,10 @@ class Unit:
         return self._written(value, ".3f")
 
     def amount(self, value: float) -> str:
-        return self.number(value) + "%" * self.is_share
+        return f"{self.number(value)}%" if self.is_share else self.number(value)
 
     def is_bounded(self, low: float | None, high: float | None) -> bool:
-        return low is not None and high is not None and not (self.is_share and high - low >= 2)
+        return low is not None and high is not None and high - low < (2 if self.is_share else math.inf)
 
     def interval(self, low: float | None, high: float | None) -> str:
         is_bounded = self.is_bounded(low, high)

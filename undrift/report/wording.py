@@ -6,7 +6,8 @@ from conf.validation import counted
 from undrift.report.commands import command, to_settle
 from undrift.report.findings import Method, Problem
 from undrift.report.units import listed, ratio, title
-from undrift.statistics.intervals import LEVEL, PairedTest
+from undrift.statistics.gains import PairedTest
+from undrift.statistics.intervals import LEVEL
 
 NAMED = 3
 
@@ -17,7 +18,9 @@ def answer(problem: Problem) -> str:
     trouble = "".join(
         f" {method.label} did not complete on {len(method.unfinished)} of {len(method.runs)} seeds."
         for method in troubled[:NAMED]
-    ) + f" Nor did {len(troubled) - NAMED} others." * (len(troubled) > NAMED)
+    )
+    if len(troubled) > NAMED:
+        trouble += f" Nor did {len(troubled) - NAMED} others."
     if not scored:
         return f"No run has a {title(problem.metric)} to compare.{trouble}"
     return _verdict(problem, scored[0], scored[1:]) + _against_constant(problem) + trouble
@@ -32,7 +35,7 @@ def next_command(problem: Problem) -> str:
         configs = [method.runs[0].config for method in (best, *rivals[: NAMED - 1])]
         return to_settle(configs, len(best.seeds))
     run = next(run for run in best.runs if run.is_complete)
-    whose = " --client NAME" * bool(run.summary.get("has_own_models"))
+    whose = " --client NAME" if run.summary.get("has_own_models") else ""
     return command("predict", run.path, "FILE") + whose
 
 
@@ -81,7 +84,7 @@ def _verdict(problem: Problem, best: Method, rest: Sequence[Method]) -> str:
 
 def _gap(problem: Problem, other: Method, test: PairedTest) -> str:
     best, unit, gap = problem.methods[0], problem.unit(), test.difference
-    low, high = sorted(problem.sign * (bound or 0) for bound in (gap.low, gap.high))
+    low, high = sorted(problem.sign * bound for bound in (gap.low, gap.high))
     traffic = [method.costs["bytes_up"] + method.costs["bytes_down"] for method in (best, other)]
     seconds = [method.costs["seconds"] for method in (best, other)]
     wins = test.lower if problem.is_lower_better else test.higher

@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from conf import formats
 from conf.errors import BadInputError
-from task.files import write_atomically, write_json
+from task.files import as_json, write_atomically, write_json
 from undrift.report import choice_plots, decision, figure_files, plots, sweep_plots, tables, units
 from undrift.report.comparison import Comparison
 from undrift.report.findings import Problem
@@ -49,7 +49,7 @@ def write_report(
     files |= figure_files.gains(*comparison.choices) if len(comparison.choices) == 1 else {}
     try:
         if has_runs:
-            write_json(folder / "comparison.json", described)
+            write_json(folder / "comparison.json", as_json(described))
         for name, content in files.items():
             write_atomically(folder / name, content)
     except OSError as error:

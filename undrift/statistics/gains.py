@@ -1,60 +1,35 @@
-"""The interval of one method's gain over another. docs/reference/choice.md gives the sources.
+"""One method's gain over another, for reports and choices alike.
 
-Its variance has two parts: that between runs, which more splits shrink, and that of the rows
-themselves, which they do not.
+A gain is the mean of paired differences, one for each run. Its variance has two parts: that
+between runs, which more runs shrink, and that of the test rows, which they do not.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from itertools import combinations
+from typing import Literal
 
 import numpy as np
-from scipy import special
 
-FOLDS = 5
-BLOCKS = 30
+from undrift.statistics.intervals import LEVEL, Estimate, Variance, holm, summed
+
+FEW_RUNS = 5
 
 Verdict = Literal["better", "worse", "equivalent", "undecided"]
 
 
-class Scored(NamedTuple):
-    """One method on the test rows of one split. NaN is a score that the rows do not define."""
-
-    scores: np.ndarray
-    """For each site."""
-    without: np.ndarray
-    """For each site, its score without each of the `BLOCKS` blocks of rows in turn."""
-    rows: np.ndarray
-    """Each site's number of test rows, where a group's count as one."""
-
-
 @dataclass(frozen=True)
-class Scale:
-    """How a metric's scores were got, and how they are read."""
+class Gain(Estimate):
+    """Positive when the first method is the better. An unbounded end is the scale's limit."""
 
-    is_error: bool
-    is_share: bool
-    """Whether they lie between 0 and 1."""
-    is_cross_validated: bool
-    """Otherwise every split tests the same rows."""
+    low: float = -math.inf
+    high: float = math.inf
+    p: float = 1.0
 
     @property
-    def sign(self) -> int:
-        return -1 if self.is_error else 1
-
-    def unit(self, score: float) -> float:
-        """Return the size of score that a margin, or one row's effect, is a share of."""
-        return 1.0 if self.is_share else abs(score)
-
-
-@dataclass(frozen=True)
-class Gain:
-    """Positive when the first method is the better."""
-
-    gain: float
-    low: float
-    high: float
+    def gain(self) -> float:
+        return self.mean
 
     def verdict(self, margin: float) -> Verdict:
         if -margin <= self.low and self.high <= margin:
@@ -62,108 +37,72 @@ class Gain:
         return "better" if self.low > 0 else "worse" if self.high < 0 else "undecided"
 
 
-class _Part(NamedTuple):
-    variance: float
-    freedom: float
-    """The degrees of freedom of its estimate."""
+@dataclass(frozen=True)
+class RowVariance:
+    """What chance in the test rows adds. Without it a gain speaks of these rows only."""
+
+    parts: Sequence[Variance] = ()
+    """Of the mean gain, where the rows were resampled."""
+    in_one_run: float = 0.0
+    """How much of the variance between runs those rows explain."""
+    overlap: float = 0.0
+    """Where they were not: Nadeau and Bengio's ratio of a run's test rows to its other rows."""
 
 
-def blocks_of(sites: np.ndarray, units: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Cut each site's rows, sorted by `order`, into even blocks. A unit's rows stay together."""
-    _, first, unit = np.unique(units, return_index=True, return_inverse=True)
-    line, sizes = np.lexsort((order[first], sites[first])), np.bincount(sites[first])
-    home = sites[first]
-    place = line.argsort() - (sizes.cumsum() - sizes)[home]
-    # Shifted by site, or all the small ones would fill the same few blocks.
-    return ((place * BLOCKS // sizes[home] + home) % BLOCKS)[unit]
+def mean_gain(
+    differences: Sequence[float] | np.ndarray,
+    rows: RowVariance | None = None,
+    *,
+    limit: float = math.inf,
+    error_rate: float = LEVEL,
+    runs: float | None = None,
+) -> Gain:
+    """Without `rows` this is the paired t-test. `runs` projects it to that many runs.
+
+    With `runs=1` the models are taken as they are, and only the rows are chance.
+    """
+    rows, count, mean = rows or RowVariance(), len(differences), float(np.mean(differences))
+    sd = float(np.std(differences, ddof=1)) if count > 1 else None
+    if sd is None:
+        variance = summed(rows.parts) if runs == 1 and rows.parts else Variance(math.inf)
+    else:
+        runs = runs or count
+        between = max(0, sd**2 - rows.in_one_run) * (1 / runs + rows.overlap)
+        variance = summed([*rows.parts, Variance(between, runs - 1)])
+        if runs < FEW_RUNS:  # they may agree by luck, and hide how much runs vary
+            variance = Variance(variance.value, min(variance.freedom, runs - 1))
+    if math.sqrt(variance.value) > 1e-9 * abs(mean):
+        p = variance.p_value(mean)
+    else:  # coarse scores are equal by chance, so this is the sign test, not a certainty
+        p = 2 * 0.5**count if mean else 1.0
+    margin = variance.margin(error_rate)
+    return Gain(mean, max(-limit, mean - margin), min(limit, mean + margin), count, sd, p)
 
 
-def site_means(splits: Sequence[Scored]) -> np.ndarray:
-    return _mean(np.array([split.scores for split in splits]))
+@dataclass(frozen=True)
+class PairedTest:
+    first: str
+    second: str
+    difference: Gain
+    """The first's score less the second's, over the seeds that both completed."""
+    p: float
+    p_corrected: float
+    """By Holm's method, over all the pairs of one problem."""
+    higher: int
+    lower: int
+    """The seeds in which the first's score was the higher, and the lower."""
 
 
-def mean_score(splits: Sequence[Scored]) -> float:
-    """Return the mean over sites of each one's mean over splits."""
-    return float(_mean(site_means(splits)))
-
-
-class Pair:
-    """Two methods on the splits that both have."""
-
-    def __init__(self, first: Sequence[Scored], second: Sequence[Scored], scale: Scale) -> None:
-        count, self._scale = min(len(first), len(second)), scale
-        (scores, without, rows), (theirs, theirs_without, _) = (
-            map(np.array, zip(*each[:count], strict=True)) for each in (first, second)
-        )
-        self._gaps = scale.sign * (scores - theirs)
-        self._swings = scale.sign * (without - theirs_without) - self._gaps[..., None]
-        self._rows, self._unit = rows, scale.unit(mean_score(second[:count]))
-        self.sites: list[int] = np.flatnonzero(~np.isnan(self._gaps).all(0)).tolist()
-        """Those that have a score."""
-
-    def overall(self, error_rate: float, splits: int | None = None) -> Gain:
-        """Return the mean gain over sites; with `splits`, as it would be after that many."""
-        return self._over(self.sites, error_rate, splits or len(self._gaps))
-
-    def at(self, site: int, error_rate: float) -> Gain:
-        return self._over([site], error_rate, len(self._gaps))
-
-    def in_this_run(self, site: int, error_rate: float) -> Gain:
-        """Return a site's gain from the models of one split, where only its rows are chance."""
-        parts = [self._in_one_split(site), _Part(self._one_row(site) ** 2, math.inf)]
-        return self._interval(self._gaps[0, site], parts, error_rate)
-
-    def _over(self, sites: list[int], error_rate: float, splits: int) -> Gain:
-        gaps = self._gaps[:, sites]
-        gaps = gaps[~np.isnan(gaps).all(1)]
-        by_split = np.where(np.isnan(gaps), _mean(gaps), gaps).mean(1)
-        if len(gaps) < 2:
-            return self._interval(by_split.mean(), [_Part(math.inf, 1)], error_rate)
-        parts, between_runs = [], by_split.var(ddof=1)
-        for site in sites:
-            (variance, freedom), weight = self._in_one_split(site), len(sites) ** -2
-            between_runs -= weight * variance
-            # Only the first five splits bring new rows, and only those in which it has a score.
-            scored = np.mean(~np.isnan(self._gaps[:, site]))
-            folds = max(1, min(splits, FOLDS) * scored) if self._scale.is_cross_validated else 1
-            parts.append(_Part(weight * variance / folds, freedom * folds))
-            parts.append(_Part(weight * (self._one_row(site) / folds) ** 2, math.inf))
-        runs = len(gaps) * splits / len(self._gaps)
-        parts.append(_Part(max(0, between_runs) / runs, runs - 1))
-        # So few runs may agree by luck, and hide how much runs vary.
-        most_freedom = runs - 1 if runs < FOLDS else math.inf
-        return self._interval(by_split.mean(), parts, error_rate, most_freedom)
-
-    def _in_one_split(self, site: int) -> _Part:
-        """Return the variance that a split's test rows give to a site's gain, by the jackknife."""
-        is_scored = ~np.isnan(self._gaps[:, site])
-        gaps, swings = self._gaps[is_scored, site], self._swings[is_scored, site]
-        if np.isnan(swings).any():  # the score hangs on one block, so the jackknife is blind
-            if self._scale.is_cross_validated and len(gaps) > 1:
-                return _Part(gaps.var(ddof=1), min(1, (len(gaps) - 1) / FOLDS))
-            return _Part(self._unit**2 / 4, math.inf)
-        squares, fourths = ((swings**power).sum(1).mean() for power in (2, 4))
-        # Where a few rows decide the score, only those few say how much it varies.
-        freedom = min(BLOCKS - 1, 3 * squares**2 / fourths if fourths else 1)
-        return _Part(squares * (BLOCKS - 1) / BLOCKS, freedom)
-
-    def _one_row(self, site: int) -> float:
-        """One more row might tell the methods apart, even if none so far has."""
-        return self._unit / self._rows[:, site].mean()
-
-    def _interval(
-        self, gain: float, parts: Sequence[_Part], error_rate: float, most_freedom: float = math.inf
-    ) -> Gain:
-        variance, half = sum(part.variance for part in parts), math.inf
-        if math.isfinite(variance):
-            doubt = sum(part.variance**2 / part.freedom for part in parts)
-            freedom = min(most_freedom, variance**2 / doubt if doubt else math.inf)  # Satterthwaite
-            half = float(special.stdtrit(freedom, 1 - error_rate / 2)) * math.sqrt(variance)
-        limit, gain = 1.0 if self._scale.is_share else math.inf, float(gain)
-        return Gain(gain, max(-limit, gain - half), min(limit, gain + half))
-
-
-def _mean(values: np.ndarray) -> np.ndarray:
-    """Over the first axis, without NaN, and without NumPy's warning where all are."""
-    with np.errstate(invalid="ignore"):
-        return np.nansum(values, 0) / (~np.isnan(values)).sum(0)
+def paired_tests(scores: Mapping[str, Mapping[int, float]]) -> list[PairedTest]:
+    """Test every pair of methods that share two seeds or more."""
+    differences = {
+        (first, second): np.array([scores[first][s] - scores[second][s] for s in sorted(shared)])
+        for first, second in combinations(scores, 2)
+        if len(shared := scores[first].keys() & scores[second].keys()) > 1
+    }
+    gains = [*map(mean_gain, differences.values())]
+    corrected = holm([gain.p for gain in gains])
+    return [
+        PairedTest(*pair, gain, gain.p, p, int((each > 0).sum()), int((each < 0).sum()))
+        for (pair, each), gain, p in zip(differences.items(), gains, corrected, strict=True)
+    ]

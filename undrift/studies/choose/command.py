@@ -36,7 +36,7 @@ from undrift.experiments.multirun import default_folder, earlier_defaults
 from undrift.experiments.spreading import spread
 from undrift.report.gathering import CHOICE_FILE, WINNER
 from undrift.report.units import Unit, is_share
-from undrift.statistics.gains import Scale, mean_score
+from undrift.statistics.jackknife import Scale, mean_score
 from undrift.studies.choose.candidates import CandidateSet, Entrant
 from undrift.studies.choose.jobs import Job, work
 from undrift.studies.choose.ledger import Ledger, first_format

@@ -22,7 +22,7 @@ from task.objectives.scored_rows import ScoredRows
 from task.predictor import Predictor
 from task.seeds import stream
 from task.training.trainer import Trainer
-from undrift.statistics.gains import BLOCKS, Scored, blocks_of
+from undrift.statistics.jackknife import BLOCKS, Scored, blocks_of
 
 MOST_TALLIED = 2**19
 ALL_ROWS = -1

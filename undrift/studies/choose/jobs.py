@@ -21,7 +21,7 @@ from task.objectives.class_weights import weights_of
 from task.objectives.lookup import objective_kind
 from task.objectives.scoring import is_error
 from undrift.engines.running import PRUNED, run
-from undrift.statistics.gains import FOLDS
+from undrift.statistics.jackknife import FOLDS
 from undrift.studies.choose.held_out import HeldOut, Outputs
 from undrift.studies.choose.references import CONSTANT, TREES
 from undrift.studies.choose.sequential import Outcome

@@ -14,7 +14,7 @@ from conf import formats
 from conf.errors import BadInputError
 from task.documents import read_document, write_document
 from task.files import write_atomically
-from undrift.statistics.gains import Scored
+from undrift.statistics.jackknife import Scored
 from undrift.studies.choose.sequential import LOOKS, Outcome
 
 _HEADER = Path("splits/ledger.json")

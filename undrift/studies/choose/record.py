@@ -3,7 +3,6 @@
 import os
 import statistics
 from collections import Counter, defaultdict
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from task.files import Arrays, as_json
 from task.objectives.scoring import curves_of
 from undrift.report.commands import commands_for
 from undrift.report.decision import sentences
-from undrift.statistics.gains import Gain, Pair, Scored, mean_score, site_means
+from undrift.statistics.gains import Gain
+from undrift.statistics.jackknife import Pair, Scored, mean_score, site_means
 from undrift.studies.choose.candidates import CandidateSet
 from undrift.studies.choose.held_out import ALL_ROWS
 from undrift.studies.choose.references import REFERENCES
@@ -84,7 +84,7 @@ def record(
 
 
 def _judged(gain: Gain, margin: float) -> dict[str, Any]:
-    return asdict(gain) | {"verdict": gain.verdict(margin)}
+    return {"gain": gain.gain, "low": gain.low, "high": gain.high, "verdict": gain.verdict(margin)}
 
 
 def _versus(standing: Standing, name: str) -> dict[str, Any]:

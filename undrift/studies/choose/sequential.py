@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from conf.errors import RunFailedError
 from task.files import Arrays
-from undrift.statistics.gains import Gain, Pair, Scale, Scored, mean_score
+from undrift.statistics.gains import Gain
+from undrift.statistics.jackknife import Pair, Scale, Scored, mean_score
 
 BASELINE, ALONE = "fedavg", "alone"
 ERROR_RATE = 0.05
