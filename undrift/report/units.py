@@ -65,7 +65,9 @@ class Unit:
         return f"{self.number(value)}%" if self.is_share else self.number(value)
 
     def is_bounded(self, low: float | None, high: float | None) -> bool:
-        return low is not None and high is not None and high - low < (2 if self.is_share else math.inf)
+        return (
+            low is not None and high is not None and high - low < (2 if self.is_share else math.inf)
+        )
 
     def interval(self, low: float | None, high: float | None) -> str:
         is_bounded = self.is_bounded(low, high)

@@ -5,7 +5,7 @@ from conf.formats import ADDED_IN_3
 from conf.overrides import as_arguments
 from conf.schema import Config, Iid, Natural
 from conf.validation import flatten
-from undrift.report.commands import USUAL, is_below
+from undrift.report.commands import DEFAULT_GROUPS, is_below
 from undrift.studies.choose.preset import Arguments, by_key
 from undrift.studies.choose.sequential import ALONE
 
@@ -26,7 +26,7 @@ def without_federation(arguments: Arguments) -> Arguments:
     """Undo all that only a federation has. The defaults are spelt out, to undo an `experiment`."""
     defaults = flatten(compose([]).model_dump())
     plain = {key: value for key, value in defaults.items() if is_below(key, _SETTINGS)}
-    plain |= {part: USUAL[part] for part in _PARTS}
+    plain |= {part: DEFAULT_GROUPS[part] for part in _PARTS}
     kept = {
         k: a for k, a in arguments.items() if not is_below(k, ["strategy", *_PARTS, *_SETTINGS])
     }
