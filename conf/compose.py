@@ -14,10 +14,11 @@ from omegaconf.errors import OmegaConfBaseException
 from conf.errors import BadInputError
 from conf.groups import CONF, GROUPS, PARTS, choices, is_reserved, own_choices
 from conf.inheritance import inherited
-from conf.overrides import PATH_KEYS, Overrides, parse
+from conf.overrides import Overrides, parse
 from conf.pretrained import fit_to_task, own_optimiser
-from conf.schema import Config, is_hub_id
+from conf.schema import Config, Is, is_hub_id
 from conf.schema_file import schema_text
+from conf.settings import keys
 from conf.validation import flatten, suggestion, validate
 
 CHOICES = (*GROUPS, "experiment")
@@ -177,11 +178,11 @@ def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
 
 def _fix_paths(values: dict[str, Any]) -> None:
     """Make paths absolute, since clients run in other processes and folders."""
-    for key in PATH_KEYS:
+    for key in keys(Is.PATH):
         group, _, name = key.rpartition(".")
         block = values[group] if group else values
-        if name == "sites":
-            name = {"custom": "_sites_", "regression": ""}.get(block["name"], name)
+        if name == "sites" and block["name"] in ("custom", "regression"):
+            continue  # a loader's own argument, or a count
         if (given := block.get(name)) is None:
             continue
         if not group or "sites" in name:

@@ -18,8 +18,10 @@ rounds: 20
 seed: 0
 fold: 0
 split_seed: null
+stratify: true
 metric: null
 init: null
+probe_model: true
 
 local:
   epochs: 1
@@ -97,4 +99,3 @@ auto_precision: null
 
 out: null
 resume: null
-compatibility: 2

@@ -7,16 +7,12 @@ CONF = Path(__file__).parent
 PARTS = ("strategy", "aggregator", "server_opt", "codec", "attack", "refit")
 GROUPS = (*PARTS, "task", "model", "partition")
 OPEN_GROUPS = ("strategy", "aggregator")
-_FIRST_STRATEGIES = {
-    *("fedamp", "fedavg", "fedbabu", "fedbe", "fedclust", "fedhb_mixture", "fedhb_niw", "fednova"),
-    *("fedpa", "fedper", "fedprism", "fedprox", "fedsub", "ifca", "local", "pfedme", "scaffold"),
-    *("scaffold_prox", "ssf"),
-}
+_REFERENCES = ("fedavg", "local")
 
 
 def is_reserved(group: str, choice: str) -> bool:
-    """A strategy that shipped later gives way to a user's own, which may be the older one."""
-    return choice in (_FIRST_STRATEGIES if group == "strategy" else shipped(group))
+    """A user's strategy may take a shipped name, but for those that others are compared with."""
+    return choice in (_REFERENCES if group == "strategy" else shipped(group))
 
 
 def shipped(group: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from conf import formats
+from conf import formats, migrations
 from conf.errors import BadInputError
 from conf.overrides import Overrides
 from conf.schema import Config, with_path
@@ -24,9 +24,7 @@ def inherited(job: Overrides) -> dict[str, Any]:
     keys = ["model"]
     if not {"task", "experiment", "task._target_"} & job.keys():
         keys += (
-            ["task"]
-            if _SOURCES & job.keys()
-            else ["task", "partition", "seed", "fold", "compatibility"]
+            ["task"] if _SOURCES & job.keys() else ["task", "partition", "seed", "fold", "stratify"]
         )
     chosen = {key.lstrip("+").removesuffix("._target_") for key in job}
     found = earlier.model_dump(include=set(keys) - chosen)
@@ -47,6 +45,7 @@ def _config_in(folder: Path) -> Config | None:
             formats.check_format(folder / "config.yaml", {**stored}, formats.RUN)
         else:
             return None
-        return validate(Config, {key: stored[key] for key in Config.model_fields if key in stored})
+        values = migrations.settings(stored)
+        return validate(Config, {key: values[key] for key in Config.model_fields if key in values})
     except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise BadInputError(f"init={folder} is not a readable run folder: {error!r}") from None

@@ -13,40 +13,10 @@ from hydra.errors import HydraException
 
 from conf.errors import BadInputError
 from conf.groups import GROUPS, choices
+from conf.schema import Is
+from conf.settings import keys
 
 MAX_JOBS = 10_000
-PATH_KEYS = (
-    "out",
-    "resume",
-    "init",
-    "task.path",
-    "task.sites",
-    "task.tokenizer",
-    "model.pretrained",
-    "strategy.server_data",
-)
-COLUMN_KEYS = (
-    "task.label",
-    "task.text",
-    "task.prompt",
-    "task.response",
-    "task.messages",
-    "task.features",
-    "task.group",
-    "task.id",
-    "task.time",
-    "task.positive",
-    "task.image",
-    "task.ignore",
-    "task.accept",
-    "task.categories",
-    "task.indicators",
-    "task.columns",
-    "task.missing",
-    "model.revision",
-    "model.freeze",
-    "partition.column",
-)
 _WORDS = ("null", "true", "false", "inf", "nan")
 _BELOW_GROUPS = tuple(f"{group}." for group in GROUPS)
 
@@ -76,7 +46,7 @@ def as_arguments(overrides: Overrides) -> list[str]:
 
 def _argument(key: str, value: Any) -> str:
     """A list of columns or labels is read as text, so its numbers need no quotes."""
-    is_names = key in COLUMN_KEYS and isinstance(value, list) and value
+    is_names = key in keys(Is.TEXT) and isinstance(value, list) and value
     if is_names and all(isinstance(name, str) and name.isalnum() for name in value):
         return f"{key}=[{','.join(value)}]"
     return f"{key}={_spelt(value)}"
@@ -95,12 +65,12 @@ def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
     key, _, text = argument.partition("=")
     # Paths, columns and labels are taken as typed: Hydra's grammar refuses accents and brackets.
     is_swept = multirun and key != "out" and "," in text
-    if key in (*COLUMN_KEYS, "task.sites") and re.fullmatch(r"\[[^\[\]'\"]+\]", text):
+    if key in (*keys(Is.TEXT), "task.sites") and re.fullmatch(r"\[[^\[\]'\"]+\]", text):
         return key, [[title.strip() for title in text[1:-1].split(",")]]
     is_hydras = is_swept or text[:1] in ("'", '"', "[") or text == "null"
     is_hydras |= key == "task.indicators" and text.lower() in ("true", "false")
     is_hydras |= key == "task.sites" and text.isdecimal()  # for task=regression it is a count
-    if key in (*PATH_KEYS, *COLUMN_KEYS, "task.schema", "candidates") and not is_hydras:
+    if key in (*keys(Is.PATH), *keys(Is.TEXT)) and not is_hydras:
         if not text:
             raise BadInputError(f"{key} needs a value")
         return key, [text]

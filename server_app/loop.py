@@ -9,7 +9,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError, UndriftError
-from conf.groups import is_reserved, shipped
+from conf.groups import own_choices, shipped
 from conf.schema import Config
 from conf.validation import counted, listed
 from server_app.observers.observer import Observer
@@ -90,7 +90,7 @@ def _announce(setup: Setup, progress: Progress) -> None:
         config.out,
     )
     name, target = config.strategy["name"], config.strategy["_target_"]
-    is_hidden = name in shipped("strategy") and not is_reserved("strategy", name)
+    is_hidden = name in shipped("strategy") and name in own_choices("strategy")
     if is_hidden and not is_ours(type(setup.strategy)):
         log.info("That is your own %s, and not the built-in %s", target, name)
     if names := setup.run.participants.names:

@@ -14,6 +14,7 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
+from conf import migrations
 from conf.errors import BadInputError, RunFailedError
 
 Arrays = dict[str, np.ndarray]
@@ -118,7 +119,7 @@ def load_state(path: Path) -> State:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             header = file.metadata()
         if "values" in header:  # format 1, which has no checksum
-            return arrays | json.loads(header["values"])
+            return migrations.state(arrays | json.loads(header["values"]))
         written, _, values = header["checked"].partition(" ")
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"{path} is damaged: {error}") from None

@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from conf.compose import compose
-from conf.groups import choices, is_reserved
+from conf.groups import choices
 from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.startup.resuming import config_for
@@ -147,12 +147,17 @@ class Toy:
         )
 
 
+QUICK = {
+    *("fedamp", "fedavg", "fedbabu", "fedbe", "fedclust", "fedhb_mixture", "fedhb_niw", "fednova"),
+    *("fedpa", "fedper", "fedprism", "fedprox", "fedsub", "ifca", "local", "pfedme", "scaffold"),
+    *("scaffold_prox", "ssf"),
+}
+
+
 def each_strategy(without=()):
-    """The quick tests of the later strategies are their oracles."""
+    """The strategies that are marked slow have their oracles as quick tests."""
     names = [name for name in choices("strategy") if name not in without]
-    return [
-        pytest.param(n, marks=() if is_reserved("strategy", n) else pytest.mark.slow) for n in names
-    ]
+    return [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in names]
 
 
 def network_for(strategy, model="model=mlp"):

@@ -7,9 +7,9 @@ from typing import Self
 
 from flwr.app import RecordDict
 
-from conf.changes import forbidden_changes
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
+from conf.settings import forbidden_changes
 from strategies.transport.protocol import Join
 from task.data.signature import Signature
 from task.files import write_atomically

@@ -3,7 +3,7 @@
 `make docs` writes docs/reference/settings.md from the two.
 
 Stored runs are read through this schema, so a key added after a release needs a default here
-that keeps the old behaviour.
+that keeps the old behaviour. Its traits, of the class `Is`, say how commands treat it.
 """
 
 from conf.schema.clock import Clock
@@ -90,6 +90,7 @@ from conf.schema.task import (
     target_of,
     with_path,
 )
+from conf.schema.traits import Is
 from conf.schema.wandb import Wandb
 
 __all__ = [
@@ -130,6 +131,7 @@ __all__ = [
     "Iid",
     "Image",
     "ImageBenchmark",
+    "Is",
     "LabelFlip",
     "Length",
     "Linear",

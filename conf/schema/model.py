@@ -12,6 +12,7 @@ from conf.schema.common import (
     Titles,
     Width,
 )
+from conf.schema.traits import Is
 
 
 class _Model(Settings):
@@ -40,6 +41,9 @@ class _Embedded(_Model):
 
 class Bag(_Embedded):
     name: Literal["bag"]
+    min_tokens: Annotated[int, Field(ge=1, le=4096)] = 16
+    """A shorter text is padded with zeros to this many tokens before they are averaged. In the mean
+    of fewer, each has so large a share of the gradient that SGD diverges."""
 
 
 class Gru(_Embedded):
@@ -56,20 +60,20 @@ class Convolutional(_Model):
 
 class Transformer(_Model):
     name: Literal["transformer"]
-    pretrained: str
+    pretrained: Annotated[str, Is.PATH]
     """A Hugging Face hub id or a folder, with safetensors weights."""
     train: Literal["all", "head", "lora"]
     """What is trained: every weight, the head alone, or LoRA adapters and the head."""
     lora_rank: Annotated[int, Field(ge=1, le=1024)]
     """The rank of the LoRA adapters."""
-    revision: Title | None = None
+    revision: Annotated[Title | None, Is.TEXT] = None
     """The branch, tag or commit to take from the hub. With null it is the main branch. The run
     records the commit, and keeps to it."""
     pooling: Literal["auto", "mean", "cls"] = "cls"
     """How a text becomes one vector. `mean` averages its tokens. `cls` uses the architecture's own
     head, which reads the first token, or a decoder's last. `auto` is `mean` for a sentence encoder
     that declares it."""
-    freeze: Titles = []  # noqa: RUF012
+    freeze: Annotated[Titles, Is.TEXT] = []  # noqa: RUF012
     """Modules that neither train nor travel, by a part of their names, such as
     `[embeddings,layer.0]`. With `lora_A`, averaging LoRA adapters is exact."""
     dropout: bool = True

@@ -9,6 +9,7 @@ from conf.schema.common import (
     Settings,
     Title,
 )
+from conf.schema.traits import Is
 
 Alpha = Annotated[float, Field(gt=0, le=1e9)]
 PerClient = Annotated[int, Field(ge=1, le=10_000)]
@@ -52,12 +53,12 @@ class Length(Settings):
 
 class Natural(Settings):
     name: Literal["natural"]
-    column: Title | None
+    column: Annotated[Title | None, Is.TEXT]
     """The column that names each row's site. Tasks that bring their own sites need none."""
 
 
 class CustomPartition(Custom):
-    column: Title | None
+    column: Annotated[Title | None, Is.TEXT]
     """A column to partition by, in place of the label."""
 
 

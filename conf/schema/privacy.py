@@ -9,6 +9,7 @@ from conf.schema.common import (
     Positive,
     Settings,
 )
+from conf.schema.traits import Is
 
 LEAST_NOISE, MOST_NOISE = 0.01, 1e6
 Delta = Annotated[float, Field(gt=0, lt=1)]
@@ -28,12 +29,12 @@ class Privacy(Settings):
     """The largest norm of a client's update, or with `privacy.unit=record` of a row's gradient."""
     delta: Delta = 1e-5
     """The delta at which epsilon is reported."""
-    max_epsilon: Positive | None = None
+    max_epsilon: Annotated[Positive | None, Is.RESUMABLE] = None
     """A privacy budget: the run ends before a round that would pass it."""
     planned_rounds: Count | None = None
     """The rounds over which `privacy.epsilon` is spread. With null it is the `rounds` that the run
     begins with; set more to leave room for a resume."""
-    min_signal: Annotated[float, Field(ge=0)] = 0.0
+    min_signal: Annotated[float, Field(ge=0), Is.OPERATIONAL] = 0.0
     """With `privacy.unit=client`, a run does not start if all its updates together cannot reach
     this multiple of its noise. With 0 it starts anyway."""
     score_share: Annotated[float, Field(ge=0, le=0.9)] = 0.1
@@ -41,7 +42,7 @@ class Privacy(Settings):
     model's scores. With 0 they send none."""
     secure_aggregation: bool = False
     """Whether clients mask what they send, so that the server learns only the sum."""
-    secure_range: Annotated[float, Field(ge=1, le=1e9)] = 64.0
+    secure_range: Annotated[float, Field(ge=1, le=1e9), Is.OPERATIONAL] = 64.0
     """The largest value that can be masked, as a multiple of the model's largest value, or of 1 if
     that is larger."""
 

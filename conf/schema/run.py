@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from conf.groups import is_reserved
+from conf import migrations
+from conf.groups import shipped
 from conf.schema.clock import Clock
 from conf.schema.common import (
     MAX_CLIENTS,
@@ -52,6 +53,7 @@ from conf.schema.task import (
     site_files_of,
     target_of,
 )
+from conf.schema.traits import Is
 from conf.schema.wandb import Wandb
 
 
@@ -62,7 +64,7 @@ class DataSettings:
     task: Task
     site_column: str | None
     seed: int
-    compatibility: int
+    stratify: bool
     fold: int = 0
     is_site: bool = False
     """Whether these are one site's data, which may lack a column or label that a setting names."""
@@ -85,14 +87,14 @@ class TrainingSettings:
     seed: int
     threads: int
     precision: Precision
-    compatibility: int
+    probe_model: bool
     metric: str | None = None
 
 
 class Config(Settings):
     """One run."""
 
-    experiment: str | None
+    experiment: Annotated[str | None, Is.POOLED | Is.PER_RUN]
     """A preset: a file in `conf/experiment/` that gives several settings at once."""
     # Each strategy class brings its own schema, which lets users add theirs.
     strategy: dict[str, Any]
@@ -105,68 +107,76 @@ class Config(Settings):
     """The server optimiser, which applies the combined update to the global model."""
     codec: Codec = Off(name="none")
     """The compression of what clients send."""
-    attack: Attack = Off(name="none")
+    attack: Annotated[Attack, Is.PROBLEM | Is.SIMULATED] = Off(name="none")
     """A simulated attack by some of the clients."""
     refit: Refit = Off(name="none")
     """Solving for the global model's head in closed form, from sums over all clients' rows."""
-    task: Task
+    task: Annotated[Task, Is.PROBLEM]
     """The data, and what is predicted from them."""
     model: Model
     """The network. Each task has its own default."""
-    partition: Partition
+    partition: Annotated[Partition, Is.PROBLEM | Is.SIMULATED]
     """How a simulation divides the rows among its clients."""
-    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None
+    clients: Annotated[
+        Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None, Is.PROBLEM | Is.SIMULATED
+    ]
     """The number of clients. With null it is 10, or the number of sites under `partition=natural`,
     or every node under `flwr run`."""
     fraction: Share
     """The share of the non-empty clients that train in each round. At least one does, except under
     client-level privacy."""
-    rounds: Annotated[int, Field(ge=0, le=10**9)]
+    rounds: Annotated[int, Field(ge=0, le=10**9), Is.RESUMABLE]
     """The number of rounds. With 0 the initial model is saved and scored."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    seed: Annotated[int, Field(ge=0, lt=2**63), Is.POOLED | Is.PER_RUN]
     """Fixes the splits, the initial weights and each round's clients, whatever the strategy, so
     that runs with one seed compare in pairs."""
-    fold: Annotated[int, Field(ge=0, le=4)] = 0
+    fold: Annotated[int, Field(ge=0, le=4), Is.PROBLEM] = 0
     """Which fifth of the rows is the test set, where the data bring none. Runs with one seed and
     folds 0 to 4 test every row once."""
-    split_seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    split_seed: Annotated[Annotated[int, Field(ge=0, lt=2**63)] | None, Is.PROBLEM] = None
     """Fixes which rows are held out, in place of `seed`. The folds of one `split_seed` can then
     each train with a `seed` of their own."""
+    stratify: Annotated[bool, Is.PROBLEM] = True
+    """Whether your own rows are held out evenly by class and site, and not at random. The built-in
+    data sets are always split at random."""
     metric: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     """The one score that early stopping, the best model, sweeps and the report follow, such as
     `accuracy`, `auroc`, `f1` or `rmse`. With null it is accuracy, or RMSE for a number, and early
     stopping and the best model follow the loss."""
-    init: str | None = None
+    init: Annotated[str | None, Is.PATH] = None
     """A run folder or a safetensors file to take the initial weights from. A run folder also gives
     its labels and scaling, and its task and model unless you choose others."""
+    probe_model: bool = True
+    """Whether your own model is run on sample rows, to find its head and its constant buffers. With
+    false, the head is the last layer that it lists, and every buffer is sent."""
     local: Local
     """How a client trains in a round."""
-    eval_every: Count
+    eval_every: Annotated[Count, Is.POOLED]
     """Rounds between evaluations. The last round is always evaluated."""
-    max_loss: Positive | None
+    max_loss: Annotated[Positive | None, Is.OPERATIONAL]
     """The run has diverged, and stops, when the clients' median training loss is above this. Null
     turns this off, and the limit on the size of weights too."""
     early_stopping: EarlyStopping
     """Ending a run that no longer improves."""
     faults: Faults
     """What to do about clients that fail, and which failures to simulate."""
-    clock: Clock = Clock()
+    clock: Annotated[Clock, Is.PROBLEM | Is.SIMULATED] = Clock()
     """How long simulated clients would take."""
     privacy: Privacy = Privacy()
     """Differential privacy and secure aggregation."""
     personal: Personal = Personal()
     """How clients' own models are made and scored."""
-    wandb: Wandb = Wandb()
+    wandb: Annotated[Wandb, Is.OPERATIONAL] = Wandb()
     """Logging to Weights & Biases."""
-    engine: Literal["local", "batched", "flower"]
+    engine: Annotated[Literal["local", "batched", "flower"], Is.OPERATIONAL | Is.SIMULATED]
     """What runs the simulation: `local` is this process, `batched` is the same with a round's
     clients trained as one computation, and `flower` is Flower's simulation engine."""
-    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS), Is.OPERATIONAL | Is.SIMULATED]
     """How many clients train at once, each in a process of its own. It does not change the
     result."""
     threads: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
     """PyTorch threads for each worker. It changes the rounding."""
-    device: Device
+    device: Annotated[Device, Is.FOR_PERSONALIZE]
     """Where to train. `auto` uses a GPU if there is one."""
     precision: Literal["auto", Precision]
     """`bf16` and `fp16` use autocast, while weights and messages stay float32. With `fp16` the loss
@@ -175,20 +185,22 @@ class Config(Settings):
     and otherwise `fp32`."""
     auto_precision: Precision | None = None
     """What `precision=auto` stands for. With null a new run decides, and stores it here."""
-    out: str | None
+    out: Annotated[str | None, Is.PATH | Is.INCIDENTAL | Is.PER_RUN | Is.FOR_PERSONALIZE]
     """The run's folder; for a multirun or sweep, the folder that holds its runs. With null it is a
     new folder under `runs/`."""
-    resume: str | None
+    resume: Annotated[str | None, Is.PATH | Is.INCIDENTAL | Is.PER_RUN]
     """A run folder to go on from."""
-    compatibility: Literal[1, 2] = 1
-    """With 1, your files are read and split, and a model's head and buffers are found, as in the
-    first release. Run folders of format 1 resume with it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, values: Any) -> Any:
+        return migrations.settings(values) if isinstance(values, dict) else values
 
     @property
     def strategy_title(self) -> str:
         """What to call the strategy. A user's class is stored under the name that it replaced."""
         name, target = str(self.strategy.get("name")), str(self.strategy.get("_target_"))
-        is_replaced = is_reserved("strategy", name) and not target.startswith("strategies.")
+        is_replaced = name in shipped("strategy") and not target.startswith("strategies.")
         return target.replace(":", ".").rpartition(".")[2] if is_replaced else name
 
     @property
@@ -212,7 +224,7 @@ class Config(Settings):
     @property
     def data(self) -> DataSettings:
         seed = self.seed if self.split_seed is None else self.split_seed
-        data = DataSettings(self.task, self.site_column, seed, self.compatibility, self.fold)
+        data = DataSettings(self.task, self.site_column, seed, self.stratify, self.fold)
         if not self.egress.shows_lone_names:
             data = replace(data, is_discreet=True)
         model, tokenizer = self.model, getattr(self.task, "tokenizer", None)
@@ -228,7 +240,7 @@ class Config(Settings):
             self.seed,
             self.threads,
             (self.auto_precision or "fp32") if self.precision == "auto" else self.precision,
-            self.compatibility,
+            self.probe_model,
             self.metric,
         )
 

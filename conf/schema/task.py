@@ -16,6 +16,7 @@ from conf.schema.common import (
     Titles,
 )
 from conf.schema.public import Facts, Schema, parsed, plain
+from conf.schema.traits import Is
 
 
 def is_hub_id(path: str) -> bool:
@@ -37,7 +38,11 @@ def _known_target(target: str) -> str:
 
 
 Target = Annotated[str, AfterValidator(_known_target)]
-SiteFiles = str | Annotated[list[str], Field(min_length=1)] | None
+SomeTitles = Annotated[Titles, Field(min_length=1)]
+DataPath = Annotated[str | None, Is.PATH | Is.OPERATIONAL | Is.SIMULATED | Is.AFTER_CACHE]
+SiteFiles = Annotated[
+    str | Annotated[list[str], Field(min_length=1)] | None, Is.PATH | Is.OPERATIONAL | Is.SIMULATED
+]
 
 
 def _known_encoding(name: str) -> str:
@@ -57,10 +62,10 @@ def _given(label: object) -> object:
 
 
 class _Task(Settings):
-    path: str | None
+    path: DataPath
     """A file or folder with a local copy of the data. With null they come from the Hugging Face
     hub, or for `digits` from scikit-learn."""
-    validation: BelowOne
+    validation: Annotated[BelowOne, Is.AFTER_CACHE]
     """The share of the training rows that is held out for validation."""
 
 
@@ -71,7 +76,7 @@ class _FromFiles(_Task):
 
 
 class Tokenised(_FromFiles):
-    tokenizer: str
+    tokenizer: Annotated[str, Is.PATH | Is.OPERATIONAL]
     """A Hugging Face hub id, or a folder with `tokenizer.json` and `tokenizer_config.json`."""
     max_tokens: Annotated[int, Field(ge=3, le=4096)]
     """Longer texts are cut to this many tokens."""
@@ -79,22 +84,22 @@ class Tokenised(_FromFiles):
 
 class Pictures(_FromFiles):
     name: str
-    augment: Literal["none", "crop", "crop_flip"]
+    augment: Annotated[Literal["none", "crop", "crop_flip"], Is.AFTER_CACHE]
     """Data augmentation in training. `crop` shifts an image by up to an eighth of its size, and
     `crop_flip` also mirrors it."""
-    center: bool
+    center: Annotated[bool, Is.AFTER_CACHE | Is.ENCODING]
     """Whether pixels are scaled to [-1, 1], and not to [0, 1]."""
 
 
 class OwnFiles(_FromFiles):
-    path: str | None
+    path: DataPath
     """Your data: a file, a folder or a Hugging Face hub id."""
     subset: str | None
     """The subset of a hub data set, if it needs one."""
-    group: Title | None
+    group: Annotated[Title | None, Is.TEXT]
     """A column, such as a family or a ward, whose rows stay together when rows are held out or
     dealt to clients."""
-    time: Title | None = None
+    time: Annotated[Title | None, Is.TEXT] = None
     """A column of dates or numbers, by which the last rows are held out. It is no feature."""
 
     @property
@@ -105,7 +110,7 @@ class OwnFiles(_FromFiles):
 
 
 class _Screened(OwnFiles):
-    accept: Titles = []  # noqa: RUF012
+    accept: Annotated[Titles, Is.TEXT | Is.OPERATIONAL] = []  # noqa: RUF012
     """Columns whose likeness to the label is real, so that they do not stop the run; `all` is every
     one. A column that is named here is also not taken for a row number, or an id that repeats."""
 
@@ -117,21 +122,21 @@ class _Screened(OwnFiles):
 class UsersData(_Screened):
     model_config = ConfigDict(serialize_by_alias=True)
 
-    label: Annotated[Title | list[Title], BeforeValidator(_given)]
+    label: Annotated[Title | list[Title], BeforeValidator(_given), Is.TEXT]
     """The column to predict. With `task.target=labels` it may be a list of columns of 0 and 1."""
-    target: Target
+    target: Annotated[Target, Is.ENCODING]
     """What is predicted: `class` classifies, `number` regresses, `labels` gives a row any number of
     labels, and `MODULE.CLASS` names an Objective of your own."""
-    standardize: bool
+    standardize: Annotated[bool, Is.AFTER_CACHE | Is.ENCODING]
     """Whether a table's numeric features, and a numeric target, are scaled to mean 0 and standard
     deviation 1."""
-    positive: Annotated[Titles, Field(min_length=1)] | None = None
+    positive: Annotated[SomeTitles | None, Is.TEXT | Is.FOR_PREDICT] = None
     """The label, or list of labels, that is the event. All others become the other class."""
-    id: Title | None = None
+    id: Annotated[Title | None, Is.TEXT | Is.FOR_PREDICT] = None
     """A column that is no feature, and is copied to the predictions. Rows that share an id stay
     together, as those of a `task.group` do."""
     # Under another name, since pydantic's classes have a `schema` of their own.
-    schema_: str | None = Field(default=None, alias="schema")
+    schema_: Annotated[str | None, Is.TEXT] = Field(default=None, alias="schema")
     """A YAML file of public ranges, categories and labels, from which the run scales and encodes
     without asking the data. Its columns are a table's features."""
 
@@ -163,9 +168,11 @@ class UsersData(_Screened):
 
 
 class _Delimited(OwnFiles):
-    columns: Annotated[Titles, Field(min_length=1)] | None = None
+    columns: Annotated[SomeTitles | None, Is.TEXT | Is.FILE_FORMAT] = None
     """The names of the columns, for files with no header."""
-    encoding: Annotated[Title, AfterValidator(_known_encoding)] | None = None
+    encoding: Annotated[
+        Annotated[Title, AfterValidator(_known_encoding)] | None, Is.FILE_FORMAT
+    ] = None
     """The encoding of text that is not UTF-8, UTF-16 or Windows-1252, such as `cp1251`."""
 
     @model_validator(mode="after")
@@ -182,10 +189,10 @@ class _Delimited(OwnFiles):
 
 
 class _WithNumbers(_Delimited):
-    decimal: Literal["auto", "point", "comma"]
+    decimal: Annotated[Literal["auto", "point", "comma"], Is.FILE_FORMAT]
     """The decimal mark of the file's numbers. `auto` works it out from the cells, and stops if they
     are ambiguous."""
-    missing: Titles | None = None
+    missing: Annotated[Titles | None, Is.TEXT | Is.FILE_FORMAT] = None
     """What marks a missing value, besides an empty cell, such as `[?,-9]`. With null it is `NA`,
     `NULL`, `?` and the like."""
 
@@ -226,55 +233,55 @@ class Regression(_Task):
 
 class Text(Columnar, Tokenised):
     name: Literal["text"]
-    text: Annotated[Titles, Field(min_length=1)]
+    text: Annotated[Titles, Field(min_length=1), Is.TEXT | Is.FOR_PREDICT]
     """The column that holds the text, or a list of columns to join."""
 
 
 class Table(Columnar):
     name: Literal["table"]
-    ignore: Titles
+    ignore: Annotated[Titles, Is.TEXT]
     """Columns that are not features, such as `[id,date]`."""
-    categories: Titles
+    categories: Annotated[Titles, Is.TEXT]
     """Columns to one-hot encode although they hold numbers."""
-    indicators: bool | Titles = False
+    indicators: Annotated[bool | Titles, Is.TEXT] = False
     """Columns that get one more feature, which is 1 where the cell is missing. `true` is all of
     them."""
 
 
 class Series(_WithNumbers):
     name: Literal["series"]
-    label: Title
+    label: Annotated[Title, Is.TEXT]
     """The column of numbers to forecast."""
-    time: Title
+    time: Annotated[Title, Is.TEXT]
     """The column of dates or numbers that orders the rows. The last rows are held out."""
-    group: Title | None
+    group: Annotated[Title | None, Is.TEXT]
     """A column that names each row's series, if a file has several."""
-    features: Titles
+    features: Annotated[Titles, Is.TEXT]
     """Other columns whose past values the model reads too."""
     window: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
     """How many past steps the model reads."""
     horizon: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
     """How many steps it forecasts."""
-    standardize: bool
+    standardize: Annotated[bool, Is.AFTER_CACHE | Is.ENCODING]
     """Whether the series and its features are scaled to mean 0 and standard deviation 1."""
 
 
 class Generate(_Screened, _Delimited, Tokenised):
     name: Literal["generate"]
-    text: Annotated[Titles, Field(min_length=1)] | None
+    text: Annotated[SomeTitles | None, Is.TEXT | Is.FOR_PREDICT]
     """The column of plain text to learn, or a list of columns to join."""
-    prompt: Annotated[Titles, Field(min_length=1)] | None
+    prompt: Annotated[SomeTitles | None, Is.TEXT | Is.FOR_PREDICT]
     """The column of prompts, or a list of columns to join. A name may go on into a JSON cell, as
     `instances.0.input` does."""
-    response: Title | None
+    response: Annotated[Title | None, Is.TEXT]
     """The column of responses. Only their tokens are learnt."""
-    messages: Title | None
+    messages: Annotated[Title | None, Is.TEXT | Is.FOR_PREDICT]
     """The column of chats, each a list of messages with a `role` and a `content`. Only the
     assistant's tokens are learnt."""
-    id: Title | None
+    id: Annotated[Title | None, Is.TEXT | Is.FOR_PREDICT]
     """A column that is copied to the predictions. Rows that share an id stay together, as those of
     a `task.group` do."""
-    max_new_tokens: Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+    max_new_tokens: Annotated[int, Field(ge=1, le=MAX_WIDTH), Is.AFTER_CACHE | Is.FOR_PREDICT]
     """The most tokens that `undrift predict` writes for a prompt."""
 
     @model_validator(mode="after")
@@ -288,7 +295,7 @@ class Generate(_Screened, _Delimited, Tokenised):
 
 class Image(UsersData, Pictures):
     name: Literal["image"]
-    image: Title
+    image: Annotated[Title, Is.TEXT]
     """The column that holds the images, in Parquet or on the hub."""
     size: Annotated[int, Field(ge=1, le=512)]
     """Images are resized to a square of this many pixels a side."""
@@ -297,15 +304,15 @@ class Image(UsersData, Pictures):
 
 
 class CustomTask(Custom):
-    path: str | None
+    path: DataPath
     """Passed to your function as `path`, if it is set."""
     # Stored under another name, since a loader may have a parameter called `sites`.
     sites_: SiteFiles = Field(default=None, alias="_sites_")
     """A folder, a pattern such as `data/*.csv`, or a list: each file or subfolder is one site,
     named by its stem. It replaces `task.path` and `partition`."""
-    validation: BelowOne
+    validation: Annotated[BelowOne, Is.AFTER_CACHE]
     """The share of the training rows that is held out for validation."""
-    target: Target
+    target: Annotated[Target, Is.ENCODING]
     """What is predicted: `class` classifies, `number` regresses, `labels` gives a row any number of
     labels, and `MODULE.CLASS` names an Objective of your own."""
 

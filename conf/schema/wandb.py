@@ -1,11 +1,12 @@
 """`wandb.*`: logging to Weights & Biases."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from conf.schema.common import (
     Settings,
     Title,
 )
+from conf.schema.traits import Is
 
 
 class Wandb(Settings):
@@ -16,5 +17,5 @@ class Wandb(Settings):
     """The wandb project."""
     entity: Title | None = None
     """The wandb user or team. With null it is your default one."""
-    group: Title | None = None
+    group: Annotated[Title | None, Is.PER_RUN] = None
     """The wandb group. With null it is the folder of the multirun or sweep, if there is one."""

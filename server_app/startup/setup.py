@@ -44,6 +44,8 @@ from task.training.trainer import Trainer
 
 log = logging.getLogger("undrift")
 
+_STILL_OPENS = "The run cannot go on, but it still predicts, exports and reports"
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -133,6 +135,8 @@ def _gather(
 
 
 def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
+    if stored.why_not_resumable:
+        raise BadInputError(f"{config.out}: {stored.why_not_resumable}. {_STILL_OPENS}")
     try:
         return _set_up_stored(grid, config, stored)
     except OtherDataError as error:
@@ -140,8 +144,7 @@ def set_up_resumed(grid: Grid, config: Config, stored: StoredRun) -> Setup:
             raise
         raise BadInputError(
             f"{error}. If the files are the same, the release that began it misread them, or let a "
-            "copy or an id cross a split; CHANGELOG.md lists the cases. The run cannot go on, but "
-            "it still predicts, exports and reports"
+            f"copy or an id cross a split; CHANGELOG.md lists the cases. {_STILL_OPENS}"
         ) from None
 
 

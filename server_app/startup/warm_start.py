@@ -8,7 +8,8 @@ import numpy as np
 from safetensors import SafetensorError
 
 from conf.errors import BadInputError
-from conf.schema import Config, DataSettings, Task, schema_of
+from conf.schema import Config, DataSettings, Is, Task, schema_of
+from conf.settings import keys
 from server_app.nodes.participants import Participants
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, StoredRun
@@ -18,9 +19,6 @@ from task.loading.pooling import load_all
 from task.loading.shares import GROUPED
 
 log = logging.getLogger("undrift")
-
-# The signature does not hold these, and the model's weights depend on them.
-_ENCODING_KEYS = ("standardize", "center", "target")
 
 
 @dataclass(frozen=True)
@@ -106,7 +104,7 @@ def copy_initial(init: str, task: Task, out: Path) -> Earlier | None:
         config, signature, _ = described(folder)
     else:
         return None
-    for name in _ENCODING_KEYS:
+    for name in (setting.removeprefix("task.") for setting in keys(Is.ENCODING)):
         before, now = getattr(config.task, name, None), getattr(task, name, None)
         if None not in (before, now) and before != now:
             raise BadInputError(f"init was trained with task.{name}={before}, not {now}")

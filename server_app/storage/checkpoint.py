@@ -94,14 +94,13 @@ def load_checkpoint(path: Path) -> Checkpoint | None:
 
 
 def _read(stored: State) -> Checkpoint:
-    format_1_parts = {key: stored[key] for key in stored if key.startswith("moments.")}
     predictor, best, final = (_below(stored, prefix) for prefix in (_PREDICTOR, _BEST, _FINAL))
     return Checkpoint(
         Progress(**stored["progress"]),
         Weights.from_sections(stored),
         _below(stored, _STATE),
         dict(stored["versions"].tolist()),
-        _below(stored, _PARTS) | format_1_parts,
+        _below(stored, _PARTS),
         Predictor.from_sections(predictor) if predictor else None,
         Outcome.from_sections(best) if best else None,
         _read(final | {key: stored[key] for key in ("progress", "versions")}) if final else None,

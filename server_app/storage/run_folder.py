@@ -20,7 +20,7 @@ import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
-from conf import formats
+from conf import formats, migrations
 from conf.errors import BadInputError
 from conf.schema import Config, Privacy
 from conf.validation import validate
@@ -79,6 +79,7 @@ class StoredRun:
     """The format that it began in. A resume writes the newest."""
     key_digest: str = ""
     """Of the privacy key that it last ran with. Formats 1 and 2 have none."""
+    why_not_resumable: str = ""
 
 
 class RunFolder:
@@ -135,7 +136,7 @@ class RunFolder:
             "versions": _versions(),
         } | ({"key_digest": _digest(run.privacy_key)} if run.privacy_key else {})
         settings = run.config.model_dump() | {"resume": None}
-        # Written after the roster: a folder with a config.yaml can always be resumed.
+        # Written after partition.json: a folder with a config.yaml can always be resumed.
         content = stamped(settings | header, formats.RUN)
         text = yaml.dump(content, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text)
@@ -179,8 +180,17 @@ class RunFolder:
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise unreadable(self.path, error) from None
         config = validate(Config, stored)
+        obstacle = migrations.why_not_resumable(stored)
         return StoredRun(
-            config, participants, run_id, tokenizer, own_code, b"", first_format, key_digest
+            config,
+            participants,
+            run_id,
+            tokenizer,
+            own_code,
+            b"",
+            first_format,
+            key_digest,
+            obstacle,
         )
 
     def _document(self, name: str) -> dict[str, Any]:

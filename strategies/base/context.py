@@ -67,7 +67,7 @@ class ClientContext:
             **{
                 field: self.groups.kept.put(getattr(weights, field), values, field)
                 for field, values in own.items()
-                if values is not None
+                if values is not None and self.groups.kept.size(field)
             }
         )
 

@@ -76,8 +76,6 @@ def _take_in(client: "Client", received: Arrays, config: Mapping[str, Scalar]) -
         if context.groups.kept and field in received:
             received[field] = context.groups.unkept.put(initial, received[field], field)
     stored = context.store.load(int(config[keys.VERSION]))
-    if context.config.compatibility == 1:
-        stored = state.from_format_1(stored, bool(context.groups.kept.size()))
     client.state, context.runtime_state = state.parted(stored)
     # The algorithm's own instructions may take any of these names.
     given = {"round": client.turn.round, "state": config[keys.VERSION], "work": work}

@@ -37,16 +37,3 @@ def parted(stored: State) -> tuple[State, State]:
             prefix = key.removesuffix("trainable")
             algorithm[prefix.removeprefix(_WEIGHTS)[:-1]] = Weights.from_sections(stored, prefix)
     return algorithm, runtime
-
-
-def from_format_1(stored: State, keeps_weights: bool) -> State:
-    """Rename what the runtime once kept among a client's own keys."""
-    renamed = {"own buffers": "kept.buffers"} | (
-        {"head": "kept.trainable"} if keeps_weights else {}
-    )
-    if any(key.startswith(PREFIX) for key in stored):
-        return stored
-    renamed |= {
-        key: f"codec.{key}" for key in stored if key.startswith("unsent ") and " of " in key
-    }
-    return {PREFIX + renamed[k] if k in renamed else k: value for k, value in stored.items()}

@@ -146,18 +146,15 @@ def sort_classes(names: set[str]) -> list[str]:
     return sorted(names)
 
 
-def name_sites(spellings: Mapping[str, int], compatibility: int) -> tuple[list[str], list[int]]:
+def name_sites(spellings: Mapping[str, int]) -> tuple[list[str], list[int]]:
     """Return the sites' names, and the code of each spelling, given how many rows have it.
 
     Case and spacing make no new site, and its commonest spelling names it.
     """
-    same = str if compatibility == 1 else key
-    chosen = {
-        same(s): s for s in sorted(sorted(spellings, reverse=True), key=spellings.__getitem__)
-    }
+    chosen = {key(s): s for s in sorted(sorted(spellings, reverse=True), key=spellings.__getitem__)}
     names = sort_classes(set(chosen.values()))
-    codes = {same(name): code for code, name in enumerate(names)}
-    return names, [codes[same(spelling)] for spelling in spellings]
+    codes = {key(name): code for code, name in enumerate(names)}
+    return names, [codes[key(spelling)] for spelling in spellings]
 
 
 def find_twins(classes: list[str]) -> tuple[str, str] | None:

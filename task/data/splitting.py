@@ -16,7 +16,7 @@ MOST_TESTED = 0.5
 def held_at_random(
     examples: Examples, share: float, random: Generator, fold: int = 0
 ) -> np.ndarray:
-    """Mark the `fold`-th run of shuffled rows. Built-in benchmarks and format 1 split so."""
+    """Mark the `fold`-th run of shuffled rows. Built-in benchmarks are split so."""
     units = units_of(examples)
     sizes = np.bincount(units)
     order = random.permutation(len(sizes))

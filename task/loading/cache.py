@@ -12,6 +12,7 @@ from filelock import FileLock
 from conf import schema
 from conf.errors import BadInputError
 from conf.formats import NewerFormatError
+from conf.settings import keys
 from task.data.copies import with_copies
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
@@ -25,8 +26,6 @@ from task.readers.locations import Sources, find_sources, format_of
 
 # Raise this when a reader starts to give other arrays for the same files.
 READER_VERSION = 8
-# These act after the cache, so changing them reads nothing again.
-_LATER_SETTINGS = {"path", "validation", "standardize", "augment", "center", "max_new_tokens"}
 
 
 def cache_folder() -> Path:
@@ -40,7 +39,7 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
         return _with_digest(read_corpus(settings))
     if isinstance(settings.task, schema.CustomTask):
         # Stored runs' digests are of the sites as the loader gave them.
-        return with_site_codes(_with_digest(_screened(settings)), settings.compatibility)
+        return with_site_codes(_with_digest(_screened(settings)))
     try:
         sources = find_sources(settings.task)
         entry = cache_folder() / f"{settings.task.name}-{_key(settings, sources)}"
@@ -69,8 +68,9 @@ def _screened(settings: schema.DataSettings) -> Corpus:
 def _key(settings: schema.DataSettings, sources: Sources) -> str:
     """Hash the contents of the files, so an edit is noticed and a move is not."""
     task, kind = settings.task, objective_kind(settings.task)
-    described = [READER_VERSION, task.model_dump(exclude=_LATER_SETTINGS), settings.site_column]
-    described += [kind.reads_text, kind.reads_lists, settings.compatibility, settings.is_site]
+    later = {key.removeprefix("task.") for key in keys(schema.Is.AFTER_CACHE)}
+    described = [READER_VERSION, task.model_dump(exclude=later), settings.site_column]
+    described += [kind.reads_text, kind.reads_lists, settings.is_site]
     digest = hashlib.sha256(json.dumps([*described, sources.hub, settings.revision]).encode())
     files = dict(sources.files)
     if isinstance(task, schema.Tokenised):

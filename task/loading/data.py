@@ -178,7 +178,7 @@ def _summarised(signature: Signature, train: Examples, settings: schema.DataSett
 
 def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
     task, splits, fold = settings.task, dict(corpus.splits), settings.fold
-    is_even = settings.compatibility > 1 and isinstance(task, schema.OwnFiles | schema.CustomTask)
+    is_even = settings.stratify and isinstance(task, schema.OwnFiles | schema.CustomTask)
     has_classes = objective_kind(task).reads_text and not settings.secret
 
     if fold and ("test" in splits or splits["train"].times is not None):

@@ -16,7 +16,7 @@ from task.models import vision
 from task.models.dense import FlatLinear, Mlp
 from task.models.pretrained import build_pretrained
 from task.models.probing import probe_structure, size_lazy_layers
-from task.models.text import SHORT_TEXT, BagClassifier, GruClassifier
+from task.models.text import BagClassifier, GruClassifier
 from task.models.weights import ModelStructure
 from task.objectives.base import Objective
 from task.seeds import stream
@@ -63,7 +63,7 @@ def find_structure(
 ) -> ModelStructure:
     """Our own models list their head last, and have no constant buffer."""
     block, structure = settings.model, ModelStructure()
-    if isinstance(block, schema.CustomModel) and settings.compatibility > 1:
+    if isinstance(block, schema.CustomModel) and settings.probe_model:
         build = functools.partial(build_model, settings, signature, objective.outputs)
         structure = probe_structure(build, signature, objective)
     if isinstance(settings.task, schema.Generate):  # whose last layer is often its first too
@@ -76,7 +76,7 @@ def find_structure(
         for name, module in model.named_modules()
         if name and any(weight.requires_grad for weight in module.parameters())
     }
-    if str(head) in layers and (not taken or settings.compatibility > 1):
+    if str(head) in layers and (not taken or settings.probe_model):
         return replace(structure, head=str(head))
     if taken:
         return structure
@@ -110,9 +110,8 @@ def _construct(
         case schema.Mlp(hidden=hidden):
             _check_count(width * hidden)
             return Mlp(width, hidden, outputs)
-        case schema.Bag(embedding=size, embedding_scale=scale):
+        case schema.Bag(embedding=size, embedding_scale=scale, min_tokens=least):
             _check_count(width * size)
-            least = SHORT_TEXT if training.compatibility > 1 else 1
             return BagClassifier(width, size, scale, outputs, least)
         case schema.Gru(embedding=size, embedding_scale=scale, hidden=hidden):
             _check_count(width * size + 3 * hidden * (size + hidden))

@@ -11,8 +11,6 @@ from task.devices import upload
 from task.models.packed_gru import pack, packed_gru
 
 INITIAL_SD = 0.1
-SHORT_TEXT = 16
-"""In the mean of fewer tokens, each has so large a share of the gradient that SGD diverges."""
 
 
 class ScaledEmbedding(nn.Embedding):

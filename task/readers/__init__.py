@@ -17,9 +17,6 @@ from task.readers.locations import checked, find_sources
 
 # The readers are imported on use: a process that finds the cache filled needs none of them.
 
-FILE_KEYS = ("task.decimal", "task.encoding", "task.columns", "task.missing")
-"""The settings in which a new file may differ from the one that a run trained on."""
-
 
 def read_corpus(settings: schema.DataSettings) -> Corpus:
     match task := settings.task:

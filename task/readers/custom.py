@@ -35,7 +35,7 @@ def read_custom(task: CustomTask) -> Corpus:
         ) from None
 
 
-def with_site_codes(corpus: Corpus, compatibility: int) -> Corpus:
+def with_site_codes(corpus: Corpus) -> Corpus:
     """Number the sites that a loader names, in the order of its values."""
     given = {split: e.sites for split, e in corpus.splits.items() if e.sites is not None}
     if not given:
@@ -43,7 +43,7 @@ def with_site_codes(corpus: Corpus, compatibility: int) -> Corpus:
     values, places = np.unique(np.concatenate([*given.values()]), return_inverse=True)
     spellings = values.astype(str).tolist()
     codes = np.arange(len(values))
-    if values.dtype.kind in "US" and compatibility > 1:
+    if values.dtype.kind in "US":
         sites: dict[str, int] = {}
         codes = np.array([sites.setdefault(key(name), len(sites)) for name in spellings])
     by_rows = np.argsort(-np.bincount(places), kind="stable")[::-1]

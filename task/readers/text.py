@@ -70,9 +70,7 @@ def load_tokenizer(name: str, revision: str | None) -> Any:
 
 
 def read_text(task: schema.Text, sources: Sources, settings: schema.DataSettings) -> Corpus:
-    sheets = read_sheets(
-        sources, Reading.of(task, [*task.labels, *task.text], settings.compatibility)
-    )
+    sheets = read_sheets(sources, Reading.of(task, [*task.labels, *task.text]))
     texts = {
         split: [text for sheet in parts for text in joined(sheet, task.text)]
         for split, parts in sheets.items()

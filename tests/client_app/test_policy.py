@@ -17,7 +17,8 @@ from helpers import wait_for
 from safetensors.numpy import save
 
 from conf.compose import compose
-from conf.overrides import PATH_KEYS
+from conf.schema import Is
+from conf.settings import keys as keys_of
 from server_app.nodes.exchange import exchange
 from strategies.parts.attacks import FLIP
 from strategies.queries import answers as queries
@@ -377,6 +378,8 @@ def test_a_broken_node_config_refuses_everything_and_says_nothing_of_itself(serv
 
 def test_every_setting_that_may_hold_a_path_is_known_to_the_site():
     replaced = {"out", "resume", "init", "task.path", "task.sites", "strategy.server_data"}
-    assert {*PATH_KEYS} == replaced | {"task.tokenizer", "model.pretrained"}, (
-        "teach client_app/site/handler.py or client_app/site/policy.py the new key"
-    )
+    assert {*keys_of(Is.PATH)} == replaced | {
+        "task._sites_",
+        "task.tokenizer",
+        "model.pretrained",
+    }, "teach client_app/site/handler.py or client_app/site/policy.py the new key"

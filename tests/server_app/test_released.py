@@ -15,6 +15,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import undrift
+from undrift.report.commands import to_settle
 
 STORED = Path(__file__).resolve().parents[1] / "stored/format-1"
 SCHEDULED = "2e9e84f868becd2ce4b09cdeda6d3ebce0cf6dd2676445eec5d7c14853fe6a8e"
@@ -24,7 +25,7 @@ DIGITS = (
     "local.momentum=0.5 personal.epochs=1"
 )
 OWN = "task._target_=released_program.blobs clients=4 rounds=3 personal.epochs=1"
-NET = f"{OWN} compatibility=1  model._target_=released_program.Net +model.head=wide"
+NET = f"{OWN} stratify=false probe_model=false model._target_=released_program.Net +model.head=wide"
 PLAIN = ["fedavg", "fedprox", "scaffold", "scaffold_prox", "fednova", "ssf", "fedprism", "local"]
 PLAIN += ["fedhb_niw", "fedhb_mixture", "ifca", "fedclust", "fedamp", "fedper", "pfedme", "fedbabu"]
 PINNED = {name: f"{DIGITS} strategy={name}" for name in PLAIN} | {
@@ -82,6 +83,21 @@ def test_a_stored_run_predicts_and_resumes_as_it_did_in_its_release(cli, stored,
     assert [line["round"] for line in run.metrics] == [1, 2, 3, 4]
     assert run.metrics[-1]["train_loss"] == pytest.approx(expected["train_loss"], abs=1e-5)
     assert run.summary["personal_by_client"] == pytest.approx(expected["personal_by_client"])
+
+
+def test_a_stored_run_whose_file_reads_otherwise_today_predicts_but_does_not_resume(cli, stored):
+    Path("patients.csv").write_text(Path("patients.csv").read_text().replace("ill", "well", 1))
+    status, printed = cli("resume", "table", "rounds=4", "task.path=patients.csv")
+    assert (status, "misread" in printed, "still predicts" in printed) == (2, True, True)
+    assert cli("predict", "table", "new.csv")[0] == 0
+
+
+@pytest.mark.parametrize("folder", ["format-1/table", "format-2/scaffold"])
+def test_the_next_command_has_todays_defaults(folder):
+    [problem] = undrift.compare(STORED.parent / folder).problems
+    suggested = to_settle([problem.methods[0].runs[0].config], 1)
+    assert "task.label=outcome" in suggested
+    assert not any(key in suggested for key in ("min_signal", "checked", "safeguard", "stratify"))
 
 
 def test_a_stored_sweep_is_reported_and_goes_on(cli, stored):

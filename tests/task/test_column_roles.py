@@ -65,17 +65,16 @@ def named_sites():
 
 
 @pytest.mark.parametrize("task", ["table", "custom"])
-def test_case_and_spacing_make_no_new_site_except_in_a_stored_run(task):
+def test_case_and_spacing_make_no_new_site(task):
     text = "x,label,site\n1,a,Lyon\n2,b,Bern\n3,a,LYON \n4,b,Lyon\n"
     settings = settings_for(text, "partition=natural", "partition.column=site")
     if task == "custom":
         settings = compose(["task._target_=test_column_roles.named_sites"]).data
-    corpus, stored = load_corpus(settings), load_corpus(replace(settings, compatibility=1))
+    corpus = load_corpus(settings)
     assert (corpus.site_names, corpus.splits["train"].sites.tolist()) == (
         ["Bern", "Lyon"],
         [1, 0, 1, 1],
     )
-    assert stored.splits["train"].sites.tolist() == [2, 0, 1, 2]
 
 
 def test_the_event_is_the_second_class_and_only_a_site_may_lack_it():

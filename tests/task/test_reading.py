@@ -479,20 +479,13 @@ def test_too_many_classes_for_the_rows_are_refused(monkeypatch):
         read(labels_of("abc"))
 
 
-# The first release gave these digests.
 @pytest.mark.parametrize(
-    ("content", "compatibilities", "digest"),
+    ("content", "digest"),
     [
-        (GERMAN, [1, 2], "fa9b84a1f1dcc50c"),
-        ("x,k,label\nNA,NA,a\n2,-,b\n-,EU,b\n3,None,a\n", [1, 2], "2adebcb6a3679a3b"),
-        (labels_of(["250", "250.0", "0,1", "\\N"]), [1], "fdbe775331a15c40"),
-        (column_of([*KILOS, "?", "missing"]), [1], "1eccdaed3115a674"),
-        (with_stray_quotes(), [1], "9b50b5d476179cab"),
-        (sheet_with("#DIV/0!"), [1], "3478f293754f4b04"),
+        (GERMAN, "fa9b84a1f1dcc50c"),
+        ("x,k,label\nNA,NA,a\n2,-,b\n-,EU,b\n3,None,a\n", "2adebcb6a3679a3b"),
     ],
-    ids=range(6),
+    ids=range(2),
 )
-def test_a_stored_run_gets_the_arrays_that_it_began_with(content, compatibilities, digest):
-    for compatibility in compatibilities:
-        settings = replace(settings_for(content), compatibility=compatibility)
-        assert load_corpus(settings).digest.startswith(digest)
+def test_a_file_has_the_digest_that_stored_runs_hold(content, digest):
+    assert load_corpus(settings_for(content)).digest.startswith(digest)

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from conf import formats
+from conf import migrations
 from conf.compose import compose_jobs
 from conf.errors import BadInputError, UndriftError
 from conf.overrides import Overrides, as_arguments
@@ -145,14 +145,23 @@ def rules_of_earlier_runs(
     root = Path(str(out)).expanduser()
     paths = itertools.chain(root.glob("*/config.yaml"), root.glob(f"{TRIALS}/*/config.yaml"))
     runs = [RunFolder(path.parent).read() for path in paths] if out else []
-    rules: Overrides = {"compatibility": 1} if runs and runs[0].config.compatibility == 1 else {}
-    is_old = any(run.first_format < 3 for run in runs)
-    return rules | (earlier_defaults(configs, given) if is_old else {})
+    old = [flatten(run.config.model_dump()) for run in runs if run.first_format < 3]
+    of_format_1 = {
+        key: value
+        for key, value in migrations.FORMAT_1_DEFAULTS.items()
+        if any(run.get(key) == value for run in old)
+    }
+    return earlier_defaults(configs, given, of_format_1) if old else {}
 
 
-def earlier_defaults(configs: Iterable[Config], given: Collection[str]) -> Overrides:
+def earlier_defaults(
+    configs: Iterable[Config], given: Collection[str], more: Overrides | None = None
+) -> Overrides:
     """Return, and announce, the settings that were not `given` and whose default has changed."""
-    changed = formats.settings_of_format_2(flatten(config.model_dump()) for config in configs)
+    changed = migrations.differing(
+        migrations.FORMAT_2_DEFAULTS | (more or {}),
+        (flatten(config.model_dump()) for config in configs),
+    )
     if rules := {key: value for key, value in changed.items() if key not in given}:
         logging.getLogger("undrift").warning(
             "An earlier release began this folder, so it goes on with %s. For today's defaults, "

@@ -11,6 +11,8 @@ from flwr.server import SimpleClientManager
 from conf.compose import amend
 from conf.errors import BadInputError, RunFailedError
 from conf.overrides import Overrides
+from conf.schema import Is
+from conf.settings import keys
 from server_app.observers.console import aligned
 from server_app.startup.planning import make_plan
 from server_app.storage.checkpoint import load_checkpoint
@@ -29,18 +31,20 @@ from task.objectives.classes import Classes
 from task.objectives.lookup import objective_kind
 from task.objectives.scored_rows import ScoredRows
 from task.predictor import Predictor
-from task.readers import FILE_KEYS, read_labelled
+from task.readers import read_labelled
 from task.seeds import stream
 from task.training.trainer import Trainer
 
-KEYS = ("out", "personal.epochs", "personal.lr", "personal.checked", *FILE_KEYS, "device")
 HELD_OUT, FEWEST_TO_SPLIT = 0.2, 25
 
 
 def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, str]:
     """Return the folder of the adapted predictor, and an account of how it does."""
-    for key in overrides.keys() - KEYS:
-        raise BadInputError(f"{key} cannot change when personalising; only {', '.join(KEYS)} can")
+    allowed = keys(Is.FOR_PERSONALIZE)
+    for key in overrides.keys() - allowed:
+        raise BadInputError(
+            f"{key} cannot change when personalising; only {', '.join(allowed)} can"
+        )
     folder = RunFolder(path.resolve())
     run, checkpoint = folder.read(), load_checkpoint(folder.checkpoint)
     if checkpoint is None or (folder.summary() or {}).get("status") != "completed":

@@ -11,7 +11,8 @@ import numpy as np
 from torch import nn
 
 from conf.errors import BadInputError
-from conf.schema import Config
+from conf.schema import Config, Is
+from conf.settings import keys
 from conf.validation import counted, listed
 from task.cells import as_text
 from task.data.spellings import Spellings
@@ -21,22 +22,13 @@ from task.objectives.classes import Classes
 from task.objectives.defaults import PredictionRequest
 from task.objectives.lookup import require
 from task.predictor import Predictor
-from task.readers import FILE_KEYS, read_new
+from task.readers import read_new
 from task.training.schedule import chunks
 from task.training.trainer import Trainer
 
 log = logging.getLogger("undrift")
 
 OUTPUTS_AT_ONCE = 2**25
-READING_KEYS = (
-    *FILE_KEYS,
-    "task.id",
-    "task.max_new_tokens",
-    "task.text",
-    "task.prompt",
-    "task.messages",
-    "task.positive",
-)
 
 
 @dataclass(frozen=True)
@@ -57,10 +49,9 @@ def predict(
     exported: Exported, source: Any, overrides: Mapping[str, Any], probabilities: bool = False
 ) -> Predictions:
     """`source` is a path, or a data frame."""
-    for key in overrides.keys() - READING_KEYS:
-        raise BadInputError(
-            f"{key} cannot change when predicting; only {', '.join(READING_KEYS)} can"
-        )
+    allowed = keys(Is.FOR_PREDICT)
+    for key in overrides.keys() - allowed:
+        raise BadInputError(f"{key} cannot change when predicting; only {', '.join(allowed)} can")
     exported.refuse_if_incomplete()
     reading = {key: value for key, value in overrides.items() if key != "task.positive"}
     config, signature = _amended(exported.config, reading), exported.signature

@@ -7,7 +7,8 @@ from pathlib import Path
 from conf.defaults import defaults_of
 from conf.groups import GROUPS
 from conf.overrides import Overrides, as_arguments
-from conf.schema import Config, Tokenised, Transformer
+from conf.schema import Config, Is, Tokenised, Transformer
+from conf.settings import has
 from conf.validation import flatten
 
 DEFAULT_GROUPS = {
@@ -19,21 +20,6 @@ DEFAULT_GROUPS = {
     "partition": "dirichlet",
 }
 NEXT = "runs/next"
-_NOT_REPEATED = ("out", "resume", "experiment", "seed", "compatibility", "wandb.group")
-_SIMULATED = [
-    "task.path",
-    "task.sites",
-    "partition",
-    "clients",
-    "attack",
-    "clock",
-    "engine",
-    "workers",
-    "faults.dropout",
-    "faults.stragglers",
-    "faults.straggler_work",
-    "personal.new_clients",
-]
 
 
 def is_below(key: str, prefixes: Sequence[str]) -> bool:
@@ -51,7 +37,7 @@ def overrides_of(config: Config) -> Overrides:
         g: name for g in GROUPS if (name := settings.get(f"{g}.name")) != DEFAULT_GROUPS.get(g)
     }
     for key, value in settings.items():
-        if key in _NOT_REPEATED or key.endswith(".name") or value == defaults.get(key):
+        if has(key, Is.PER_RUN) or key.endswith(".name") or value == defaults.get(key):
             continue
         is_known = key in defaults or key in ("task.sites", "model.head") or key.endswith("_")
         typed[("" if is_known else "+") + key.replace("_sites_", "sites")] = value
@@ -68,7 +54,7 @@ def commands_for(
     """Return how to use, export and deploy a choice's winner."""
     whose = ["--site", sites[0]] if sites else ["--client", "NUMBER"]
     whose = whose if is_personal else []
-    deployed = {key: value for key, value in overrides.items() if not is_below(key, _SIMULATED)}
+    deployed = {key: value for key, value in overrides.items() if not has(key, Is.SIMULATED)}
     is_pretrained = isinstance(config.model, Transformer)
     out, kind = ("model", "huggingface") if is_pretrained else ("model.onnx", "onnx")
     commands = {

@@ -9,15 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from conf import formats
+from conf.compose import amend
+from conf.defaults import defaults_of
 from conf.errors import BadInputError
+from conf.migrations import OUTDATED_DEFAULTS
 from conf.overrides import as_arguments
-from conf.schema import Config
+from conf.schema import Config, Is
+from conf.settings import has, is_incidental
+from conf.validation import flatten
 from server_app.nodes.participants import Participants
-from server_app.startup.resuming import comparable, is_incidental
+from server_app.startup.resuming import comparable
 from server_app.storage.run_folder import RunFolder
 from task.export import unreadable
 from task.objectives.scoring import SCORES
-from undrift.report.commands import is_below
 
 SWEEP_FILE, TRIALS = "sweep.json", "trials"
 CHOICE_FILE, WINNER = "choice.json", "winner"
@@ -25,20 +30,6 @@ REFUSAL = "refusal.txt"
 """Why a job of a multirun has no run."""
 COSTS = ("bytes_up", "bytes_down", "seconds")
 _PARTS_OF_A_RUN = ("clients", "server", "wandb", "personal")
-_PROBLEM = (
-    "task",
-    "partition",
-    "fold",
-    "split_seed",
-    "clients",
-    "attack",
-    "clock",
-    "personal.new_clients",
-    "faults.dropout",
-    "faults.stragglers",
-    "faults.straggler_work",
-)
-_NO_SETTING = ("seed", "experiment", "eval_every", "personal.every")
 
 DEFAULT_PARTS = {
     "aggregator.name": "mean",
@@ -54,11 +45,6 @@ DEFAULT_PARTS = {
 Flat = dict[str, Any]
 
 
-def is_problem_key(key: str) -> bool:
-    """Whether a setting changes what is to be learnt, so that scores across it do not compare."""
-    return is_below(key, _PROBLEM)
-
-
 @dataclass(frozen=True)
 class ReportedRun:
     path: Path
@@ -68,6 +54,7 @@ class ReportedRun:
     records: list[Flat]
     """The lines of metrics.jsonl."""
     config: Config
+    """For the commands that a report suggests."""
     data: str = ""
     """A name for its data, which all runs on the same contents share."""
 
@@ -83,9 +70,9 @@ class ReportedRun:
         part = {
             key: value
             for key, value in self.settings.items()
-            if is_problem_key(key) == of_problem
+            if has(key, Is.PROBLEM) == of_problem
             and not is_incidental(key, value)
-            and key not in _NO_SETTING
+            and not has(key, Is.POOLED)
         }
         is_synthetic = self.settings["task.name"] == "regression"
         return part | ({"data": self.data} if of_problem and not is_synthetic else {})
@@ -132,7 +119,15 @@ def _read(folder: RunFolder) -> ReportedRun:
         raise unreadable(folder.path, error) from None
     settings = comparable(stored.config, stored.own_code)
     settings["strategy.name"] = stored.config.strategy_title
-    return ReportedRun(folder.path, settings, stored.participants, summary, records, stored.config)
+    config = stored.config if stored.first_format == formats.RUN else _renewed(stored.config)
+    return ReportedRun(folder.path, settings, stored.participants, summary, records, config)
+
+
+def _renewed(config: Config) -> Config:
+    """Return an old run's config with today's defaults where it has those of its release."""
+    values, defaults = flatten(config.model_dump()), defaults_of(config)
+    outdated = (k for k, old in OUTDATED_DEFAULTS.items() if k in defaults and values.get(k) == old)
+    return amend(config, {key: defaults[key] for key in outdated})
 
 
 def _check_numbers(numbers: Flat, needed: Sequence[str], file: str) -> None:

@@ -42,7 +42,7 @@ class Pretrained(nn.Module):
             for name, buffer in list(norm.named_buffers()):
                 setattr(norm, name, nn.Parameter(buffer, requires_grad=False))
         self.head_layers = []
-        if settings.train == "head" and source.run.compatibility > 1:
+        if settings.train == "head":
             self.head_layers, self._kept_in_eval = (
                 [m for m in self.modules() if _trains(m)],
                 [network],

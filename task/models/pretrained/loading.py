@@ -56,7 +56,7 @@ class Source:
         transformers, run = hub.library(), self.run
         loader = getattr(transformers, kind)
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
-        if run.precision != "fp32" and run.compatibility > 1 and not torch.cuda.is_available():
+        if run.precision != "fp32" and not torch.cuda.is_available():
             options["attn_implementation"] = "eager"  # a CPU's fused backward is slow in 16 bits
         if self._architecture:
             stored = transformers.AutoConfig.for_model(**json.loads(self._architecture))

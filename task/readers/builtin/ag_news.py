@@ -22,8 +22,8 @@ Articles = tuple[list[str], list[int]]
 
 
 def read_ag_news(task: AgNews, sources: Sources, settings: DataSettings) -> Corpus:
-    notes, compatibility = list[str](), settings.compatibility
-    articles = {s: _read_files(p, compatibility, notes) for s, p in sources.files.items()} or {
+    notes: list[str] = []
+    articles = {s: _read_files(p, notes) for s, p in sources.files.items()} or {
         split: (sheet.texts("text").to_pylist(), sheet.column("label").to_pylist())
         for split, (sheet,) in read_sheets(sources, Reading()).items()
     }
@@ -45,10 +45,8 @@ def read_new_articles(path: Path) -> list[str]:
     return [" ".join(row.cells[skip:]).strip() for row in rows]
 
 
-def _read_files(
-    paths: list[Path], compatibility: int = 2, notes: list[str] | None = None
-) -> Articles:
-    rows, found = headerless_rows(paths, range(3, 4), _LAYOUT, compatibility=compatibility)
+def _read_files(paths: list[Path], notes: list[str] | None = None) -> Articles:
+    rows, found = headerless_rows(paths, range(3, 4), _LAYOUT)
     rows = _without_header(rows)
     if notes is not None:
         notes += found

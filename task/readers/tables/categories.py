@@ -30,11 +30,10 @@ def find_categories(sheets: Sheets, title: str, is_listed: bool) -> list[str]:
     others = {name for sheet in sheets.get("test", []) for name in _distinct(sheet, title)[0]}
     filled = (found | others).difference(reading.marks.numbers)
     is_coded = all(map(is_number, filled)) if filled else found <= {"na", *reading.marks.names}
-    is_coded &= not reading.is_first_release
     marks = reading.marks.numbers if is_coded else reading.marks.names
     found.difference_update(marks)
     trained = Spellings(sorted(found))
-    found.update(n for n in others if reading.is_first_release or trained.find(n) is None)
+    found.update(n for n in others if trained.find(n) is None)
     found.difference_update(marks)
     rows = sum(map(len, every(sheets)))
     if len(found) > MAX_CATEGORIES or (

@@ -31,11 +31,8 @@ def read_classes(sheets: Sequence[Sheet], title: str, is_event: bool) -> Coded:
     """Labels stay as they are typed. With `is_event`, they will become two classes."""
     reading = sheets[0].reading
     columns = [pc.dictionary_encode(sheet.texts(title)) for sheet in sheets]
-    if reading.is_first_release:
-        found = [names(column.dictionary).to_pylist() for column in columns]
-    else:
-        found = [pc.utf8_normalize(column.dictionary, "NFC").to_pylist() for column in columns]
-        found = _spelt_alike(sheets[0], found)
+    found = [pc.utf8_normalize(column.dictionary, "NFC").to_pylist() for column in columns]
+    found = _spelt_alike(sheets[0], found)
     marks = [*reading.marks.labels, *_doubtful_marks(sheets[0], set().union(*found))]
     classes, codes = _coded(sheets, title, columns, found, marks)
     if not is_event:
@@ -129,7 +126,7 @@ def _check_classes(sheets: Sequence[Sheet], classes: list[str], title: str) -> N
             f"column '{title}' has {len(classes):,} values, and the limit is {MAX_CLASSES:,} "
             f"classes; {advice}"
         )
-    if rows * len(classes) > MAX_ROWS_BY_CLASSES and not sheets[0].reading.is_first_release:
+    if rows * len(classes) > MAX_ROWS_BY_CLASSES:
         raise BadInputError(
             f"column '{title}' has {len(classes):,} values in {counted(rows, 'row')}, and the "
             f"limit on classes times rows is {MAX_ROWS_BY_CLASSES:,}; {advice}"

@@ -46,7 +46,7 @@ def read_delimited(path: Path, reading: Reading) -> Sheet:
             if len(row.cells) > 1 or any(row.cells) or len(header.titles) == 1
         )
         grid = Grid.of_rows(rows, header)
-    if quoting is not Quoting.NONE and not reading.is_first_release:
+    if quoting is not Quoting.NONE:
         notes += refuse_swallowed_rows(path, grid.columns, grid.numbers, delimiter)
     sheet = grid.sheet(path, header, reading, delimiter)
     if reading.is_new and (blank := sheet.numbers[-1] - above - len(sheet)):

@@ -55,7 +55,7 @@ def find_header(path: Path, head: list[Row], reading: Reading) -> Header:
         advice = f". If it has no header, {_NAME_THEM}"
         is_doubtful = any(map(_NUMBER.fullmatch, header.cells)) or _recurs(header, below, reading)
         raise no_column(path, lacking[0], header.filled(), advice if is_doubtful else "")
-    is_trusted = reading.is_first_release or (reading.is_new and not lacking)
+    is_trusted = reading.is_new and not lacking
     if found and not is_trusted and _is_data(header, below, found[0], reading):
         raise header.fault(f"this looks like data, not a header; {_NAME_THEM}")
     for above in head[:place]:

@@ -73,7 +73,7 @@ def labelled(
     if site := settings.site_column:
         spellings, codes = read_names(parts, site)
         rows = dict(zip(spellings, np.bincount(np.concatenate(codes)).tolist(), strict=True))
-        site_names, sites = name_sites(rows, settings.compatibility)
+        site_names, sites = name_sites(rows)
         fields["sites"] = [np.array(sites)[own] for own in codes]
     row_sites = np.concatenate(fields["sites"]) if site else None
     ids = _ids(sheets, task, row_sites, groups := _groups(sheets, task))

@@ -35,10 +35,3 @@ class Marks:
     def given(cls, marks: Sequence[str]) -> Self:
         lowered = ("", *(mark.strip().lower() for mark in marks))
         return cls(lowered, lowered, lowered)
-
-
-FIRST_RELEASE = Marks(
-    numbers=("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "--", "."),
-    names=("",),
-    labels=("", "na", "n/a", "#n/a", "nan", "null", "?"),
-)

@@ -39,7 +39,7 @@ class Numerals:
             self.is_bare = np.asarray(pc.equal(cells, whole).fill_null(True))
         if not _is_plain(characters := _characters(cells)):
             characters = _characters(cells := _tidied(cells, is_binary))
-        if b"(" in characters and not sheet.reading.is_first_release:  # as accountants write -3.50
+        if b"(" in characters:  # as accountants write -3.50
             cells = pc.replace_substring_regex(cells, r"^\(([\d.,]*[.,]\d+)\)$", r"-\1")
             characters = _characters(cells)
         self.cells = cells
@@ -59,7 +59,7 @@ class Numerals:
         is_stored = self.sheet.typed.get(self.title, np.zeros(len(cells), bool))
         if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
             is_stored = np.ones(len(cells), bool)
-        if self.sheet.reading.is_first_release or not is_stored.any():
+        if not is_stored.any():
             return cells
         self._stored = _floats(pc.if_else(is_stored, cells, None))
         return pc.if_else(is_stored, None, cells)

@@ -100,7 +100,7 @@ def _fitting(columns: range, head: list[list[str]]) -> tuple[int, int]:
 
 
 def headerless_rows(
-    paths: list[Path], columns: range, layout: str, is_new: bool = False, compatibility: int = 2
+    paths: list[Path], columns: range, layout: str, is_new: bool = False
 ) -> tuple[list[Row], list[str]]:
     """Return rows that all have one of the widths in `columns`, and notes on reading them."""
     rows: list[Row] = []
@@ -119,7 +119,7 @@ def headerless_rows(
         for row in filled:
             if len(row.cells) < width or any(row.cells[width:]):
                 raise row.fault(f"expected {width} columns ({layout}), not {len(row.cells)}")
-        if compatibility > 1 and every[-1].lines > every[-1].number:
+        if every[-1].lines > every[-1].number:
             cells = [
                 pa.array([r.cells[n] for r in filled], pa.large_string()) for n in range(width)
             ]

@@ -36,33 +36,22 @@ class Reading:
     decimal: str = "auto"
     is_new: bool = False
     """Whether these are rows to predict, of which even an empty one keeps its place."""
-    is_first_release: bool = False
-    """Whether a stored run needs the arrays that it began with, even where those are misread."""
 
     @property
     def label(self) -> str:
         return self.labels[0] if self.labels else ""
 
     @classmethod
-    def of(
-        cls,
-        task: schema.Settings,
-        wanted: Sequence[str],
-        compatibility: int = 2,
-        is_new: bool = False,
-    ) -> Self:
-        given, usual = getattr(task, "missing", None), Marks()
-        if compatibility == 1:
-            usual = marks.FIRST_RELEASE
+    def of(cls, task: schema.Settings, wanted: Sequence[str], is_new: bool = False) -> Self:
+        given = getattr(task, "missing", None)
         return cls(
             wanted,
             getattr(task, "labels", ()),
             getattr(task, "columns", None),
             getattr(task, "encoding", None),
-            usual if given is None else Marks.given(given),
+            Marks() if given is None else Marks.given(given),
             getattr(task, "decimal", "auto"),
             is_new,
-            compatibility == 1,
         )
 
 
@@ -110,7 +99,7 @@ class Sheet:
         """Refuse what a spreadsheet shows where a formula has failed."""
         errors = [error for error in errors if error.lower() not in self.reading.marks.names]
         cells = self.texts(title)
-        if self.reading.is_first_release or (place := first(is_among(cells, errors))) is None:
+        if (place := first(is_among(cells, errors))) is None:
             return
         if (cell := cells[place].as_py()) == marks.NOT_COMPUTED:
             problem = "a formula with no stored value; open the file in a spreadsheet, and save it"

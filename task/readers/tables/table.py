@@ -39,7 +39,7 @@ def read_features(
     trained: Signature | None = None,
 ) -> Corpus:
     """With `trained`, read that model's columns and no others."""
-    sheets = read_sheets(sources, Reading.of(task, task.labels, settings.compatibility))
+    sheets = read_sheets(sources, Reading.of(task, task.labels))
     corpus = from_sheets(task, sheets, settings, trained)
     refuse_unnamed_ids(sheets["train"][0], corpus, settings)
     return corpus

@@ -78,7 +78,7 @@ def _read(path: Path, reading: Reading) -> Sheet:
 def _sheet(path: Path, page: _Page, reading: Reading, shows_errors: bool) -> Sheet:
     ranges = merged.ranges_in(path, page.name) if page.ranges is None else page.ranges
     header, lines = _header(path, page, ranges, reading), page.lines
-    if shows_errors and not reading.is_first_release:
+    if shows_errors:
         for (row, column), error in _errors(path, page.name).items():
             lines.extend([""] * len(lines[0]) for _ in range(row + 1 - len(lines)))
             if column < len(lines[row]):

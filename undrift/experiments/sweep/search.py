@@ -10,13 +10,13 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from conf import formats
+from conf import formats, migrations
 from conf.compose import compose_jobs
 from conf.errors import BadInputError, UndriftError
 from conf.overrides import Overrides, as_arguments
 from conf.schema import Config
 from server_app.observers.console import show_log
-from server_app.startup.resuming import first_identity, identity
+from server_app.startup.resuming import identity
 from server_app.startup.simulation import check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.runtime.lookup import find_strategy
@@ -87,7 +87,7 @@ class Search:
             own_code = own_digest(study.config.code_targets)
             works.append(identity(study.config, own_code, checked.fingerprint))
         self._identity = [*map(_digest, works, studies)]
-        self._first_identity = [*map(_digest, map(first_identity, works), studies)]
+        self._works = works
         self.root = Path(studies[0].config.out or default_folder("sweep", self._identity))
         self.best: list[dict[str, Any]] = []
 
@@ -132,7 +132,8 @@ class Search:
     def _earlier_trials(self) -> list[dict[str, Any]]:
         try:
             earlier = read_document(self.root / SWEEP_FILE, formats.SWEEP)
-            ours = self._first_identity if earlier["format_version"] == 1 else self._identity
+            works = [migrations.identity(work, earlier["format_version"]) for work in self._works]
+            ours = [*map(_digest, works, self.studies)]
             is_same = earlier["identity"] == ours
         except FileNotFoundError:
             return []

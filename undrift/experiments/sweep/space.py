@@ -19,9 +19,9 @@ from conf.compose import applicable, compose_jobs
 from conf.errors import BadInputError
 from conf.groups import CONF, shipped
 from conf.overrides import Overrides, as_arguments, parse, read_override
-from conf.schema import Config
+from conf.schema import Config, Is
+from conf.settings import has
 from conf.validation import suggestion
-from undrift.report.gathering import is_problem_key
 
 Space = dict[str, BaseDistribution]
 
@@ -86,7 +86,7 @@ def read_studies(arguments: Sequence[str]) -> list[Study]:
     for argument in {argument.partition("=")[0]: argument for argument in arguments}.values():
         key = argument.partition("=")[0]
         if "interval(" in argument and (override := read_override(argument)).is_interval_sweep():
-            if is_problem_key(key) or key == "seed":
+            if has(key, Is.PROBLEM) or key == "seed":
                 raise BadInputError(
                     f"{key} changes the problem, so it is not tuned; list its values"
                 )
@@ -95,7 +95,7 @@ def read_studies(arguments: Sequence[str]) -> list[Study]:
         jobs = parse([argument], multirun=True)
         [key] = jobs[0]
         values = [job[key] for job in jobs]
-        if len(values) == 1 or key == "strategy" or is_problem_key(key):
+        if len(values) == 1 or key == "strategy" or has(key, Is.PROBLEM):
             listed[key] = values
         elif key in ("seed", "out", "resume", "experiment", "metric") or any(
             isinstance(v, list) for v in values

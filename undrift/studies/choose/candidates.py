@@ -12,7 +12,8 @@ import numpy as np
 from conf.compose import applicable, compose_jobs
 from conf.errors import BadInputError
 from conf.overrides import Overrides, parse
-from conf.schema import Config
+from conf.schema import Config, Is
+from conf.settings import has
 from conf.validation import flatten
 from server_app.startup.resuming import identity
 from server_app.startup.setup import set_up_new
@@ -25,7 +26,6 @@ from task.training.trainer import Trainer
 from undrift.engines.local import LocalGrid, simulated_nodes
 from undrift.experiments.sweep.space import Study, read_studies
 from undrift.report.commands import is_below
-from undrift.report.gathering import is_problem_key
 from undrift.studies.choose.held_out import HeldOut
 from undrift.studies.choose.jobs import constant_outputs
 from undrift.studies.choose.preset import Arguments, Candidate, Preset, by_key
@@ -101,7 +101,7 @@ class CandidateSet:
         refusals, used = [], set[str]()
         for name, candidate in named.items():
             own = by_key(candidate.arguments, self._defaults)
-            if name in (*REFERENCES, "runner_up") or any(map(is_problem_key, own)):
+            if name in (*REFERENCES, "runner_up") or any(has(key, Is.PROBLEM) for key in own):
                 raise BadInputError(f"the candidate {name} has a reference's name or other data")
             if why := candidate.why_not(self.facts) or self._conflict(own):
                 self.left_out[name] = why

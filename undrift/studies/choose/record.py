@@ -6,7 +6,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from conf.overrides import PATH_KEYS, Overrides, as_arguments
+from conf.overrides import Overrides, as_arguments
+from conf.schema import Is
+from conf.settings import keys
 from conf.validation import flatten
 from task.files import Arrays, as_json
 from task.objectives.scoring import curves_of
@@ -35,7 +37,7 @@ def record(
     assert standing
     winner, settings = standing.winner, flatten(field.problem.model_dump())
     # Paths as the run resolved them, so that the overrides work from any folder.
-    overrides |= {k: settings[k] for k in overrides.keys() & PATH_KEYS if k in settings}
+    overrides |= {k: settings[k] for k in overrides.keys() & keys(Is.PATH) if k in settings}
     if isinstance(schema := overrides.get("task.schema"), str) and os.path.isfile(schema):
         overrides["task.schema"] = os.path.abspath(schema)  # the run holds only its content
     scores = {name: mean_score(scored) for name, scored in standing.scored.items()}

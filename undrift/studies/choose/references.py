@@ -1,7 +1,7 @@
 """What the candidates are measured against, and the settings that make a run one of those."""
 
 from conf.compose import compose
-from conf.formats import ADDED_IN_3
+from conf.migrations import FORMAT_2_DEFAULTS
 from conf.overrides import as_arguments
 from conf.schema import Config, Iid, Natural
 from conf.validation import flatten
@@ -30,7 +30,7 @@ def without_federation(arguments: Arguments) -> Arguments:
     kept = {
         k: a for k, a in arguments.items() if not is_below(k, ["strategy", *_PARTS, *_SETTINGS])
     }
-    earlier = {k: a for k, a in arguments.items() if k in ADDED_IN_3}  # a stored choice's defaults
+    earlier = {k: a for k, a in arguments.items() if k in FORMAT_2_DEFAULTS}
     return kept | by_key(as_arguments(plain), {}) | earlier
 
 
