@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special, stats
 
-from server_app.observers.console import aligned
+from task.cells import aligned
 from undrift.statistics.jackknife import BLOCKS, FOLDS, Pair, Scale, Scored, blocks_of
 from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, SequentialComparison
 

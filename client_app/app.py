@@ -9,26 +9,26 @@ from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordD
 from flwr.client import Client
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable
 from flwr.common import Code, EvaluateIns, FitRes, Status, ndarrays_to_parameters
-from flwr.common.secure_aggregation.secaggplus_constants import (
-    RECORD_KEY_CONFIGS,
-    RECORD_KEY_STATE,
-    Key,
-    Stage,
-)
-from flwr.compat.common import recorddict_compat as compat
 
 from client_app.door import answer_of
 from client_app.joined_run import JoinedRun
 from client_app.node import Node
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.validation import who
-from strategies.privacy.masks import use_strong_masks
+from strategies.privacy.masking import use_strong_masks
 from strategies.privacy.noise_source import OverBudgetError, spending_of
 from strategies.queries import answers as queries
 from strategies.runtime.masked_scores import packing_for
 from strategies.transport import keys, sketch
+from strategies.transport.flower import (
+    RECORD_KEY_CONFIGS,
+    RECORD_KEY_STATE,
+    ClientAppCallable,
+    Key,
+    Stage,
+    compat,
+)
 from strategies.transport.protocol import (
     KEYS_LOST,
     Close,

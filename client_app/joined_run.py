@@ -14,13 +14,13 @@ from client_app.node import Node
 from conf.errors import BadInputError
 from conf.schema import Config, Settings, schema_of
 from strategies.base.client import Client
-from strategies.base.context import ClientContext
 from strategies.base.strategy import Strategy
 from strategies.parts.sharing import groups_of
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.noise_source import NoiseSource
 from strategies.privacy.terms import Terms, has_noised_scores
 from strategies.runtime import masked_scores
+from strategies.runtime.client_runtime import context_for
 from strategies.runtime.lookup import find_strategy
 from strategies.runtime.self_scoring import IS_NEW
 from strategies.transport.protocol import Invitation, Join
@@ -105,7 +105,7 @@ class JoinedRun:
         examples, held_out = (
             (shares.data.train, shares.data.held_out) if is_own else shares.of(self.part)
         )
-        context = ClientContext.of(
+        context = context_for(
             self.node.client,
             self.config,
             run.strategy.sends,

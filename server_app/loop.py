@@ -20,6 +20,7 @@ from server_app.storage.checkpoint import Checkpoint, load_checkpoint
 from server_app.storage.progress import Progress
 from server_app.storage.run_folder import RunFolder, Status, folder_for
 from server_app.storage.statement import STATEMENT, write_statement
+from strategies.runtime.coordinator import Coordinator
 from strategies.runtime.lookup import find_strategy
 from task.loading.data import loading_once
 from task.targets import is_ours
@@ -100,7 +101,7 @@ def _announce(setup: Setup, progress: Progress) -> None:
         )
     if (mechanism := setup.strategy.plan.privacy) and config.privacy.epsilon:
         log.info("privacy.epsilon=%g needs noise %.3g", config.privacy.epsilon, mechanism.noise)
-    if (accounts := setup.strategy.coordinator.accounts) and config.privacy.epsilon:
+    if (accounts := Coordinator.of(setup.strategy).accounts) and config.privacy.epsilon:
         noises = [terms.noise for terms in accounts.terms.values()]
         span = " to ".join(dict.fromkeys(f"{noise:.3g}" for noise in (min(noises), max(noises))))
         log.info("privacy.epsilon=%g needs noise %s at the sites", config.privacy.epsilon, span)
@@ -115,7 +116,7 @@ def _announce(setup: Setup, progress: Progress) -> None:
 
 def _state_privacy(setup: Setup, folder: RunFolder, progress: Progress) -> None:
     """However the run has ended, what it spent is spent."""
-    if not setup.run.config.privacy.is_on:
+    if setup.run.config.egress.is_unrestricted:
         return
     try:
         write_statement(folder.path, setup.run, setup.strategy, progress.round)

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from flwr.common import Parameters
-from flwr.server.client_manager import SimpleClientManager
+from flwr.server import SimpleClientManager
 
 from server_app.nodes.federation import Absences, Federation
 from server_app.nodes.query_runner import QueryRunner, ask_for, in_batches
 from server_app.recovery import surviving_lost_state
 from strategies.base.strategy import Strategy
 from strategies.queries.answers import Ask, as_result
+from strategies.runtime.coordinator import Coordinator
 from task.files import Arrays
 
 log = logging.getLogger("undrift")
@@ -34,14 +35,14 @@ def asking_for(strategy: Strategy, federation: Federation) -> tuple[Ask, QueryRu
 def evaluate(
     strategy: Strategy, federation: Federation, server_round: int, is_closing: bool
 ) -> dict[str, Any]:
-    strategy.coordinator.evaluation.is_closing = is_closing
+    Coordinator.of(strategy).evaluation.is_closing = is_closing
     attempt = functools.partial(_evaluate, strategy, federation, server_round)
     return surviving_lost_state(strategy, server_round, attempt)
 
 
 def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> dict[str, Any]:
     evaluation, parameters = (
-        strategy.coordinator.evaluation,
+        Coordinator.of(strategy).evaluation,
         strategy.initialize_parameters(federation),
     )
     _, central = strategy.evaluate(server_round, parameters) or (0, {})
@@ -72,7 +73,10 @@ def evaluate_masked(
     absences: Absences,
 ) -> dict[str, Any]:
     """Score all sites or none: a sum without one, taken from a sum with it, would be its own."""
-    evaluation, asking = strategy.coordinator.evaluation, QueryRunner(federation, is_masked=True)
+    evaluation, asking = (
+        Coordinator.of(strategy).evaluation,
+        QueryRunner(federation, is_masked=True),
+    )
     asked, present = evaluation.evaluators(server_round), federation.all()
     scores: dict[str, Any] = {}
     if evaluation.is_closing or not absences:  # the last query also makes the sites' predictors

@@ -7,6 +7,7 @@ from typing import Any
 from conf.errors import RunFailedError
 from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
+from strategies.runtime.coordinator import Coordinator
 from strategies.transport.state_store import StateLostError
 
 log = logging.getLogger("undrift")
@@ -36,7 +37,7 @@ def surviving_lost_state(
                 raise
             else:
                 log.warning("Round %d: %s. Restarting the algorithm's memory", server_round, error)
-                strategy.coordinator.forget()
+                Coordinator.of(strategy).forget()
         marks = {"state_reset": True}
         before_retry()
 

@@ -6,11 +6,9 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from flwr.common import FitIns, FitRes
-from flwr.server.client_proxy import ClientProxy
 
 from conf.errors import DIVERGED, RunFailedError
 from conf.schema import Config
@@ -20,22 +18,21 @@ from server_app.nodes.masked_rounds import train_masked
 from server_app.nodes.simulated_faults import draw_faults
 from server_app.querying import asking_for, evaluate
 from server_app.recovery import surviving_lost_state
-from strategies.base.replies import NotFiniteError
+from server_app.storage.progress import Record
 from strategies.base.strategy import Strategy
 from strategies.queries.answers import Ask
+from strategies.runtime.coordinator import Coordinator
 from strategies.transport import keys
-from strategies.transport.wire import payload_bytes
+from strategies.transport.flower import ClientProxy
+from strategies.transport.wire import NotFiniteError, payload_bytes
 from task.models.weights import Weights
 
 log = logging.getLogger("undrift")
 
 MAX_GROWTH = 1e4
 
-Record = dict[str, Any]
-"""A line of metrics.jsonl."""
 
-
-def play_round(
+def run_round(
     config: Config,
     strategy: Strategy,
     federation: Federation,
@@ -56,18 +53,18 @@ def play_round(
         record = surviving_lost_state(strategy, server_round, train, save)
     else:
         record = _without_training(strategy, server_round)
-    if askers := strategy.coordinator.askers("between"):
+    if askers := Coordinator.of(strategy).askers("between"):
         traffic = query(askers, strategy, federation)
         record |= {key: record[key] + count for key, count in traffic.items()}
         if not strategy.trains_clients and "train_loss" in strategy.notes:
             record["train_loss"] = float(strategy.notes.pop("train_loss"))
-        record |= strategy.coordinator.notes()
+        record |= Coordinator.of(strategy).notes()
     is_last = server_round == config.rounds or bool(strategy.reason_to_stop())
     # Such sites send no scores. If they saw a model before it is committed, a kill and a resume
     # could show them a second one for the same round, which epsilon does not count.
-    is_unscored = config.privacy.hides_clients and strategy.plan.has_real_sites
+    is_unscored = config.egress.updates == "clipped" and strategy.plan.has_real_sites
     if (server_round % config.eval_every == 0 or is_last) and not is_unscored:
-        is_closing = is_last and not strategy.coordinator.askers("after")
+        is_closing = is_last and not Coordinator.of(strategy).askers("after")
         record |= evaluate(strategy, federation, server_round, is_closing)
     if not all(math.isfinite(value) for value in record.values() if isinstance(value, float)):
         raise _diverged(strategy, server_round, "the model's loss is not finite")
@@ -98,8 +95,12 @@ def query(
 
 
 def _train(config: Config, strategy: Strategy, federation: Federation, server_round: int) -> Record:
-    faults, cohort, coordinator = config.faults, strategy.cohort(server_round), strategy.coordinator
-    trouble = draw_faults(faults, config.seed, server_round, cohort)
+    faults, cohort, coordinator = (
+        config.faults,
+        strategy.cohort(server_round),
+        Coordinator.of(strategy),
+    )
+    simulated = draw_faults(faults, config.seed, server_round, cohort)
     needed = min(len(cohort), max(faults.min_replies, strategy.plan.aggregator.fewest))
     federation.await_clients(cohort, needed, min(faults.timeout, faults.connect_timeout))
 
@@ -108,21 +109,21 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
     # The largest first, so that no worker is left with one at the end.
     instructions.sort(key=lambda order: -strategy.plan.rows[int(order[0].cid)])
     for proxy, instruction in instructions:
-        if int(proxy.cid) in trouble.slow:
+        if int(proxy.cid) in simulated.slow:
             instruction.config[keys.WORK] = faults.straggler_work
-    if config.privacy.secure_aggregation:
-        masked = train_masked(strategy, federation, instructions, trouble, needed)
+    if config.egress.is_masked:
+        masked = train_masked(strategy, federation, instructions, simulated, needed)
         results, absences = masked.results, masked.absences
         traffic = {"bytes_up": masked.bytes_up, "bytes_down": masked.bytes_down}
     else:
         results, absences = federation.fit(instructions)
-        results = [(proxy, res) for proxy, res in results if int(proxy.cid) not in trouble.lost]
+        results = [(proxy, res) for proxy, res in results if int(proxy.cid) not in simulated.lost]
         traffic = {"bytes_up": _bytes(results), "bytes_down": _bytes(instructions)}
     _, metrics = strategy.aggregate_fit(server_round, results, [])
 
-    dropped = _review(strategy, federation, cohort, absences, trouble.lost, needed)
+    dropped = _review(strategy, federation, cohort, absences, simulated.lost, needed)
     accepted = [reply.client for reply in coordinator.accepted]
-    if config.has_secret_cohorts:
+    if not config.egress.shows_cohorts:
         return {"round": server_round, "clients": None, **metrics, **traffic}
     return {
         "round": server_round,
@@ -130,7 +131,7 @@ def _train(config: Config, strategy: Strategy, federation: Federation, server_ro
         **metrics,
         **traffic,
         **({"dropped": {str(client): why for client, why in dropped.items()}} if dropped else {}),
-        **({"stragglers": trouble.slow} if trouble.slow else {}),
+        **({"stragglers": simulated.slow} if simulated.slow else {}),
     }
 
 
@@ -142,13 +143,13 @@ def _train_buffered(
     federation.await_clients(active, faults.min_replies, seconds, regroups=False)
     buffer = fill_buffer(strategy, federation, server_round)
     _, metrics = strategy.aggregate_fit(server_round, buffer.results, [])
-    cohort = list(strategy.coordinator.began) or active
+    cohort = list(Coordinator.of(strategy).began) or active
     dropped = _review(strategy, federation, cohort, buffer.absences, {}, faults.min_replies)
     return {
         "round": server_round,
         "clients": [reply.client for reply in strategy.coordinator.accepted],
         **metrics,
-        **buffer.figures,
+        **buffer.metrics,
         **({"dropped": {str(client): why for client, why in dropped.items()}} if dropped else {}),
     }
 
@@ -162,7 +163,11 @@ def _review(
     needed: int,
 ) -> Absences:
     """Fail a round that diverged or had too few replies, and return who was dropped from it."""
-    config, coordinator, server_round = strategy.plan.config, strategy.coordinator, strategy.round
+    config, coordinator, server_round = (
+        strategy.plan.config,
+        Coordinator.of(strategy),
+        strategy.round,
+    )
     accepted, faults = [reply.client for reply in coordinator.accepted], config.faults
     reasons = {**absences, **coordinator.rejected, **simulated}
     dropped = {c: str(reasons.get(c, "not connected")) for c in sorted({*cohort} - {*accepted})}
@@ -182,7 +187,7 @@ def _review(
 
 def _stop_if_diverged(config: Config, strategy: Strategy, server_round: int) -> None:
     """Judge by the majority, so that one broken client is dropped instead of ending the run."""
-    accepted, rejected = strategy.coordinator.accepted, strategy.coordinator.rejected
+    accepted, rejected = strategy.coordinator.accepted, Coordinator.of(strategy).rejected
     sound = len(accepted)
     broken = sum(isinstance(error, NotFiniteError) for error in rejected.values())
     if broken > sound:
@@ -191,8 +196,8 @@ def _stop_if_diverged(config: Config, strategy: Strategy, server_round: int) -> 
         )
     if not np.isfinite(strategy.weights.trainable).all():
         raise _diverged(strategy, server_round, "the weights are not finite")
-    # Under attack, a wrecked model is the result.
-    if sound and config.max_loss and config.attack.name == "none" and not config.privacy.is_noised:
+    # Under attack, a ruined model is the result.
+    if sound and config.max_loss and config.attack.name == "none" and config.egress.sums:
         loss = statistics.median_low(float(reply[keys.LOSS]) for reply in accepted)
         if loss > config.max_loss:
             over = f"the loss {loss:.3g} is over max_loss={config.max_loss:g}"

@@ -11,22 +11,23 @@ from typing import Any, Literal
 
 from conf.errors import DIVERGED, RunFailedError
 from conf.validation import listed
-from server_app.nodes.asynchronous import in_flight
+from server_app.nodes.asynchronous import pending_clients
 from server_app.nodes.clock import seconds_of_round
 from server_app.observers.console import describe_sites
 from server_app.observers.observer import Observer, notify
 from server_app.querying import evaluate
-from server_app.rounds import Record, play_round, query
+from server_app.rounds import query, run_round
 from server_app.startup.setup import Setup
 from server_app.storage.checkpoint import Checkpoint, outcome_of
 from server_app.storage.models import as_trained
-from server_app.storage.progress import CLOSING, Progress
+from server_app.storage.progress import CLOSING, Progress, Record
 from server_app.storage.run_folder import RunFolder
 from server_app.storage.tables import write_table
 from strategies.privacy.intervals import WITHHELD
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.noise_source import OverBudgetError, spending_of
 from strategies.privacy.scores import ask_for_scores
+from strategies.runtime.coordinator import Coordinator
 from strategies.transport.state_store import StateStore
 from task.export import export_model, write_outcome
 
@@ -39,16 +40,17 @@ Stopper = Callable[[Record], str | None]
 class RunLoop:
     def __init__(self, setup: Setup, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
         self._setup, self._folder, self._strategy = setup, folder, setup.strategy
+        self._coordinator = Coordinator.of(setup.strategy)
         self._config, self._clients = setup.run.config, setup.run.participants.clients
         self.progress = progress = checkpoint.progress if checkpoint else Progress()
         objective, strategy, config = setup.trainer.objective, setup.strategy, self._config
         progress.has_global_model = strategy.has_global_model
-        progress.has_own_models = strategy.coordinator.evaluation.has_own_models
+        progress.has_own_models = self._coordinator.evaluation.has_own_models
         progress.metric, progress.lower_is_better = (
             objective.metric,
             ["loss", *objective.lower_is_better],
         )
-        progress.has_exact_scores = config.privacy.is_noised and not strategy.plan.has_real_sites
+        progress.has_exact_scores = not (config.egress.sums or strategy.plan.has_real_sites)
         self._best = checkpoint.best_outcome() if checkpoint and progress.best_model else None
         of_global = f"val_{config.metric or 'loss'}"
         is_personal = not strategy.has_global_model or (config.metric and progress.has_own_models)
@@ -57,19 +59,19 @@ class RunLoop:
         )
         is_followed = config.early_stopping.patience and "personal" not in self._watched
         self._best_by = self._watched if is_followed else of_global
-        if config.privacy.is_noised or strategy.coordinator.groups.kept:
+        if not config.egress.sums or self._coordinator.groups.kept:
             self._best_by = ""  # the choice would reveal the data, or the model is not whole
 
     def train(self, observers: Sequence[Observer], stopper: Stopper | None) -> str | None:
-        """Play the rounds that are left, and return any reason why they ended early."""
+        """Run the rounds that are left, and return any reason why they ended early."""
         config, strategy, progress = self._config, self._strategy, self.progress
         federation = self._setup.federation
-        if strategy.coordinator.askers("before") and not self._folder.checkpoint.exists():
+        if self._coordinator.askers("before") and not self._folder.checkpoint.exists():
             progress.totals = progress.add_traffic(self._query("before"))
             self._save()
         while not (reason := self._reason_to_stop()) and progress.round < config.rounds:
             try:
-                record = play_round(config, strategy, federation, progress.round + 1, self._save)
+                record = run_round(config, strategy, federation, progress.round + 1, self._save)
             except OverBudgetError as error:
                 strategy.round = progress.round
                 return f"stopped early: {error}"
@@ -85,29 +87,25 @@ class RunLoop:
         return reason
 
     def finish(self, reason: str | None) -> dict[str, Any]:
-        setup, strategy, progress, path = (
-            self._setup,
-            self._strategy,
-            self.progress,
-            self._folder.path,
-        )
-        if is_changed := bool(strategy.coordinator.askers("after")):
+        setup, strategy, progress = self._setup, self._strategy, self.progress
+        path = self._folder.path
+        if is_changed := bool(self._coordinator.askers("after")):
             self._finish_by_queries()
         elif not progress.is_closed(self._clients):
             progress.keep_scores(evaluate(strategy, setup.federation, progress.round, True))
             self._save()
         self._score_privately()
-        self._refuse_wreck()
+        self._stop_if_diverged()
         outcome, is_scored = outcome_of(strategy), progress.is_scored(self._clients)
         final = progress.as_best_model(self._best_by) if is_scored else None
         if best := outcome if final else self._best:
             write_outcome(path, best, setup.trainer, best=True)
         signature, tokenizer = setup.run.participants.signature, setup.run.tokenizer
-        unshared = strategy.coordinator.groups.kept.names
+        unshared = self._coordinator.groups.kept.names
         export_model(path, outcome, setup.trainer, self._config, signature, tokenizer, unshared)
         for name, table in strategy.result_tables().items():
             write_table(path / f"{name}.csv", table)
-        busy = in_flight(strategy)
+        busy = pending_clients(strategy)
         settled = {client: v for client, v in strategy.versions.items() if client not in busy}
         absences = setup.federation.close(progress.round, settled, outcome)
         for client, why in sorted(absences.items()):
@@ -120,9 +118,10 @@ class RunLoop:
         if summary.get("sites") and not all(map(str.isdecimal, summary["sites"])):
             log.info("%s", describe_sites(summary))
         if (kept := summary["best"]) and (kept["round"] != progress.round or "as_trained" in kept):
+            note = as_trained(self._config) if is_changed else ""
             log.info(
                 "Round %d was best by %s, and is kept too%s: predict with --best",
-                *(kept["round"], kept["by"], as_trained(self._config) * is_changed),
+                *(kept["round"], kept["by"], note),
             )
         return summary
 
@@ -158,18 +157,14 @@ class RunLoop:
         progress.keep_scores(evaluate(strategy, federation, progress.round, is_closing=True))
         if strategy.has_global_model:
             progress.scores["weights_sha256"] = strategy.weights.sha256()
-        if strategy.coordinator.final and (refit := strategy.coordinator.refit):
+        if self._coordinator.final and (refit := self._coordinator.refit):
             progress.scores["refit"] = refit.figures
         final = Checkpoint.of(progress, strategy, None)
         replace(before, progress=progress, final=final).save(self._folder.checkpoint)
 
     def _score_privately(self) -> None:
         """Each release of scores costs epsilon, so only the final model gets any, and once."""
-        strategy, progress, accounts = (
-            self._strategy,
-            self.progress,
-            self._strategy.coordinator.accounts,
-        )
+        strategy, progress, accounts = self._strategy, self.progress, self._coordinator.accounts
         if not (accounts and strategy.plan.has_real_sites):
             return
         if accounts.has_scores and not any(key.startswith("test_") for key in progress.scores):
@@ -194,7 +189,7 @@ class RunLoop:
 
     def _settle_epsilon(self) -> None:
         """The ledgers have the last word. Those of simulated clients are in the run folder."""
-        federation, accounts = self._setup.federation, self._strategy.coordinator.accounts
+        federation, accounts = self._setup.federation, self._coordinator.accounts
         if not accounts:
             return
         accounts.catch_up(federation.spending)
@@ -208,26 +203,26 @@ class RunLoop:
 
     def _query(self, moment: Literal["before", "after"]) -> dict[str, Any]:
         strategy, started = self._strategy, time.perf_counter()
-        traffic = query(strategy.coordinator.askers(moment), strategy, self._setup.federation)
+        traffic = query(self._coordinator.askers(moment), strategy, self._setup.federation)
         return {**traffic, "seconds": round(time.perf_counter() - started, 4)}
 
     def _reason_to_stop(self) -> str | None:
         config, progress = self._config, self.progress
-        if accounts := self._strategy.coordinator.accounts:
+        if accounts := self._coordinator.accounts:
             accounts.catch_up(self._setup.federation.spending)
         if progress.has_stalled(config.early_stopping.patience):
             return f"stopped early: {self._watched} stalled"
-        if progress.round < config.rounds and (budget := self._strategy.coordinator.overspending()):
+        if progress.round < config.rounds and (budget := self._coordinator.overspending()):
             return f"stopped early: another round would pass {budget}"
         return self._strategy.reason_to_stop()
 
-    def _refuse_wreck(self) -> None:
+    def _stop_if_diverged(self) -> None:
         """The last step may ruin a model whose training loss was still small."""
         config, scores = self._config, self.progress.scores
         if (
             not (config.max_loss and self.progress.round)
             or config.attack.name != "none"
-            or config.privacy.is_noised
+            or not config.egress.sums
         ):
             return
         # The lower of the two, since one wild row may be the data's fault.

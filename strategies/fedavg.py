@@ -15,10 +15,12 @@ from strategies.base.strategy import Strategy
 
 
 class FedAvgClient(Client):
-    """Plain local training, which is what the base class does."""
+    """Plain local training, the same as `Client`."""
 
 
 class FedAvg(Strategy):
+    """Steps by the mean update, weighted by examples. The usual base class of a strategy."""
+
     client: ClassVar[type[Client]] = FedAvgClient
     is_linear = True
 

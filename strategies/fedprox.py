@@ -64,7 +64,7 @@ class FedProx(FedAvg):
 
     @classmethod
     def refuse(cls, config: schema.Config, settings: Any) -> None:
-        if _schedule(settings) == "adaptive" and config.privacy.is_noised:
+        if _schedule(settings) == "adaptive" and not config.egress.sums:
             raise BadInputError("an adaptive mu follows the loss, which a private run withholds")
 
     def instructions(self, server_round: int) -> dict[str, Scalar | np.ndarray]:

@@ -105,7 +105,7 @@ class Scaffold(Safeguarded, FedAvg):
 
     @classmethod
     def refuse(cls, config: schema.Config, settings: Any) -> None:
-        if config.privacy.hides_records and getattr(settings, "option", 2) == 1:
+        if config.egress.updates == "noised" and getattr(settings, "option", 2) == 1:
             raise BadInputError(
                 "strategy.option=1 cannot go with privacy.unit=record: its variate is an exact "
                 "gradient; use strategy.option=2"

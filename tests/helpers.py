@@ -19,9 +19,9 @@ from conf.overrides import parse
 from server_app.loop import run_federation
 from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder
-from strategies.base.context import ClientContext
 from strategies.base.plan import Plan
-from strategies.runtime.client_runtime import open_message
+from strategies.runtime.client_runtime import context_for, open_message
+from strategies.runtime.coordinator import coordinated
 from strategies.runtime.lookup import find_aggregator, find_strategy
 from strategies.runtime.state import parted
 from strategies.transport.state_store import StateStore
@@ -102,11 +102,11 @@ class Toy:
         self.clients = clients = list(clients)
         self.rows = {n: len(examples) for n, examples in enumerate(clients)}
         plan = Plan(config, self.rows, self.trainer, find_aggregator(config), **plan)
-        self.strategy = kind(plan, own)
+        self.strategy = coordinated(kind(plan, own))
 
         def make_client(n):
             groups = self.strategy.coordinator.groups
-            context = ClientContext.of(
+            context = context_for(
                 n, config, kind.sends, self.trainer, groups, clients[n], self.store(n)
             )
             return kind.client(context, own)

@@ -9,6 +9,7 @@ import torch
 
 import undrift
 from strategies.scaffold import Scaffold, ScaffoldClient
+from task.models.groups import Group
 
 
 class SmoothingClient(undrift.FedAvgClient):
@@ -88,8 +89,8 @@ class Held(Scaffold):
 class KillsItsUnits(undrift.FedAvg):
     def aggregate(self, replies):
         step = super().aggregate(replies)
-        step[: self.plan.trainer.layout.body] = -1e9
-        return step
+        body = Group.named(self.plan.trainer.layout, "body")
+        return body.put(step, np.full(body.size(), -1e9))
 
 
 class ClassMeansClient(undrift.Client):

@@ -106,15 +106,15 @@ class OwnHeadClient(undrift.FedAvgClient):
         step.descend(step.gradient() + 0.01 * step.weights)
 
     def report(self, start, trained, instructions):
-        self.state["tail"] = trained.weights.trainable[self.context.trainer.layout.body :]
+        self.state["tail"] = self.group("head").take(trained.weights.trainable)
         return {"update": trained.update}
 
     def personalise(self, instructions):
         start = self.starting_weights(instructions)
         if instructions["is_new"] or "tail" not in self.state:
             return undrift.Predictor([self.adapt(start)])
-        start.trainable[self.context.trainer.layout.body :] = self.state["tail"]
-        return undrift.Predictor([start])
+        own = self.group("head").put(start.trainable, self.state["tail"])
+        return undrift.Predictor([start._replace(trainable=own)])
 
 
 class OwnHead(undrift.FedAvg):

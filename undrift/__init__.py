@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from conf.errors import BadInputError, RunFailedError
     from conf.schema import Settings
+    from strategies.base.aggregator import Aggregator
     from strategies.base.client import Client
     from strategies.base.replies import Reply, Role
     from strategies.base.strategy import Strategy
     from strategies.fedavg import FedAvg, FedAvgClient
-    from strategies.parts.aggregator import Aggregator
     from strategies.transport.wire import MalformedError
     from task.models.weights import Weights
     from task.objectives.base import Objective
@@ -58,7 +58,7 @@ __all__ = [
 
 # Imported on first use, so that `undrift --help` does not wait for PyTorch.
 _HOMES = {
-    "Aggregator": "strategies.parts.aggregator",
+    "Aggregator": "strategies.base.aggregator",
     "BadInputError": "conf.errors",
     "Batch": "task.training.batch",
     "Choice": "undrift.api",

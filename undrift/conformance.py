@@ -16,7 +16,7 @@ from conf.errors import BadInputError
 from conf.groups import import_from_here
 from conf.overrides import Overrides
 from server_app.loop import run_federation
-from server_app.observers.console import muted
+from server_app.muting import muted
 from server_app.startup.planning import make_plan
 from server_app.startup.resuming import config_for
 from server_app.startup.simulation import simulated_split

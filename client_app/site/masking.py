@@ -16,12 +16,18 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key, load_ssh_public_key
 from flwr.app import RecordDict
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message, verify_signature
 
 from client_app.site.site_config import NODE_KEY, PEERS
 from conf.errors import BadInputError
 from strategies.privacy.masking import FEWEST_MASKED
+from strategies.transport.flower import (
+    RECORD_KEY_CONFIGS,
+    Key,
+    Stage,
+    public_key_to_bytes,
+    sign_message,
+    verify_signature,
+)
 
 _MARK = b"undrift-signature "
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import Message, MessageType, RecordDict
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Stage
 
 from client_app.node import Node
 from client_app.site.cell_counts import CellCounts
@@ -20,6 +19,7 @@ from conf.schema import Config, DataSettings
 from strategies.parts.attacks import FLIP
 from strategies.queries import answers as queries
 from strategies.transport import keys
+from strategies.transport.flower import RECORD_KEY_CONFIGS, Stage
 from strategies.transport.protocol import Close, Hello, Join, Proposal
 from task.loading.data import load_data
 from task.training.schedule import step_count, step_size

@@ -260,11 +260,6 @@ class Config(Settings):
         """Client-level epsilon takes credit for sampling, so it holds only while they are."""
         return self.privacy.hides_clients and self.fraction < 1
 
-    @property
-    def has_classes(self) -> bool:
-        """For strategies written against the first release. Ask the run's Objective instead."""
-        return target_of(self.task) == "class"
-
     @model_validator(mode="after")
     def _model_fits_task(self) -> Self:
         task, fitting = self.task, ["linear", "mlp", "custom"]

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from flwr.app import Error
 from flwr.common import Code, FitIns, FitRes, Parameters, Status
-from flwr.compat.common.recorddict_compat import recorddict_to_fitres
-from flwr.server.client_manager import SimpleClientManager
-from flwr.server.client_proxy import ClientProxy
+from flwr.server import SimpleClientManager
 
 from server_app.nodes.clock import seconds_for
 from server_app.nodes.federation import DEPARTURES, Absences, Federation
 from strategies.base.strategy import Strategy
+from strategies.runtime.coordinator import Coordinator
+from strategies.transport.flower import ClientProxy, compat
 from strategies.transport.protocol import Refusal
 from strategies.transport.wire import payload_bytes
 from task.seeds import stream
@@ -23,14 +23,14 @@ Instructions = Sequence[tuple[ClientProxy, FitIns]]
 Arrival = tuple[int, int, FitRes | str]
 """A client, the round in which it started, and its reply or why there is none."""
 
-_KEY = "flights"
+_KEY = "flights"  # checkpoints hold the pending replies under it
 
 
 @dataclass
 class Buffer:
     results: list[tuple[ClientProxy, FitRes]] = field(default_factory=list)
     absences: Absences = field(default_factory=dict)
-    figures: dict[str, Any] = field(default_factory=lambda: {"bytes_up": 0, "bytes_down": 0})
+    metrics: dict[str, Any] = field(default_factory=lambda: {"bytes_up": 0, "bytes_down": 0})
 
 
 def fill_buffer(strategy: Strategy, federation: Federation, server_round: int) -> Buffer:
@@ -39,42 +39,42 @@ def fill_buffer(strategy: Strategy, federation: Federation, server_round: int) -
     A client that has replied waits for the step, or it would train on the same weights twice.
     """
     plan, size, buffer = strategy.plan, strategy.buffer_size() or 1, Buffer()
-    flights = (_Simulated if federation.is_simulated else _Real)(strategy, federation)
+    pending = (_Simulated if federation.is_simulated else _Real)(strategy, federation)
     parameters, began = strategy.initialize_parameters(federation), dict[int, int]()
     drawn = min(len(plan.active), 2 * (plan.cohort_size + size))
     order = stream(plan.seed, "dispatch", server_round).choice(plan.active, drawn, replace=False)
     sound = 0
     while sound < size:
-        if not flights.is_due():
-            present, taken = federation.all(), {*flights.busy(), *began}
+        if not pending.is_due():
+            present, taken = federation.all(), {*pending.busy(), *began}
             idle = [str(c) for c in order if c not in taken and str(c) in present]
             group = SimpleClientManager()
-            group.clients = {c: present[c] for c in idle[: plan.cohort_size - len(flights.busy())]}
+            group.clients = {c: present[c] for c in idle[: plan.cohort_size - len(pending.busy())]}
             instructions = strategy.configure_fit(server_round, parameters, group)
-            buffer.figures["bytes_down"] += sum(payload_bytes(ins) for _, ins in instructions)
-            flights.start(server_round, instructions)
-        if not flights.busy():
+            buffer.metrics["bytes_down"] += sum(payload_bytes(ins) for _, ins in instructions)
+            pending.start(server_round, instructions)
+        if not pending.busy():
             break
-        client, started, reply = flights.next()
+        client, started, reply = pending.next()
         began[client] = started
         if isinstance(reply, str) or str(client) not in federation.all():
             buffer.absences[client] = reply if isinstance(reply, str) else "not connected"
         else:
             buffer.results.append((federation.all()[str(client)], reply))
-            buffer.figures["bytes_up"] += payload_bytes(reply)
-            sound += strategy.coordinator.is_sound(client, started, reply)
-    strategy.coordinator.began = began
-    buffer.figures |= flights.end_round()
+            buffer.metrics["bytes_up"] += payload_bytes(reply)
+            sound += Coordinator.of(strategy).is_sound(client, started, reply)
+    Coordinator.of(strategy).began = began
+    buffer.metrics |= pending.end_round()
     return buffer
 
 
-def in_flight(strategy: Strategy) -> set[int]:
+def pending_clients(strategy: Strategy) -> set[int]:
     """Return the simulated clients whose replies a resumed run would still take."""
-    return {flight["client"] for flight in strategy.coordinator.state.get(_KEY, ())}
+    return {stored["client"] for stored in strategy.coordinator.state.get(_KEY, ())}
 
 
 @dataclass(frozen=True, order=True)
-class _Flight:
+class _PendingFit:
     due: float
     client: int
     began: int
@@ -90,7 +90,7 @@ class _Simulated:
         state = strategy.coordinator.state
         self._now: float = state.get(f"{_KEY}.now", 0.0)
         self._held = {
-            stored["client"]: (_Flight(**stored), state[f"{_KEY}.{stored['client']}"])
+            stored["client"]: (_PendingFit(**stored), state[f"{_KEY}.{stored['client']}"])
             for stored in state.get(_KEY, ())
         }
         self._absences: Absences = {}
@@ -99,7 +99,7 @@ class _Simulated:
         return self._held.keys() | self._absences.keys()
 
     def is_due(self) -> bool:
-        return any(flight.due <= self._now for flight, _ in self._held.values())
+        return any(fit.due <= self._now for fit, _ in self._held.values())
 
     def start(self, server_round: int, instructions: Instructions) -> None:
         plan, down = self._strategy.plan, {p.cid: payload_bytes(ins) for p, ins in instructions}
@@ -109,25 +109,25 @@ class _Simulated:
             client, traffic = int(proxy.cid), down[proxy.cid] + payload_bytes(reply)
             examples = examples_seen(plan.config.local, plan.rows[client])
             due = self._now + seconds_for(self._strategy, client, examples, traffic)
-            flight = _Flight(due, client, server_round, reply.num_examples, dict(reply.metrics))
-            self._held[client] = flight, np.frombuffer(reply.parameters.tensors[0], np.uint8)
+            fit = _PendingFit(due, client, server_round, reply.num_examples, dict(reply.metrics))
+            self._held[client] = fit, np.frombuffer(reply.parameters.tensors[0], np.uint8)
 
     def next(self) -> Arrival:
         if self._absences:
             client, why = self._absences.popitem()
             return client, 0, why
-        flight, packed = self._held.pop(min(flight for flight, _ in self._held.values()).client)
-        self._now = flight.due
+        fit, packed = self._held.pop(min(fit for fit, _ in self._held.values()).client)
+        self._now = fit.due
         parameters = Parameters([packed.tobytes()], "numpy.ndarray")
-        reply = FitRes(Status(Code.OK, ""), parameters, flight.rows, flight.metrics)
-        return flight.client, flight.began, reply
+        reply = FitRes(Status(Code.OK, ""), parameters, fit.rows, fit.metrics)
+        return fit.client, fit.began, reply
 
     def end_round(self) -> dict[str, float]:
-        coordinator, held = self._strategy.coordinator, sorted(self._held.items())
+        coordinator, held = Coordinator.of(self._strategy), sorted(self._held.items())
         coordinator.state = {
             **{key: value for key, value in coordinator.state.items() if not key.startswith(_KEY)},
             **{f"{_KEY}.{client}": packed for client, (_, packed) in held},
-            _KEY: [asdict(flight) for _, (flight, _) in held],
+            _KEY: [asdict(fit) for _, (fit, _) in held],
             f"{_KEY}.now": self._now,
         }
         return {"virtual_seconds": self._now}
@@ -155,7 +155,7 @@ class _Real:
                 self._federation.clients.pop(str(client), None)  # so that it is invited again
             return client, began, self._federation.explain(client, reply)
         try:
-            return client, began, recorddict_to_fitres(reply, True)
+            return client, began, compat.recorddict_to_fitres(reply, True)
         except (KeyError, TypeError, ValueError):
             return client, began, "its reply is unreadable"
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from strategies.base.strategy import Strategy
+from strategies.runtime.coordinator import Coordinator
 from task.seeds import stream
 from task.training.schedule import examples_seen
 
@@ -22,7 +23,7 @@ def seconds_of_round(strategy: Strategy, record: Mapping[str, Any]) -> float:
     config, rows, clients = strategy.plan.config, strategy.plan.rows, record["clients"]
     traffic = (record["bytes_up"] + record["bytes_down"]) / len(clients)
     work = dict.fromkeys(record.get("stragglers", ()), config.faults.straggler_work)
-    passes = len(strategy.coordinator.askers("between"))
+    passes = len(Coordinator.of(strategy).askers("between"))
 
     def examples(client: int) -> int:
         trained = examples_seen(config.local, rows[client], work.get(client, 1))

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from flwr.app import Error, MessageType
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 
@@ -16,6 +15,7 @@ from conf.schema import Config
 from conf.validation import listed, who
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.grids import is_simulation
+from strategies.transport.flower import ErrorCode
 from strategies.transport.protocol import Hello, Introduction, Refusal, own_code
 
 log = logging.getLogger("undrift")

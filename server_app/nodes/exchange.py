@@ -4,11 +4,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from flwr.app import Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from conf.validation import printable
-from server_app.nodes.grids import is_remote
+from strategies.transport.flower import ErrorCode, is_remote
 
 PULL_SECONDS = 1.0
 PULL_SHARE = 0.1

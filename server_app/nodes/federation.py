@@ -10,11 +10,7 @@ from typing import TypeVar
 import numpy as np
 from flwr.app import ArrayRecord, Error, MessageType, RecordDict
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes
-from flwr.common.constant import ErrorCode
-from flwr.compat.common import recorddict_compat as compat
-from flwr.server.client_manager import SimpleClientManager
-from flwr.server.client_proxy import ClientProxy
-from flwr.server.compat.grid_client_proxy import GridClientProxy
+from flwr.server import SimpleClientManager
 from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, OtherDataError, RunFailedError
@@ -27,6 +23,7 @@ from server_app.nodes.participants import Participants
 from server_app.nodes.pending_fits import PendingFits
 from strategies.privacy.noise_source import OverBudgetError
 from strategies.transport.direct import Call, DirectGrid
+from strategies.transport.flower import ClientProxy, ErrorCode, GridClientProxy, compat
 from strategies.transport.protocol import (
     Close,
     Introduction,
@@ -122,7 +119,7 @@ class Federation(SimpleClientManager):
             self.spending[client] = Spending.from_record(answer)
 
     def revise(self, participants: Participants, introductions: Mapping[int, Introduction]) -> None:
-        """Have these nodes join again, if `roster` gives them other scaling or class weights."""
+        """Have these nodes join again, if their scaling or class weights have changed."""
         before, self._participants, self._join = (
             self._join,
             participants,

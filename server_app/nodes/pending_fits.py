@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from flwr.app import Error, Message, MessageType, RecordDict
 from flwr.common import FitIns
-from flwr.compat.common.recorddict_compat import fitins_to_recorddict
-from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 
 from server_app.nodes.exchange import Pending
+from strategies.transport.flower import ClientProxy, compat
 
 
 class PendingFits:
@@ -24,7 +23,10 @@ class PendingFits:
     def start(self, server_round: int, instructions: Sequence[tuple[ClientProxy, FitIns]]) -> None:
         messages = [
             Message(
-                fitins_to_recorddict(ins, True), p.node_id, MessageType.TRAIN, ttl=self._timeout
+                compat.fitins_to_recorddict(ins, True),
+                p.node_id,
+                MessageType.TRAIN,
+                ttl=self._timeout,
             )
             for p, ins in instructions
         ]

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, parameters_to_ndarrays
-from flwr.server.client_proxy import ClientProxy
 
 from conf.errors import RunFailedError
 from server_app.nodes.federation import Absences, Federation
@@ -14,8 +13,10 @@ from strategies.base.replies import EVERYONE
 from strategies.base.strategy import Strategy
 from strategies.privacy.masking import FEWEST_MASKED
 from strategies.queries import answers as queries
+from strategies.runtime.coordinator import Coordinator
 from strategies.runtime.masked_scores import packing_for
 from strategies.transport import fixed_point, keys
+from strategies.transport.flower import ClientProxy
 from strategies.transport.wire import pack_config, payload_bytes
 from task.files import Arrays
 from task.objectives.base import Objective
@@ -105,7 +106,7 @@ def ask_for(
     arguments: Mapping[str, Any],
 ) -> Arrays:
     """Put a strategy's question, about its present weights, to every client that trains."""
-    plan, coordinator = strategy.plan, strategy.coordinator
+    plan, coordinator = strategy.plan, Coordinator.of(strategy)
     shapes = {n: tuple(s) if isinstance(s, Sequence) else (int(s),) for n, s in wanted.items()}
     parameters = strategy.initialize_parameters(federation)
     shared = {keys.QUERY: question, **pack_config(arguments)}

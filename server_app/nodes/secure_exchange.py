@@ -8,20 +8,24 @@ from typing import Any, cast
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.common import FitIns, FitRes, bytes_to_ndarray, ndarray_to_bytes
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from flwr.server import LegacyContext
-from flwr.server.client_proxy import ClientProxy
 from flwr.server.workflow import SecAggPlusWorkflow
-from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
-from flwr.server.workflow.constant import Key as WorkflowKey
 
 from conf.errors import RunFailedError
+from server_app.muting import muted
 from server_app.nodes.federation import MOST_RESENDS, Absences, Federation
-from server_app.observers.console import muted
-from strategies.privacy.masking import FEWEST_MASKED
-from strategies.privacy.masks import use_strong_masks
+from strategies.privacy.masking import FEWEST_MASKED, use_strong_masks
 from strategies.transport import keys
 from strategies.transport.fixed_point import MODULUS_BITS
+from strategies.transport.flower import (
+    MAIN_CONFIGS_RECORD,
+    MAIN_PARAMS_RECORD,
+    RECORD_KEY_CONFIGS,
+    ClientProxy,
+    Key,
+    Stage,
+    WorkflowKey,
+)
 from strategies.transport.protocol import KEYS_LOST
 from strategies.transport.wire import record_bytes
 

@@ -1,12 +1,14 @@
 """What a run prints."""
 
-import contextlib
 import json
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from conf.validation import counted
+from task.cells import aligned
 
 log = logging.getLogger("undrift")
 
@@ -41,34 +43,26 @@ def show_log(level: int = logging.INFO) -> None:
     log.setLevel(level)
 
 
-@contextlib.contextmanager
-def muted(name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
-
-
 def headline(scores: Mapping[str, Any], splits: Sequence[str], name: str | None) -> list[str]:
     """Word the main score of each split, whose `name` format 1 does not give."""
     splits, names = [*splits, "personal", "new_client"], [name] if name else ["accuracy", "rmse"]
     keys = [*(f"{split}_{name}" for split in splits for name in names), "epsilon"]
     words = [
-        f"{k.replace('_', ' ')} {_figure(scores, k)}" for k in keys if scores.get(k) is not None
+        f"{k.replace('_', ' ')} {_with_interval(scores, k)}"
+        for k in keys
+        if scores.get(k) is not None
     ]
     return [f"distance {scores['distance']:.3g}"] if "distance" in scores else words
 
 
-def _figure(scores: Mapping[str, Any], key: str) -> str:
+def _with_interval(scores: Mapping[str, Any], key: str) -> str:
     if interval := scores.get(f"{key}_interval"):
         return "{:.3f} (95% interval {:.3f} to {:.3f})".format(scores[key], *interval)
     return f"{scores[key]:.4f}"
 
 
 def describe_summary(summary: Mapping[str, Any]) -> str:
-    parts = [f"{summary['status']} after {summary['rounds']} round{'s' * (summary['rounds'] != 1)}"]
+    parts = [f"{summary['status']} after {counted(summary['rounds'], 'round')}"]
     if summary["reason"]:
         parts[0] += f" ({summary['reason']})"
     if not summary.get("has_global_model", True):
@@ -82,7 +76,7 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
         parts.append(f"F1 {summary['test_f1']:.4f}")
     recall = summary.get("test_recall") or {}
     if "test_sensitivity" in summary and metric != "sensitivity":
-        parts.append(f"sensitivity {_figure(summary, 'test_sensitivity')}")
+        parts.append(f"sensitivity {_with_interval(summary, 'test_sensitivity')}")
     elif recall and min(recall.values()) < LOW_RECALL:
         worst = min(recall, key=recall.__getitem__)
         parts.append(f"lowest recall {recall[worst]:.2f} (label {worst[:20]!r})")
@@ -108,15 +102,6 @@ def describe_sites(summary: Mapping[str, Any]) -> str:
     for name, site in list(sites.items())[:LISTED_SITES]:
         scores = (f"{site[key]:.3f}" if key in site else "-" for key in keys)
         rows.append([name, f"{site['rows']:,}", f"{site['test_rows']:,}", *scores])
-    more = f"\n... and {len(sites) - LISTED_SITES} more in summary.json" * (
-        len(sites) > LISTED_SITES
-    )
-    return aligned(rows) + more
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Return rows as text, with the first column to the left and the rest to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows
-    )
+    if len(sites) <= LISTED_SITES:
+        return aligned(rows)
+    return f"{aligned(rows)}\n... and {len(sites) - LISTED_SITES} more in summary.json"

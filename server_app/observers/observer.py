@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from conf.schema import Config
 from server_app.observers.console import headline
-from server_app.rounds import Record
+from server_app.storage.progress import Record
 from task.objectives.lookup import objective_kind
 
 log = logging.getLogger("undrift")

@@ -8,16 +8,16 @@ from typing import Any
 
 from conf.schema import Config
 from server_app.observers.observer import Observer
-from server_app.rounds import Record
+from server_app.storage.progress import Record
 from server_app.storage.run_folder import RunFolder, StoredRun
 from task.export import PREDICTOR, TOKENIZER
 
 log = logging.getLogger("undrift")
 
-PATIENCE_SECONDS = 15
+START_SECONDS = 15
 UPLOAD_SECONDS = 300
 MODEL_FILES = ("model.json", "model.safetensors", PREDICTOR, TOKENIZER)
-_EFFORT = ("bytes_up", "bytes_down", "eval_bytes", "examples", "seconds")
+_COSTS = ("bytes_up", "bytes_down", "eval_bytes", "examples", "seconds")
 
 
 @contextlib.contextmanager
@@ -27,17 +27,17 @@ def tracked(run: StoredRun, folder: RunFolder) -> Iterator[list[Observer]]:
     for mode in {"online": ("online", "offline"), "offline": ("offline",)}.get(
         run.config.wandb.mode, ()
     ):
-        with _forgiven(f"could not start {mode}"):
+        with _as_warning(f"could not start {mode}"):
             tracker = tracker or _start(run, folder, mode)
     if tracker is None:
         yield []
         return
 
     # Traffic and time show the size of a secret cohort, and wandb stamps each line with its time.
-    is_secret, held = run.config.has_secret_cohorts, list[Record]()
+    is_secret, held = not run.config.egress.shows_cohorts, list[Record]()
 
     def numbers(record: Record) -> Record:
-        return {k: v for k, v in _numbers(record).items() if not (is_secret and k in _EFFORT)}
+        return {k: v for k, v in _numbers(record).items() if not (is_secret and k in _COSTS)}
 
     def send(record: Record) -> None:
         tracker.log(numbers(record), step=record["round"], commit=True)
@@ -50,13 +50,13 @@ def tracked(run: StoredRun, folder: RunFolder) -> Iterator[list[Observer]]:
     finally:
         summary = folder.summary() or {}
         is_complete = summary.get("status") == "completed"
-        with _forgiven("could not take the results"):
+        with _as_warning("could not take the results"):
             for record in held:
                 send(record)
             tracker.summary.update(numbers(summary) | {"status": summary.get("status")})
             if is_complete:
                 _attach_results(tracker, run, folder, summary)
-        with _forgiven("could not finish"):
+        with _as_warning("could not finish"):
             tracker.finish(exit_code=0 if is_complete else 1)
 
 
@@ -82,8 +82,8 @@ def _start(run: StoredRun, folder: RunFolder, mode: Any) -> Any:
         settings=wandb.Settings(
             silent=True,
             console="off",
-            x_disable_stats=config.has_secret_cohorts,
-            init_timeout=PATIENCE_SECONDS,
+            x_disable_stats=not config.egress.shows_cohorts,
+            init_timeout=START_SECONDS,
             finish_timeout=UPLOAD_SECONDS,
         ),
     )
@@ -119,7 +119,7 @@ def _numbers(record: Record) -> Record:
 
 
 @contextlib.contextmanager
-def _forgiven(what: str) -> Iterator[None]:
+def _as_warning(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -7,6 +7,7 @@ from conf import schema
 from conf.defaults import defaults_of
 from conf.validation import flatten
 from strategies.base.strategy import Strategy
+from strategies.runtime.coordinator import Coordinator
 from task.objectives.class_weights import weighs
 
 log = logging.getLogger("undrift")
@@ -24,7 +25,7 @@ def warn_of_idle_settings(config: schema.Config, strategy: Strategy, has_sites: 
 
 def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> dict[str, str]:
     task, faults, privacy, personal = config.task, config.faults, config.privacy, config.personal
-    has_own_models = strategy.coordinator.evaluation.has_own_models
+    has_own_models = Coordinator.of(strategy).evaluation.has_own_models
     is_on_hub = task.path is not None and schema.is_hub_id(task.path)
     is_table, has_targets = isinstance(task, schema.Table), bool(strategy.plan.objective.targets)
     is_adapted = has_own_models or personal.new_clients

@@ -27,6 +27,7 @@ from server_app.storage.run_folder import RunFolder, StoredRun
 from strategies.base.plan import Plan
 from strategies.base.strategy import Strategy
 from strategies.runtime.composition import refuse_unfit
+from strategies.runtime.coordinator import Coordinator, coordinated
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.protocol import Introduction
 from task.data.overview import show_reading
@@ -190,9 +191,9 @@ def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> 
     plan = make_plan(run, trainer, shares)
     _refuse_impossible(config, participants, plan)
     kind, settings = find_strategy(config)
-    strategy = kind(plan, settings)
+    strategy = coordinated(kind(plan, settings))
     refuse_unfit(strategy, bool(participants.sites), has_own_data=not shares)
-    if refit := strategy.coordinator.refit:
+    if refit := Coordinator.of(strategy).refit:
         refit.refuse_unfit(participants.signature)
     return Setup(run, strategy, federation, trainer)
 

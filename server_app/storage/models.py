@@ -82,6 +82,7 @@ def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
     """Any model file in the folder is of an earlier round."""
     from strategies.parts.sharing import groups_of
     from strategies.runtime.lookup import find_strategy  # Flower is slow to import
+    from strategies.runtime.overrides import asks
 
     run, checkpoint = folder.read(), load_checkpoint(folder.checkpoint)
     if checkpoint is None:
@@ -99,7 +100,7 @@ def _from_checkpoint(folder: RunFolder, best: bool) -> Exported:
     groups = groups_of(strategy.parameter_groups, config.local.own_buffers, trainer.layout)
     which = f"{progress.best_model['round']}, the best so far" if best else progress.round
     lacking = ""
-    if (strategy.asks("after") or _ends_in_refit(config)) and (best or not checkpoint.final):
+    if (asks(strategy, "after") or _ends_in_refit(config)) and (best or not checkpoint.final):
         lacking = f"{as_trained(config)}; to end the run here, resume with rounds={progress.round}"
     log.warning("The run has not finished. Using round %s, from its checkpoint%s", which, lacking)
     return Exported(

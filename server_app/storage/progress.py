@@ -5,6 +5,8 @@ from typing import Any
 
 from task.objectives.scoring import DETAILS, SCORES
 
+Record = dict[str, Any]
+"""A line of metrics.jsonl."""
 CLOSING = ("personal_by_client", "weights_sha256", *DETAILS)
 """Scores of a last evaluation that only the summary holds."""
 TOTALS = ("bytes_up", "bytes_down", "examples", "seconds")

@@ -11,6 +11,7 @@ from conf.validation import counted
 from server_app.storage.run_folder import StoredRun
 from strategies.base.strategy import Strategy
 from strategies.privacy.accountant import Releases, epsilon_of
+from strategies.runtime.coordinator import Coordinator
 from task.files import write_atomically, write_json
 
 STATEMENT = "privacy.md"
@@ -81,7 +82,7 @@ def write_statement(folder: Path, run: StoredRun, strategy: Strategy, rounds: in
 
 
 def _sites(strategy: Strategy, rounds: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    plan, accounts = strategy.plan, strategy.coordinator.accounts
+    plan, accounts = strategy.plan, Coordinator.of(strategy).accounts
     delta = plan.config.privacy.delta
     if plan.privacy:
         yield "every client", _spending(plan.privacy.releases(rounds), delta)

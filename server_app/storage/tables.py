@@ -6,8 +6,7 @@ import logging
 import math
 from pathlib import Path
 
-from server_app.observers.console import aligned
-from task.cells import Table, as_text
+from task.cells import Table, aligned, as_text
 from task.files import write_atomically
 
 log = logging.getLogger("undrift")

@@ -1,67 +1,115 @@
-"""The client half of every algorithm. With nothing overridden, it is FedAvg's."""
+"""The client half of every algorithm."""
 
 import functools
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
 from torch import Tensor
 
 from conf.errors import BadInputError
-from strategies.base.context import ClientContext, Instructions
-from strategies.base.personal import Personalising
-from strategies.runtime.client_runtime import ClientRuntime
-from task.files import Arrays
+from strategies.base.context import ClientContext, Fitted, Instructions, Loss
+from task.adaptation import Adaptation
+from task.files import Arrays, State
 from task.models.groups import Group
 from task.models.weights import Weights
+from task.predictor import Predictor
 from task.training.batch import Batch
 from task.training.sgd import Correction
-from task.training.trainer import Trained
+from task.training.trainer import Trained, Turn
 
 __all__ = ["Client", "Instructions"]
 
 
-class Client(Personalising, ClientRuntime):
-    """In a round: `starting_weights`, steps on `loss` with `correction`, `report`, `settle`."""
+class Client(NumPyClient):
+    """The client's half of an algorithm, and a Flower `NumPyClient`. As it is, it is FedAvg's.
+
+    A round calls `starting_weights`, `correction`, `local_round` (with `loss` for each batch),
+    `report` and `settle`. `instructions` is what the strategy's method of that name returned, and
+    `round`. An object lasts for one message: what must outlive it goes in `state`.
+    """
+
+    # What the algorithm is.
 
     only_trains: ClassVar[bool] = True
-    """Whether its hooks learn of the rows through one `train` a round and nothing else, as
-    record-level privacy needs. A subclass with hooks of its own must say so again."""
+    """Promises that it learns of its rows through one `train` a round and nothing else, as
+    record-level privacy needs. A class that overrides a hook must make the promise again."""
+    shares_buffers: ClassVar[bool] = True
+    """False for an algorithm that sends no model at all."""
+    is_personal: ClassVar[bool] = False
+    """True if it predicts by `personalise`, and not with the global model."""
+    adapts_with_correction: ClassVar[bool] = False
+    """True makes `personalise` adapt with your `loss` and `correction`."""
 
-    def __init__(self, context: ClientContext, settings: Any) -> None:
-        self.context, self.settings = context, settings
-
-    # What an algorithm decides.
+    # What it decides in a round, in order.
 
     def starting_weights(self, instructions: Instructions) -> Weights:
+        """Return the weights to train from."""
         return Weights.from_sections(self.received)
-
-    def loss(self, batch: Batch) -> Tensor:
-        """Return what a step descends on."""
-        return batch.loss
 
     def correction(self, instructions: Instructions) -> Correction:
         """Return what to add to every local gradient."""
         return Correction()
 
     def local_round(self, start: Weights, correction: Correction) -> Trained:
-        """Train for the round, in more than one phase if need be."""
+        """Train for the round. Override it to train in several phases."""
         return self.train(start, correction)
 
+    def loss(self, batch: Batch) -> Tensor:
+        """Return what a step descends on."""
+        return batch.loss
+
     def report(self, start: Weights, trained: Trained, instructions: Instructions) -> Arrays:
-        """Return the sections that the strategy's `sends` names, and update `self.state`."""
+        """Return the sections that the strategy's `sends` names, and update `state`."""
         return {"update": trained.update}
 
     def settle(self, received: Arrays) -> None:
-        """Update `self.state` from the report as the server will read it, after any codec."""
+        """Update `state` from the report as the server will decode it.
+
+        A strategy that sends control variates needs this in order to go with a codec.
+        """
+
+    # What it decides outside a round.
 
     def answer(self, question: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return this client's term of the sums that the strategy asks for."""
         raise BadInputError(f"{type(self).__name__} has no answer() for the query '{question}'")
 
+    def personalise(self, instructions: Instructions) -> Predictor:
+        """Return its own predictor: its starting weights, adapted if `needs_adapting`.
+
+        Changes to `state` are not kept.
+        """
+        start = self.own_start(instructions)
+        if not self.needs_adapting(instructions):
+            return Predictor([start])
+        correction = self.correction(instructions) if self.adapts_with_correction else None
+        return Predictor([self.adapt(start, correction)])
+
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        """True for a new client, with `personal.finetune`, or if its kept groups are untrained."""
+        context = self.context
+        return bool(
+            instructions["is_new"] or context.config.personal.finetune or context.lacks_kept
+        )
+
     # What it can use.
+
+    state: State
+    """NumPy arrays, `Weights` and JSON values, stored on the client's disk. It starts empty."""
+    received: Arrays
+    """The sections that the server sent: the global weights, or the strategy's `download`."""
+    turn: Turn
+    """The `round`, its `client` id, and `stream("purpose")`, a NumPy generator for those two."""
+    adaptation: Adaptation | None = None
+
+    def __init__(self, context: ClientContext, settings: Any) -> None:
+        self.context = context
+        self.settings = settings
+        """The strategy's `Settings`."""
 
     @functools.cached_property
     def global_weights(self) -> Weights:
@@ -71,7 +119,7 @@ class Client(Personalising, ClientRuntime):
 
     @functools.cached_property
     def label_counts(self) -> Tensor:
-        """Its training rows of each label, as floats on the model's device."""
+        """Its training rows of each label, as floats. A numeric target has one entry."""
         self._refuse_if_private("label_counts")
         trainer = self.context.trainer
         counts = trainer.objective.label_counts(np.asarray(self.context.examples.labels))
@@ -83,7 +131,7 @@ class Client(Personalising, ClientRuntime):
         return self.context.trainer.batches(weights, self.context.examples)
 
     def group(self, *names: str) -> Group:
-        """Return the tensors that are in any of these parameter groups."""
+        """Return these parameter groups, whose `take` and `put` work on a flat vector."""
         return Group.named(self.context.trainer.layout, *names)
 
     def train(
@@ -94,56 +142,44 @@ class Client(Personalising, ClientRuntime):
         epochs: int | None = None,
     ) -> Trained:
         """Train for one round or for `epochs`, with the parameter group `frozen` held still too."""
-        context, still, local = self.context, self.context.groups.frozen, self.context.trainer.local
-        if frozen:
-            layout = context.trainer.layout
-            still = Group(layout, still.names | Group.named(layout, frozen).names)
-        if epochs:
-            local = local.model_copy(update={"epochs": epochs, "steps": None})
-        correction = correction or Correction()
-        given = start, context.examples, self.turn, correction, local
-        if not context.config.privacy.hides_records:
-            return context.trainer.train(
-                *given, loss=self._own_loss(), frozen=still, has_later_hooks=context.has_later_hooks
-            )
-        if correction.step or self._own_loss():
+        correction, loss = correction or Correction(), self._own_loss()
+        if correction.step or loss:
             self._refuse_if_private("a step or loss of its own")
-        assert context.noise_source
-        private = context.noise_source.training(local, len(context.examples), self.turn)
-        return context.trainer.train_privately(*given, private, still)
+        return self.context.train(start, self.turn, correction, loss, frozen, epochs)
 
     def full_gradient(self, weights: Weights) -> np.ndarray:
         """Return the gradient of `loss` over all its training rows."""
         self._refuse_if_private("full_gradient()")
-        context = self.context
+        context, loss = self.context, self._own_loss()
         return context.trainer.gradient(
-            weights,
-            context.examples,
-            self.turn,
-            loss=self._own_loss(),
-            frozen=context.groups.frozen,
+            weights, context.examples, self.turn, loss=loss, frozen=context.groups.frozen
         )
 
+    def own_start(self, instructions: Instructions) -> Weights:
+        """Return `starting_weights`, with the groups that the client keeps."""
+        self.context.start = self.context.with_kept(self.starting_weights(instructions))
+        return self.context.start
+
+    def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
+        """Train every weight for `personal.epochs`, more slowly or not at all if that harms it."""
+        loss = self._own_loss() if self.adapts_with_correction else None
+        weights, self.adaptation = self.context.adapt(start, self.turn, correction, loss)
+        return weights
+
     def _refuse_if_private(self, what: str) -> None:
-        if self.context.config.privacy.hides_records:
+        if self.context.is_noised:
             raise BadInputError(
                 f"{type(self).__name__} uses {what}, which privacy.unit=record does not cover"
             )
 
-    def _own_loss(self) -> Any:
+    def _own_loss(self) -> Loss | None:
         """Return None for the task's own loss, which may take a fast path."""
-        return self.loss if is_loss_hook(self.loss) else None
+        return None if getattr(self.loss, "__func__", None) is _TASK_LOSS else self.loss
+
+    # Flower's method. The runtime serves it by calling the hooks above.
+
+    def fit(self, parameters: NDArrays, config: dict[str, Scalar]) -> Fitted:
+        return self.context.fit(self, parameters, config)
 
 
-_PLAIN_LOSS = Client.loss
-
-
-def is_loss_hook(method: object) -> bool:
-    """A client of the first release may have a `loss` of another meaning, which is left alone."""
-    if getattr(method, "__func__", None) is _PLAIN_LOSS or not callable(method):
-        return False
-    try:
-        inspect.signature(method).bind(None)
-    except (TypeError, ValueError):
-        return False
-    return True
+_TASK_LOSS = Client.loss

@@ -1,23 +1,31 @@
-"""What the runtime lends a client for one message."""
+"""What a client works with for one message: its rows, its trainer and its stored state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
+from flwr.common import NDArrays, Scalar
+from torch import Tensor
+
+from conf.errors import BadInputError
 from conf.schema import Config
 from strategies.base.replies import Role
-from strategies.parts.assembly import assemble
-from strategies.parts.chain import Chain
 from strategies.privacy.noise_source import NoiseSource
 from strategies.transport.state_store import StateStore
+from task.adaptation import Adaptation
 from task.data.examples import Examples
 from task.files import State
-from task.models.groups import Groups
+from task.models.groups import Group, Groups
 from task.models.weights import Weights
-from task.training.trainer import Trainer
+from task.training.batch import Batch
+from task.training.sgd import Correction
+from task.training.trainer import Trained, Trainer, Turn
 
 Instructions = Mapping[str, Any]
 """What the strategy's `instructions` gave, and the `round`."""
+Loss = Callable[[Batch], Tensor]
+Fitted = tuple[NDArrays, int, dict[str, Scalar]]
 
 
 @dataclass
@@ -27,9 +35,10 @@ class ClientContext:
     roles: Mapping[str, Role]
     trainer: Trainer
     groups: Groups
-    chain: Chain
     examples: Examples
     store: StateStore
+    fit: Callable[[Any, NDArrays, dict[str, Scalar]], Fitted]
+    """The runtime's function that takes a `Client` through a round."""
     held_out: Mapping[str, Examples] = field(default_factory=dict)
     """Its own `val` and `test` examples."""
     is_silent: bool = False
@@ -42,23 +51,63 @@ class ClientContext:
     noise_source: NoiseSource | None = None
     """Under record-level privacy, the source of its noise."""
 
-    @classmethod
-    def of(
-        cls,
-        client: int,
-        config: Config,
-        roles: Mapping[str, Role],
-        trainer: Trainer,
-        groups: Groups,
-        examples: Examples,
-        store: StateStore,
-    ) -> Self:
-        chain = assemble(config, roles, groups, trainer.initial)
-        return cls(client, config, roles, trainer, groups, chain, examples, store)
-
     @property
     def seed(self) -> int:
         return self.config.seed
+
+    @property
+    def is_noised(self) -> bool:
+        """Whether it may learn of its rows only through DP-SGD's steps."""
+        return self.config.egress.updates == "noised"
+
+    def train(
+        self,
+        start: Weights,
+        turn: Turn,
+        correction: Correction,
+        loss: Loss | None,
+        frozen: str | None,
+        epochs: int | None,
+    ) -> Trained:
+        trainer, still, local = self.trainer, self.groups.frozen, self.trainer.local
+        if frozen:
+            still = Group(trainer.layout, still.names | Group.named(trainer.layout, frozen).names)
+        if epochs:
+            local = local.model_copy(update={"epochs": epochs, "steps": None})
+        given = start, self.examples, turn, correction, local
+        if not self.is_noised:
+            return trainer.train(
+                *given, loss=loss, frozen=still, has_later_hooks=self.has_later_hooks
+            )
+        assert self.noise_source
+        private = self.noise_source.training(local, len(self.examples), turn)
+        return trainer.train_privately(*given, private, still)
+
+    def adapt(
+        self, start: Weights, turn: Turn, correction: Correction | None, loss: Loss | None
+    ) -> tuple[Weights, Adaptation | None]:
+        """Return the adapted weights and, under `personal.checked`, what was tried."""
+        trainer, personal = self.trainer, self.config.personal
+        if self.noise_source:  # in a run; `undrift personalize` sends nothing
+            raise BadInputError("privacy.unit=record does not cover adapting")
+        self.start = self.start or start
+
+        def attempt(share: float) -> Weights:
+            rate = share * (personal.lr or trainer.local.lr)
+            changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant", "lr": rate}
+            local, given = trainer.local.model_copy(update=changes), correction or Correction()
+            return trainer.train(start, self.examples, turn, given, local, loss=loss).weights
+
+        if not personal.checked:
+            return attempt(1), None
+        # A few unlucky rows must not send a client back to weights that nobody has trained.
+        is_untrained = start.trainable is trainer.initial.trainable or (
+            self.lacks_kept and self.groups.kept.size()
+        )
+        no_rows = self.examples.select(np.arange(0))
+        validation = no_rows if is_untrained else self.held_out.get("val", no_rows)
+        adaptation = Adaptation(trainer, start, attempt, self.examples, validation)
+        return adaptation.weights, adaptation
 
     def with_kept(self, weights: Weights) -> Weights:
         """Return `weights` with the values that this client has kept."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from conf.schema import Config
-from strategies.parts.aggregator import Aggregator
+from strategies.base.aggregator import Aggregator
 from strategies.privacy.client_level import Mechanism
 from task.data.examples import Examples
 from task.data.signature import Signature
@@ -31,7 +31,10 @@ class Scorer(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
+    """What a strategy knows of its run."""
+
     config: Config
+    """The run's settings."""
     rows: Mapping[int, int]
     """Training examples by client id, in id order, without the newcomers."""
     trainer: Trainer
@@ -65,8 +68,6 @@ class Plan:
     def objective(self) -> Objective:
         return self.trainer.objective
 
-    scoring = objective  # its name in the first release
-
     @property
     def initial(self) -> Weights:
         return self.trainer.initial
@@ -91,6 +92,6 @@ class Plan:
 
     @functools.cached_property
     def privacy(self) -> Mechanism | None:
-        if not self.config.privacy.hides_clients:
+        if self.config.egress.updates != "clipped":
             return None
         return Mechanism(self.config.privacy, self.fraction, self.active, self.privacy_key)

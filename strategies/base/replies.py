@@ -1,4 +1,4 @@
-"""What a client sends up, and the checks that a reply must pass before it counts."""
+"""What a client sends up: named arrays, called sections, each with a role."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,8 +8,6 @@ from enum import Enum, auto
 import numpy as np
 
 from strategies.transport import keys
-from strategies.transport.wire import MalformedError
-from task.files import Arrays
 from task.vectors import weighted_sum
 
 Sections = Mapping[str, np.ndarray]
@@ -22,9 +20,10 @@ class Role(Enum):
     """What a section is, which decides its shape and how shared parts treat it."""
 
     UPDATE = auto()
-    """A change to the trainable weights."""
+    """A change to the trainable weights. If it is the client's move divided by some number, send
+    that as a statistic called `update_scale`, so that the logged drift describes the moves."""
     VARIATE = auto()
-    """A float32 value for each trainable weight, which is not part of the model."""
+    """A float32 for each trainable weight that is no part of the model, as a control variate is."""
     STATISTIC = auto()
     """One float64."""
     BUFFER = auto()
@@ -34,15 +33,12 @@ class Role(Enum):
 DIRECTIONS = (Role.UPDATE, Role.VARIATE)
 
 
-class NotFiniteError(MalformedError):
-    """A reply holds NaN or infinity, which is how a diverged client answers."""
-
-
 @dataclass(frozen=True)
 class Reply:
-    """An accepted reply."""
+    """An accepted report. `reply["name"]` is one of its sections. Replies come in client order."""
 
     client: int
+    """Its id, or -1 for the one reply that a robust rule or noise makes of a whole cohort."""
     sections: Sections
     cohort_share: float
     """The client's share of the examples behind this round's accepted replies."""
@@ -77,7 +73,7 @@ class Lazy(Sections):
 
 
 def with_plain_names(sections: Sections) -> Sections:
-    """Offer the runtime's figures as `loss` and `examples`, unless the algorithm sends those."""
+    """Offer the runtime's sections as `loss` and `examples`, unless the algorithm sends those."""
     names = {key.removeprefix(keys.PREFIX): key for key in (keys.LOSS, keys.EXAMPLES)}
     return Lazy(
         sections,
@@ -101,20 +97,3 @@ def mean_statistic(replies: Sequence[Reply], section: str) -> float:
 def like(size: int, dtype: type[np.generic] = np.float32) -> np.ndarray:
     """Return a vector that takes no memory, to say what a section must look like."""
     return np.broadcast_to(dtype(0), size)
-
-
-def check_shapes(sections: Sections, expected: Arrays) -> None:
-    if sections.keys() != expected.keys():
-        raise MalformedError(f"has sections {sorted(sections)}, not {sorted(expected)}")
-    for name, array in sections.items():
-        model = expected[name]
-        if (array.shape, array.dtype) != (model.shape, model.dtype):
-            raise MalformedError(
-                f"{name} is {array.dtype}{list(array.shape)}, not {model.dtype}{list(model.shape)}"
-            )
-
-
-def check_finite(sections: Sections) -> None:
-    for name, array in sections.items():
-        if not np.isfinite(array).all():
-            raise NotFiniteError(f"{name} is not finite")

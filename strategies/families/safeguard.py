@@ -54,7 +54,7 @@ class SafeguardedClient(Client):
     def local_round(self, start: Weights, correction: Correction) -> Trained:
         corrected = self.train(start, correction)
         # DP-SGD's clipping bounds the variates, and a second round would be a second release.
-        if not self.settings.safeguard or self.context.config.privacy.hides_records:
+        if not self.settings.safeguard or self.context.is_noised:
             return corrected
         moved, pushed = _length(corrected.update), corrected.reach * _length(self.offset)
         # The last uncorrected length stands in for this round's, which would double the work.

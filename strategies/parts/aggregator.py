@@ -1,43 +1,15 @@
-"""The base of every aggregation rule, and sums over a cohort that never stack its vectors whole."""
+"""The weighted mean, and sums over a cohort that never stack its vectors whole."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from abc import abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from conf import schema
+from strategies.base.aggregator import Aggregator, Vectors
 from task.vectors import weighted_sum
 
 BLOCK_VALUES = 2**20
-
-Vectors = Sequence[np.ndarray]
-
-
-class Aggregator(ABC):
-    """Turns a cohort's vectors into one. It keeps nothing between rounds."""
-
-    Settings: ClassVar[type[schema.Settings]] = schema.Settings
-    """The keys below `aggregator.`, with their types and ranges."""
-
-    def __init__(self, settings: Any) -> None:
-        self.settings = settings
-        self.notes: dict[str, np.ndarray] = {}
-        """Figures to log after `combine`, each with a value for every vector."""
-
-    @property
-    def fewest(self) -> int:
-        """The replies that a round needs."""
-        return 1
-
-    @abstractmethod
-    def combine(self, vectors: Vectors, shares: np.ndarray) -> np.ndarray:
-        """`vectors` are in client order, and `shares` of the examples sum to 1."""
-
-    def combine_buffers(self, buffers: Vectors, shares: np.ndarray) -> np.ndarray:
-        """Called after `combine` on the updates. Must not extrapolate: these hold variances."""
-        return weighted_sum(buffers, shares)
 
 
 class Weighing(Aggregator):

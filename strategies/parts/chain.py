@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 from flwr.common import Scalar
 
-from strategies.base.replies import Reply, Sections, check_shapes
+from strategies.base.replies import Reply, Sections
+from strategies.transport.wire import check_shapes
 from task.data.examples import Examples
 from task.files import Arrays, State
 from task.models.weights import Weights
@@ -28,7 +29,7 @@ class Round:
     """At a client: the runtime's instructions to it."""
     repliers: Sequence[int] = ()
     """On the server: whose replies arrived."""
-    figures: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
     """On the server: what to log."""
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import Field
 
 from conf import schema
-from strategies.parts.aggregator import Vectors, Weighing, gram, median
+from strategies.base.aggregator import Vectors
+from strategies.parts.aggregator import Weighing, gram, median
 from task.seeds import stream
 from task.vectors import dot, softmax, square
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from conf.errors import RunFailedError
+from strategies.base.aggregator import Aggregator
 from strategies.base.replies import EVERYONE, Reply, Role
-from strategies.parts.aggregator import Aggregator, median
+from strategies.parts.aggregator import median
 from strategies.parts.chain import Part, Round
 from strategies.parts.round_metrics import RECORD_KEYS
 from strategies.transport import keys
@@ -25,14 +26,14 @@ class Pooling(Part):
 
     def combine(self, replies: Sequence[Reply], round_: Round) -> Sequence[Reply]:
         pooled, notes = pool(self.rule, replies, self.roles)
-        round_.figures.update(notes)
+        round_.metrics.update(notes)
         return [pooled]
 
 
 def pool(
     rule: Aggregator, replies: Sequence[Reply], roles: Mapping[str, Role]
 ) -> tuple[Reply, dict[str, Any]]:
-    """Return the pooled reply, and the rule's figures for each client.
+    """Return the pooled reply, and the rule's metrics for each client.
 
     Every section is judged on its own, since an honest update may come with a poisoned variate.
     """
@@ -51,8 +52,8 @@ def pool(
             )
         if name == "update":
             clients = [str(reply.client) for reply in replies]
-            for key, figures in rule.notes.items():
-                each = dict(zip(clients, as_json(np.round(figures, 6)), strict=True))
+            for key, metrics in rule.notes.items():
+                each = dict(zip(clients, as_json(np.round(metrics, 6)), strict=True))
                 notes[f"rule_{key}" if key in RECORD_KEYS or key.startswith(SCORES) else key] = each
         if has_buffers and "buffers" not in sections:
             sections["buffers"] = rule.combine_buffers([r["buffers"] for r in replies], shares)

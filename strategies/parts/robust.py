@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import Field
 
 from conf import schema
-from strategies.parts.aggregator import Aggregator, Vectors, Weighing, gram, median, trimmed_mean
+from strategies.base.aggregator import Aggregator, Vectors
+from strategies.parts.aggregator import Weighing, gram, median, trimmed_mean
 from task.vectors import square, weighted_sum
 
 SMOOTHING = 1e-5

@@ -27,24 +27,24 @@ RECORD_KEYS = (
 
 
 @dataclass(frozen=True)
-class Figures(Part):
+class RoundMetrics(Part):
     attackers: Collection[int]
     has_drift: bool
 
-    name = "figures"
+    name = "metrics"
 
     def combine(self, replies: Sequence[Reply], round_: Round) -> Sequence[Reply]:
-        figures = round_.figures
-        figures["train_loss"] = mean_statistic(replies, keys.LOSS)
-        figures["examples"] = round(sum(float(reply[keys.EXAMPLES]) for reply in replies))
+        metrics = round_.metrics
+        metrics["train_loss"] = mean_statistic(replies, keys.LOSS)
+        metrics["examples"] = round(sum(float(reply[keys.EXAMPLES]) for reply in replies))
         if self.attackers:
-            figures["attackers"] = [r.client for r in replies if r.client in self.attackers]
+            metrics["attackers"] = [r.client for r in replies if r.client in self.attackers]
         if self.has_drift:
             moves = (
                 r["update"] * float(r[UPDATE_SCALE]) if UPDATE_SCALE in r.sections else r["update"]
                 for r in replies
             )
-            figures |= drift(moves, (reply.cohort_share for reply in replies))
+            metrics |= drift(moves, (reply.cohort_share for reply in replies))
         return replies
 
 

@@ -1,18 +1,14 @@
 """On the server: what each site has spent in this run."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from conf.schema import Local, Privacy
-from strategies.base.replies import Reply
-from strategies.parts.chain import Part, Round
 from strategies.privacy.accountant import Releases, epsilon_of
 from strategies.privacy.terms import Terms
-from strategies.transport import keys
 from strategies.transport.protocol import Spending
-from task.files import Arrays, State
+from task.files import State
 
 MOST_STEPS = 10**12
 _STEPS, _SCORINGS = "accounts.steps", "accounts.scorings"
@@ -77,22 +73,3 @@ class Accounts:
         if key not in (state := self._state()):
             state[key] = np.zeros(len(self.terms), np.int64)
         return state[key]
-
-
-@dataclass(frozen=True)
-class Withholding(Part):
-    """A client sends what follows from its noisy steps, and neither its loss nor its batches."""
-
-    name = "records"
-
-    def encode(
-        self, report: Arrays, round_: Round, client: int, state: State
-    ) -> tuple[Arrays, Arrays]:
-        return self.describe(report), self.describe(report)
-
-    def describe(self, like: Arrays) -> Arrays:
-        return {name: v for name, v in like.items() if name not in (keys.LOSS, keys.EXAMPLES)}
-
-    def combine(self, replies: Sequence[Reply], round_: Round) -> Sequence[Reply]:
-        round_.figures["train_loss"] = None
-        return replies

@@ -2,18 +2,14 @@
 
 import bisect
 import functools
-import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from conf import schema
-from strategies.base.replies import EVERYONE, Reply
-from strategies.parts.chain import Part, Round
 from strategies.privacy.accountant import Releases, epsilon_of, noise_for
-from task.files import Arrays, State
 from task.training.noise import secret_stream
 from task.vectors import square, weighted_sum
 
@@ -76,35 +72,3 @@ class Mechanism:
             rounds = bisect.bisect(range(1, rounds + 1), False, key=lambda n: not self.allows(n))
         cohort = self.fraction * len(self.clients)
         return cohort * math.sqrt(rounds / min(size, MOST_DIRECTIONS)) / self.noise
-
-
-@dataclass(frozen=True)
-class ClippedAndNoised(Part):
-    """A client sends its clipped update and nothing else. The server pools them under noise."""
-
-    limit: float
-    size: Callable[[], int]
-    """Of an update, which an empty cohort does not show."""
-    mechanism: Mechanism | None
-    """Only the server has it."""
-
-    name = "privacy"
-
-    def encode(
-        self, report: Arrays, round_: Round, client: int, state: State
-    ) -> tuple[Arrays, Arrays]:
-        clipped = {"update": clip(report["update"], self.limit)}
-        return clipped, clipped
-
-    def describe(self, like: Arrays) -> Arrays:
-        return {"update": like["update"]}
-
-    def combine(self, replies: Sequence[Reply], round_: Round) -> Sequence[Reply]:
-        assert self.mechanism
-        updates, inputs = [r["update"] for r in replies], hashlib.sha256()
-        for vector in (round_.start.trainable, *updates):
-            inputs.update(vector.tobytes())
-        occasion = round_.number, inputs.hexdigest()
-        mean = self.mechanism.release(updates, self.size(), occasion)
-        round_.figures.update(train_loss=None, epsilon=self.mechanism.epsilon(round_.number))
-        return [Reply(EVERYONE, {"update": mean}, 1.0, self.mechanism.fraction)]

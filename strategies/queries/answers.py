@@ -11,9 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from flwr.common import Code, EvaluateRes, Scalar, Status
 
-from strategies.base.replies import check_finite, check_shapes
 from strategies.transport import keys
-from strategies.transport.wire import MalformedError, pack, unpack
+from strategies.transport.wire import MalformedError, check_finite, check_shapes, pack, unpack
 from task.files import Arrays
 
 Shapes = Mapping[str, tuple[int, ...]]

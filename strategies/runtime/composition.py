@@ -1,23 +1,24 @@
 """Which parts go together. docs/reference/parts.md has the table, and a test keeps it true."""
 
-import functools
 import logging
 import math
 from collections.abc import Iterator
-from typing import cast
 
 from conf import schema
 from conf.errors import BadInputError
 from conf.schema import Config
 from conf.validation import counted
-from strategies.base.client import Client, is_loss_hook
+from strategies.base.client import Client
 from strategies.base.replies import Role
 from strategies.base.strategy import Strategy
 from strategies.parts.robust import TrimmedMean
 from strategies.privacy import refusals
 from strategies.privacy.client_level import Mechanism
 from strategies.privacy.masking import FEWEST_MASKED
+from strategies.runtime.coordinator import Coordinator
 from strategies.runtime.linearity import keeps_linear_promise
+from strategies.runtime.overrides import asks
+from strategies.runtime.record_level import uncovered_settings
 from task.models.groups import Group
 from task.targets import is_ours
 
@@ -32,7 +33,7 @@ Clash = tuple[str, str, str]
 def refuse_unsound(config: Config, strategy: type[Strategy]) -> None:
     """Raise for the first clash that the settings alone show."""
     if config.privacy.hides_records:
-        for setting, reason in refusals.uncovered_settings(config, strategy):
+        for setting, reason in uncovered_settings(config, strategy):
             raise BadInputError(f"{setting} cannot go with {refusals.RECORDS}: {reason}")
         if advice := refusals.missing_schema(config.task):
             raise BadInputError(advice)
@@ -58,7 +59,9 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
         raise BadInputError(
             f"faults.min_replies={config.faults.min_replies}, but a round has {size} replies"
         )
-    lost = config.faults.dropout + config.faults.stragglers * (not config.faults.keep_stragglers)
+    lost = config.faults.dropout + (
+        0 if config.faults.keep_stragglers else config.faults.stragglers
+    )
     replies = max(1, plan.cohort_size - math.ceil(round(lost * plan.cohort_size, 6)))
     fewest = {"aggregator": plan.aggregator.fewest, "privacy.secure_aggregation": FEWEST_MASKED}
     for part, count in fewest.items():
@@ -82,7 +85,7 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
     if "attack" in parts and has_sites:
         raise BadInputError(f"{parts['attack']} is for simulation, and these are real sites")
     is_scaled = isinstance(config.task, schema.Table) or bool(plan.objective.targets)
-    figures = {
+    needing = {
         "task.standardize": is_scaled
         and getattr(config.task, "standardize", False)
         and not schema.schema_of(config.task),
@@ -92,35 +95,37 @@ def refuse_unfit(strategy: Strategy, has_sites: bool, has_own_data: bool) -> Non
     advice = {
         "task.standardize": "give public ranges in task.schema, which `undrift schema` drafts"
         if isinstance(config.task, schema.UsersData)
-        else "scale the numbers in the files by public figures, and then turn it off"
+        else "scale the numbers in the files by public values, and then turn it off"
     }
-    for key in filter(figures.get, figures):
-        if config.privacy.is_noised and (has_own_data or not config.resume):
+    for key in filter(needing.get, needing):
+        if not config.egress.sums and (has_own_data or not config.resume):
             raise BadInputError(
-                f"{key} needs figures from the sites' data, which privacy does not cover and so "
+                f"{key} needs statistics from the sites' data, which privacy does not cover and so "
                 f"withholds; {advice.get(key, 'turn it off')}"
             )
         if plan.privacy:
-            log.warning("This run's model holds exact figures, outside epsilon, through %s", key)
+            log.warning("This run's model holds exact statistics, outside epsilon, through %s", key)
 
 
 def _check_privacy(strategy: Strategy) -> None:
-    plan, accounts = strategy.plan, strategy.coordinator.accounts
+    plan, accounts = strategy.plan, Coordinator.of(strategy).accounts
     if accounts:
-        for reason in refusals.uncovered_layers(strategy):
+        for reason in refusals.uncovered_layers(plan.trainer):
             raise BadInputError(f"this model cannot go with {refusals.RECORDS}: {reason}")
         refusals.warn_of_weak_cover(plan.config, max(plan.rows.values()))
-    if plan.config.rounds and not plan.config.resume and strategy.coordinator.overspending():
+    if plan.config.rounds and not plan.config.resume and Coordinator.of(strategy).overspending():
         remedy = "raise privacy.noise" if plan.config.privacy.noise else "raise it"
         raise BadInputError(
-            f"one round costs epsilon {strategy.coordinator.next_epsilon():.3g}, which is over "
+            f"one round costs epsilon {Coordinator.of(strategy).next_epsilon():.3g}, which is over "
             f"privacy.max_epsilon={plan.config.privacy.max_epsilon:g}; {remedy}"
         )
     if plan.privacy and plan.config.rounds and not plan.config.resume:
-        _refuse_drowned(plan.privacy, plan.config.rounds, strategy.coordinator.groups.shared.size())
+        _refuse_weak_signal(
+            plan.privacy, plan.config.rounds, strategy.coordinator.groups.shared.size()
+        )
 
 
-def _refuse_drowned(mechanism: Mechanism, rounds: int, size: int) -> None:
+def _refuse_weak_signal(mechanism: Mechanism, rounds: int, size: int) -> None:
     privacy, clients = mechanism.settings, len(mechanism.clients)
     signal = mechanism.signal(max(rounds, privacy.planned_rounds or 0), size)
     if signal < privacy.min_signal:
@@ -155,10 +160,6 @@ def _check_groups(strategy: Strategy) -> None:
             log.warning("%s has the group '%s' %s, and this model has none", name, group, fate)
     if plan.config.local.own_buffers and not Group.named(layout, "buffers"):
         log.warning("local.own_buffers has no effect on a model with no buffers that change")
-    if strategy.client.loss is not Client.loss and not is_loss_hook(
-        functools.partial(strategy.client.loss, cast(Client, None))
-    ):
-        log.warning("%s.loss is not loss(self, batch), so it is not used", strategy.client.__name__)
 
 
 def _check_linearity(strategy: Strategy, parts: dict[str, str]) -> None:
@@ -220,7 +221,7 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
         reasons = dict.fromkeys(unused, "its clients send no updates")
     if not strategy.has_global_model:
         reasons["refit"] = "it has no global model"
-    if strategy.asks():
+    if asks(strategy):
         reasons["privacy.noise"] = "the noise does not cover the answers to its queries"
     for part, reason in {**reasons, **strategy.refuses}.items():
         if part in parts:
@@ -262,7 +263,7 @@ def _part_clashes(config: Config) -> Iterator[Clash]:
     for (first, second), reason in reasons.items():
         if first in parts and second in parts:
             yield parts[first], parts[second], reason
-    if config.has_secret_cohorts:
+    if not config.egress.shows_cohorts:
         noised = parts[noised]
         if masked in parts:
             yield f"{noised} and {masked}", "fraction", "a random cohort may be too small to mask"

@@ -4,15 +4,25 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from flwr.common import FitIns, FitRes, Parameters, parameters_to_ndarrays
-from flwr.server.client_proxy import ClientProxy
+from flwr.common import (
+    EvaluateIns,
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    Parameters,
+    Scalar,
+    parameters_to_ndarrays,
+)
+from flwr.server import ClientManager
 
 from conf.errors import RunFailedError
 from conf.schema import Ridge
-from strategies.base.replies import Reply, Role, Sections, check_finite, like, with_plain_names
+from strategies.base.coordination import Coordination
+from strategies.base.replies import Reply, Role, Sections, like, with_plain_names
+from strategies.base.strategy import Strategy
 from strategies.parts.assembly import assemble
 from strategies.parts.chain import Round
 from strategies.parts.refit import Refit
@@ -22,20 +32,31 @@ from strategies.privacy.accounts import Accounts
 from strategies.privacy.terms import has_noised_scores
 from strategies.queries.answers import Ask
 from strategies.runtime.evaluation import Evaluation
+from strategies.runtime.overrides import asks
 from strategies.transport import keys
-from strategies.transport.wire import MalformedError, from_parameters, pack_config, to_parameters
-from task.files import Arrays, State, as_json
+from strategies.transport.flower import ClientProxy
+from strategies.transport.wire import (
+    MalformedError,
+    check_finite,
+    from_parameters,
+    pack_config,
+    to_parameters,
+)
+from task.files import Arrays, as_json
 from task.models.weights import Weights
 from task.objectives.scoring import score_names
 from task.predictor import Predictor
 from task.vectors import adding_on
 
-if TYPE_CHECKING:
-    from strategies.base.strategy import Strategy
+
+def coordinated(strategy: Strategy) -> Strategy:
+    """Return a new strategy ready to run."""
+    strategy.coordinator = Coordinator(strategy)
+    return strategy
 
 
-class Coordinator:
-    def __init__(self, strategy: "Strategy") -> None:
+class Coordinator(Coordination):
+    def __init__(self, strategy: Strategy) -> None:
         self._strategy, plan = strategy, strategy.plan
         config, is_equal = plan.config, strategy.weighs_equally or plan.privacy
         self.groups = groups_of(
@@ -55,22 +76,22 @@ class Coordinator:
             update_size=lambda: strategy.size("update"),
         )
         self.evaluation = Evaluation(strategy, self)
-        self.versions: dict[int, int] = {}
-        self.state: State = {}
-        """The parts' memory."""
+        self.versions, self.state, self.accepted, self.final = {}, {}, [], None
         self.began: dict[int, int] = {}
         """The round in which each replier started, where rounds are asynchronous."""
-        self.accepted: list[Reply] = []
         self.rejected: dict[int, MalformedError] = {}
         self.refit = Refit(strategy, config.refit) if isinstance(config.refit, Ridge) else None
-        self.final: Predictor | None = None
-        """The global model once it has been refitted, after the last round."""
         self.accounts: Accounts | None = None
-        if config.privacy.hides_records:
+        if config.egress.has_ledger:
             has_scores = has_noised_scores(config.privacy, plan.objective, plan.has_real_sites)
             self.accounts = Accounts(
                 config.privacy, config.local, plan.rows, has_scores, lambda: self.state
             )
+
+    @classmethod
+    def of(cls, strategy: Strategy) -> Self:
+        assert isinstance(strategy.coordinator, cls)
+        return strategy.coordinator
 
     def predictor(self) -> Predictor:
         return self.final or self._strategy.predictor()
@@ -78,7 +99,7 @@ class Coordinator:
     def askers(self, moment: Literal["before", "between", "after"]) -> list[Callable[[Ask], None]]:
         """Return what queries the clients before, between or after the rounds."""
         strategy, refit = self._strategy, self.refit
-        own = [getattr(strategy, f"{moment}_rounds")] if strategy.asks(moment) else []
+        own = [getattr(strategy, f"{moment}_rounds")] if asks(type(strategy), moment) else []
         if not refit or moment == "between" or not refit.is_due(moment):
             return own
         return [refit.before, *own] if moment == "before" else [*own, refit.after]
@@ -99,16 +120,18 @@ class Coordinator:
         self._strategy.state, self.versions = self._strategy.initial_state(), {}
 
     def packed(self, sections: Arrays) -> Parameters:
-        """Leave out the groups that clients keep."""
         if self.groups.kept:
             fields = sections.keys() & Weights._fields
             sections = sections | {f: self.groups.unkept.take(sections[f], f) for f in fields}
         return to_parameters(sections)
 
-    def instruct(
-        self, server_round: int, parameters: Parameters, present: Mapping[str, ClientProxy]
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
+        return self.packed(self._strategy.weights.sections())
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        strategy, orders = self._strategy, []
+        strategy, present, orders = self._strategy, client_manager.all(), []
         self.accepted, strategy.round = [], server_round  # frees replies before the next arrive
         shared = {"round": server_round, **pack_config(strategy.instructions(server_round))}
         round_ = self._round()
@@ -139,21 +162,24 @@ class Coordinator:
             sections |= {n: v for n, v in strategy.weights.sections().items() if n != "trainable"}
         return sections | {keys.LOSS: scalar, keys.EXAMPLES: np.zeros((), np.int64)}
 
-    def aggregate(self, server_round: int, results: Mapping[int, FitRes]) -> dict[str, Any] | None:
-        """Take the round's step and return its figures, or None if too few replies are sound."""
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: object
+    ) -> tuple[Parameters | None, dict[str, Any]]:
+        """Take the round's step and return its metrics, unless too few replies are sound."""
         strategy, plan = self._strategy, self._strategy.plan
+        by_client = {int(proxy.cid): result for proxy, result in results}
         strategy.round, strategy.notes = server_round, {}
-        round_ = self._round(sorted(results))
+        round_ = self._round(sorted(by_client))
         if self.accounts:
-            for client, result in results.items():
+            for client, result in by_client.items():
                 self.accounts.hear(client, result.metrics.get(keys.STEPS))
-            round_.figures["epsilon"] = self.accounts.epsilon()
+            round_.metrics["epsilon"] = self.accounts.epsilon()
         device = plan.trainer.device if plan.config.engine == "batched" else None
         # The round loop reports divergence.
         with np.errstate(over="ignore", invalid="ignore"), adding_on(device):
-            self.accepted = self._accept(results, round_)
+            self.accepted = self._accept(by_client, round_)
             if len(self.accepted) < plan.aggregator.fewest and not plan.privacy:
-                return None
+                return None, {}
             replies = [
                 replace(reply, sections=with_plain_names(reply.sections))
                 for reply in self.chain.combine(self.accepted, round_)
@@ -161,10 +187,28 @@ class Coordinator:
             self._move(
                 self.chain.step(self._checked(strategy.aggregate(replies)), self.state), replies
             )
-        return round_.figures | self.notes()
+        return self.packed(strategy.weights.sections()), round_.metrics | self.notes()
+
+    def evaluate(
+        self, server_round: int, parameters: Parameters
+    ) -> tuple[float, dict[str, Scalar]] | None:
+        scores = self.evaluation.on_server()
+        return None if scores is None else (scores.get("test_loss", 0.0), scores)
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        proxies = client_manager.all().values()
+        return [(p, self.evaluation.query(server_round, int(p.cid), parameters)) for p in proxies]
+
+    def aggregate_evaluate(
+        self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: object
+    ) -> tuple[float | None, dict[str, Scalar]]:
+        scores = self.evaluation.scores((int(p.cid), result) for p, result in results)
+        return scores.get("test_loss"), scores
 
     def is_sound(self, client: int, began: int, result: FitRes) -> bool:
-        """Whether `aggregate` will accept this reply to the instructions of round `began`."""
+        """Whether `aggregate_fit` will accept this reply to the instructions of round `began`."""
         try:
             self._read(
                 replace(result), self.expected(), replace(self._round(), number=began), client
@@ -174,7 +218,7 @@ class Coordinator:
         return True
 
     def notes(self) -> dict[str, Any]:
-        """Return the algorithm's figures, under names that the runtime's own do not have."""
+        """Return the algorithm's notes, under names that the runtime's own do not have."""
         return {
             f"strategy_{key}" if key in self._taken else key: value
             for key, value in as_json(self._strategy.notes).items()
@@ -244,7 +288,7 @@ class Coordinator:
 
     def _read(self, result: FitRes, expected: Arrays, round_: Round, client: int) -> Sections:
         strategy = self._strategy
-        if strategy.plan.config.privacy.secure_aggregation:
+        if strategy.plan.config.egress.is_masked:
             mean = {keys.MASKED: parameters_to_ndarrays(result.parameters)[0]}
             return self.chain.decode(mean, expected, round_, client)
         rows = strategy.plan.rows[client]

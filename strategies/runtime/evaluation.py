@@ -4,12 +4,14 @@ import functools
 import hashlib
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
 
 from strategies.base.client import Client
+from strategies.base.coordination import Coordination
+from strategies.base.strategy import Strategy
 from strategies.queries import answers as queries
 from strategies.runtime import masked_scores, self_scoring
 from strategies.transport import keys
@@ -26,11 +28,6 @@ from task.objectives.scoring import (
     split_scores,
 )
 
-if TYPE_CHECKING:
-    from strategies.base.strategy import Strategy
-    from strategies.runtime.coordinator import Coordinator
-
-
 log = logging.getLogger("undrift")
 
 MOST_TALLIED, LEAST_TALLY = 2**26, 2**14
@@ -40,7 +37,7 @@ MOST_TALLIED, LEAST_TALLY = 2**26, 2**14
 class Evaluation:
     """The server scores what it can on its own data, and queries the clients for the rest."""
 
-    def __init__(self, strategy: "Strategy", coordinator: "Coordinator") -> None:
+    def __init__(self, strategy: Strategy, coordinator: Coordination) -> None:
         self._strategy, self._coordinator, self._plan = strategy, coordinator, strategy.plan
         plan, client, keeps = self._plan, strategy.client, bool(coordinator.groups.kept)
         self.has_own_models = client.is_personal or plan.config.personal.finetune or keeps

@@ -1,4 +1,4 @@
-"""Test a strategy's promise `is_linear`, on made-up replies."""
+"""Test a strategy's promise `is_linear`, on synthetic replies."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 
 from strategies.base.replies import EVERYONE, Reply, Role, weighted_mean, with_plain_names
 from strategies.base.strategy import Strategy
+from strategies.runtime.coordinator import Coordinator, coordinated
 from task.seeds import stream
 
 COHORT = 6
@@ -26,7 +27,7 @@ def keeps_linear_promise(strategy: Strategy, is_pooled: bool) -> bool:
     for scale in SCALES:
         try:
             each = _outcome(strategy, scale, list)
-        except Exception:  # a user's code may refuse made-up values, which shows nothing
+        except Exception:  # a user's code may refuse synthetic values, which shows nothing
             continue
         try:
             mean = _outcome(strategy, scale, stand_in)
@@ -41,10 +42,10 @@ def _outcome(
     strategy: Strategy, scale: float, handed: Callable[[Sequence[Reply]], Sequence[Reply]]
 ) -> dict[str, Any]:
     """Aggregate a first, a second and a last round on a fresh copy."""
-    trial, outcome = type(strategy)(strategy.plan, strategy.settings), {}
+    trial, outcome = coordinated(type(strategy)(strategy.plan, strategy.settings)), {}
     trial.weights = copy.deepcopy(trial.weights)
     for trial.round in (1, 2, max(3, strategy.plan.config.rounds)):
-        replies = _made_up(trial, scale)
+        replies = _synthetic(trial, scale)
         trial.versions.update((reply.client, trial.round) for reply in replies)
         named = [replace(r, sections=with_plain_names(r.sections)) for r in handed(replies)]
         with np.errstate(all="ignore"):
@@ -52,12 +53,12 @@ def _outcome(
     return outcome | {f"state {key}": value for key, value in trial.state.items()}
 
 
-def _made_up(strategy: Strategy, scale: float) -> list[Reply]:
+def _synthetic(strategy: Strategy, scale: float) -> list[Reply]:
     """The updates nearly cancel, which sets their mean far apart from each of them."""
     random, clients = stream(0, "linearity", strategy.round), strategy.plan.active[:COHORT]
     weights = np.array([1 if strategy.weighs_equally else strategy.plan.rows[c] for c in clients])
     shares, columns = weights / weights.sum(), {}
-    for name, like in strategy.coordinator.expected().items():
+    for name, like in Coordinator.of(strategy).expected().items():
         values = random.uniform(1, 2, (len(clients), *like.shape))
         if strategy.sends.get(name) in (Role.UPDATE, Role.VARIATE):
             values -= 1.5

@@ -7,8 +7,8 @@ from conf.defaults import shipped_block
 from conf.errors import BadInputError
 from conf.schema import Config, Settings
 from conf.validation import validate
+from strategies.base.aggregator import Aggregator
 from strategies.base.strategy import Strategy
-from strategies.parts.aggregator import Aggregator
 from strategies.runtime.composition import refuse_unsound
 from task.objectives.lookup import require
 from task.targets import find_target

@@ -28,7 +28,28 @@ _NUMBER_BYTES = 8
 
 
 class MalformedError(ValueError):
-    """A message is not what its receiver expects."""
+    """A message is not what its receiver expects. `Strategy.check` raises it to drop a report."""
+
+
+class NotFiniteError(MalformedError):
+    """A reply holds NaN or infinity, which is how a diverged client answers."""
+
+
+def check_shapes(sections: Mapping[str, np.ndarray], expected: Arrays) -> None:
+    if sections.keys() != expected.keys():
+        raise MalformedError(f"has sections {sorted(sections)}, not {sorted(expected)}")
+    for name, array in sections.items():
+        model = expected[name]
+        if (array.shape, array.dtype) != (model.shape, model.dtype):
+            raise MalformedError(
+                f"{name} is {array.dtype}{list(array.shape)}, not {model.dtype}{list(model.shape)}"
+            )
+
+
+def check_finite(sections: Mapping[str, np.ndarray]) -> None:
+    for name, array in sections.items():
+        if not np.isfinite(array).all():
+            raise NotFiniteError(f"{name} is not finite")
 
 
 def pack(sections: Mapping[str, np.ndarray]) -> bytes:

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -81,8 +80,6 @@ class Layout:
         self.shapes = [tuple(tensor.shape) for tensor in self.tensors()]
         layers = [name.rpartition(".")[0] for name in self.trainable]
         self.head = layers[-1] if self.structure.head is None else self.structure.head
-        self.body = sum(map(math.prod, self.shapes[: layers.index(layers[-1])]))
-        """How many trainable weights lie before the last layer that the model lists."""
 
     def tensors(self, field: str = "trainable") -> list[Tensor]:
         """Return a field's tensors, as real numbers that share the model's memory."""

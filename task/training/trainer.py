@@ -91,8 +91,6 @@ class Trainer:
     def objective(self, objective: Objective) -> None:
         self.passes.objective = objective
 
-    scoring = objective  # its name in the first release
-
     @classmethod
     def for_run(
         cls,

@@ -191,7 +191,7 @@ def test_an_interrupted_extension_predicts_from_its_checkpoint(frames, cli, monk
     run(f"{SITES} rounds=1 out=r")
     expected, play = (
         cli("predict", run(f"{SITES} rounds=2").path, "data/east.csv")[1],
-        run_loop.play_round,
+        run_loop.run_round,
     )
 
     def play_two(config, strategy, federation, number, save):
@@ -199,7 +199,7 @@ def test_an_interrupted_extension_predicts_from_its_checkpoint(frames, cli, monk
             raise KeyboardInterrupt
         return play(config, strategy, federation, number, save)
 
-    monkeypatch.setattr(run_loop, "play_round", play_two)
+    monkeypatch.setattr(run_loop, "run_round", play_two)
     assert (cli("resume", "r", "rounds=9")[0], len(metrics_of("r"))) == (130, 2)
     printed = cli("predict", "r", "data/east.csv")[1]
     assert cli.out == expected.partition("`risk`")[0]

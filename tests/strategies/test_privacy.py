@@ -14,10 +14,11 @@ from conf.errors import BadInputError, RunFailedError
 from conf.schema import Privacy
 from strategies.base.replies import Reply
 from strategies.parts.chain import Round
-from strategies.privacy import masks
+from strategies.parts.masking import Masking
+from strategies.parts.noise import ClippedAndNoised
+from strategies.privacy import masking
 from strategies.privacy.accountant import Releases, epsilon_of
-from strategies.privacy.client_level import ClippedAndNoised, Mechanism
-from strategies.privacy.masking import Masking
+from strategies.privacy.client_level import Mechanism
 from strategies.transport.wire import from_parameters
 from task.models.weights import Weights
 from undrift.engines.local import LocalGrid, simulated_nodes
@@ -208,13 +209,13 @@ def test_a_masked_run_equals_the_plain_one(settings):
 def test_flower_draws_every_mask_from_the_whole_secret(monkeypatch):
     secret, shapes = bytes(range(32)), [(), (2, 5000)]
     swapped = secret[4:] + secret[:4]  # which Flower folds to the same 32 bits
-    first, second = (masks.draw_masks(each, 2**32, shapes) for each in (secret, swapped))
+    first, second = (masking.draw_masks(each, 2**32, shapes) for each in (secret, swapped))
     assert [mask.shape for mask in first] == shapes
     assert (first[1] != second[1]).all()
     assert first[1].mean() == pytest.approx(2**31, rel=0.03)
 
-    draw, calls = masks.draw_masks, []
-    monkeypatch.setattr(masks, "draw_masks", lambda *given: calls.append(1) or draw(*given))
+    draw, calls = masking.draw_masks, []
+    monkeypatch.setattr(masking, "draw_masks", lambda *given: calls.append(1) or draw(*given))
     run_on("privacy.secure_aggregation=true clients=3 rounds=1")
     assert len(calls) == 3 * 3 + 3  # each client's own and two shared, and the server's removals
 
@@ -222,7 +223,7 @@ def test_flower_draws_every_mask_from_the_whole_secret(monkeypatch):
 @pytest.mark.parametrize("given", ["", "local.class_weights=balanced", "early_stopping.patience=2"])
 def test_a_simulation_puts_no_exact_figure_in_a_private_model(given):
     table = f"{TABLE} task.path={write_table('data/a.csv')} privacy.noise=0.1"
-    with pytest.raises(BadInputError, match=f"{given.partition('=')[0]} needs figures"):
+    with pytest.raises(BadInputError, match=f"{given.partition('=')[0]} needs statistics"):
         run_on(f"{table} task.standardize={not given} {given}")
 
 

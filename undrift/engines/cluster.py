@@ -17,7 +17,7 @@ import torch
 
 from conf.errors import BadInputError
 from conf.schema import Config
-from server_app.observers.console import muted
+from server_app.muting import muted
 from server_app.startup.simulation import check_data
 from strategies.transport.protocol import code_digest
 from task.loading.data import loading_once

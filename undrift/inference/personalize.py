@@ -13,15 +13,15 @@ from conf.errors import BadInputError, RunFailedError
 from conf.overrides import Overrides
 from conf.schema import Is
 from conf.settings import keys
-from server_app.observers.console import aligned
 from server_app.startup.planning import make_plan
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder, StoredRun
 from strategies.base.client import Client
-from strategies.base.context import ClientContext
-from strategies.runtime.client_runtime import open_message
+from strategies.runtime.client_runtime import context_for, open_message
+from strategies.runtime.coordinator import Coordinator, coordinated
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.state_store import StateStore
+from task.cells import aligned
 from task.data.examples import Examples
 from task.data.splitting import held_for_validation
 from task.export import Outcome, export_model, initial_tensors
@@ -63,14 +63,16 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, str
         signature = with_class_weights(signature, config, counts)
     trainer = Trainer.for_run(config.training, signature, config.device, counts, tensors=tensors)
     plan = replace(make_plan(run, trainer, None), server_examples=lambda _: examples)
-    strategy, client = kind(plan, settings), max(run.participants.clients) + 1
+    strategy, client = coordinated(kind(plan, settings)), max(run.participants.clients) + 1
     (checkpoint.final or checkpoint).restore(strategy)
     parameters = strategy.initialize_parameters(SimpleClientManager())
-    strategy.coordinator.evaluation.is_closing = True
-    message = strategy.coordinator.evaluation.query(checkpoint.progress.round, client, parameters)
+    Coordinator.of(strategy).evaluation.is_closing = True
+    message = Coordinator.of(strategy).evaluation.query(
+        checkpoint.progress.round, client, parameters
+    )
     with tempfile.TemporaryDirectory() as empty:
         groups, store = strategy.coordinator.groups, StateStore(Path(empty))
-        context = ClientContext.of(client, config, kind.sends, trainer, groups, examples, store)
+        context = context_for(client, config, kind.sends, trainer, groups, examples, store)
         context.held_out = {"val": held_out}
         user = kind.client(context, settings)
         arrays = parameters_to_ndarrays(message.parameters)

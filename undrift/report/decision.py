@@ -6,7 +6,7 @@ from typing import Any
 
 from conf.overrides import as_arguments
 from conf.validation import counted
-from server_app.observers.console import aligned
+from task.cells import aligned
 from undrift.report.units import Unit, listed, ratio, title
 
 Choice = Mapping[str, Any]

@@ -5,8 +5,7 @@ import io
 import textwrap
 from collections.abc import Sequence
 
-from server_app.observers.console import aligned
-from task.cells import as_text
+from task.cells import aligned, as_text
 from undrift.report.findings import Method, Problem
 from undrift.report.units import Unit
 from undrift.statistics.intervals import Estimate

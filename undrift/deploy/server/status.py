@@ -8,7 +8,8 @@ from typing import Any
 from flwr.supercore.constant import NodeStatus
 
 from conf.errors import RunFailedError
-from server_app.observers.console import aligned, headline
+from server_app.observers.console import headline
+from task.cells import aligned
 from undrift.deploy.flower.registry import nodes_by_client
 from undrift.deploy.folder import Deployment
 from undrift.deploy.server.history import RunHistory

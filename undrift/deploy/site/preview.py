@@ -18,10 +18,11 @@ from conf.errors import BadInputError
 from conf.overrides import Overrides
 from conf.schema import Config, schema_of
 from conf.validation import listed, printable
-from server_app.observers.console import aligned
 from strategies.parts.sharing import groups_of
 from strategies.runtime.lookup import find_strategy
+from strategies.runtime.overrides import asks
 from strategies.transport.protocol import Hello
+from task.cells import aligned
 from task.data.overview import show_notes
 from task.loading.data import Data, load_data, loading_once
 from task.objectives.lookup import objective_for
@@ -157,7 +158,7 @@ def _updates(data: Data, config: Config) -> Iterator[str]:
     sent = [*strategy.sends, *([] if privacy.is_noised else ["training loss", "count of examples"])]
     yield f"In each round{how}: {', '.join(sent)}"
     yield f"  An update has {size:,} values, or more if other sites add labels or categories"
-    if strategy.asks():
+    if asks(strategy):
         yield "The sums that the strategy asks for"
 
 

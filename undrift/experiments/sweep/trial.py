@@ -6,7 +6,7 @@ import optuna
 
 from conf.errors import UndriftError
 from conf.schema import Config
-from server_app.rounds import Record
+from server_app.storage.progress import Record
 from server_app.storage.run_folder import RunFolder
 from undrift.engines.running import PRUNED, run_or_resume
 from undrift.report.units import title

@@ -20,7 +20,7 @@ from conf.compose import compose_jobs
 from conf.errors import BadInputError, RunFailedError
 from conf.overrides import Overrides, as_arguments, parse
 from conf.schema import Config
-from server_app.observers.console import muted
+from server_app.muting import muted
 from server_app.startup.resuming import identity
 from server_app.storage.run_folder import RunFolder
 from task.devices import pick_device

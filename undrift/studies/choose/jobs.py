@@ -11,9 +11,9 @@ from threadpoolctl import threadpool_limits
 
 from conf.errors import UndriftError
 from conf.schema import Config, Wandb
-from server_app.observers.console import muted
-from server_app.rounds import Record
+from server_app.muting import muted
 from server_app.startup.simulation import DEFAULT_CLIENTS
+from server_app.storage.progress import Record
 from server_app.storage.run_folder import RunFolder
 from task.files import disposable
 from task.loading.data import loading_once
