@@ -17,7 +17,7 @@ run: setup
 	$(BIN)/undrift choose model=mlp clients=20 rounds=4 --trials 3
 
 docs: setup
-	$(BIN)/python docs/generate_settings.py
+	$(BIN)/mkdocs build
 
 # Side by side, since the tests that start Flower spend much of their time waiting.
 test: setup

@@ -1,6 +1,6 @@
 """The type, range and meaning of every setting. The defaults are in the YAML of `conf/`.
 
-`make docs` writes docs/reference/settings.md from the two.
+`make docs` makes the settings reference from the two.
 
 Stored runs are read through this schema, so a key added after a release needs a default here
 that keeps the old behaviour. Its traits, of the class `Is`, say how commands treat it.

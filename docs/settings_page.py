@@ -1,4 +1,4 @@
-"""Write docs/reference/settings.md from the schema's docstrings and the YAML's defaults.
+"""The tables of reference/settings.md, from the schema's docstrings and the YAML's defaults.
 
 The docstrings are read from the source here, since pydantic would read them at every start-up.
 """
@@ -11,7 +11,6 @@ import json
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -24,23 +23,6 @@ from conf.groups import CONF, GROUPS, OPEN_GROUPS, shipped
 from conf.validation import flatten
 from task.targets import find_target
 
-PAGE = Path(__file__).parent / "reference" / "settings.md"
-
-INTRODUCTION = """\
-# Settings
-
-<!-- Written by `make docs`. Edit the docstrings in conf/schema/ and strategies/, not this page. -->
-
-Give settings on the command line as `KEY=VALUE`:
-
-    undrift run strategy=fedprox strategy.mu=0.1 local.lr=0.05 rounds=50
-
-A *group*, such as `strategy`, chooses one of several options, and each option brings its own keys.
-Write `null` for no value, and `[a,b]` for a list. Upper limits of a billion or more are not shown.
-
-An unknown key or a value out of range stops the run before it starts. A setting that you changed
-but that the run does not use, such as `privacy.delta` without `privacy.noise`, gives a warning.
-"""
 PRESETS = """\
 Choosing a group drops the preset's settings for that group. So `experiment=ag_news` has
 `partition.alpha=0.1`, and `experiment=ag_news partition=dirichlet` has the default, 0.5."""
@@ -59,7 +41,7 @@ class Setting:
     meaning: str
 
 
-def page() -> str:
+def tables() -> str:
     defaults = yaml.safe_load((CONF / "config.yaml").read_bytes())
     blocks = {
         name: field.annotation
@@ -67,8 +49,7 @@ def page() -> str:
         if isinstance(field.annotation, type) and issubclass(field.annotation, schema.Settings)
     }
     sections = [*blocks, *GROUPS, "experiment"]
-    contents = ", ".join(["[the run](#the-run)", *(f"[`{name}`](#{name})" for name in sections)])
-    parts = [INTRODUCTION.strip(), f"On this page: {contents}.", "## The run"]
+    parts = ["Upper limits of a billion or more are not shown.", "## The run"]
     parts.append(_block_table(schema.Config, "", defaults, skip=sections))
     for name, block in blocks.items():
         parts += [*_heading(name), _block_table(block, f"{name}.", defaults[name])]
@@ -241,7 +222,3 @@ def _listed(names: Iterable[Any]) -> str:
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     first, *rest = (f"| {' | '.join(row)} |" for row in (header, *rows))
     return "\n".join([first, "|---" * len(header) + "|", *rest])
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
