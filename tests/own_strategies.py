@@ -86,6 +86,14 @@ class Held(Scaffold):
     client = HeldClient
 
 
+class TwoStrata(undrift.Classes):
+    def strata(self, labels, training):
+        return labels % 2
+
+    def strata_names(self):
+        return ["even", "odd"]
+
+
 class KillsItsUnits(undrift.FedAvg):
     def aggregate(self, replies):
         step = super().aggregate(replies)

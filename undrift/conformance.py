@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import numpy as np
 from flwr.app import Message, MessageType, RecordDict
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
 
 from conf.compose import compose_jobs
 from conf.errors import BadInputError
@@ -27,6 +26,7 @@ from strategies.fedavg import FedAvg
 from strategies.queries.answers import SCORES
 from strategies.runtime.linearity import keeps_linear_promise
 from strategies.runtime.lookup import find_aggregator, find_strategy
+from strategies.transport.flower import RECORD_KEY_CONFIGS
 from strategies.transport.keys import QUERY
 from task.files import KEY_BYTES, write_atomically
 from task.loading.data import loading_once

@@ -16,6 +16,7 @@ from task.data.parts import Parts
 from task.data.signature import Signature, key
 from task.loading.pooling import joint_digest
 from task.loading.shares import Shares
+from task.objectives.base import Objective
 from task.objectives.defaults import DECILES
 
 if TYPE_CHECKING:  # reading a run must not wait for Flower
@@ -41,8 +42,8 @@ class Participants(Settings):
     names: list[str] = []  # noqa: RUF012
     """Empty where the clients have only their numbers."""
     pooled_counts: list[list[int]] = []  # noqa: RUF012
-    """Under secure aggregation: all sites' training rows by label, and their test rows. A site's
-    own counts are then only its number of rows."""
+    """All clients' training rows by label, and their test rows, where the clients' own counts are
+    not by label: under secure aggregation, or if the Objective's strata are something else."""
 
     def all_names(self) -> dict[int, str]:
         return dict(zip(self.clients, self.names or map(str, self.clients), strict=True))
@@ -92,10 +93,9 @@ class Participants(Settings):
 
 
 def split_participants(
-    shares: Shares, strata: list[str], clients: Iterable[int], sites: list[int]
+    shares: Shares, objective: Objective, clients: Iterable[int], sites: list[int]
 ) -> Participants:
-    """`strata` are the Objective's names for the kinds of rows."""
-    data = shares.data
+    data, strata = shares.data, objective.strata_names()
 
     def counts(examples: Examples, parts: Parts) -> list[list[int]]:
         kinds = examples.kinds()
@@ -106,9 +106,15 @@ def split_participants(
             )
         return parts.counts(kinds, len(strata)).tolist()
 
+    by_stratum = counts(data.train, shares.train)
+    pooled = [
+        objective.label_counts(np.asarray(e.labels)).tolist() for e in (data.train, data.test)
+    ]
+    has_other_strata = len(pooled[0]) > 1 and pooled[0] != np.sum(by_stratum, 0).tolist()
     return Participants(
         clients=list(clients),
-        label_counts=counts(data.train, shares.train),
+        label_counts=by_stratum,
+        pooled_counts=pooled if has_other_strata else [],
         test_label_counts=counts(data.test, shares.held_out["test"]),
         signature=data.signature,
         validation_rows=len(data.validation),

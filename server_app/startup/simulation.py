@@ -72,8 +72,8 @@ def simulated_split(
     shares = Shares(load_all(config.data, agreed), config.partition, len(clients), config.seed)
     data = shares.data
     show_reading(config.data, data.signature, len(data.train), data.raw.notes)
-    strata = objective_for(config.task, data.signature).strata_names()
-    return shares, split_participants(shares, strata, clients, sites)
+    objective = objective_for(config.task, data.signature)
+    return shares, split_participants(shares, objective, clients, sites)
 
 
 def _discreet(config: Config, data: Data) -> Signature:

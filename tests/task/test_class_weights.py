@@ -104,3 +104,12 @@ def test_an_own_loss_that_ignores_the_weights_needs_no_correction():
 
     assert weights_of(undrift.Classes("ab"), [30, 10]) == pytest.approx([2 / 3, 2])
     assert weights_of(Own("ab"), [30, 10]) == []
+
+
+def test_strata_that_are_not_the_labels_change_neither_the_weights_nor_the_constant():
+    words = "task._target_=released_program.blobs model=linear partition=iid rounds=1 local.class_weights=balanced"
+    plain, own = (
+        undrift.run(*words.split(), *more).summary
+        for more in ([], ["task.target=own_strategies.TwoStrata"])
+    )
+    assert (own["weights_sha256"], own["constant"]) == (plain["weights_sha256"], plain["constant"])
