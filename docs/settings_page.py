@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import yaml
 from pydantic.fields import FieldInfo
 
-from conf import schema
+from conf import schema, settings
 from conf.defaults import shipped_block
 from conf.groups import CONF, GROUPS, OPEN_GROUPS, shipped
 from conf.validation import flatten
@@ -161,7 +161,10 @@ def _settings(
         default = defaults.get(key, field.default)
         values = _values(field.annotation, field.metadata)
         is_required = default is None and "`null`" not in values
-        setting = Setting(prefix + key, values, _meaning(block, name))
+        meaning = _meaning(block, name)
+        if settings.has(prefix + key, schema.Is.RESUMABLE):
+            meaning += " A resume may change it."
+        setting = Setting(prefix + key, values, meaning)
         yield setting, "required" if is_required else _spelt(default)
 
 

@@ -20,6 +20,7 @@ class Predictor:
     """Mixes its models' probabilities: equally, by a gate, or by the first one's confidence."""
 
     models: Sequence[Weights]
+    """The weights of each model."""
     gate: Weights | None = None
     """A network with an output for each model."""
     temperature: float | None = None

@@ -30,17 +30,22 @@ class Run:
     """A run folder, read."""
 
     path: Path
+    """The run folder."""
     config: Mapping[str, Any]
+    """The settings, as nested dicts."""
     summary: Mapping[str, Any]
-    """Empty while the run is going."""
+    """The contents of `summary.json`, which is empty while the run is going."""
     metrics: list[dict[str, Any]]
-    """A record for each round."""
+    """A dict for each round, from `metrics.jsonl`."""
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
     def model(self, best: bool = False) -> nn.Module:
-        """Return the final global model, or the best on validation, in evaluation mode."""
+        """Return the final global model, or the best on validation, in evaluation mode.
+
+        It takes inputs that are already encoded and scaled.
+        """
         if self.summary.get("has_global_model") is False:
             raise BadInputError(f"strategy={self.config['strategy']['name']} has no global model")
         exported = open_model(self.path, best)
@@ -88,6 +93,7 @@ class Choice(dict[str, Any]):
 
     @property
     def answer(self) -> str:
+        """The decision in words."""
         return " ".join(self["answer"])
 
     @property
@@ -109,7 +115,10 @@ def choose(
     margin: float | None = None,
     **settings: Any,
 ) -> Choice:
-    """Do what `undrift choose` does: `choose("model=mlp", strategy=["fedavg", "fedper"])`."""
+    """Do what `undrift choose` does: `choose("model=mlp", strategy=["fedavg", "fedper"])`.
+
+    `budget` may be a number of seconds.
+    """
     from undrift.report.comparison import compare
     from undrift.report.gathering import CHOICE_FILE
     from undrift.report.writing import write_report
@@ -132,6 +141,7 @@ def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
+    """Read a run folder."""
     folder = RunFolder(Path(path).resolve())
     config = folder.read().config.model_dump()
     return Run(folder.path, config, folder.summary() or {}, folder.metrics())

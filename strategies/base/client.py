@@ -90,7 +90,7 @@ class Client(NumPyClient):
         return Predictor([self.adapt(start, correction)])
 
     def needs_adapting(self, instructions: Instructions) -> bool:
-        """True for a new client, with `personal.finetune`, or if its kept groups are untrained."""
+        """True with `personal.finetune`, `instructions["is_new"]`, or untrained kept groups."""
         context = self.context
         return bool(
             instructions["is_new"] or context.config.personal.finetune or context.lacks_kept

@@ -11,10 +11,14 @@ from task.models.weights import Weights
 
 @dataclass(frozen=True)
 class Batch:
+    """Some rows after their forward pass, as `Client.loss` gets them."""
+
     inputs: Tensor | tuple[Tensor, ...]
     """What the model was given. For text, its tokens and their offsets."""
     labels: Tensor
+    """As the Objective encodes them."""
     outputs: Tensor
+    """The model's logits, or its predicted numbers."""
     loss: Tensor
     """The task's own mean loss."""
     _features: Tensor | None = field(repr=False)

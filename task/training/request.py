@@ -33,13 +33,18 @@ class Turn:
 
 @dataclass(frozen=True)
 class Trained:
+    """What `Client.train` returns."""
+
     weights: Weights
+    """After training."""
     update: np.ndarray
     """The change in the trainable weights."""
     loss: float
     """The mean loss over the examples seen, without any correction."""
     examples: int
+    """How many it trained on, repeats included."""
     steps: int
+    """How many it took."""
     reach: float
     """How far these steps move along a constant unit gradient: steps * rate for plain SGD."""
 

@@ -12,7 +12,7 @@ from task.training.stepping import Step
 
 @dataclass(frozen=True)
 class Correction:
-    """What an algorithm adds to every local gradient: pull * (y - anchor) + offset."""
+    """What an algorithm adds to every local gradient: `pull * (weights - anchor) + offset`."""
 
     pull: float = 0.0
     anchor: np.ndarray | None = None

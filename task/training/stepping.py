@@ -28,7 +28,9 @@ class Step:
             local.momentum,
         )
         self.rate = rate
+        """The learning rate."""
         self.weights = self.tensor(start)
+        """The trainable weights, as one flat tensor."""
         self.number = 0
         """Of the current step, from 1."""
         self._velocity = torch.zeros_like(self.weights)
