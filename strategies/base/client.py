@@ -162,9 +162,13 @@ class Client(NumPyClient):
 
     def adapt(self, start: Weights, correction: Correction | None = None) -> Weights:
         """Train every weight for `personal.epochs`, more slowly or not at all if that harms it."""
-        loss = self._own_loss() if self.adapts_with_correction else None
-        weights, self.adaptation = self.context.adapt(start, self.turn, correction, loss)
+        attempt = functools.partial(self._attempt, start, correction)
+        weights, self.adaptation = self.context.adapt(start, attempt)
         return weights
+
+    def _attempt(self, start: Weights, correction: Correction | None, share: float) -> Weights:
+        loss = self._own_loss() if self.adapts_with_correction else None
+        return self.context.fine_tune(start, self.turn, correction or Correction(), loss, share)
 
     def _refuse_if_private(self, what: str) -> None:
         if self.context.is_noised:

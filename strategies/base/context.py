@@ -83,22 +83,24 @@ class ClientContext:
         private = self.noise_source.training(local, len(self.examples), turn)
         return trainer.train_privately(*given, private, still)
 
+    def fine_tune(
+        self, start: Weights, turn: Turn, correction: Correction, loss: Loss | None, share: float
+    ) -> Weights:
+        """Train every weight for `personal.epochs`, at this share of the rate."""
+        trainer, personal = self.trainer, self.config.personal
+        rate = share * (personal.lr or trainer.local.lr)
+        changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant", "lr": rate}
+        local = trainer.local.model_copy(update=changes)
+        return trainer.train(start, self.examples, turn, correction, local, loss=loss).weights
+
     def adapt(
-        self, start: Weights, turn: Turn, correction: Correction | None, loss: Loss | None
+        self, start: Weights, attempt: Callable[[float], Weights]
     ) -> tuple[Weights, Adaptation | None]:
         """Return the adapted weights and, under `personal.checked`, what was tried."""
-        trainer, personal = self.trainer, self.config.personal
         if self.noise_source:  # in a run; `undrift personalize` sends nothing
             raise BadInputError("privacy.unit=record does not cover adapting")
-        self.start = self.start or start
-
-        def attempt(share: float) -> Weights:
-            rate = share * (personal.lr or trainer.local.lr)
-            changes = {"epochs": personal.epochs, "steps": None, "schedule": "constant", "lr": rate}
-            local, given = trainer.local.model_copy(update=changes), correction or Correction()
-            return trainer.train(start, self.examples, turn, given, local, loss=loss).weights
-
-        if not personal.checked:
+        trainer, self.start = self.trainer, self.start or start
+        if not self.config.personal.checked:
             return attempt(1), None
         # A few unlucky rows must not send a client back to weights that nobody has trained.
         is_untrained = start.trainable is trainer.initial.trainable or (

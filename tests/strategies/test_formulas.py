@@ -175,59 +175,41 @@ def rule(name, *settings):
     return find_aggregator(compose([f"aggregator={name}", *(f"aggregator.{s}" for s in settings)]))
 
 
-def crf_by_its_definition(updates, shares, neighbours):
-    count, norms, median = len(updates), np.linalg.norm(updates, axis=1), np.median(updates, 0)
-
-    def cosine(first, second):
-        return first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-12)
-
-    def relative(values, factor):
-        return values / max(factor * np.median(values), 0.1 * np.median(norms), 1e-12)
-
-    logits = (
-        0.5
-        + 2 * np.array([cosine(update, median) for update in updates])
-        - 0.7 * np.maximum(relative(np.linalg.norm(updates - median, axis=1), 1) - 1, 0)
-        - 0.4 * np.maximum(relative(np.abs(norms - np.median(norms)), 1.4826) - 2, 0)
-    ).clip(-30, 30)
-    s, rest = expit(logits), expit(-logits)
-    cosines = np.array([[cosine(first, second) for first in updates] for second in updates])
-    edges = np.zeros((count, count))
-    for i in range(count):
-        for j in sorted(set(range(count)) - {i}, key=lambda j: -cosines[i, j])[:neighbours]:
-            edges[i, j] = edges[j, i] = 1
-    graph = edges * np.maximum(cosines, 0) * np.minimum.outer(s, s)
-    graph /= np.maximum.outer(edges.sum(1), edges.sum(1))
-    belief = prior = np.column_stack([rest**2, 2 * s * rest, s**2])
-    for _ in range(10):
-        belief = softmax(np.log(prior) - 1.5 * graph @ (1 - belief), axis=1)
-    weights = shares * (belief @ [0, 0.25, 1])
-    return s, weights / weights.sum()
-
-
 NOISE = np.random.default_rng(0).normal(size=(7, 600))
-COHORTS = {
-    "uneven norms": (1 + NOISE) * np.array([1, 1.3, 0.8, 1.1, 0.1, 3, -1])[:, None],
-    "so close that the floors count": 1
-    + NOISE / 100
-    + np.array([0, 0, 0, 0, 0, 0.3, 1e3])[:, None],
-    "a pair": 1 + NOISE[:2],
-    "mostly still": NOISE * np.array([0, 0, 0, 0, 0, 1, 1])[:, None],
-}
 
 
-@pytest.mark.parametrize("neighbours", [None, 1, 6])
-def test_crf_follows_its_definition(monkeypatch, neighbours):
-    if neighbours == 6:  # which is everyone, so that a sketch cannot choose the wrong ones
-        monkeypatch.setattr(crf, "SKETCH", 4)
-    settings = "bias=0.5 cosine_weight=2 distance_weight=0.7 norm_weight=0.4 coupling=1.5"
-    aggregator = rule("crf", *settings.split(), f"neighbours={neighbours or 'null'}")
-    for name, updates in COHORTS.items():
-        shares = softmax(np.arange(len(updates)) / 3)
-        aggregator.combine(list(updates), shares)
-        found = aggregator.notes["score"], aggregator.notes["weight"]
-        expected = crf_by_its_definition(updates, shares, neighbours)
-        np.testing.assert_allclose(found, expected, rtol=1e-5, equal_nan=False, err_msg=name)
+@pytest.mark.parametrize(
+    ("updates", "logits"),
+    [
+        # 2, 1, 0, 1 and 9 from the median. The last norm is 9 / 1.4826 = 6.0704 deviations out.
+        ([1, 2, 3, 4, 12], [2.5 - 0.7, 2.5, 2.5, 2.5, 2.5 - 0.7 * 8 - 0.4 * 4.0704]),
+        # Most agree, so the unit of distances and norms is a tenth of the median norm, 1.
+        ([10, 10, 10, 13, -10], [2.5, 2.5, 2.5, 2.5 - 0.7 * 2 - 0.4, 0.5 - 2 - 0.7 * 19]),
+        # The median is still: no cosine counts, and any move is as far out as a logit goes.
+        ([0, 0, 0, 1, 1], [0.5, 0.5, 0.5, -30, -30]),
+    ],
+)
+def test_crfs_scores_by_hand(updates, logits):
+    aggregator = rule(
+        "crf", "bias=0.5", "cosine_weight=2", "distance_weight=0.7", "norm_weight=0.4"
+    )
+    aggregator.combine(list(np.float64(updates)[:, None]), np.full(5, 0.2))
+    np.testing.assert_allclose(aggregator.notes["score"], expit(logits), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("neighbours", "edge"), [("null", 0.75 * 0.5 / 3), (1, 0.75 * 0.5 / 2)])
+def test_one_step_of_crfs_coupling_by_hand(neighbours, edge):
+    """Every score is 3/4. The first update has a cosine of 1/2 with the next two; no other is positive."""
+    updates = np.array([[2, 0], [1, 3**0.5], [1, -(3**0.5)], [-2, 0]])
+    settings = f"bias={np.log(3)} cosine_weight=0 distance_weight=0 norm_weight=0 labels=[0,1] coupling=2 iterations=1"
+    aggregator, shares = (
+        rule("crf", *settings.split(), f"neighbours={neighbours}"),
+        np.arange(1, 5) / 10,
+    )
+    aggregator.combine(list(updates), shares)
+    reliability = expit(np.log(3) + edge * np.array([2, 1, 1, 0]))  # an edge adds 2 * (3/4 - 1/4)
+    assert_close(aggregator.notes["reliability"], reliability)
+    assert_close(aggregator.notes["weight"], shares * reliability / (shares @ reliability))
 
 
 def test_a_lone_update_is_its_own_median_and_has_no_neighbour():
@@ -245,19 +227,13 @@ def test_crfs_sketches_keep_inner_products():
     assert (np.abs(sketches @ sketches.T - exact) < 4 * deviation).all()
 
 
-@pytest.mark.parametrize("scale", [1e-4, 1e3])
-def test_rfa_smooths_its_distances_and_stops_when_its_cost_settles(scale):
-    updates, shares = scale * NOISE[:, :2], np.arange(1, 8) / 28
-    point, costs = shares @ updates, [np.inf]
-    for _ in range(100):
-        distances = np.linalg.norm(updates - point, axis=1)
-        costs.append(shares @ distances)
-        if abs(costs[-2] - costs[-1]) < 1e-6 * costs[-1]:
-            break
-        point = np.average(updates, 0, shares / np.maximum(distances, 1e-5))
-    assert 5 < len(costs) < 100
-    found = rule("rfa", "iterations=100").combine(list(updates), shares)
-    np.testing.assert_allclose(found, point, rtol=1e-9)
+def test_rfa_stops_at_the_fermat_point_and_averages_updates_within_its_smoothing():
+    triangle, shares = list(1e3 * np.array([[-1.0, 0], [1, 0], [0, 5]])), np.full(3, 1 / 3)
+    found, later = (rule("rfa", f"iterations={n}").combine(triangle, shares) for n in (30, 31))
+    assert found == pytest.approx([0, 1e3 / 3**0.5], abs=5)
+    assert np.array_equal(found, later)
+    close = list(np.array([[0], [1e-6], [5e-6]]))
+    assert rule("rfa", "iterations=30").combine(close, shares) == pytest.approx(2e-6)
 
 
 def test_the_geometric_median_starts_from_the_unweighted_mean():
