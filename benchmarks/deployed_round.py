@@ -6,12 +6,13 @@ It takes about ten minutes, and the 20 sites need 8 GB of memory.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,10 +24,12 @@ from conf.overrides import parse
 from server_app.storage.run_folder import RunFolder
 from task.files import write_atomically
 from undrift.deploy import scripts
+from undrift.deploy.flower.registry import register_sites
 from undrift.deploy.folder import Deployment
-from undrift.deploy.rehearsal import brought_up, rehearse
+from undrift.deploy.rehearsal import Rehearsal, rehearse
 from undrift.deploy.server.training import deployed_config
-from undrift.engines.flower_tools import free_port, write_app
+from undrift.engines.flower_tools import free_port, superlink, write_app
+from undrift.engines.submission import submit
 
 SMALL, LARGE = 650, 25_000_000
 WIDE = """
@@ -65,21 +68,43 @@ def main(grid, context):
         assert all(reply.has_content() for reply in replies)
         print("SECONDS", time.perf_counter() - began)
 """
+STOCK_SERVER = (
+    "flower-superlink --enable-supernode-auth --ssl-ca-certfile ca.crt --ssl-certfile server.pem "
+    "--ssl-keyfile server.key"
+)
+STOCK_NODE = (
+    "flower-supernode --root-certificates ca.crt --auth-supernode-private-key node.key "
+    "--node-config node.toml"
+)
 
 
-def federation(root: Path, sites: int, is_stock: bool) -> Deployment:
+def federation(root: Path, sites: int) -> Deployment:
     names = [f"s{number:02}" for number in range(sites)]
-    made = Deployment.create(root, "127.0.0.1", free_port(), sites if is_stock else names)
-    if not is_stock:
-        return made
-    command = ["flower-superlink", "--enable-supernode-auth", "--ssl-ca-certfile", "ca.crt"]
-    command += ["--ssl-certfile", "server.pem", "--ssl-keyfile", "server.key"]
-    write_atomically(made.server / "start.sh", scripts.start_script(command), scripts.EXECUTABLE)
-    return replace(made, control_port=made.port)
+    return Deployment.create(root / "federation", "127.0.0.1", free_port(), names)
+
+
+@contextlib.contextmanager
+def on_stock_flower(deployment: Deployment, scratch: Path) -> Iterator[Rehearsal]:
+    """Bring up Flower's own SuperLink, which has one port for all, and its own nodes."""
+    rehearsal = Rehearsal(deployment, scratch)
+    own = rehearsal.deployment = replace(deployment, control_port=deployment.port)
+    start_with(own.server, f"{STOCK_SERVER} --port {own.port}")
+    command = [str(own.server / "start.sh")]
+    with contextlib.ExitStack() as running:
+        running.enter_context(superlink(command, own.port, own.connection, scratch, rehearsal.env))
+        register_sites(own)
+        for client in own.clients():
+            start_with(own.site(client), f"{STOCK_NODE} --port {free_port()}")
+            running.enter_context(rehearsal.site(client))
+        yield rehearsal
+
+
+def start_with(folder: Path, command: str) -> None:
+    write_atomically(folder / "start.sh", scripts.start_script(command), scripts.EXECUTABLE)
 
 
 def no_op(sites: int, rounds: int, size: int, root: Path) -> list[float]:
-    with brought_up(federation(root / "federation", sites, is_stock=True)) as (rehearsal, _):
+    with on_stock_flower(federation(root, sites), root) as rehearsal:
         write_app(app := rehearsal.scratch / "noop", {})
         (app / "noop.py").write_text(NO_OP.format(sites=sites, rounds=rounds, size=size))
         project = (app / "pyproject.toml").read_text().replace("server_app.app:app", "noop:server")
@@ -92,17 +117,24 @@ def no_op(sites: int, rounds: int, size: int, root: Path) -> list[float]:
 def undrift(
     sites: int, settings: str, root: Path, own_data: bool = False, is_stock: bool = False
 ) -> list[float]:
-    deployment = federation(root / "federation", sites, is_stock)
-    table = np.column_stack(load_digits(return_X_y=True))
+    deployment, table = federation(root, sites), np.column_stack(load_digits(return_X_y=True))
     for client, folder in enumerate(map(deployment.site, range(sites))):
         np.savetxt(folder / "own.csv", table[client::sites], "%d", ",")
         (folder / "wide.py").write_text(WIDE)
         with (folder / "node.toml").open("a") as file:
-            file.write(
-                'data = "own.csv"\n' * own_data + 'policy.modules = "wide"\n' * (not is_stock)
-            )
+            if own_data:
+                print('data = "own.csv"', file=file)
+            if not is_stock:
+                print('policy.modules = "wide"', file=file)
     sys.path.append(str(deployment.site(0)))
-    rehearse(deployment, deployed_config(parse([*settings.split(), f"out={root / 'run'}"])[0]))
+    config = deployed_config(
+        parse([*settings.split(), f"clients={sites}", f"out={root / 'run'}"])[0]
+    )
+    if is_stock:
+        with on_stock_flower(deployment, root) as rehearsal:
+            submit(config, root, rehearsal.env, [])
+    else:
+        rehearse(deployment, config)
     return [record["seconds"] for record in RunFolder(root / "run").metrics()]
 
 

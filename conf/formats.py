@@ -6,7 +6,7 @@ from typing import Any
 
 from conf.errors import BadInputError
 
-RUN, SWEEP, CHOICE, COMPARISON, FEDERATION, LEDGER = 3, 3, 2, 1, 2, 2
+RUN, SWEEP, CHOICE, COMPARISON, FEDERATION, LEDGER = 3, 3, 2, 1, 3, 2
 
 
 class NewerFormatError(BadInputError):

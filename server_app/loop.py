@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.groups import own_choices, shipped
+from conf.overrides import as_arguments
 from conf.schema import Config
 from conf.validation import counted, listed
 from server_app.observers.observer import Observer
@@ -34,8 +35,12 @@ def run_federation(
     observers: Sequence[Observer] = (),
     nodes: int | None = None,
     stopper: Stopper | None = None,
+    resume_with: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Run or resume `config` on `grid`, and return the summary."""
+    """Run or resume `config` on `grid`, and return the summary.
+
+    `resume_with` is the command that takes `resume=`, for a run that `undrift resume` cannot.
+    """
     find_strategy(config)
     folder = RunFolder(folder_for(config))
     config = config.model_copy(update={"out": str(folder.path)})
@@ -60,13 +65,16 @@ def run_federation(
             raise
         except BaseException:
             _record_end(folder, "interrupted", None)
-            log.warning("Interrupted. To go on: %s", resume_command(folder))
+            log.warning("Interrupted. To go on: %s", resume_command(folder, resume_with))
             raise
 
 
-def resume_command(folder: RunFolder) -> str:
+def resume_command(folder: RunFolder, resume_with: Sequence[str] = ()) -> str:
+    setting = as_arguments({"resume": str(folder.path)})
+    if resume_with:
+        return shlex.join([*resume_with, *setting])
     if folder.holds_run() and folder.read().participants.sites:
-        return f"undrift deploy run FEDERATION resume={shlex.quote(str(folder.path))}"
+        return f"give the same federation the setting {shlex.join(setting)}"
     return shlex.join(["undrift", "resume", str(folder.path)])
 
 

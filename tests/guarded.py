@@ -21,6 +21,11 @@ if [ $# -eq 0 ]; then undrift deploy register .. & fi
 exec flower-superlink --host 127.0.0.1 --port {} --ssl-ca-certfile ca.crt \\
   --ssl-certfile server.pem --ssl-keyfile server.key --enable-supernode-auth "$@"
 """
+STOCK_NODE = """\
+exec flower-supernode --superlink {} \\
+  --root-certificates ca.crt --auth-supernode-private-key node.key \\
+  --node-config node.toml --port {} "$@"
+"""
 _RUNS = itertools.count(1)
 
 
@@ -48,18 +53,36 @@ def federation(names, policy="", folder="fed", host="127.0.0.1"):
     return deployment
 
 
-def numbered(path, host):
-    return Deployment.create(path, host, free_port(), 2, free_port())
+def numbered(path="fed", sites=2, host="127.0.0.1"):
+    return Deployment.create(Path(path), host, free_port(), sites, free_port())
 
 
-def first_release(path, host):
-    """Write its scripts and description over a new federation, whose other files are the same."""
-    deployment = numbered(path, host)
-    script = (deployment.server / "start.sh").read_text().partition("exec ")[0]
-    (deployment.server / "start.sh").write_text(script + FIRST_SERVER.format(deployment.port))
-    described = {"format_version": 1, "host": host, "port": deployment.port}
-    (path / "deployment.json").write_text(json.dumps(described))
-    (deployment := Deployment.open(path)).write_flower_files()
+def _start_with(folder, lines):
+    script = folder / "start.sh"
+    script.write_text(script.read_text().partition("exec ")[0] + lines)
+
+
+def use_stock_nodes(deployment, *clients):
+    """Edit these sites' scripts, or all, as an operator would who wants Flower's own node."""
+    for client in clients or deployment.clients():
+        _start_with(deployment.site(client), STOCK_NODE.format(deployment.address, free_port()))
+    return deployment
+
+
+def older_federation(version, host="127.0.0.1"):
+    """Write the files of two numbered sites in format 1 or 2 over those of a new federation."""
+    deployment = use_stock_nodes(numbered(host=host))
+    for client, site in enumerate(map(deployment.site, range(2))):
+        (site / "node.toml").write_text(f'partition-id = {client}\nstate = "state"\n')
+        site.chmod(0o755)
+    for name in ("control.token", "control.sha256", "flwr/credentials.yaml"):
+        (deployment.path / name).unlink()
+    described = {"format_version": version, "host": host, "port": deployment.port}
+    if version == 1:
+        _start_with(deployment.server, FIRST_SERVER.format(deployment.port))
+    else:
+        described |= {"control_port": deployment.control_port, "guarded": False, "names": {}}
+    (deployment.path / "deployment.json").write_text(json.dumps(described))
     return deployment
 
 

@@ -65,12 +65,16 @@ class Pending:
         Flower misses a node that dies and is back between two polls, and waits out the timeout.
         """
         now, connected = time.monotonic(), _activations(self._grid)
-        due = [message for message, _, end in self._waiting.values() if now < end]
-        ids = [message.metadata.message_id for message in due]
-        replies = _by_node(due, self._grid.pull_messages(ids)) if due else {}
-        for node, (_, began, end) in self._waiting.items():
-            if now >= end:
-                replies[node] = _silence(self._timeout)
+        # Also those past their deadline, whose reply may have come in time while we were busy.
+        asked = [message for message, _, _ in self._waiting.values()]
+        replies = _by_node(asked, self._grid.pull_messages([m.metadata.message_id for m in asked]))
+        for node, (message, began, end) in self._waiting.items():
+            if _is_dropped(replies.get(node)):
+                has_expired = time.time() >= message.metadata.created_at + self._timeout
+                broken = Error(ErrorCode.MESSAGE_UNAVAILABLE, "its connection broke")
+                replies[node] = _silence(self._timeout) if has_expired else broken
+            elif now >= end:
+                replies.setdefault(node, _silence(self._timeout))
             elif began and connected.get(node, began) != began:
                 replies.setdefault(node, Error(ErrorCode.NODE_UNAVAILABLE, "it restarted"))
         self._waiting = {node: sent for node, sent in self._waiting.items() if node not in replies}
@@ -78,6 +82,10 @@ class Pending:
             pause = min(PULL_SECONDS, PULL_SHARE * max(1, now - self._since))
             time.sleep(max(0, now + pause - time.monotonic()))
         return replies
+
+
+def _is_dropped(reply: RecordDict | Error | None) -> bool:
+    return isinstance(reply, Error) and reply.code == ErrorCode.MESSAGE_UNAVAILABLE
 
 
 def _silence(timeout: float) -> Error:

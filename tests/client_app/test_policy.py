@@ -27,9 +27,8 @@ from strategies.transport.protocol import Hello, Introduction, Join, Refusal
 from strategies.transport.wire import to_parameters
 from task.data.signature import Signature
 from task.models.weights import Weights
-from undrift.deploy.flower.grid import OwnGrid
+from undrift.deploy.flower.grid import DeploymentGrid
 from undrift.deploy.rehearsal import brought_up
-from undrift.deploy.server.training import bundle
 
 TRAP = "from pathlib import Path\nPath(__file__).with_name('sprung').touch()\n"
 ALLOWED = "import os\nfrom shutil import rmtree\n\ndef load(path, file=''):\n    raise ValueError('called')\n"
@@ -109,8 +108,8 @@ def server(request, deployment):
         def new_grid():
             if request.param == "in process":
                 return GuardedGrid(deployment)
-            port, fab = request.getfixturevalue("rehearsal").port, bundle(deployment, config_of(""))
-            runs.enter_context((grid := OwnGrid(deployment, port, fab, None)).running())
+            grid = DeploymentGrid(request.getfixturevalue("rehearsal").deployment)
+            runs.enter_context(grid.running())
             return grid
 
         yield Server(deployment, new_grid)

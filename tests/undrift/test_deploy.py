@@ -2,35 +2,30 @@
 
 import contextlib
 import json
+import shlex
 import shutil
 import ssl
 import stat
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
 from cryptography import x509
-from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.config import parse_config_args
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
-from guarded import SECRET, TABLE, add_lines, federation, first_release, numbered
+from guarded import SECRET, TABLE, add_lines, federation, numbered, use_stock_nodes
 from helpers import rounds_logged, run_on, summary_of, wait_for
 
 from client_app.site.site_config import SiteConfig
 from conf.compose import compose
 from conf.overrides import parse
-from server_app.nodes.discovery import ABSENCES
-from server_app.nodes.exchange import exchange
 from undrift.deploy import credentials, operating
 from undrift.deploy.flower.connecting import CLAIM_RUN
-from undrift.deploy.flower.fleet import FleetConnection
-from undrift.deploy.flower.grid import DeploymentGrid
-from undrift.deploy.flower.registry import nodes_by_client, stop_runs
+from undrift.deploy.flower.registry import stop_runs
 from undrift.deploy.folder import Deployment
-from undrift.deploy.rehearsal import Rehearsal, brought_up
-from undrift.deploy.server.training import bundle, deployed_config, train
+from undrift.deploy.rehearsal import brought_up
+from undrift.deploy.server.training import deployed_config, train
 from undrift.engines.flower_tools import flower_environment, free_port, is_listening
 from undrift.engines.processes import supervised
 from undrift.engines.submission import submit
@@ -47,23 +42,20 @@ def test_init_writes_private_keys_and_a_certificate_for_the_host(cli):
     server.verify_directly_issued_by(ca)
     names = server.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     assert "server.example" in names.get_values_for_type(x509.DNSName)
-    assert "--superlink server.example:9092" in Path("fed/site-1/start.sh").read_text()
-    assert tomllib.loads(Path("fed/site-1/node.toml").read_text())["partition-id"] == 1
+    own = SiteConfig.read(Path("fed/site-1"))
+    assert (own.server, own.client) == ("server.example:9092", 1)
     assert "Restart=always" in Path("fed/site-1/undrift-site-1.service").read_text()
 
 
-def test_only_numbered_sites_trust_the_server_and_names_are_numbered_in_order(cli):
-    assert "these sites trust the server" in cli("deploy", "init", "old", "--sites", "2")[1]
-    status, printed = cli("deploy", "init", "fed", "--sites", "west.2024, St Mary,Köln")
-    assert (status, "Warning" in printed) == (0, False)
+def test_names_are_numbered_in_order(cli):
+    assert cli("deploy", "init", "fed", "--sites", "west.2024, St Mary,Köln")[0] == 0
     for client, name in enumerate(["Köln", "St Mary", "west.2024"]):
         own = SiteConfig.read(site := Path(f"fed/site-{name}"))
         assert (own.client, own.name, own.server) == (client, name, "127.0.0.1:9092")
         assert "undrift deploy node" in (site / "start.sh").read_text()
         assert parse_config_args([str(site / "node.toml")])["name"] == name  # as a stock node would
-    for folder in ("old", "fed"):
-        assert "undrift deploy serve" in Path(folder, "server/start.sh").read_text()
-        assert "127.0.0.1:9093" in Path(folder, "flwr/config.toml").read_text()
+    assert "undrift deploy serve" in Path("fed/server/start.sh").read_text()
+    assert "127.0.0.1:9093" in Path("fed/flwr/config.toml").read_text()
 
 
 def test_named_sites_are_added_given_their_own_key_and_revoked(cli):
@@ -81,30 +73,6 @@ def test_named_sites_are_added_given_their_own_key_and_revoked(cli):
     assert not Path("fed/site-b/node.key").exists()
     assert sorted(path.name for path in Path("fed/site-a/peers").iterdir()) == ["a.pub", "b.pub"]
     assert "is taken" in cli("deploy", "add", "fed", "c")[1]
-
-
-@pytest.mark.parametrize("write", [first_release, numbered])
-def test_an_upgrade_keeps_keys_ids_and_edits(cli, write):
-    deployment = write(Path("fed"), "fl.example.org")
-    add_lines(deployment.site(0), 'data = "own.csv"')
-    shutil.move(deployment.site(1), "far")
-    keys = {
-        path: path.read_bytes() for path in Path().rglob("*") if path.suffix in (".key", ".pub")
-    }
-    for _ in range(2):
-        assert "not upgraded: site-1" in cli("deploy", "upgrade", "fed")[1]
-        assert cli("deploy", "upgrade", "far")[0] == 0
-    assert all(path.read_bytes() == content for path, content in keys.items())
-    upgraded = Deployment.open(Path("fed"))
-    assert (upgraded.is_open, upgraded.is_guarded, upgraded.clients()) == (False, True, [0, 1])
-    assert "undrift deploy serve" in Path("fed/server/start.sh").read_text()
-    for client, site in enumerate([deployment.site(0), Path("far")]):
-        own = SiteConfig.read(site)
-        assert (own.client, own.server) == (client, deployment.address)
-        assert own.data == (None if client else "own.csv")
-        assert "undrift deploy node" in (site / "start.sh").read_text()
-        assert "flower-supernode" in (site / "start-before-upgrade.sh").read_text()
-    assert cli("deploy", "add", "fed", "east")[0] == 0
 
 
 def test_check_shows_what_would_leave_and_which_rule_would_refuse(cli, monkeypatch):
@@ -158,11 +126,15 @@ def test_a_federation_of_our_own_nodes_is_run_stopped_resumed_and_scored(cli):
         assert_closed_to_strangers(deployment, deployment.address)
 
         stopping = pool.submit(stop_in_round_3)
-        assert cli("deploy", "run", folder, *settings, "rounds=999", "out=r")[0] == 130
+        exit_status, printed = cli("deploy", "run", folder, *settings, "rounds=999", "out=r")
+        assert exit_status == 130
+        resume = shlex.split(
+            printed.partition("Interrupted. To go on: undrift ")[2].splitlines()[0]
+        )
         stopping.result()
         assert summary_of("r")["status"] == status()["run"]["status"] == "interrupted"
         rounds = summary_of("r")["rounds"] + 1
-        assert cli("deploy", "run", folder, "resume=r", f"rounds={rounds}")[0] == 0
+        assert cli(*resume, f"rounds={rounds}")[0] == 0
         simulated = run_on(f"{' '.join(settings)} task.sites=data clients=2 rounds={rounds}")
         assert summary_of("r")["weights_sha256"] == simulated["weights_sha256"]
         assert f"round {rounds}/{rounds}" in cli("deploy", "logs", folder)[1]
@@ -213,13 +185,13 @@ def test_a_site_can_bring_its_own_key_and_a_revoked_id_is_not_reused(cli):
         ("init new --sites a,,b", "cannot name a site"),
         ("init new --sites -1", "between 0 and 1000"),
         ("init new --control-port 9092", "must differ"),
-        ("add fed east", "upgrade it to use names"),
+        ("add fed 0", "is taken"),
+        ('init new --sites "a,b', "as names between commas"),
         ("run fed round=5", "did you mean rounds?"),
         ("run fed --sites east", "there is no site east"),
         ("score fed none rounds=3", "scoring takes no rounds"),
         ("status new", "holds no deployment"),
         ("check fed", "is no site's folder"),
-        ("check fed/site-0", "undrift deploy upgrade"),
     ],
 )
 def test_bad_input(cli, arguments, message):
@@ -233,7 +205,7 @@ def test_bad_input(cli, arguments, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["scaffold", "fedprism strategy.clusters=2"])
 def test_supernodes_give_the_local_engines_weights_and_a_stranger_is_refused(strategy):
-    deployment = Deployment.create(Path("my federation"), "127.0.0.1", free_port(), sites=2)
+    deployment = use_stock_nodes(numbered("my federation"))
     settings = f"strategy={strategy} clients=2 rounds=2"
     with brought_up(deployment) as (rehearsal, processes):
         shutil.copytree(deployment.site(0), deployment.site(9), ignore=lambda *_: [".flwr"])
@@ -252,46 +224,20 @@ def test_supernodes_give_the_local_engines_weights_and_a_stranger_is_refused(str
 
 
 @pytest.mark.slow
-def test_a_users_own_strategy_runs_on_supernodes_under_secure_aggregation(cli):
+def test_a_users_own_strategy_runs_on_numbered_sites_that_allow_it_under_secure_aggregation(cli):
     cli("new", "strategy", "deployed")
     cli("deploy", "init", "fed", "--port", free_port())
     settings = "strategy=deployed privacy.secure_aggregation=true clients=3 rounds=2"
+    for site in Path("fed").glob("site-*"):
+        shutil.copy("deployed.py", site)
+        add_lines(site, 'policy.modules = ["deployed"]')
     assert cli("deploy", "local", "fed", *settings.split(), "out=r")[0] == 0
     assert summary_of("r")["weights_sha256"] == run_on(settings)["weights_sha256"]
 
 
 @pytest.mark.slow
-def test_a_federation_of_the_first_release_works_as_it_is_and_goes_on_after_an_upgrade(cli):
-    deployment = first_release(Path("fed"), "127.0.0.1")
-    cli("new", "strategy", "carried_along")
-    env, log = flower_environment(Path("flwr").resolve()), Path("flower.log").resolve()
-    settings = "strategy=carried_along clients=2"
-
-    def run(*words):
-        with contextlib.ExitStack() as running:
-            port = Deployment.open(Path("fed")).control_port
-            running.enter_context(supervised([str(deployment.server / "start.sh")], log, env))
-            # A stock node exits if it comes before its key is registered.
-            wait_for(lambda: is_listening(port) and len(nodes_by_client(deployment, port)) == 2)
-            for site in map(deployment.site, range(2)):
-                running.enter_context(supervised([str(site / "start.sh")], log, env))
-            return cli("deploy", "run", "fed", *words)
-
-    assert cli("deploy", "local", "fed", "rounds=1")[0] == 0
-    assert run(*settings.split(), "rounds=1", "out=r")[0] == 0
-    assert cli("deploy", "upgrade", "fed")[0] == 0
-    for site in map(deployment.site, range(2)):
-        shutil.copy("carried_along.py", site)
-        add_lines(site, 'policy.modules = ["carried_along"]')
-    assert run("resume=r", "rounds=3")[0] == 0
-    assert summary_of("r")["weights_sha256"] == run_on(f"{settings} rounds=3")["weights_sha256"]
-
-
-@pytest.mark.slow
 def test_a_stock_supernode_works_beside_our_own_under_flwr_run_too(cli):
-    deployment = federation(["a", "b"])
-    stock = numbered(Path("stock"), "127.0.0.1").site(0) / "start.sh"
-    shutil.copy(stock, deployment.site(0))
+    deployment = use_stock_nodes(federation(["a", "b"]), 0)
     settings = f"{TABLE} strategy=scaffold clients=2 rounds=2"
     assert cli("deploy", "local", "fed", *settings.split(), "out=local")[0] == 0
     with brought_up(deployment) as (rehearsal, processes):
@@ -316,40 +262,12 @@ def test_our_nodes_mask_under_their_floor_and_tokenise_with_their_own_files(cli,
 
 
 @pytest.mark.slow
-def test_a_site_cannot_pose_as_another_and_half_a_reply_holds_nothing_up():
-    deployment = federation(["honest", "rogue"])
-    rehearsal = Rehearsal(deployment, Path.cwd(), free_port())
-    with rehearsal.server(), contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
-        address = f"127.0.0.1:{rehearsal.sites_port}"
-        honest, rogue = (FleetConnection(deployment.site(client), address) for client in range(2))
-        for link in (honest, rogue):
-            stack.enter_context(link.active())
-        grid = DeploymentGrid(deployment, rehearsal.port, bundle(deployment, compose([])), None)
-        stack.enter_context(grid.running())
-        victim, own = grid.key_holders
-        asked = pool.submit(exchange, grid, dict.fromkeys((victim, own), RecordDict()), "query", 99)
-        theirs, mine = honest.receive(), rogue.receive()
-
-        order = Message(RecordDict(), victim, "train")
-        for forged in (Message(RecordDict(), reply_to=theirs), order):
-            with pytest.raises(httpx.HTTPStatusError, match="401"):
-                rogue.send(forged)
-        honest.send(Message(RecordDict({"a": ConfigRecord()}), reply_to=theirs))
-        rogue._fleet.PushObject = None  # as if it were killed before it had sent the content
-        with pytest.raises(TypeError):
-            rogue.send(Message(RecordDict(), reply_to=mine))
-        stack.enter_context(FleetConnection(deployment.site(1), address).active())
-        answers, errors = asked.result(timeout=30)
-    assert ([*answers[victim]], errors[own].code in ABSENCES) == (["a"], True)
-
-
-@pytest.mark.slow
 def test_a_stop_through_flower_interrupts_the_run_too():
     deployment = federation(["a"])
     config = deployed_config(parse([*TABLE.split(), "rounds=9999", "out=r"])[0])
     with brought_up(deployment) as (rehearsal, _), ThreadPoolExecutor() as pool:
-        run = pool.submit(train, deployment, rehearsal.port, config)
+        run = pool.submit(train, rehearsal.deployment, config)
         wait_for(lambda: rounds_logged("r"))
-        assert stop_runs(deployment, rehearsal.port) == 1
+        assert stop_runs(rehearsal.deployment) == 1
         assert isinstance(run.exception(timeout=60), KeyboardInterrupt)
     assert summary_of("r")["status"] == "interrupted"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from guarded import TABLE, add_lines, write_table
+from guarded import TABLE, add_lines, numbered, use_stock_nodes, write_table
 from helpers import REPOSITORY, metrics_of, rounds_logged, run_on, summary_of, wait_for
 from test_faults import assert_variates_agree
 
@@ -22,7 +22,7 @@ from task.loading.sites import site_paths
 from undrift.deploy.flower.registry import register_sites
 from undrift.deploy.folder import Deployment
 from undrift.deploy.rehearsal import Rehearsal
-from undrift.engines.flower_tools import flower_environment, free_port
+from undrift.engines.flower_tools import flower_environment
 from undrift.engines.local import LocalGrid
 from undrift.engines.processes import supervised
 from undrift.engines.submission import submit
@@ -37,8 +37,8 @@ class Cluster:
     """Two sites and a server that a test can kill with SIGKILL and start again."""
 
     def __init__(self):
-        self.deployment = Deployment.create(Path("fed"), "127.0.0.1", free_port(), sites=2)
-        self.rehearsal = Rehearsal(self.deployment, Path.cwd(), free_port())
+        self.rehearsal = Rehearsal(use_stock_nodes(numbered()), Path.cwd())
+        self.deployment = self.rehearsal.deployment
         self.stacks, self.processes, self.pool = {}, {}, ThreadPoolExecutor()
 
     def start(self, *parts):
@@ -148,7 +148,7 @@ def test_a_slow_client_counts_within_the_timeout_and_leaves_no_trace_beyond_it(c
 def test_a_revoked_site_is_shut_out_at_once(cluster):
     cluster.submit("clients=2 rounds=0 out=before").result()
     cluster.deployment.revoke_site(0)
-    register_sites(cluster.deployment, cluster.rehearsal.port)
+    register_sites(cluster.deployment)
     cluster.submit("rounds=1 out=r").result()
     assert metrics_of("r")[0]["clients"] == [1]
 
@@ -156,7 +156,7 @@ def test_a_revoked_site_is_shut_out_at_once(cluster):
 def test_a_message_of_over_512_mib_completes_a_round(cluster, news, tokenizer):
     cluster.kill(1)
     cluster.deployment.revoke_site(1)
-    register_sites(cluster.deployment, cluster.rehearsal.port)
+    register_sites(cluster.deployment)
     cluster.submit(
         f"task=ag_news task.path={news} task.tokenizer={tokenizer} model.hidden=4736 "
         "strategy=scaffold clients=1 rounds=1 local.steps=1 local.batch_size=1 out=r"
@@ -196,7 +196,7 @@ def test_the_gru_on_three_hosts_that_each_read_their_own_file(news, tokenizer):
     """Set AG_NEWS to a folder with the real train.csv to use that, and BERT's tokenizer."""
     real = os.environ.get("AG_NEWS")
     lines = Path(real or news, "train.csv").read_text().splitlines(keepends=True)[:9000]
-    deployment = Deployment.create(Path("fed"), "10.77.0.1", 9092, sites=3)
+    deployment = use_stock_nodes(Deployment.create(Path("fed"), "10.77.0.1", 9092, sites=3))
     sites = []
     for n in range(3):
         data = deployment.site(n) / "news.csv"

@@ -37,7 +37,6 @@ DEPLOY_COMMANDS = (
     deploy.add,
     deploy.revoke,
     deploy.register,
-    deploy.upgrade,
     deploy.serve,
     deploy.node,
 )

@@ -18,7 +18,7 @@ def init(
         str,
         Option(
             metavar="A,B,C",
-            help="Their names. A number gives that many sites that trust the server.",
+            help="Their names, or how many to write.",
         ),
     ] = "3",
     host: Annotated[str, Option(help="The server's address, as sites see it.")] = "127.0.0.1",
@@ -44,11 +44,14 @@ def local(
     directory: Federation,
     settings: Settings,
     serve: Annotated[bool, Option("--serve", help="Stay up for `flwr run` until Ctrl-C.")] = False,
+    may_spend: Annotated[
+        bool, Option("--spend-budget", help="Allow a run that spends the sites' privacy budgets.")
+    ] = False,
 ) -> None:
     """Bring the federation up on loopback, train, and take it down."""
     from undrift.deploy import operating
 
-    operating.local(directory, settings, serve)
+    operating.local(directory, settings, serve, may_spend)
 
 
 def run(directory: Federation, settings: Settings, sites: Sites = None) -> None:
@@ -116,13 +119,6 @@ def register(directory: Federation) -> None:
     from undrift.deploy import commands
 
     commands.register(directory)
-
-
-def upgrade(directory: EitherFolder) -> None:
-    """Put the sites under a policy, and close the server."""
-    from undrift.deploy import commands
-
-    commands.upgrade(directory)
 
 
 def serve(

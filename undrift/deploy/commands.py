@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conf.errors import BadInputError, RunFailedError
-from undrift.deploy.flower.registry import register_sites
-from undrift.deploy.folder import Deployment, is_site, names_in
+from undrift.deploy.folder import Deployment, names_in
 from undrift.engines.flower_tools import is_listening, wait_for_port
+
+SITES_SHOWN = 10
 
 
 def init(directory: Path, sites: str, host: str, port: int, control_port: int | None) -> None:
@@ -17,20 +18,18 @@ def init(directory: Path, sites: str, host: str, port: int, control_port: int | 
     named = int(given) if re.fullmatch(r"[-+]?\d{1,9}", given) else names_in(given)
     with _writing(directory):
         deployment = Deployment.create(directory, host, port, named, control_port)
-    folder, count = shlex.quote(str(directory)), len(deployment.clients())
-    site = "site-NAME" if deployment.is_guarded else "site-N"
+    folder, clients = shlex.quote(str(directory)), deployment.clients()
+    print(f"Wrote {deployment.path}: {len(clients)} sites that connect to {deployment.address}.\n")
+    steps = [("Rehearse here:", f"undrift deploy local {folder}")]
+    steps.append(("On the server:", shlex.quote(str(directory / "server/start.sh"))))
+    for client in clients[:SITES_SHOWN]:
+        script = directory / deployment.site(client).name / "start.sh"
+        steps.append(("On each site:" if client == 0 else "", shlex.quote(str(script))))
+    steps.append(("Train:", f"undrift deploy run {folder}"))
+    print("\n".join(f"{title:17}{command}" for title, command in steps))
     print(
-        f"Wrote {deployment.path}: {count} sites that connect to {deployment.address}.\n\n"
-        f"Rehearse here:   undrift deploy local {folder}\n"
-        f"On the server:   {folder}/server/start.sh\n"
-        f"On each site:    {site}/start.sh, after naming its data in {site}/node.toml\n"
-        f"Train:           undrift deploy run {folder} KEY=VALUE..."
+        "\nThese train on the built-in digits until each site names its data, and a run its task."
     )
-    if not deployment.is_guarded:
-        print(
-            "\nWarning: these sites trust the server. They run any code that it sends. For sites "
-            f"under a policy, name them (--sites A,B,C), or: undrift deploy upgrade {folder}"
-        )
 
 
 def add(directory: Path, name: str | None, public_key: Path | None) -> None:
@@ -52,30 +51,19 @@ def revoke(directory: Path, site: str) -> None:
 
 def register(directory: Path) -> None:
     deployment = Deployment.open(directory)
+    with _writing(directory):
+        deployment.write_flower_files()
     if not wait_for_port(port := deployment.control_port):
         raise RunFailedError(f"no SuperLink is on port {port}; run server/start.sh")
-    register_sites(deployment, port)
-    # Under systemd only server/ is writable, and an operator's own call refreshes these.
-    with contextlib.suppress(OSError):
-        deployment.write_flower_files()
+    _register_sites(deployment)
     print(f"{deployment.accepted}.")
 
 
-def upgrade(directory: Path) -> None:
-    from undrift.deploy.migration import upgrade_federation, upgrade_site
+def _register_sites(deployment: Deployment) -> None:
+    # Imported late: `register` must stop a stock server before that has imported Flower.
+    from undrift.deploy.flower.registry import register_sites
 
-    with _writing(directory):
-        if is_site(directory):
-            upgrade_site(directory)
-            print(f"Upgraded {directory}. Set the policy in its node.toml, and restart it.")
-            return
-        elsewhere = upgrade_federation(Deployment.open(directory))
-    print(
-        f"Upgraded {directory}, with its keys. Restart the server. A site that runs on another "
-        "machine trusts the server until it runs `undrift deploy upgrade SITE_DIR` there."
-    )
-    if elsewhere:
-        print(f"Not here, and so not upgraded: {', '.join(folder.name for folder in elsewhere)}")
+    register_sites(deployment)
 
 
 @contextlib.contextmanager
@@ -90,7 +78,7 @@ def _apply(deployment: Deployment) -> None:
     with _writing(deployment.path):
         deployment.save()
     if is_listening(deployment.control_port):
-        register_sites(deployment, deployment.control_port)
+        _register_sites(deployment)
         print("The running SuperLink has been told.")
     else:
         print(

@@ -1,8 +1,10 @@
-"""A federation's certificates and node keys."""
+"""A federation's certificates, node keys and control token."""
 
 import contextlib
 import datetime
+import hashlib
 import ipaddress
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +29,8 @@ VALIDITY = datetime.timedelta(days=3650)
 CLOCK_SLACK = datetime.timedelta(days=1)
 PRIVATE = 0o600
 MAX_KEY_BYTES = 16_384
+TOKEN, TOKEN_DIGEST = "control.token", "control.sha256"
+"""The server reads only the digest, so it may run as another user than its operator."""
 
 
 def write_certificates(ca_folder: Path, server_folder: Path, hosts: Sequence[str]) -> None:
@@ -76,6 +80,33 @@ def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
             "ssh-keygen -t ecdsa -b 384 -N '' -f node.key"
         )
     return key
+
+
+def write_token(folder: Path) -> str:
+    token = secrets.token_hex(32)
+    write_atomically(folder / TOKEN, token, PRIVATE)
+    write_atomically(folder / TOKEN_DIGEST, _digest(token))
+    (folder / TOKEN_DIGEST).chmod(0o644)  # whatever the operator's umask
+    return token
+
+
+def read_token(folder: Path) -> str | None:
+    """Return None unless the token is valid, and has been kept from other accounts."""
+    with contextlib.suppress(OSError, UnicodeError):
+        token, mode = (folder / TOKEN).read_text("ascii"), (folder / TOKEN).stat().st_mode
+        if not mode & 0o077 and is_token(folder, token):
+            return token
+    return None
+
+
+def is_token(folder: Path, given: str) -> bool:
+    with contextlib.suppress(OSError):
+        return secrets.compare_digest(_digest(given), (folder / TOKEN_DIGEST).read_bytes())
+    return False
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).hexdigest().encode()
 
 
 def _new_key() -> ec.EllipticCurvePrivateKey:

@@ -1,6 +1,10 @@
 """A deployment's folder: the server's files, and one folder to hand to each site."""
 
+import contextlib
+import csv
 import json
+import logging
+import os
 import re
 import shlex
 import shutil
@@ -15,14 +19,16 @@ from conf import formats
 from conf.errors import BadInputError
 from task.files import write_atomically, write_json
 from undrift.deploy import credentials, scripts
+from undrift.deploy.migration import migrate_server, migrate_site
+from undrift.deploy.permissions import PRIVATE_FOLDER
 from undrift.engines.flower_tools import write_app, write_connection
 
+log = logging.getLogger("undrift")
+
 DESCRIPTION = "deployment.json"
-MAX_SITES = 1000
+MAX_SITES, MAX_NAME_BYTES = 1000, 150
 LOOPBACK = ("127.0.0.1", "localhost")
-FIRST_NODE_PORT = 9094
 _HOST = re.compile(r"[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?")
-_NAME = re.compile(r"\w([\w. -]{0,48}\w)?")
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,7 @@ class Deployment:
     host: str
     port: int
     control_port: int
-    """Where runs are submitted. In format 1 that is the sites' port too."""
-    is_guarded: bool = False
-    """Whether the sites run our own node under a policy, and not a stock SuperNode."""
+    """Where runs are submitted."""
     names: dict[int, str] = field(default_factory=dict)
     """By client, for the sites that have one."""
 
@@ -61,10 +65,10 @@ class Deployment:
         _check_names(names)
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise BadInputError(f"{path} is not empty; choose a new folder")
-        deployment = cls(path.resolve(), host, port, control_port, bool(names))
+        deployment = cls(path.resolve(), host, port, control_port)
         hosts = list(dict.fromkeys([host, *LOOPBACK]))
         credentials.write_certificates(path / "ca", deployment.server, hosts)
-        deployment.write_server()
+        deployment._write_server()
         for client in range(count):
             deployment._write_site(client, names[client] if names else None)
         deployment.save()
@@ -72,39 +76,47 @@ class Deployment:
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        """A folder of an older format is migrated first."""
         try:
             stored = json.loads((path / DESCRIPTION).read_bytes())
             formats.check_format(path, stored, formats.FEDERATION)
             names = {int(client): str(name) for client, name in stored.get("names", {}).items()}
-            port, is_guarded = int(stored["port"]), bool(stored.get("guarded"))
-            control_port = int(stored.get("control_port", port))
-            return cls(path.resolve(), str(stored["host"]), port, control_port, is_guarded, names)
+            port = int(stored["port"])
+            control_port = int(stored.get("control_port", port_beside(port)))
+            deployment = cls(path.resolve(), str(stored["host"]), port, control_port, names)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise BadInputError(
                 f"{path} holds no deployment; write one with `undrift deploy init`"
             ) from None
+        if stored.get("format_version") != formats.FEDERATION:
+            deployment._migrate()
+        return deployment
+
+    def _migrate(self) -> None:
+        migrate_server(self.server)
+        # Under systemd only server/ is writable. The operator's next command does the rest.
+        try:
+            for folder in filter(is_site, map(self.site, self.clients())):
+                migrate_site(folder)
+                with contextlib.suppress(PermissionError):  # its own node does so too
+                    folder.chmod(PRIVATE_FOLDER)
+            self.save()
+        except (OSError, BadInputError) as error:
+            log.warning("%s is migrated only in part: %s", self.path, error)
 
     def save(self) -> None:
         """Write all that follows from the list of sites."""
         self.write_flower_files()
-        if self.is_open:
-            return
-        keys = self.keys() if self.is_guarded else {}
-        for folder in (
-            self.site(client) / "peers" for client in keys if self.site(client).is_dir()
-        ):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            for client in keys:
-                shutil.copyfile(self._key(client), folder / f"{self.name(client)}.pub")
+        clients = self.clients()
+        # A site on this machine may belong to another account, which keeps its own peers.
+        for site in (s for s in map(self.site, clients) if os.access(s, os.W_OK)):
+            shutil.rmtree(peers := site / "peers", ignore_errors=True)
+            peers.mkdir()
+            for client in clients:
+                shutil.copyfile(self._key(client), peers / f"{self.name(client)}.pub")
         stored = {"format_version": formats.FEDERATION, "host": self.host, "port": self.port}
-        stored |= {"control_port": self.control_port, "guarded": self.is_guarded}
-        write_json(self.path / DESCRIPTION, stored | {"names": self.names})
-
-    @property
-    def is_open(self) -> bool:
-        """Whether its server is the first release's, which takes runs on the sites' port."""
-        return self.control_port == self.port
+        stored |= {"control_port": self.control_port, "names": self.names}
+        write_json(self.path / DESCRIPTION, stored)
 
     @property
     def server(self) -> Path:
@@ -151,37 +163,58 @@ class Deployment:
             credentials.discard_key(self.site(client) / "node.key", self.keys()[client])
             credentials.write_public_key(self._key(client), key)
             return client
-        if bool(name) != self.is_guarded:
-            advice = "give the site a name" if self.is_guarded else "upgrade it to use names"
-            raise BadInputError(
-                f"this federation's sites are {'named' if not name else 'numbered'}; {advice}"
-            )
-        _check_names([*map(self.name, ever), name] if name else [])
-        self._write_site(client := max(ever, default=-1) + 1, name, key)
+        if self.names and not name:
+            raise BadInputError("this federation's sites are named; give the site a name")
+        client = max(ever, default=-1) + 1
+        _check_names([*map(self.name, ever), name or str(client)])
+        self._write_site(client, name, key)
         return client
 
     def revoke_site(self, client: int) -> None:
         self._key(client).rename(self._key(client).with_suffix(".revoked"))
 
-    def connection(self, port: int) -> dict[str, str | bool]:
-        """Return how `flwr` reaches the SuperLink from the server's own machine."""
-        return {"address": f"127.0.0.1:{port}", "root-certificates": str(self.server / "ca.crt")}
+    def token(self) -> str:
+        """The control token is renewed if it is gone, or others can read it."""
+        if token := credentials.read_token(self.path):
+            return token
+        try:
+            return credentials.write_token(self.path)
+        except OSError as error:
+            raise BadInputError(
+                f"this account can neither read {self.path / credentials.TOKEN} nor make a new "
+                f"one ({error.strerror}); run the command as that file's owner"
+            ) from None
+
+    @property
+    def control_address(self) -> str:
+        return f"127.0.0.1:{self.control_port}"
+
+    @property
+    def connection(self) -> dict[str, str | bool]:
+        """How `flwr` reaches the SuperLink from the server's own machine."""
+        return {"address": self.control_address, "root-certificates": str(self.server / "ca.crt")}
 
     def write_flower_files(self) -> None:
         """Write what `flwr run` needs, for the current sites and this folder's current place."""
         write_app(self.path / "app", {"overrides": "", "nodes": len(self.clients())})
-        write_connection(self.path / "flwr", self.connection(self.control_port))
+        self.write_flower_home(self.path / "flwr")
+
+    def write_flower_home(self, flower_home: Path) -> None:
+        from undrift.deploy.flower.login import write_login  # a migration cannot wait for Flower
+
+        write_connection(flower_home, self.connection)
+        write_login(flower_home, self.control_address, self.token())
 
     def run_command(self, flower_home: Path) -> str:
         home, app = shlex.quote(str(flower_home)), shlex.quote(str(self.path / "app"))
         overrides = shlex.quote('overrides="strategy=scaffold rounds=5"')
         return f"FLWR_HOME={home} flwr run {app} --stream --run-config {overrides}"
 
-    def write_server(self) -> None:
-        script = scripts.start_script(scripts.SERVER_COMMAND.split())
+    def _write_server(self) -> None:
+        script = scripts.start_script(scripts.SERVER_COMMAND)
         write_atomically(self.server / "start.sh", script, scripts.EXECUTABLE)
-        if not (unit := self.server / "undrift-server.service").exists():
-            write_atomically(unit, scripts.systemd_unit("Undrift server", "federation/server"))
+        unit = scripts.systemd_unit("Undrift server", "federation/server")
+        write_atomically(self.server / "undrift-server.service", unit)
 
     def _write_site(
         self, client: int, name: str | None, key: EllipticCurvePublicKey | None = None
@@ -189,13 +222,9 @@ class Deployment:
         if name:
             self.names[client] = name
         folder = self.site(client)
+        folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
         key = key or credentials.write_node_key(folder / "node.key")
-        stock = [
-            *("flower-supernode", "--superlink", self.address),
-            *("--root-certificates", "ca.crt", "--auth-supernode-private-key", "node.key"),
-            *("--node-config", "node.toml", "--port", str(self._node_port(client))),
-        ]
-        script = scripts.start_script(scripts.NODE_COMMAND.split() if name else stock)
+        script = scripts.start_script(scripts.NODE_COMMAND)
         write_atomically(folder / "start.sh", script, scripts.EXECUTABLE)
         write_atomically(folder / "node.toml", scripts.node_config(client, name, self.address))
         unit = scripts.systemd_unit(f"Undrift site {self.name(client)}", folder.name)
@@ -203,13 +232,6 @@ class Deployment:
         write_atomically(folder / f"undrift-{plain}.service", unit)
         shutil.copyfile(self.server / "ca.crt", folder / "ca.crt")
         credentials.write_public_key(self._key(client), key)
-
-    def _node_port(self, client: int) -> int:
-        """Return a loopback port of a stock node's own, so that sites can share a machine."""
-        port = FIRST_NODE_PORT + client
-        for taken in sorted({self.port, self.control_port}):
-            port += FIRST_NODE_PORT <= taken <= port
-        return port
 
     def _key(self, client: int) -> Path:
         return self.server / "sites" / f"{client}.pub"
@@ -220,11 +242,16 @@ class Deployment:
 
 
 def is_site(folder: Path) -> bool:
-    return (folder / "node.toml").exists() and not (folder / DESCRIPTION).exists()
+    return os.path.exists(folder / "node.toml") and not (folder / DESCRIPTION).exists()
 
 
 def names_in(given: str) -> list[str]:
-    return [name.strip() for name in given.split(",")]
+    """A name that has a comma stands in double quotes."""
+    try:
+        names = next(csv.reader([given], skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise BadInputError(f"cannot read --sites {given!r} as names between commas") from None
+    return [name.strip() for name in names or [""]]
 
 
 def port_beside(port: int) -> int:
@@ -234,10 +261,11 @@ def port_beside(port: int) -> int:
 def _check_names(names: Sequence[str]) -> None:
     seen = set()
     for name in names:
-        if not _NAME.fullmatch(name):
+        is_plain = name.isprintable() and name == name.strip() and not re.search(r"[/\\]", name)
+        if not (is_plain and 0 < len(name.encode()) <= MAX_NAME_BYTES):
             raise BadInputError(
-                f"{name!r} cannot name a site; use up to 50 letters and digits, with any dots, "
-                "dashes or spaces between them"
+                f"{name!r} cannot name a site; use 1 to {MAX_NAME_BYTES} bytes of printable text, "
+                "with no slash or backslash"
             )
         if name.casefold() in seen:
             raise BadInputError(f"the name {name} is taken by another site")

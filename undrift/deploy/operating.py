@@ -6,7 +6,8 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from client_app.site import audit
@@ -14,7 +15,8 @@ from conf.errors import BadInputError, RunFailedError
 from conf.groups import import_from_here
 from undrift.deploy.flower.registry import stop_runs
 from undrift.deploy.folder import LOOPBACK, Deployment, is_site, names_in
-from undrift.deploy.scripts import NODE_COMMAND
+from undrift.deploy.migration import migrate_site
+from undrift.deploy.permissions import private_files, warn_of_linked_unit
 from undrift.deploy.server.history import POLL_SECONDS, RunHistory
 from undrift.engines.flower_tools import is_listening, last_lines
 
@@ -28,44 +30,44 @@ def serve(directory: Path, host: str | None, port: int | None, control_port: int
     deployment = Deployment.open(directory)
     port, control = port or deployment.port, control_port or deployment.control_port
     if port == control:
-        raise BadInputError("the server needs two ports; see `undrift deploy upgrade`")
+        raise BadInputError("--control-port must differ from --port")
+    warn_of_linked_unit(deployment.server)
     host = host or ("127.0.0.1" if deployment.host in LOOPBACK else "0.0.0.0")
     with contextlib.suppress(KeyboardInterrupt):
-        serve(deployment, host, port, control)
+        serve(replace(deployment, port=port, control_port=control), host)
 
 
 def node(directory: Path, superlink: str | None) -> None:
     from undrift.deploy.site.node import run_node
 
-    with contextlib.suppress(KeyboardInterrupt):
-        run_node(_enter_site(directory), superlink)
+    with contextlib.suppress(KeyboardInterrupt), _as_site(directory) as folder:
+        os.chdir(folder)  # where the site's own modules may lie
+        import_from_here()
+        run_node(folder, superlink)
 
 
 def check(directory: Path, settings: list[str]) -> int:
-    from client_app.site.site_config import read_text
     from undrift.deploy.site.check import check_site
 
-    if NODE_COMMAND not in read_text(_site(directory) / "start.sh"):
-        raise BadInputError(
-            "this site runs a stock SuperNode, which trusts the server and has no policy to "
-            f"check; see `undrift deploy upgrade {directory}`"
-        )
-    return check_site(_site(directory), settings)
+    with _as_site(directory) as folder:
+        return check_site(folder, settings)
 
 
-def local(directory: Path, settings: list[str], serve: bool) -> None:
+def local(directory: Path, settings: list[str], serve: bool, may_spend: bool) -> None:
     from conf.overrides import parse
     from server_app.observers.console import describe_summary
-    from undrift.deploy.rehearsal import brought_up, rehearse
+    from undrift.deploy.rehearsal import brought_up, refuse_spending, rehearse
     from undrift.deploy.server.training import deployed_config
 
     deployment = Deployment.open(directory)
     if not serve:
         config = deployed_config(parse(settings or REHEARSAL)[0], is_patient=False)
-        print(describe_summary(rehearse(deployment, config)))
+        print(describe_summary(rehearse(deployment, config, may_spend)))
         return
     if settings:
         raise BadInputError("--serve takes no settings; give them to `flwr run`")
+    if not may_spend:
+        refuse_spending(deployment, None)
     with contextlib.suppress(KeyboardInterrupt), brought_up(deployment) as (rehearsal, processes):
         command = deployment.run_command(rehearsal.scratch / "flwr")
         print(f"Up until Ctrl-C. To train:\n{command}", flush=True)
@@ -86,7 +88,7 @@ def run(
     from undrift.deploy.server.training import deployed_config, train
 
     overrides = parse(settings)[0]
-    for key in overrides.keys() & {*(fixed or ()), *["resume"] * bool(fixed)}:
+    for key in overrides.keys() & {*fixed, "resume"} if fixed else ():
         raise BadInputError(f"scoring takes no {key}; to train, use `undrift deploy run`")
     config = deployed_config(overrides | (fixed or {}))
     if wanted and config.resume:
@@ -96,7 +98,7 @@ def run(
     metric = config.metric or objective_kind(config.task).headline
     facts = {"folder": config.out, "rounds": config.rounds, "metric": metric}
     with RunHistory(deployment.path).recording(facts) as note:
-        summary = describe_summary(train(deployment, deployment.control_port, config, wanted))
+        summary = describe_summary(train(deployment, config, wanted))
         note(summary)
     print(summary)
 
@@ -118,10 +120,12 @@ def status(directory: Path, as_json: bool) -> None:
 
 
 def stop(directory: Path) -> None:
+    from conf.overrides import Overrides, as_arguments
+
     deployment = Deployment.open(directory)
     history, port = RunHistory(deployment.path), deployment.control_port
     if not history.is_running():
-        stopped = is_listening(port) and stop_runs(deployment, port)
+        stopped = is_listening(port) and stop_runs(deployment)
         print("Stopped the run that `flwr run` began." if stopped else "No run is going.")
         return
     history.ask_to_stop()
@@ -131,7 +135,8 @@ def stop(directory: Path) -> None:
             raise RunFailedError(f"the run has not stopped within {STOP_SECONDS} s")
         time.sleep(POLL_SECONDS)
     folder = Path((history.last() or {})["folder"])
-    resume = shlex.join(["undrift", "deploy", "run", str(directory), f"resume={folder}"])
+    setting: Overrides = {"resume": str(folder)}
+    resume = shlex.join(["undrift", "deploy", "run", str(directory), *as_arguments(setting)])
     has_begun = (folder / "config.yaml").exists()
     print(f"Interrupted. To go on: {resume}" if has_begun else "Stopped before it had begun.")
 
@@ -161,14 +166,21 @@ def _show(path: Path, worded: Callable[[str], str], goes_on: Callable[[], bool])
             time.sleep(POLL_SECONDS)
 
 
-def _site(folder: Path) -> Path:
-    if not is_site(folder):
-        raise BadInputError(f"{folder} is no site's folder: it has no node.toml")
-    return folder.resolve()
+def site_folder(directory: Path) -> Path:
+    """Return a site's folder, migrated if it is of an older format."""
+    if not is_site(directory):
+        raise BadInputError(
+            f"{directory} is no site's folder: it has no node.toml that this account can read"
+        )
+    migrate_site(directory)
+    return directory.resolve()
 
 
-def _enter_site(folder: Path) -> Path:
-    """A site's own modules may lie in its folder."""
-    os.chdir(folder := _site(folder))
-    import_from_here()
-    return folder
+@contextlib.contextmanager
+def _as_site(directory: Path) -> Iterator[Path]:
+    from client_app.site.site_config import SiteConfig
+
+    folder = site_folder(directory)
+    warn_of_linked_unit(folder)
+    with private_files(folder, folder / Path(SiteConfig.read(folder).state).expanduser()):
+        yield folder

@@ -2,14 +2,13 @@
 
 import shlex
 import sysconfig
-from collections.abc import Sequence
 
 import tomli_w
 
 from undrift.engines.flower_tools import QUIET
 
 HOME = "/opt/undrift"
-EXECUTABLE = 0o777
+EXECUTABLE = 0o755
 SERVER_COMMAND, NODE_COMMAND = "undrift deploy serve ..", "undrift deploy node ."
 
 POLICY = """
@@ -30,10 +29,9 @@ POLICY = """
 """
 
 
-def start_script(command: Sequence[str]) -> str:
+def start_script(command: str) -> str:
     """Return a script that runs `command` in its own folder. Its arguments override ours."""
     quiet = " ".join(f"{name}={value}" for name, value in QUIET.items())
-    words = shlex.join(command).replace(" --", " \\\n  --")
     return f"""\
 #!/bin/sh
 set -eu
@@ -42,15 +40,18 @@ cd "$(dirname "$0")"
 export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"
 export {quiet}
 export FLWR_HOME="$PWD/.flwr" UNDRIFT_CACHE="${{UNDRIFT_CACHE:-$PWD/cache}}"
-exec {words} "$@"
+exec {command} "$@"
 """
 
 
 def systemd_unit(description: str, folder: str) -> str:
     """Return a unit for a machine that has the environment and `folder` under /opt/undrift."""
+    path = f"{HOME}/{folder}".replace("%", "%%")
+    quoted = path.replace('"', r"\"")
     return f"""\
+# Copy this to /etc/systemd/system as root. Never link it from a folder that the service can write.
 [Unit]
-Description={description}
+Description={description.replace("%", "%%")}
 Wants=network-online.target
 After=network-online.target
 StartLimitIntervalSec=0
@@ -58,25 +59,25 @@ StartLimitIntervalSec=0
 [Service]
 User=undrift
 Environment=PATH={HOME}/.venv/bin:/usr/local/bin:/usr/bin:/bin
-ExecStart="{HOME}/{folder}/start.sh"
+WorkingDirectory={path}
+ExecStart=/bin/sh start.sh
 Restart=always
 RestartSec=10
+UMask=0077
 NoNewPrivileges=yes
 PrivateTmp=yes
 ProtectSystem=strict
 ProtectHome=yes
-ReadWritePaths="{HOME}/{folder}"
-Environment="HF_HOME={HOME}/{folder}/cache/huggingface"
+ReadWritePaths="{quoted}"
+Environment="HF_HOME={quoted}/cache/huggingface"
 
 [Install]
 WantedBy=multi-user.target
 """
 
 
-def node_config(client: int, name: str | None = None, server: str | None = None) -> str:
-    """A site with a `name` is a guarded one, which connects to `server`."""
-    own = tomli_w.dumps({"name": name, "server": server}) if name else ""
-    shared = "the built-in digits" if name else "the run's data"
+def node_config(client: int, name: str | None, server: str) -> str:
+    own = tomli_w.dumps({"name": name, "server": server} if name else {"server": server})
     return f"""\
 # This site's own settings. A run cannot override them. Paths may be relative to this folder.
 {own}partition-id = {client}
@@ -84,10 +85,10 @@ state = "state"
 device = "auto"  # or cpu, cuda, cuda:N
 
 # The site's data: one file, or a folder with train and test files.
-# Without it, the site takes a share of {shared}, as in a simulation.
+# Without it, the site takes a share of the built-in digits, as in a simulation.
 # data = "/path/to/data"
 
 # For text tasks on a machine that cannot reach the Hugging Face hub.
 # tokenizer = "/path/to/tokenizer"
 # pretrained = "/path/to/transformer"
-{POLICY if name else ""}"""
+{POLICY}"""

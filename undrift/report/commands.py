@@ -61,7 +61,7 @@ def commands_for(
         "predict": command("predict", run, "FILE", *whose),
         "export": command("export", run, out, "--format", kind, *whose),
         "deploy_init": command(
-            "deploy", "init", "federation", "--sites", ",".join(sites) or "A,B,C"
+            "deploy", "init", "federation", "--sites", ",".join(map(_as_cell, sites)) or "A,B,C"
         ),
         "deploy_run": command("deploy", "run", "federation", overrides=deployed),
     }
@@ -100,6 +100,11 @@ def to_settle(configs: Sequence[Config], seeds: int) -> str:
         for key in differing
     ]
     return command("run", "-m", *as_arguments(shared), *lists, repeats)
+
+
+def _as_cell(name: str) -> str:
+    """`--sites` is read as a line of CSV."""
+    return '"' + name.replace('"', '""') + '"' if {*name} & {*',"'} else name
 
 
 def _spelt(value: object) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import ssl
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +13,9 @@ from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterce
 from conf.errors import BadInputError
 
 HEARTBEAT_PERIOD = 5.0
-CLAIM_RUN = "/undrift/take-run"
+SILENCE_SECONDS, SLICE_BYTES = 60.0, 2**16
+"""A connection is given up when it has carried nothing, or not one slice, for so long."""
+CLAIM_RUN = "/undrift/claim-run"
 
 Client = TypeVar("Client", bound=ProtobufClient)
 
@@ -23,6 +25,7 @@ def connect(
     address: str,
     authority: Path,
     interceptors: Sequence[ProtobufClientInterceptor] = (),
+    headers: Mapping[str, str] | None = None,
 ) -> Client:
     """Return one of Flower's clients, which trusts only `authority` and retries nothing."""
     try:
@@ -33,8 +36,29 @@ def connect(
     client.close()
     # Flower's own follows redirects, by which a server could aim a site at its inner network.
     is_near = address.startswith(("127.0.0.1:", "localhost:"))
-    client._client = httpx.Client(verify=trust, timeout=60, trust_env=not is_near)
+    client._client = httpx.Client(
+        verify=trust,
+        timeout=SILENCE_SECONDS,
+        trust_env=not is_near,
+        headers=headers,
+        event_hooks={"request": [_send_in_slices]},
+    )
     return client
+
+
+def _send_in_slices(request: httpx.Request) -> None:
+    """httpx gives each write its own timeout, and would write the whole body at once."""
+    if len(request.content) > SLICE_BYTES:
+        request.stream = _Slices(request.content)
+
+
+class _Slices(httpx.SyncByteStream):
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    def __iter__(self) -> Iterator[bytes]:
+        for start in range(0, len(self._body), SLICE_BYTES):
+            yield self._body[start : start + SLICE_BYTES]
 
 
 @contextlib.contextmanager

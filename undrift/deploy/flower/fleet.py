@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 import httpx
-from flwr.app import Message
-from flwr.app.message import remove_content_from_message
+from flwr.app import Message, MessageType, Metadata, RecordDict
+from flwr.app.message import make_message, remove_content_from_message
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 from flwr.common.serde import message_to_proto
 from flwr.proto import fleet_pb2 as calls
@@ -19,7 +19,11 @@ from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable import inflatable_protobuf_utils as requests
-from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPullError,
+    ObjectPushError,
+    pull_and_inflate_object_from_tree,
+)
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
@@ -32,6 +36,8 @@ from undrift.deploy.flower.connecting import connect, heartbeats
 HEARTBEAT_SECONDS = 15
 """What we promise. The server counts a site as gone after twice that."""
 FIRST_BACKOFF_SECONDS = 0.05
+EXPIRED = (ObjectPullError, ObjectPushError)
+"""Raised when the server drops a message that is on its way, as it does at the deadline."""
 
 
 class FleetConnection:
@@ -104,6 +110,11 @@ class FleetConnection:
     def _activate(self, interval: float) -> int:
         asked = calls.ActivateNodeRequest(public_key=self._key, heartbeat_interval=interval)
         return int(self._fleet.ActivateNode(asked).node_id)
+
+
+def unsent_query(content: RecordDict) -> Message:
+    """Return a message such as a server would send, outside any run."""
+    return make_message(Metadata(0, "", 0, 0, "", "", 0, 1, MessageType.QUERY), content)
 
 
 def explain(error: Exception) -> str:

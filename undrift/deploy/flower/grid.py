@@ -2,11 +2,14 @@
 
 import contextlib
 import hashlib
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from subprocess import Popen
 
 import httpx
 from flwr.app import Message
+from flwr.cli.build import build_fab_from_disk
 from flwr.common.constant import SUPERLINK_NODE_ID, SubStatus
 from flwr.proto import runtime_pb2 as calls
 from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest
@@ -24,6 +27,7 @@ from server_app.nodes.discovery import KeyHolder
 from undrift.deploy.flower.connecting import CLAIM_RUN, connect, heartbeats
 from undrift.deploy.flower.registry import control, nodes_by_client
 from undrift.deploy.folder import Deployment
+from undrift.engines.flower_tools import write_app
 
 
 class DeploymentGrid(HttpGrid):
@@ -32,27 +36,22 @@ class DeploymentGrid(HttpGrid):
     def __init__(
         self,
         deployment: Deployment,
-        port: int,
-        fab: bytes,
-        wanted: Collection[int] | None,
+        wanted: Collection[int] | None = None,
         needed: Sequence[Popen[bytes]] = (),
     ) -> None:
-        self._deployment, self._port, self.is_lost = deployment, port, False
-        self._needed = needed
-        nodes = nodes_by_client(deployment, port)
-        chosen = {n.node_id: c for c, n in nodes.items() if wanted is None or c in wanted}
-        self._shown = None if wanted is None else chosen.keys()
+        self._deployment, self._needed, self.is_lost = deployment, needed, False
+        nodes = nodes_by_client(deployment)
         self.key_holders = {
-            node: KeyHolder(client, deployment.names.get(client, ""))
-            for node, client in chosen.items()
-            if deployment.is_guarded
+            node.node_id: KeyHolder(client, deployment.names.get(client, ""))
+            for client, node in nodes.items()
+            if wanted is None or client in wanted
         }
-        bundle = Fab(hash_str=hashlib.sha256(fab).hexdigest(), content=fab)
-        with control(deployment, port) as client:
+        self._shown = None if wanted is None else self.key_holders.keys()
+        with control(deployment) as client:
             taken = client._unary_unary(
                 path=CLAIM_RUN,
                 rpc_method=CLAIM_RUN,
-                request=StartRunRequest(fab=bundle),
+                request=StartRunRequest(fab=_bundle()),
                 response_type=calls.AcquireTaskResponse,
             )
         super().__init__(token=taken.token)
@@ -60,7 +59,7 @@ class DeploymentGrid(HttpGrid):
         interceptors = [RuntimeTokenHttpInterceptor(token=taken.token), self]
         self._client = connect(
             RuntimeHttpClient,
-            f"127.0.0.1:{port}",
+            deployment.control_address,
             deployment.server / "ca.crt",
             interceptors,  # type: ignore[arg-type]
         )
@@ -87,7 +86,7 @@ class DeploymentGrid(HttpGrid):
 
     def was_stopped(self) -> bool:
         """Whether the run was lost to `flwr stop`, and not with the server."""
-        with contextlib.suppress(RunFailedError), control(self._deployment, self._port) as client:
+        with contextlib.suppress(RunFailedError), control(self._deployment) as client:
             run = client.ListRuns(ListRunsRequest()).run_dict.get(self.run.run_id)
             return run is not None and run.status.sub_status == SubStatus.STOPPED
         return False
@@ -113,3 +112,11 @@ class DeploymentGrid(HttpGrid):
             raise RunFailedError(
                 f"a site's reply cannot be decoded ({type(error).__name__})"
             ) from None
+
+
+def _bundle() -> Fab:
+    """Return the app that a stock node fetches. It holds no code."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_app(app := Path(scratch, "app"), {})
+        content = build_fab_from_disk(app)
+    return Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)

@@ -18,12 +18,12 @@ from undrift.deploy.folder import Deployment
 
 
 @contextlib.contextmanager
-def control(deployment: Deployment, port: int) -> Iterator[ControlHttpClient]:
+def control(deployment: Deployment) -> Iterator[ControlHttpClient]:
     """Yield the client behind the `flwr` command, which itself cannot list a node's key."""
+    port, authority = deployment.control_port, deployment.server / "ca.crt"
+    login = {"authorization": f"Bearer {deployment.token()}"}
     try:
-        with connect(
-            ControlHttpClient, f"127.0.0.1:{port}", deployment.server / "ca.crt"
-        ) as client:
+        with connect(ControlHttpClient, deployment.control_address, authority, (), login) as client:
             yield client
     except httpx.HTTPError as error:
         raise RunFailedError(
@@ -32,8 +32,8 @@ def control(deployment: Deployment, port: int) -> Iterator[ControlHttpClient]:
         ) from None
 
 
-def register_sites(deployment: Deployment, port: int) -> None:
-    with control(deployment, port) as client:
+def register_sites(deployment: Deployment) -> None:
+    with control(deployment) as client:
         match_keys(deployment, client)
 
 
@@ -48,15 +48,20 @@ def match_keys(deployment: Deployment, link: Any) -> None:
         link.RegisterNode(calls.RegisterNodeRequest(public_key=key, name=name))
 
 
-def nodes_by_client(deployment: Deployment, port: int) -> dict[int, NodeInfo]:
-    with control(deployment, port) as client:
+def nodes_by_client(deployment: Deployment) -> dict[int, NodeInfo]:
+    with control(deployment) as client:
         keys, nodes = _clients_by_key(deployment), _registered(client)
     return dict(sorted((keys[n.public_key], n) for n in nodes if n.public_key in keys))
 
 
-def stop_runs(deployment: Deployment, port: int) -> int:
+def connected_clients(deployment: Deployment) -> list[int]:
+    nodes = nodes_by_client(deployment)
+    return [client for client, node in nodes.items() if node.status == NodeStatus.ONLINE]
+
+
+def stop_runs(deployment: Deployment) -> int:
     """Stop whatever Flower is running, and return how many runs that was."""
-    with control(deployment, port) as client:
+    with control(deployment) as client:
         runs = client.ListRuns(calls.ListRunsRequest()).run_dict
         going = [number for number, run in runs.items() if run.status.status != Status.FINISHED]
         for number in going:

@@ -16,9 +16,10 @@ from flwr.common.constant import SUPERLINK_NODE_ID as SERVER
 from flwr.proto.control_pb2 import StartRunRequest
 from flwr.proto.runtime_pb2 import AcquireTaskResponse
 from flwr.proto.task_pb2 import Task
-from flwr.server.superlink.linkstate import LinkState
+from flwr.server.superlink.linkstate import InMemoryLinkState
 from flwr.supercore.auth.typing import AccountInfo
 from flwr.supercore.constant import TASK_TOKEN_HEADER
+from flwr.supercore.dependencies.superexec import authenticate_superexec_request
 from flwr.supercore.dependencies.task import authenticate_task
 from flwr.superlink.servicer.control import control_handlers
 from flwr.superlink.servicer.fleet import fleet_handlers as fleet
@@ -26,6 +27,7 @@ from flwr.superlink.servicer.runtime import runtime_handlers as runtime
 from google.protobuf.message import Message
 
 from undrift.deploy.flower.connecting import CLAIM_RUN
+from undrift.deploy.flower.transfers import Transfers
 
 log = logging.getLogger("undrift")
 
@@ -39,13 +41,13 @@ Route = Callable[[Any, Request], Awaitable[Message]]
 class Routes:
     """All run on one thread, so none is interleaved with another but where it awaits."""
 
-    def __init__(self, state: LinkState) -> None:
+    def __init__(self, state: InMemoryLinkState) -> None:
         self._state, store = state, state.object_store
         self.is_closing: Callable[[], bool] = lambda: False
         self._events: dict[Hashable, asyncio.Event] = {}
         """By the node that a message would be for, or by the id of an object."""
         self._pulling: dict[int, Request] = {}
-        self._last_reply: dict[int, str] = {}
+        self._transfers = Transfers(state)
         self._claimed: int | None = None
 
         def plain(handler: Callable[..., Message], *arguments: Any) -> Route:
@@ -64,17 +66,17 @@ class Routes:
             "pull-messages": self._pull_instruction,
             "push-messages": self._push_reply,
             "pull-object": self._when_available(plain(fleet.pull_object)),
-            "push-object": self._notifying(plain(fleet.push_object)),
+            "push-object": self._push_object,
             "confirm-message-received": plain(fleet.confirm_message_received, store),
             "get-run": plain(fleet.get_run),
             "get-fab": plain(fleet.get_fab),
         }
         for_runs = {
-            "acquire-task": plain(runtime.acquire_task),
+            "acquire-task": self._acquire_task,
             "get-nodes": of_task(runtime.get_nodes),
             "push-messages": self._push_instructions,
             "pull-messages": self._pull_replies,
-            "pull-object": self._when_available(of_task(runtime.pull_object)),
+            "pull-object": of_task(runtime.pull_object),
             "push-object": self._notifying(of_task(runtime.push_object)),
             "confirm-message-received": of_task(runtime.confirm_message_received),
         }
@@ -95,9 +97,7 @@ class Routes:
     def _disconnect(self, node: int) -> None:
         self._state.deactivate_node(node)
         self._pulling.pop(node, None)
-        store = self._state.object_store
-        if (reply := self._last_reply.pop(node, None)) and store.get(reply) == b"":
-            store.delete(reply)  # or the run would wait minutes for the rest of it
+        self._transfers.abandon_uploads(node)
         self._notify(SERVER)
 
     async def _pull_instruction(self, asked: Any, request: Request) -> Message:
@@ -118,24 +118,35 @@ class Routes:
 
     async def _push_reply(self, asked: Any, _: Request) -> Message:
         """Flower would also take a message in another node's name, or in the server's."""
-        for message in asked.messages_list:
-            if message.metadata.src_node_id != asked.node.node_id:
-                raise HTTPException(401)
-            self._last_reply[asked.node.node_id] = message.metadata.message_id
-        self._notify(SERVER)
-        return fleet.push_messages(asked, self._state)
+        if not len(asked.messages_list) == len(asked.message_object_trees) == 1:
+            raise HTTPException(400)
+        reply, [tree] = asked.messages_list[0].metadata, asked.message_object_trees
+        if reply.src_node_id != asked.node.node_id or tree.object_id != reply.message_id:
+            raise HTTPException(401)
+        taken = fleet.push_messages(asked, self._state)
+        self._transfers.begin_reply(reply, tree, taken.session_id)
+        return taken
+
+    async def _push_object(self, asked: Any, _: Request) -> Message:
+        self._transfers.prolong(asked.session_id)
+        stored = fleet.push_object(asked, self._state)
+        if self._transfers.is_now_whole(asked.session_id):
+            self._notify(SERVER)
+        return stored
 
     async def _push_instructions(self, asked: Any, request: Request) -> Message:
+        pushed = runtime.push_messages(asked, self._state, self._task(request))
+        self._transfers.begin(message.metadata for message in asked.messages_list)
         for message in asked.messages_list:
             self._notify(message.metadata.dst_node_id)
-        return runtime.push_messages(asked, self._state, self._task(request))
+        return pushed
 
     async def _pull_replies(self, asked: Any, request: Request) -> Message:
-        replies = runtime.pull_messages(asked, self._state, self._task(request))
+        replies = self._transfers.take(asked.message_ids, self._task(request).run_id)
         if replies.messages_list:
             return replies
         await self._wait_for(SERVER)
-        return runtime.pull_messages(asked, self._state, self._task(request))
+        return self._transfers.take(asked.message_ids, self._task(request).run_id)
 
     def _when_available(self, pull: Route) -> Route:
         async def route(asked: Any, request: Request) -> Message:
@@ -168,6 +179,11 @@ class Routes:
         token = state.claim_task(task.task_id)
         state.activate_task(task.task_id)
         return AcquireTaskResponse(task=task, token=token or "")
+
+    async def _acquire_task(self, asked: Any, request: Request) -> Message:
+        """Only our own SuperExec, which starts the ServerApp of `flwr run`, has the secret."""
+        authenticate_superexec_request(request, self._state, "/flwr.proto.Runtime/AcquireTask")
+        return runtime.acquire_task(asked, self._state)
 
     def _task(self, request: Request) -> Task:
         return authenticate_task(request, request.headers.get(TASK_TOKEN_HEADER), self._state)

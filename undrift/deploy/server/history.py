@@ -13,6 +13,7 @@ from typing import Any
 
 from conf.errors import BadInputError, UndriftError
 from task.files import write_json
+from undrift.deploy.permissions import PRIVATE_FOLDER
 
 log = logging.getLogger("undrift")
 
@@ -29,7 +30,7 @@ class RunHistory:
         """Be the federation's one run during the block. Yields a way to add a line to its log."""
         with contextlib.ExitStack() as stack:
             try:
-                self._folder.mkdir(exist_ok=True)
+                self._folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
                 self._hold(stack.enter_context(self._lock.open("a")))
                 number = int(path.stem[4:]) + 1 if (path := self._newest()) else 1
                 entry = self._folder / f"run-{number:05}.json"

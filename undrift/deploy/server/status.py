@@ -5,12 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from flwr.supercore.constant import NodeStatus
-
 from conf.errors import RunFailedError
 from server_app.observers.console import headline
 from task.cells import aligned
-from undrift.deploy.flower.registry import nodes_by_client
+from undrift.deploy.flower.registry import connected_clients
 from undrift.deploy.folder import Deployment
 from undrift.deploy.server.history import RunHistory
 
@@ -18,9 +16,9 @@ _SCORES = ("train_loss", "val_", "test_", "personal_", "new_", "epsilon")
 
 
 def status_of(deployment: Deployment) -> dict[str, Any]:
-    nodes = None
+    connected = None
     with contextlib.suppress(RunFailedError):
-        nodes = nodes_by_client(deployment, deployment.control_port)
+        connected = connected_clients(deployment)
     run = RunHistory(deployment.path).last()
     records, summary = _results(Path(run["folder"])) if run else ([], {})
     last = records[-1] if records else {}
@@ -30,14 +28,14 @@ def status_of(deployment: Deployment) -> dict[str, Any]:
         run |= {"round": last.get("round", 0), "scores": scores}
     sites = {}
     for client in deployment.clients():
-        node, name = (nodes or {}).get(client), deployment.name(client)
+        name = deployment.name(client)
         sites[name] = {
             "client": client,
-            "connected": bool(node and node.status == NodeStatus.ONLINE),
+            "connected": client in (connected or ()),
             "problem": last.get("dropped", {}).get(str(client)),
             "scores": _scores(summary.get("sites", {}).get(name, {})),
         }
-    server = {"address": deployment.address, "running": nodes is not None}
+    server = {"address": deployment.address, "running": connected is not None}
     return {"server": server, "sites": sites, "run": run}
 
 

@@ -1,12 +1,11 @@
 """Train on a running federation, and go on from the checkpoint if its server restarts."""
 
 import logging
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
 from subprocess import Popen
-from typing import Any
+from typing import Any, TypeVar
 
-from flwr.cli.build import build_fab_from_disk
+from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError
 from conf.overrides import Overrides
@@ -18,17 +17,20 @@ from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder, folder_for
 from strategies.runtime.lookup import find_aggregator, find_strategy
 from undrift.deploy.flower.grid import DeploymentGrid
-from undrift.deploy.flower.registry import stop_runs
 from undrift.deploy.folder import Deployment
-from undrift.engines import flower_tools
-from undrift.engines.own_code import copy_own_files
-from undrift.engines.submission import scratch_folder, submit, summarised
+from undrift.engines.flower_tools import is_listening
 
 log = logging.getLogger("undrift")
 
 REJOIN_SECONDS = 300.0
 FIRST_WAIT_SECONDS = 20.0
 """For a server that was started a moment ago."""
+
+Result = TypeVar("Result")
+
+
+class StoppedThroughFlower(KeyboardInterrupt):
+    """`flwr stop` ended the run."""
 
 
 def deployed_config(overrides: Overrides, is_patient: bool = True) -> Config:
@@ -47,77 +49,69 @@ def deployed_config(overrides: Overrides, is_patient: bool = True) -> Config:
 
 def train(
     deployment: Deployment,
-    port: int,
     config: Config,
     wanted: Collection[int] | None = None,
     needed: Sequence[Popen[bytes]] = (),
+    command: Sequence[str] = ("run",),
 ) -> dict[str, Any]:
-    """`port` is the control port. With no `wanted` sites, all take part.
-
-    The run fails as soon as one of the `needed` processes ends.
-    """
+    """Run or resume `config`. `command` has the words after `deploy` that would resume it."""
     folder = RunFolder(str(config.out))
+    if config.resume:
+        wanted = folder.read().participants.clients
+    count = len(wanted or deployment.clients())
+    resume_with = ["undrift", "deploy", *command, str(deployment.path)]
+
+    def work(grid: Grid) -> dict[str, Any]:
+        now = config
+        if folder.holds_run() and not config.resume:  # the server has restarted
+            changes = {"resume": config.out, "clients": folder.read().config.clients}
+            now = config.model_copy(update=changes)
+        return run_federation(grid, now, [log_round], count, resume_with=resume_with)
+
+    if not config.resume:
+        folder.refuse_if_taken()
+    try:
+        return in_one_run(deployment, work, config.faults.connect_timeout, wanted, needed)
+    except StoppedThroughFlower:
+        if folder.holds_run():
+            folder.finish("interrupted")
+        raise
+
+
+def in_one_run(
+    deployment: Deployment,
+    work: Callable[[Grid], Result],
+    connect_timeout: float,
+    wanted: Collection[int] | None = None,
+    needed: Sequence[Popen[bytes]] = (),
+) -> Result:
+    """Call `work` within one Flower run, on the `wanted` sites or else on all.
+
+    If the server restarts, `work` must let its `RunFailedError` pass. It is then called again on a
+    new grid. The run fails as soon as one of the `needed` processes ends.
+    """
     if not deployment.clients():
         raise BadInputError(f"{deployment.path} has no sites; add one with `undrift deploy add`")
-    _await_server(deployment, port, min(FIRST_WAIT_SECONDS, config.faults.connect_timeout))
-    if deployment.is_open:
-        return _on_first_release(deployment, port, config, wanted, needed)
-    fab, count = bundle(deployment, config), len(wanted or deployment.clients())
+    _await_server(deployment, min(FIRST_WAIT_SECONDS, connect_timeout))
     while True:
-        if config.resume and deployment.is_guarded:
-            wanted = folder.read().participants.clients
-        grid = DeploymentGrid(deployment, port, fab, wanted, needed)
+        grid = DeploymentGrid(deployment, wanted, needed)
         try:
             with grid.running():
-                return run_federation(grid, config, [log_round], count)
+                return work(grid)
         except RunFailedError:
             if needed or not grid.is_lost:
                 raise
         if grid.was_stopped():
-            if folder.holds_run():
-                folder.finish("interrupted")
-            raise KeyboardInterrupt
+            raise StoppedThroughFlower
         log.warning("The server has gone. The run goes on from its checkpoint when it is back")
-        _await_server(deployment, port, config.faults.connect_timeout)
-        if folder.holds_run():
-            changes = {"resume": config.out, "clients": folder.read().config.clients}
-            config = config.model_copy(update=changes)
+        wanted = [holder.client for holder in grid.key_holders.values()]
+        _await_server(deployment, connect_timeout)
 
 
-def _await_server(deployment: Deployment, port: int, seconds: float) -> None:
-    if not wait_until(lambda: flower_tools.is_listening(port), seconds, lambda: "the server"):
+def _await_server(deployment: Deployment, seconds: float) -> None:
+    port = deployment.control_port
+    if not wait_until(lambda: is_listening(port), seconds, lambda: "the server"):
         raise RunFailedError(
             f"no server is running on this machine's port {port}; "
             f"start {deployment.server / 'start.sh'}"
         )
-
-
-def bundle(deployment: Deployment, config: Config) -> bytes:
-    """Return the app that a stock node fetches. It holds a user's code only if sites trust us."""
-    with scratch_folder() as scratch:
-        flower_tools.write_app(app := Path(scratch, "app"), {})
-        if not deployment.is_guarded:
-            copy_own_files(config, app)
-        return build_fab_from_disk(app)
-
-
-def _on_first_release(
-    deployment: Deployment,
-    port: int,
-    config: Config,
-    wanted: Collection[int] | None,
-    needed: Sequence[Popen[bytes]],
-) -> dict[str, Any]:
-    """Its server is Flower's own, which starts the ServerApp itself."""
-    if wanted:
-        raise BadInputError("--sites needs the server that `undrift deploy upgrade` writes")
-    config = config.model_copy(update={"clients": config.clients or len(deployment.clients())})
-    with summarised(config) as folder, scratch_folder() as name:
-        scratch = Path(name)
-        flower_tools.write_connection(scratch / "flwr", deployment.connection(port))
-        try:
-            submit(config, scratch, flower_tools.flower_environment(scratch / "flwr"), needed)
-        except KeyboardInterrupt:
-            stop_runs(deployment, port)
-            raise
-    return folder.summary() or {}

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from client_app.site.handler import Site
 from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError
-from undrift.deploy.flower.fleet import FleetConnection, explain
+from undrift.deploy.flower.fleet import EXPIRED, FleetConnection, explain
 
 log = logging.getLogger("undrift")
 
@@ -53,6 +53,8 @@ def _serve(site: Site, connection: FleetConnection) -> None:
                 connection.send(site.handle(message))
                 heard = time.monotonic()
                 continue
+        except EXPIRED:  # connecting again would lose the next message too
+            log.warning("The server stopped waiting while a message was on its way")
         except httpx.HTTPStatusError as error:
             if error.response.status_code != httpx.codes.FORBIDDEN:  # which says the run has ended
                 raise

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from flwr.app import Context, Message, MessageType, Metadata, RecordDict
-from flwr.app.message import make_message
+from flwr.app import Context, RecordDict
 
 from client_app.node import Node
 from client_app.site.budget import planned
@@ -30,6 +29,7 @@ from task.readers.locations import find_sources
 from task.readers.tables.sheet import Reading
 from task.readers.tables.sheets import read_sheets
 from task.training.trainer import Trainer
+from undrift.deploy.flower.fleet import unsent_query
 
 _HINT = "Add the run's settings, such as task=table task.label=COLUMN, to see what it would learn"
 
@@ -74,8 +74,7 @@ def _guessed(node: Node, own: SiteConfig) -> tuple[Config, str]:
 
 
 def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
-    metadata = Metadata(0, "", 0, 0, "", "", 0, 1, MessageType.QUERY)
-    hello: Message = make_message(metadata, Hello(config=config).to_record())
+    hello = unsent_query(Hello(config=config).to_record())
     with loading_once():
         enforce(own.policy, request := Request(hello, Session(), node, own.policy, folder))
         if not node.data:
