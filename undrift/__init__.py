@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from task.objectives.classes import Classes
     from task.objectives.labels import Labels
     from task.objectives.numbers import Numbers
+    from task.objectives.survival import Survival
     from task.predictor import Predictor
     from task.training.batch import Batch
     from task.training.sgd import Correction
@@ -47,6 +48,7 @@ __all__ = [
     "RunFailedError",
     "Settings",
     "Strategy",
+    "Survival",
     "Trained",
     "Weights",
     "check_conformance",
@@ -79,6 +81,7 @@ _HOMES = {
     "RunFailedError": "conf.errors",
     "Settings": "conf.schema",
     "Strategy": "strategies.base.strategy",
+    "Survival": "task.objectives.survival",
     "Trained": "task.training.trainer",
     "Weights": "task.models.weights",
     "check_conformance": "undrift.conformance",

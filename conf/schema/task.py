@@ -11,6 +11,7 @@ from conf.schema.common import (
     MAX_WIDTH,
     BelowOne,
     Custom,
+    Positive,
     Settings,
     Title,
     Titles,
@@ -24,7 +25,7 @@ def is_hub_id(path: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path))
 
 
-_CHOSEN = ("class", "number", "labels")
+_CHOSEN = ("class", "number", "labels", "survival")
 TARGETS = (*_CHOSEN, "series", "generate")
 """Those that ship. The last two come with their tasks."""
 
@@ -39,6 +40,11 @@ def _known_target(target: str) -> str:
 
 Target = Annotated[str, AfterValidator(_known_target)]
 SomeTitles = Annotated[Titles, Field(min_length=1)]
+Times = Annotated[
+    list[Positive],
+    Field(min_length=1, max_length=1000),
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+]
 DataPath = Annotated[str | None, Is.PATH | Is.OPERATIONAL | Is.SIMULATED | Is.AFTER_CACHE]
 SiteFiles = Annotated[
     str | Annotated[list[str], Field(min_length=1)] | None, Is.PATH | Is.OPERATIONAL | Is.SIMULATED
@@ -104,9 +110,13 @@ class OwnFiles(_FromFiles):
 
     @property
     def labels(self) -> list[str]:
-        """The columns to predict."""
+        """The columns to predict. For survival they are the event's, and then the duration's."""
         label = getattr(self, "label", [])
-        return label if isinstance(label, list) else [label]
+        labels, duration = (
+            label if isinstance(label, list) else [label],
+            getattr(self, "duration", None),
+        )
+        return [*labels, duration] if duration else labels
 
 
 class _Screened(OwnFiles):
@@ -123,10 +133,16 @@ class UsersData(_Screened):
     model_config = ConfigDict(serialize_by_alias=True)
 
     label: Annotated[Title | list[Title], BeforeValidator(_given), Is.TEXT]
-    """The column to predict. With `task.target=labels` it may be a list of columns of 0 and 1."""
+    """The column to predict, or for survival the one that says whether the event happened. It may
+    be a list: of columns of 0 and 1 for `task.target=labels`, or of several numbers."""
     target: Annotated[Target, Is.ENCODING]
     """What is predicted: `class` classifies, `number` regresses, `labels` gives a row any number of
-    labels, and `MODULE.CLASS` names an Objective of your own."""
+    labels, `survival` is the time to an event, and `MODULE.CLASS` names your own Objective."""
+    duration: Annotated[Title | None, Is.TEXT] = None
+    """For `task.target=survival`: the column of times to the event, or to censoring."""
+    risk_by: Annotated[Times | None, Is.FOR_PREDICT | Is.AFTER_CACHE] = None
+    """For `task.target=survival`: the time, or list of times, by which the risk is predicted.
+    `c_index` ranks rows by the first. With null it is about the mean duration."""
     standardize: Annotated[bool, Is.AFTER_CACHE | Is.ENCODING]
     """Whether a table's numeric features, and a numeric target, are scaled to mean 0 and standard
     deviation 1."""
@@ -164,6 +180,14 @@ class UsersData(_Screened):
     def _event_is_a_class(self) -> Self:
         if self.positive and self.target in ("number", "labels"):
             raise ValueError(f"task.positive names a class, but task.target={self.target} has none")
+        return self
+
+    @model_validator(mode="after")
+    def _duration_fits(self) -> Self:
+        if self.risk_by and not self.duration:
+            raise ValueError("task.risk_by needs task.target=survival and task.duration")
+        if self.duration and (len(self.labels) > 2 or len({*map(plain, self.labels)}) < 2):
+            raise ValueError("with task.duration, task.label is one other column: the event's")
         return self
 
 

@@ -9,6 +9,8 @@ task:
   validation: 0.1
   label: label
   target: class
+  duration: null
+  risk_by: null
   positive: null
   id: null
   time: null

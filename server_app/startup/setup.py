@@ -202,6 +202,8 @@ def _check_objective(objective: Objective, metric: str | None, stopping: EarlySt
     name = type(objective).__name__
     try:
         names = score_names(objective)
+    except BadInputError:
+        raise
     except Exception as error:  # a user's code may raise anything
         raise BadInputError(f"{name} fails to score two made-up rows: {error!r}") from None
     if objective.headline not in names:

@@ -37,6 +37,7 @@ def agree(sites: Mapping[str, Signature]) -> Signature:
         shape=first.shape,
         encoding=first.encoding,
         row_numbers=[*counters.values()],
+        has_numeric_time=any(site.has_numeric_time for site in sites.values()),
         steps=first.steps,
         targets=[
             *map(features.merged, zip(*(site.targets for site in sites.values()), strict=True))

@@ -66,7 +66,17 @@ def _table(task: schema.Table, site: str | None, signature: Signature, rows: int
     ):
         if title:
             roles[key(title)] = (title, f"{role}, not a feature")
-    roles = {"": (", ".join(task.labels), label)} | roles
+    if task.duration:
+        event = " or ".join(task.positive) if task.positive else "1, yes or dead"
+        roles = {
+            "": (task.labels[0], f"label, the event where it is {_short(event, 40)}"),
+            key(task.duration): (task.duration, "duration, to the event or to censoring"),
+        } | roles
+    else:
+        roles = {"": (", ".join(task.labels), label)} | roles
+    if task.time and not task.duration and signature.has_numeric_time:
+        advice = "for a time to an event, use task.target=survival and task.duration"
+        roles[key(task.time)] = (task.time, f"a number that only orders the split; {advice}")
     lines += [(title, "", role) for title, role in roles.values()]
     lines = [(_short(title, 30), missing, kind) for title, missing, kind in lines]
     first, second = (max(len(line[n]) for line in lines) for n in (0, 1))

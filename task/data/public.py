@@ -20,7 +20,7 @@ def with_schema(signature: Signature, settings: schema.DataSettings) -> Signatur
     if not (isinstance(task, schema.UsersData) and task.public):
         return signature
     if signature.targets:
-        changes: dict[str, object] = {"targets": [_target(task)]}
+        changes: dict[str, object] = {"targets": _targets(task)}
     else:
         changes = {"classes": event_names(task.positive) if task.positive else label_names(task)}
     signature = signature.model_copy(update=changes)
@@ -69,6 +69,25 @@ def _column(title: str, facts: schema.Facts, has_indicator: bool = False) -> Col
     )
 
 
+def _targets(task: schema.UsersData) -> list[Column]:
+    """Of several, each has its own entry under `columns`. An event needs none."""
+    if len(task.labels) == 1:
+        return [_target(task)]
+    assert task.public
+    given = {key(title): facts for title, facts in task.public.columns.items()}
+    if task.duration:
+        event = given.get(key(task.labels[0]))
+        if not (event and (event.min, event.max) == (0, 1)):
+            given[key(task.labels[0])] = schema.Facts(min=0, max=1)
+    for title in task.labels:
+        if key(title) not in given or given[key(title)].categories:
+            raise BadInputError(
+                f"task.schema needs the range of '{title}' under columns, as in "
+                f"{title}: {{min: 0, max: 100}}"
+            )
+    return [_column(title, given[key(title)]) for title in task.labels]
+
+
 def _target(task: schema.UsersData) -> Column:
     if not (facts := task.label_facts) or facts.categories:
         raise BadInputError(
@@ -110,5 +129,5 @@ def with_clipped_labels(examples: Examples, targets: Sequence[Column]) -> Exampl
     """For training rows. Held-out rows keep their labels, so that the scores are true."""
     if not (targets and targets[0].bounds):
         return examples
-    low, high = targets[0].bounds
+    low, high = np.array([target.bounds for target in targets]).T
     return replace(examples, labels=examples.labels.clip(low, high))

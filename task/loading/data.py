@@ -117,7 +117,9 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         digest.update(np.asarray(examples.rows).tobytes())
 
     signature = agreed or _summarised(corpus.signature, train, settings)
-    learnt = public.with_clipped_labels(train, signature.targets)
+    # A clipped duration would be an event that came too soon.
+    is_timed = getattr(task, "duration", None)
+    learnt = train if is_timed else public.with_clipped_labels(train, signature.targets)
     splits = {"train": learnt, **dict(sorted(splits.items()))}
     own = corpus.signature
     if agreed and settings.is_discreet and isinstance(task, schema.UsersData):

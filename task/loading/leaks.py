@@ -36,8 +36,9 @@ def refuse_leaks(corpus: Corpus, task: schema.Table) -> None:
         for place in places:
             column, values = columns[place], batch.inputs[:, place]
             is_number = column.categories is None
+            targets = batch.labels.T if is_number and corpus.signature.targets else ()
             if _sorts(values, labels, is_number) or (
-                is_number and corpus.signature.targets and _follows(values, batch.labels[:, 0])
+                any(_follows(values, target) for target in targets)
             ):
                 title = column.title or column.name
                 raise BadInputError(
@@ -49,7 +50,8 @@ def refuse_leaks(corpus: Corpus, task: schema.Table) -> None:
 
 def _labels(corpus: Corpus, task: schema.Table, labels: np.ndarray) -> Iterator[np.ndarray]:
     """Yield a code for each row's label, and where rows have several, a flag for each label."""
-    yield np.unique(labels.ravel(), return_inverse=True)[1]
+    for column in labels.reshape(len(labels), -1).T:
+        yield np.unique(column, return_inverse=True)[1]
     if objective_kind(task).reads_lists:
         codes, kinds = np.unique(labels, return_inverse=True)
         sets = [labels_in(corpus.signature.classes[code]) for code in codes]

@@ -1,13 +1,22 @@
-"""Which of two classes is the event, where their names say so."""
+"""Which label is the event, where its name says so."""
 
 from collections.abc import Sequence
 
 from task.data.signature import key
+from task.data.spellings import FALSE, TRUE, same_number
 
 _UNEVENTFUL = {
     *("0", "0.0", "-1", "no", "n", "false", "negative", "neg", "absent", "absence", "none"),
     *("healthy", "well", "normal", "benign", "control", "alive", "survived"),
 }
+_CENSORED = {*FALSE, "censored", "censor", "alive", "living", "survived", "no event", "none"}
+_HAPPENED = {*TRUE, "event", "dead", "died", "death", "deceased", "failed", "failure"}
+
+
+def happened(name: str) -> bool | None:
+    """Whether a status says that the event happened, or that time was censored, or neither."""
+    plain = same_number(key(name.replace("_", " ")))
+    return plain in _HAPPENED if plain in _HAPPENED | _CENSORED else None
 
 
 def event_of(classes: Sequence[str]) -> int | None:

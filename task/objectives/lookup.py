@@ -8,6 +8,7 @@ from task.objectives.classes import Classes
 from task.objectives.forecasts import Forecasts
 from task.objectives.labels import Labels
 from task.objectives.numbers import Numbers
+from task.objectives.survival import Survival
 from task.objectives.tokens import Tokens
 from task.targets import find_target
 
@@ -15,6 +16,7 @@ SHIPPED: dict[str, type[Objective]] = {
     "class": Classes,
     "number": Numbers,
     "labels": Labels,
+    "survival": Survival,
     "series": Forecasts,
     "generate": Tokens,
 }
@@ -27,6 +29,14 @@ def objective_kind(task: schema.Task) -> type[Objective]:
         raise BadInputError(f"task.target={target} is not a subclass of undrift.Objective")
     if getattr(found, "__abstractmethods__", None):
         raise BadInputError(f"task.target={target} must define loss(self, outputs, labels)")
+    duration = isinstance(task, schema.UsersData) and task.duration
+    if issubclass(found, Survival) and not duration:
+        raise BadInputError(
+            f"task.target={target} needs task.duration, the column of times to the event or to "
+            "censoring, in task=table, text or image"
+        )
+    if duration and (found.reads_text or target in SHIPPED.keys() - {"survival"}):
+        raise BadInputError(f"task.duration needs task.target=survival, not {target}")
     return found
 
 

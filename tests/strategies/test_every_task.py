@@ -17,6 +17,7 @@ from conf.groups import shipped
 pytestmark = pytest.mark.slow
 REFUSED = {
     "labels": {"fedlc", "fedntd", "fedrod"},
+    "survival": {"fedlc", "fedntd", "fedrod"},
     "series": {"fedlc", "fedntd", "fedrod"},
     "generate": {"fedbe", "newton", "fedlc", "fedntd", "fedrod", "moon", "feddecorr", "fedrep"},
 }
@@ -34,6 +35,8 @@ def sites_for(kind, tokenizer):
         frame[: 10 if kind == "generate" else 60].to_csv(f"sites/{site}.csv", index=False)
     if kind == "labels":
         return "task=table task.target=labels"
+    if kind == "survival":
+        return "task=table task.target=survival task.duration=day task.positive=c task.accept=all"
     if kind == "series":
         return "task=series task.label=x task.time=day task.window=3 task.horizon=2 model=mlp"
     model = tiny("gpt2")
@@ -61,7 +64,7 @@ def test_it_resumes_to_the_same_weights_and_predicts(tokenizer, kind, strategy):
     assert parts.summary["weights_sha256"] == whole.summary["weights_sha256"]
     assert (
         len(whole.predict("sites/0.csv", client=0))
-        == {"labels": 60, "series": 1, "generate": 10}[kind]
+        == {"labels": 60, "survival": 60, "series": 1, "generate": 10}[kind]
     )
 
 

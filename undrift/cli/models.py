@@ -53,16 +53,20 @@ def predict(
 def export(
     folder: ModelFolder,
     out: Annotated[Path, Argument(help="The file or folder to write.")],
+    settings: Settings,
     format_name: Annotated[Literal["onnx", "huggingface"], Option("--format")] = "onnx",
     adapter: Annotated[bool, Option("--adapter", help="Keep LoRA apart from the model.")] = False,
     client: Client = None,
     site: Site = None,
     best: Best = False,
 ) -> None:
-    """Write a model for other programs to run."""
-    from undrift.export.writing import export
+    """Write a model for other programs to run. For survival, `task.risk_by` sets the times."""
+    from undrift.export.writing import export, with_settings
 
-    print(export(_open(folder, best, client, site), out, format_name, adapter))
+    exported = _open(folder, best, client, site)
+    if settings:
+        exported = with_settings(exported, settings)
+    print(export(exported, out, format_name, adapter))
 
 
 def personalize(

@@ -17,6 +17,7 @@ from conf.errors import BadInputError
 from task.export import LOST_WEIGHTS, Exported
 from task.models.outputs import predictions
 from task.models.weights import Weights
+from task.objectives.survival import Survival
 from task.predictor import Predictor
 from task.training.pixels import Pixels
 from task.training.trainer import Trainer
@@ -64,6 +65,8 @@ def trace(exported: Exported) -> onnx.ModelProto:
     if not exported.has_probabilities:
         module.left_out.add("probabilities")
         logging.getLogger("undrift").warning("There are no probabilities: %s", LOST_WEIGHTS)
+    if isinstance(trainer.objective, Survival):
+        trainer.objective.explain_times()
     if (size := sum(tensor.nbytes for tensor in module.state_dict().values())) > MAX_BYTES:
         raise BadInputError(f"the weights take {size:,} bytes, and an ONNX file {MAX_BYTES:,}")
     is_own = isinstance(config.model, schema.CustomModel)

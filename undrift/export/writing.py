@@ -1,10 +1,22 @@
 """`undrift export`: write a run's model in a format that other programs read."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import BadInputError
 from task.export import Exported
 from undrift.export import huggingface, onnx_file
+
+
+def with_settings(exported: Exported, settings: Sequence[str]) -> Exported:
+    from conf.compose import amend  # Hydra is slow to import
+    from conf.overrides import parse
+
+    [overrides] = parse(settings)
+    for key in overrides.keys() - {"task.risk_by"}:
+        raise BadInputError(f"{key} cannot change when exporting; only task.risk_by can")
+    return replace(exported, config=amend(exported.config, overrides))
 
 
 def export(exported: Exported, out: Path, format_name: str, as_adapter: bool = False) -> str:

@@ -21,6 +21,7 @@ from task.objectives.base import Objective
 from task.objectives.classes import Classes
 from task.objectives.defaults import PredictionRequest
 from task.objectives.lookup import require
+from task.objectives.survival import Survival
 from task.predictor import Predictor
 from task.readers import read_new
 from task.training.schedule import chunks
@@ -85,6 +86,8 @@ def predict(
         _explain_risk(objective, columns)
         if objective.class_weights:
             log.info("Class weights tilt `label` to rare classes; the probabilities are corrected")
+    elif isinstance(objective, Survival):
+        objective.explain_times()
     added: list[tuple[str, Any]] = [*new.copied.items(), *details.items()]
     if new.cautions is not None:
         added.append(("warning", new.cautions))

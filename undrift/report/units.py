@@ -7,6 +7,7 @@ _SHARES = (
     "accuracy",
     "f1",
     "auroc",
+    "c_index",
     "pr_auc",
     "sensitivity",
     "specificity",
@@ -15,7 +16,14 @@ _SHARES = (
     "exact_match",
 )
 _ERRORS = ("rmse", "mae", "loss", "brier", "error", "perplexity", "distance", "epsilon", "seconds")
-_SPELT = {"f1": "F1", "rmse": "RMSE", "auroc": "AUROC", "pr auc": "PR-AUC", "val ": "validation "}
+_SPELT = {
+    "f1": "F1",
+    "rmse": "RMSE",
+    "auroc": "AUROC",
+    "c index": "C-index",
+    "pr auc": "PR-AUC",
+    "val ": "validation ",
+}
 
 
 def is_share(metric: str) -> bool:

@@ -39,7 +39,13 @@ def draft(config: schema.Config) -> str:
         }
     if signature.targets:
         labels = np.concatenate([split.labels for split in splits])
-        described["labels"] = _facts(signature.targets[0], labels[:, 0])
+        facts = {
+            c.title: _facts(c, own) for c, own in zip(signature.targets, labels.T, strict=True)
+        }
+        if len(facts) == 1:
+            [described["labels"]] = facts.values()
+        else:
+            described["columns"] = described.get("columns", {}) | facts
     elif not task.positive:  # which names both classes itself
         described["labels"] = objective_kind(task).names(signature.classes)
     return _HEAD + yaml.safe_dump(

@@ -14,6 +14,7 @@ from task.data.signature import Column, Signature, key, name_sites
 from task.data.splitting import linked
 from task.objectives.lookup import objective_kind
 from task.readers.tables.classes import Coded, as_event, read_classes, read_names
+from task.readers.tables.events import check_durations, read_events
 from task.readers.tables.ids import read_ids, refuse_named_ids
 from task.readers.tables.kinds import find_numerals
 from task.readers.tables.label_sets import read_label_sets
@@ -21,7 +22,7 @@ from task.readers.tables.numbers import read_numbers
 from task.readers.tables.quality_checks import note_outside
 from task.readers.tables.sheet import Sheet
 from task.readers.tables.sheets import Sheets, every, notes_of
-from task.readers.tables.times import read_times
+from task.readers.tables.times import holds_numbers, read_times
 
 
 def labelled(
@@ -30,16 +31,18 @@ def labelled(
     signature: Signature,
     settings: schema.DataSettings,
     labels: Sequence[str],
-    targets: Sequence[np.ndarray] = (),
+    targets: Mapping[str, Sequence[np.ndarray]] | None = None,
 ) -> Corpus:
-    """Join each split's `inputs` to its columns. `targets` are numeric labels already read."""
+    """Join each split's `inputs` to its columns. `targets` are label columns already read."""
     task, parts, site_names = settings.task, every(sheets), list[str]()
     absent, fields = list(signature.absent), dict[str, Sequence[np.ndarray]]()
     kind, label = objective_kind(task), labels[0]
     declared = task if isinstance(task, schema.UsersData) and task.public else None
     is_listed = None
-    if len(labels) > 1 and not kind.reads_lists:
-        raise BadInputError("task.label lists several columns, which needs task.target=labels")
+    if len(labels) > 1 and kind.reads_text and not kind.reads_lists:
+        raise BadInputError(
+            "task.label lists several columns, which needs task.target=labels, or numbers"
+        )
     if kind.reads_lists:
         cells, fields["labels"] = read_label_sets(parts, labels)
         if declared:
@@ -51,10 +54,23 @@ def labelled(
                 )
         signature = signature.model_copy(update={"classes": cells})
     elif not kind.reads_text:
-        fields["labels"] = _targets(parts, label, targets)
-        signature = signature.model_copy(update={"targets": [Column(name=key(label))]})
-        if bounds := public.with_schema(signature, settings).targets[0].bounds:
-            note_outside(parts[0], label, np.concatenate(fields["labels"]), bounds)
+        read, duration = dict(targets or {}), getattr(task, "duration", None)
+        if isinstance(task, schema.UsersData) and duration:
+            read[key(label)], lacking = read_events(parts, task, settings.is_site)
+            absent += [] if declared else [f"task.positive={name}" for name in lacking]
+        each = [_targets(parts, title, read.get(key(title), ())) for title in labels]
+        fields["labels"] = [np.column_stack(columns) for columns in zip(*each, strict=True)]
+        named = [
+            Column(name=key(title), title=title if len(labels) > 1 else "") for title in labels
+        ]
+        signature = signature.model_copy(update={"targets": named})
+        if duration:
+            check_durations(parts, duration, each[1])
+        for target, values in zip(
+            public.with_schema(signature, settings).targets, each, strict=True
+        ):
+            if target.bounds and not duration:
+                note_outside(parts[0], target.title, np.concatenate(values), target.bounds)
     else:
         positive = getattr(task, "positive", None)
         classes, fields["labels"] = read_classes(parts, label, is_event=bool(positive or declared))
@@ -82,6 +98,8 @@ def labelled(
     refuse_named_ids(parts, signature, settings, row_sites, groups)
     if time := getattr(task, "time", None):
         fields["times"] = read_times(parts, time)
+        if isinstance(task, schema.Table) and holds_numbers(parts, time):
+            signature = signature.model_copy(update={"has_numeric_time": True})
     if (title := getattr(task, "id", None)) and key(title) not in parts[0].columns:
         if not settings.is_site:
             parts[0].column(title)
@@ -174,4 +192,4 @@ def _targets(sheets: Sequence[Sheet], title: str, read: Sequence[np.ndarray]) ->
         for place in np.flatnonzero(np.isnan(values)):
             cell = sheet.texts(title)[place].as_py() or None
             raise sheet.fault(int(place), f"column '{title}' is empty", cell)
-    return [values[:, None] for values in read]
+    return list(read)

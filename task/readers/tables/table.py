@@ -69,9 +69,10 @@ def from_sheets(
     else:
         absent = _absent(task, parts[0], settings.is_site)
         columns, numerals = _find_columns(task, sheets, settings.site_column, chosen)
-    if not objective_kind(task).reads_text:  # the features help to show its decimal mark
-        labels = find_numerals(parts, key(task.labels[0]), is_sure=True)
-        for own, target in zip(numerals, labels, strict=True):
+    numeric = [key(title) for title in task.labels[1 if task.duration else 0 :]]
+    numeric = [] if objective_kind(task).reads_text else numeric
+    for label in numeric:  # the features help to show its decimal mark
+        for own, target in zip(numerals, find_numerals(parts, label, is_sure=True), strict=True):
             own.append(target)
     numbers = [read_numbers(own, _notations(columns)) for own in numerals]
     values = [{title: read.values for title, read in own.items()} for own in numbers]
@@ -100,8 +101,7 @@ def from_sheets(
     signature = Signature(
         classes=[], shape=[len(columns)], columns=columns, absent=absent, row_numbers=counters
     )
-    label = key(task.labels[0])
-    targets = [own[label].values for own in numbers if label in own]
+    targets = {label: [own[label].values for own in numbers] for label in numeric}
     return labelled(inputs, sheets, signature, settings, task.labels, targets)
 
 

@@ -20,6 +20,14 @@ _YEAR_LAST = r"^(?P<first>\d{1,2})(?P<mark>[./-]) ?(?P<second>\d{1,2})[./-] ?(?P
 _HAS_YEAR = r"\d{4}|\d[- ]\pL{3,}[- ]\d\d"
 
 
+def holds_numbers(sheets: Sequence[Sheet], title: str) -> bool:
+    return all(_are_numbers(pc.unique(sheet.texts(title))) for sheet in sheets)
+
+
+def _are_numbers(cells: Any) -> bool:
+    return _all(cells, _NUMBER) and not _all(cells, _MONTH_AND_YEAR)
+
+
 def read_times(sheets: Sequence[Sheet], title: str) -> list[np.ndarray]:
     """Return each sheet's keys: its numbers as they are, or its dates in seconds since 1970."""
     cells = pa.chunked_array([sheet.texts(title) for sheet in sheets])
@@ -33,7 +41,7 @@ def read_times(sheets: Sequence[Sheet], title: str) -> list[np.ndarray]:
 
     distinct = pc.unique(cells)
     places = np.asarray(pc.index_in(cells, distinct))
-    if _all(distinct, _NUMBER) and not _all(distinct, _MONTH_AND_YEAR):
+    if _are_numbers(distinct):
         columns = [Numerals(sheet, key(title)) for sheet in sheets]
         readings = [np.concatenate([read_numbers([c])[c.title].values for c in columns])]
     else:
