@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.errors import BadInputError
-from conf.groups import CONF, GROUPS, PARTS, choices, is_reserved, own_choices
+from conf.groups import CONF, GROUPS, PARTS, choices, is_reserved, own_choices, shipped
 from conf.inheritance import inherited
 from conf.overrides import Overrides, parse
 from conf.pretrained import fit_to_task, own_optimiser
@@ -88,7 +88,7 @@ def _base(job: Overrides) -> dict[str, Any]:
     if chosen.get("experiment") is None:
         chosen.pop("experiment", None)
     for group, choice in chosen.items():
-        if choice not in choices(group):
+        if choice not in shipped(group) and choice not in choices(group):
             raise BadInputError(
                 f"unknown {group} '{choice}' (there are {', '.join(choices(group))})"
                 + suggestion(str(choice), choices(group))
@@ -155,14 +155,18 @@ def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
     for key, other in _REPLACES.items():
         if overrides.get(key) is not None:
             base["local"][other] = None
+    # OmegaConf is slow, so it gets only the groups that change, unless a value refers to another.
+    changed = {key.lstrip("+").partition(".")[0] for key in overrides if key not in CHOICES}
+    has_references = "${" in repr((base, overrides))
     try:
-        config = OmegaConf.create(base)
+        config = OmegaConf.create({k: base[k] for k in base if has_references or k in changed})
         for key, value in overrides.items():
             if key not in CHOICES:
                 OmegaConf.update(config, key.lstrip("+"), value)
-        values: Any = OmegaConf.to_container(config, resolve=True)
+        resolved: Any = OmegaConf.to_container(config, resolve=True)
     except OmegaConfBaseException as error:
         raise BadInputError(f"cannot resolve a setting: {str(error).splitlines()[0]}") from None
+    values = copy.deepcopy(base) | resolved
     _fix_paths(values)
     if (task := values["task"]).get("schema") is not None and task["name"] != "custom":
         task["schema"] = schema_text(task["schema"])

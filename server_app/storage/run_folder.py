@@ -308,6 +308,7 @@ def _digest(key: bytes) -> str:
     return hmac.digest(key, b"key digest", "sha256")[:16].hex()
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
     versions = {}
     for package in _PACKAGES:

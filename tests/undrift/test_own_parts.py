@@ -25,10 +25,10 @@ def test_a_new_part_passes_its_test_resumes_and_is_listed_and_reported(cli, grou
 
 
 def test_an_edited_strategy_is_run_again(cli):
-    cli("new", "strategy", "edited")
+    cli("new", "strategy", "reworked")
     for edit in ("", "", "# changed\n"):
-        Path("edited.py").write_text(Path("edited.py").read_text() + edit)
-        cli("run", "-m", "strategy=edited", "rounds=0")
+        Path("reworked.py").write_text(Path("reworked.py").read_text() + edit)
+        cli("run", "-m", "strategy=reworked", "rounds=0")
     assert (
         len(list(Path("runs").iterdir())) == len(undrift.compare("runs").problems[0].methods) == 2
     )
