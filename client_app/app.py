@@ -2,32 +2,27 @@
 
 import functools
 import logging
-from collections.abc import Mapping
 from typing import cast
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.client import Client
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
-from flwr.common import Code, EvaluateIns, FitRes, Status, ndarrays_to_parameters
 
-from client_app.door import answer_of
+from client_app import door
 from client_app.joined_run import JoinedRun
 from client_app.node import Node
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.validation import who
 from strategies.privacy.masking import use_strong_masks
 from strategies.privacy.noise_source import OverBudgetError, spending_of
-from strategies.queries import answers as queries
-from strategies.runtime.masked_scores import packing_for
-from strategies.transport import keys, sketch
+from strategies.transport import keys
 from strategies.transport.flower import (
     RECORD_KEY_CONFIGS,
     RECORD_KEY_STATE,
     ClientAppCallable,
     Key,
     Stage,
-    compat,
 )
 from strategies.transport.protocol import (
     KEYS_LOST,
@@ -39,10 +34,8 @@ from strategies.transport.protocol import (
     text_of,
 )
 from strategies.transport.state_store import StateLostError
-from strategies.transport.wire import from_parameters, unpack
+from strategies.transport.wire import unpack
 from task.export import Outcome
-from task.files import Arrays
-from task.objectives.base import Objective
 
 FORESEEN = (UndriftError, OSError)
 
@@ -105,10 +98,15 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
 
 
 def masking_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """Under secure aggregation, let no report leave unmasked."""
-    if not _join_in(context.state).config.privacy.secure_aggregation:
-        return call_next(message, context)
+    """Under secure aggregation, let no report leave unmasked. Any run may mask a query."""
     step = message.content.config_records.get(RECORD_KEY_CONFIGS)
+    is_masked = _join_in(context.state).config.egress.is_masked
+    if not (step or is_masked):
+        if message.metadata.message_type == MessageType.TRAIN and keys.QUERY in door.orders_in(
+            message
+        ):
+            raise BadInputError("a query came as training, but not as a step of secure aggregation")
+        return call_next(message, context)
     if step and step.get(Key.STAGE) != Stage.SETUP and not context.state.get(RECORD_KEY_STATE):
         raise RunFailedError(KEYS_LOST)
     use_strong_masks(secaggplus_mod)
@@ -116,57 +114,9 @@ def masking_mod(message: Message, context: Context, call_next: ClientAppCallable
 
 
 def query_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """Answer the runtime's own queries, and turn the answer to a masked query into limbs."""
-    content, is_masked = message.content, message.metadata.message_type == MessageType.TRAIN
-    orders: Mapping[str, object] = content.config_records.get(
-        "fitins.config" if is_masked else "evaluateins.config", {}
-    )
-    question = orders.get(keys.QUERY)
-    if question is None:
+    if keys.QUERY not in door.orders_in(message):
         return call_next(message, context)
-    join = _join_in(context.state)
-    if not _may_answer(join, question, is_masked, bool(Node.of(context).state)):
-        raise BadInputError(f"the run's privacy settings forbid this answer to '{question!s}'")
-    given = (compat.recorddict_to_fitins if is_masked else compat.recorddict_to_evaluateins)(
-        content, True
-    )
-    answer, objective = _answer(context, join, EvaluateIns(given.parameters, given.config))
-    if not is_masked:
-        result = queries.as_result(answer)
-        return Message(compat.evaluateres_to_recorddict(result), reply_to=message)
-    vector = packing_for(question, float(given.config[keys.MASKING_RANGE]), objective).vector(
-        answer
-    )
-    masked = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([vector]), 1, {})
-    return Message(compat.fitres_to_recorddict(masked, False), reply_to=message)
-
-
-def _may_answer(join: Join, question: object, is_masked: bool, is_real: bool) -> bool:
-    privacy = join.config.privacy
-    if question == queries.NAMES:
-        return is_masked and join.awaits_names and join.config.masks_names
-    if question == queries.NOISED_SCORES:
-        return privacy.hides_records and is_masked == privacy.secure_aggregation
-    if question == queries.SCORES:
-        return not is_masked or (
-            privacy.secure_aggregation and not privacy.withholds_scores(is_real)
-        )
-    return privacy.masks_figures if is_masked else not privacy.is_on
-
-
-def _answer(context: Context, join: Join, query: EvaluateIns) -> tuple[Arrays, Objective | None]:
-    node, question = Node.of(context), query.config[keys.QUERY]
-    if question == queries.NAMES:
-        names = node.within(join.config).names(join.config)
-        return {"names": sketch.sketch_of(names, int(query.config[keys.WIDTH]))}, None
-    member = JoinedRun.of(node, context.state)
-    if question == queries.STATISTICS:
-        answer = member.statistics(from_parameters(query.parameters)["centres"])
-    elif question == queries.SCORES and keys.MASKING_RANGE in query.config:
-        answer = member.masked_scores(query)
-    else:
-        answer = answer_of(member.client(), query)
-    return answer, member.objective
+    return door.reply_to(message, context, _join_in(context.state))
 
 
 def refuse_other_code(note: ConfigRecord) -> None:
@@ -190,12 +140,12 @@ def _join(context: Context, content: RecordDict) -> None:
     context.state["Join"] = invitation
 
 
-def _close(member: JoinedRun, content: RecordDict) -> None:
+def _close(run: JoinedRun, content: RecordDict) -> None:
     close = Close.from_record(content)
-    member.store.prune(close.accepted, before=close.round + 1)
-    if member.node.state:
+    run.store.prune(close.accepted, before=close.round + 1)
+    if run.node.state:
         packed = content.array_records["weights"].to_numpy_ndarrays()[0]
-        member.keep_model(close.round, Outcome.from_sections(unpack(packed.tobytes())))
+        run.keep_model(close.round, Outcome.from_sections(unpack(packed.tobytes())))
 
 
 app = ClientApp(

@@ -1,36 +1,33 @@
-"""A node as a member of one run: its data, its model, its state and its strategy's client."""
+"""A node that has joined a run: its data, its model, its state and its strategy's client."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 from flwr.app import RecordDict
-from flwr.common import EvaluateIns
 
-from client_app.door import answer_of
 from client_app.node import Node
 from conf.errors import BadInputError
-from conf.schema import Config, Settings, schema_of
+from conf.schema import Config, Settings
 from strategies.base.client import Client
 from strategies.base.strategy import Strategy
 from strategies.parts.sharing import groups_of
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.noise_source import NoiseSource
 from strategies.privacy.terms import Terms, has_noised_scores
-from strategies.runtime import masked_scores
 from strategies.runtime.client_runtime import context_for
 from strategies.runtime.lookup import find_strategy
-from strategies.runtime.self_scoring import IS_NEW
 from strategies.transport.protocol import Invitation, Join
 from strategies.transport.state_store import StateStore
+from task.data.examples import Examples
 from task.export import INITIAL, Outcome, export_model, initial_tensors
-from task.files import KEY_FILE, Arrays, write_atomically
+from task.files import KEY_FILE, write_atomically
+from task.loading.data import Data
 from task.loading.pooling import load_all
-from task.loading.shares import Shares
+from task.loading.shares import SPLITS, Shares
 from task.models.groups import Groups
-from task.objectives.base import Objective
 from task.training.trainer import Trainer
 
 _OTHER_DATA = "its data differ from those that the run began with"
@@ -100,11 +97,35 @@ class JoinedRun:
     def store(self) -> StateStore:
         return StateStore.of(_home(self.node, self._run.join), self.node.client)
 
+    @property
+    def trainer(self) -> Trainer:
+        return self._run.trainer
+
+    @property
+    def data(self) -> Data:
+        return self._holding.shares.data
+
+    @property
+    def has_own_data(self) -> bool:
+        return self._holding.is_own
+
+    def rows(self) -> tuple[Examples, Mapping[str, Examples]]:
+        """Return its training rows, and those that it holds out."""
+        if self.has_own_data:
+            return self.data.train, self.data.held_out
+        return self._holding.shares.of(self.part)
+
+    def rows_as_read(self) -> dict[str, Examples]:
+        shares, read = self._holding.shares, self.data.raw.splits
+        if self.has_own_data:
+            return {split: read[split] for split in ("train", *SPLITS)}
+        if len(read["train"]) != len(self.data.train):
+            raise BadInputError("only sites with their own files can be asked about these columns")
+        parts = {"train": shares.train, **shares.held_out}
+        return {split: read[split].select(rows[self.part]) for split, rows in parts.items()}
+
     def client(self) -> Client:
-        run, shares, is_own = self._run, self._holding.shares, self._holding.is_own
-        examples, held_out = (
-            (shares.data.train, shares.data.held_out) if is_own else shares.of(self.part)
-        )
+        run, (examples, held_out) = self._run, self.rows()
         context = context_for(
             self.node.client,
             self.config,
@@ -115,27 +136,14 @@ class JoinedRun:
             self.store,
         )
         privacy, context.held_out = self.config.privacy, held_out
-        context.is_silent = is_own and (
-            privacy.secure_aggregation or privacy.withholds_scores(bool(self.node.state))
-        )
         context.noise_source = self._noise_source(len(examples)) if privacy.hides_records else None
         return run.strategy.client(context, run.settings)
 
-    @property
-    def objective(self) -> Objective:
-        return self._run.trainer.objective
-
-    def masked_scores(self, query: EvaluateIns) -> Arrays:
-        """Return its share of the sum of all sites' scores. It must not leave unmasked."""
-        (client := self.client()).context.is_silent = False
-        answer = answer_of(client, query)
-        masked_scores.keep_own_scores(self.store, self.objective, answer)
-        is_new = bool(query.config.get(IS_NEW))
-        return masked_scores.summand(answer, is_new, self.config.personal.new_clients)
-
     def _noise_source(self, rows: int) -> NoiseSource:
         node, join, privacy = self.node, self._run.join, self.config.privacy
-        has_scores = has_noised_scores(privacy, self.objective, bool(node.state and node.data))
+        has_scores = has_noised_scores(
+            privacy, self.trainer.objective, bool(node.state and node.data)
+        )
         return NoiseSource(
             privacy,
             Terms.of(privacy, self.config.local, rows, has_scores),
@@ -144,14 +152,6 @@ class JoinedRun:
             None if node.state else (_home(node, join) / KEY_FILE).read_bytes(),
             node.shares_scores,
         )
-
-    def statistics(self, centres: np.ndarray) -> Arrays:
-        """Return its label and category counts, and its columns' moments around `centres`."""
-        data, count = self._holding.shares.data, self._run.trainer.objective.label_counts
-        labels = {"train": count(data.train.labels), "test": count(data.test.labels)}
-        if schema_of(self.config.task):
-            return {"moments": np.zeros((3, 0)), **labels}
-        return data.sums(self._run.join.signature, centres) | labels
 
     def keep_model(self, last_round: int, outcome: Outcome) -> None:
         """Leave the site the global model, and its own predictor if it has one."""

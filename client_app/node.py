@@ -41,6 +41,7 @@ class Node:
     ledger: Ledger | None = None
     """A real site's. Its own node keeps it beside node.toml, and a stock one in `state`."""
     shares_scores: bool = True
+    min_rows: int = 1
 
     @classmethod
     def of(cls, context: Context) -> Self:
@@ -62,7 +63,14 @@ class Node:
             budget = {k: float(given[f"ledger.{k}"]) for k in _BUDGET if f"ledger.{k}" in given}
             ledger = Ledger(Path(str(given.get("ledger", own["state"])), LEDGER), **budget)
         shares_scores = bool(given.get("noised_scores", True))
-        return cls(client, nodes, **own, ledger=ledger, shares_scores=shares_scores)
+        return cls(
+            client,
+            nodes,
+            **own,
+            ledger=ledger,
+            shares_scores=shares_scores,
+            min_rows=int(given.get("min_rows", 1)),
+        )
 
     def within(self, config: Config) -> Self:
         """A node with no data of its own stands for one of `task.sites`."""
@@ -77,7 +85,7 @@ class Node:
         ):
             raise BadInputError(f"task.sites has {len(paths)} sites, so it needs as many nodes")
         name, path = list(paths.items())[self.client]
-        return replace(self, data=str(path), name=name)
+        return replace(self, data=str(path), name=name, min_rows=config.policy.min_rows)
 
     def introduce(self, config: Config) -> Introduction:
         device = pick_device(self.device or config.device)

@@ -76,6 +76,9 @@ privacy:
   secure_aggregation: false
   secure_range: 64.0
 
+policy:
+  min_rows: 1
+
 personal:
   finetune: false
   epochs: 5

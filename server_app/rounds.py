@@ -13,14 +13,15 @@ from flwr.common import FitIns, FitRes
 from conf.errors import DIVERGED, RunFailedError
 from conf.schema import Config
 from server_app.nodes.asynchronous import fill_buffer
-from server_app.nodes.federation import Absences, Federation
+from server_app.nodes.federation import Federation
 from server_app.nodes.masked_rounds import train_masked
+from server_app.nodes.messenger import Absences
 from server_app.nodes.simulated_faults import draw_faults
-from server_app.querying import asking_for, evaluate
+from server_app.querying import StrategyQueries, evaluate
 from server_app.recovery import surviving_lost_state
 from server_app.storage.progress import Record
 from strategies.base.strategy import Strategy
-from strategies.queries.answers import Ask
+from strategies.queries.base import Ask
 from strategies.runtime.coordinator import Coordinator
 from strategies.transport import keys
 from strategies.transport.flower import ClientProxy
@@ -81,7 +82,7 @@ def query(
     askers: Iterable[Callable[[Ask], None]], strategy: Strategy, federation: Federation
 ) -> dict[str, int]:
     """Let the strategy's hooks and the refit query the clients, and return the traffic."""
-    ask, asking = asking_for(strategy, federation)
+    ask = StrategyQueries(strategy, federation)
     for asker in askers:
         asker(ask)
         floats = [np.asarray(vector, np.float32) for vector in strategy.weights[:2]]
@@ -91,7 +92,7 @@ def query(
             raise _diverged(
                 strategy, strategy.round, "the weights are not finite after its queries"
             )
-    return asking.traffic
+    return ask.runner.traffic
 
 
 def _train(config: Config, strategy: Strategy, federation: Federation, server_round: int) -> Record:

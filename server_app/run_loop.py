@@ -26,7 +26,7 @@ from server_app.storage.tables import write_table
 from strategies.privacy.intervals import WITHHELD
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.noise_source import OverBudgetError, spending_of
-from strategies.privacy.scores import ask_for_scores
+from strategies.queries.noised_scores import ask_for_scores
 from strategies.runtime.coordinator import Coordinator
 from strategies.transport.state_store import StateStore
 from task.export import export_model, write_outcome

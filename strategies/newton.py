@@ -20,72 +20,25 @@ from torch import Tensor
 from conf import schema
 from conf.errors import BadInputError, RunFailedError
 from conf.validation import listed
-from strategies.base.client import Client
 from strategies.base.plan import Plan
 from strategies.base.replies import Reply
 from strategies.base.strategy import Strategy
 from strategies.families.terms import Terms
-from strategies.queries.answers import Ask
+from strategies.queries.base import Ask
+from strategies.queries.derivatives import Derivatives
 from task.cells import Table
-from task.data.splitting import units_of
 from task.files import Arrays
 from task.models.head import LinearHead
 
 log = logging.getLogger("undrift")
 
-MOST_COEFFICIENTS, CHUNK_VALUES = 4096, 2**22
+MOST_COEFFICIENTS = 4096
 CONVERGED, NEARLY = 1e-10, 1e-3
 """Of the Newton decrement, which is the squared distance to the optimum in standard errors."""
-HALVINGS, ROUNDING, VAST = 30, 1e-12, 1e30
-
-
-class NewtonClient(Client):
-    def answer(self, question: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        free = torch.tensor(arguments["coefficients"])
-        size, sums = max(1, CHUNK_VALUES // free.numel()), dict[str, Tensor]()
-        units, done = torch.tensor(units_of(self.context.examples)), 0
-        count = len(units.unique())
-        by_unit = free.new_zeros(count * bool(arguments["is_clustered"]), free.numel())
-        for batch in self.batches(self.global_weights):
-            inputs = torch.nn.functional.pad(batch.features.cpu().double(), (0, 1), value=1.0)
-            for rows in zip(inputs.split(size), batch.labels.cpu().split(size), strict=True):
-                slopes, parts = self._derivatives(free, *rows)
-                sums = {k: v + sums.get(k, 0) for k, v in parts.items()}
-                if len(by_unit):
-                    each = (slopes[:, :, None] * rows[0][:, None]).flatten(1)
-                    by_unit.index_add_(0, units[done : (done := done + len(each))], each)
-        sums["units"] = free.new_tensor([count])
-        if arguments["is_clustered"]:
-            sums["spread"] = (by_unit.T @ by_unit)[*torch.tril_indices(free.numel(), free.numel())]
-        sums["hessian"] = sums["hessian"][*torch.tril_indices(*sums["hessian"].shape)]
-        if all(value.abs().max() < VAST for value in sums.values()):
-            return sums
-        return {k: torch.full_like(v, VAST * (k == "loss")) for k, v in sums.items()}  # overshot
-
-    @torch.enable_grad()
-    def _derivatives(
-        self, free: Tensor, inputs: Tensor, labels: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        objective, outputs = self.context.trainer.objective, (inputs @ free.T).requires_grad_()
-        whole = torch.nn.functional.pad(outputs, (objective.outputs - len(free), 0))
-        labels = labels.double() if labels.is_floating_point() else labels
-        loss = objective.loss(whole, labels) * len(labels)
-        [slopes] = torch.autograd.grad(loss, outputs, create_graph=True)
-        blocks = []
-        for slope in slopes.sum(0):  # a row's loss depends on its own outputs alone
-            [bends] = torch.autograd.grad(slope, outputs, retain_graph=True, materialize_grads=True)
-            blocks.append(inputs.T @ (bends[:, :, None] * inputs[:, None]).flatten(1))
-        slopes = slopes.detach()
-        return slopes, {
-            "loss": loss.detach()[None],
-            "gradient": slopes.T @ inputs,
-            "hessian": torch.cat(blocks),
-            "squares": slopes.square().sum(0),
-        }
+HALVINGS, ROUNDING = 30, 1e-12
 
 
 class Newton(Strategy):
-    client = NewtonClient
     trains_clients, needs_everyone = False, True
     refuses: ClassVar[Mapping[str, str]] = {"refit": "it solves for the whole model itself"}
 
@@ -165,19 +118,12 @@ class Newton(Strategy):
         return float(self.state["squares"].max()) / self._rows
 
     def _sums(self, ask: Ask, coefficients: Tensor) -> Arrays:
-        free = coefficients @ self._terms.to_model.T
-        triangle = free.numel() * (free.numel() + 1) // 2
-        shapes: dict[str, Any] = {
-            "gradient": tuple(free.shape),
-            "hessian": triangle,
-            "squares": len(free),
-            "units": 1,
-        }
-        if is_clustered := "units" in self.state:
-            shapes["spread"] = triangle
-        return ask(
-            "derivatives", {"loss": 1, **shapes}, coefficients=free, is_clustered=is_clustered
+        query = Derivatives(
+            terms=self._terms.features,
+            coefficients=(coefficients @ self._terms.to_model.T).numpy(),
+            is_clustered="units" in self.state,
         )
+        return ask.sum(query)
 
     def _matrix(self, sums: Arrays, name: str) -> Tensor:
         """Return it by outcome and term, twice over."""

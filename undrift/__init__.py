@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from strategies.base.replies import Reply, Role
     from strategies.base.strategy import Strategy
     from strategies.fedavg import FedAvg, FedAvgClient
+    from strategies.queries.base import Ask, Query, Site
     from strategies.transport.wire import MalformedError
     from task.models.weights import Weights
     from task.objectives.base import Objective
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Aggregator",
+    "Ask",
     "BadInputError",
     "Batch",
     "Choice",
@@ -42,11 +44,13 @@ __all__ = [
     "Numbers",
     "Objective",
     "Predictor",
+    "Query",
     "Reply",
     "Role",
     "Run",
     "RunFailedError",
     "Settings",
+    "Site",
     "Strategy",
     "Survival",
     "Trained",
@@ -61,6 +65,7 @@ __all__ = [
 # Imported on first use, so that `undrift --help` does not wait for PyTorch.
 _HOMES = {
     "Aggregator": "strategies.base.aggregator",
+    "Ask": "strategies.queries.base",
     "BadInputError": "conf.errors",
     "Batch": "task.training.batch",
     "Choice": "undrift.api",
@@ -75,11 +80,13 @@ _HOMES = {
     "Numbers": "task.objectives.numbers",
     "Objective": "task.objectives.base",
     "Predictor": "task.predictor",
+    "Query": "strategies.queries.base",
     "Reply": "strategies.base.replies",
     "Role": "strategies.base.replies",
     "Run": "undrift.api",
     "RunFailedError": "conf.errors",
     "Settings": "conf.schema",
+    "Site": "strategies.queries.base",
     "Strategy": "strategies.base.strategy",
     "Survival": "task.objectives.survival",
     "Trained": "task.training.trainer",

@@ -23,9 +23,10 @@ from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder
 from strategies.base.strategy import Strategy
 from strategies.fedavg import FedAvg
-from strategies.queries.answers import SCORES
+from strategies.queries.answers import target_of
 from strategies.runtime.linearity import keeps_linear_promise
 from strategies.runtime.lookup import find_aggregator, find_strategy
+from strategies.runtime.scores_query import Scores
 from strategies.transport.flower import RECORD_KEY_CONFIGS
 from strategies.transport.keys import QUERY
 from task.files import KEY_BYTES, write_atomically
@@ -72,7 +73,9 @@ class _UnreliableGrid(LocalGrid):
         messages = list(messages)
         records = messages[0].content.config_records
         orders = {**records.get("fitins.config", {}), **records.get("evaluateins.config", {})}
-        if messages[0].metadata.message_type == MessageType.QUERY or orders.get(QUERY) == SCORES:
+        if messages[0].metadata.message_type == MessageType.QUERY or orders.get(QUERY) == target_of(
+            Scores
+        ):
             return super().send_and_receive(messages)
         is_fit = bool(orders) and QUERY not in orders  # nor a stage of secure aggregation
         self._rounds += is_fit

@@ -1,17 +1,14 @@
 """Whether what a run still has to do fits in the site's lifetime budget."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from client_app.site.request import Request
 from strategies.privacy.accountant import Releases
 from strategies.privacy.terms import Terms, has_noised_scores
 from task.objectives.lookup import objective_kind
 
-if TYPE_CHECKING:
-    from client_app.site.request import Request
 
-
-def overspending(request: "Request") -> Iterator[str]:
+def overspending(request: Request) -> Iterator[str]:
     ledger, config = request.node.ledger, request.config
     if not (ledger and request.cell_counts.training_rows and request.kind in ("join", "update")):
         return
@@ -27,7 +24,7 @@ def overspending(request: "Request") -> Iterator[str]:
         yield f"{what} {reason}"
 
 
-def planned(request: "Request", rounds: int) -> list[Releases]:
+def planned(request: Request, rounds: int) -> list[Releases]:
     """Return the steps of these rounds. Scores that do not fit are left out instead."""
     config = request.config
     has_scores = has_noised_scores(config.privacy, objective_kind(config.task), is_real=True)

@@ -18,11 +18,12 @@ Named = Iterator[tuple[str, str]]
 """Settings, each with its value."""
 
 _PUBLIC_NAME = re.compile(r"[^\W\d_]\w*(\.[^\W\d_]\w*)+")
+_OUR_QUERY = re.compile(r"strategies(\.\w+)+:[A-Z]\w*")
 _REPLACED_HERE = ("task.path", "task._sites_", "strategy.server_data")
 
 
 class NamedCode:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, query: object = None) -> None:
         self._config, blocks = config, config.model_dump(include=set(GROUPS))
         # Only what ships under that very group: the rest of Undrift could write or read any file.
         self._own = {
@@ -33,6 +34,8 @@ class NamedCode:
         self._targets = {f"{g}._target_": str(b.get("_target_")) for g, b in self._own.items()}
         if (target := target_of(config.task)) not in TARGETS:
             self._targets["task.target"] = target
+        if query is not None and not _OUR_QUERY.fullmatch(str(query)):
+            self._targets["query"] = str(query)
 
     def unlisted(self, allowed: Sequence[str]) -> Named:
         for setting, target in self._targets.items():

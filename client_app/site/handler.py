@@ -11,12 +11,14 @@ from client_app.joined_run import forget_runs
 from client_app.node import Node
 from client_app.site import audit
 from client_app.site.pins import Pin
-from client_app.site.policy import RefusedError, enforce, kept_here
+from client_app.site.policy import RefusedError, kept_here
 from client_app.site.request import Request, Session
+from client_app.site.rules import enforce
 from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.schema import Config, schema_of, with_path
 from conf.validation import printable, who
+from strategies.queries.answers import SUPPORT
 from strategies.transport import keys
 from strategies.transport.protocol import Join, Proposal, Refusal, own_code
 from strategies.transport.wire import record_bytes
@@ -31,7 +33,6 @@ _SENT = {
     "join": "nothing",
     "close": "nothing",
     "masking": "masking keys",
-    "query": "sums for a strategy",
 }
 
 
@@ -74,6 +75,8 @@ class Site:
             return Message(Error(int(Refusal.NOT_JOINED), "it has restarted"), reply_to=message)
         with loading_once(session.data):
             enforce(own.policy, request)
+            if request.kind == "query":
+                entry |= _query_described(request)
             if isinstance(note := request.note, Proposal):
                 if note.own_code != own_code(note.config):
                     raise BadInputError("its copy of your own modules differs from the server's")
@@ -130,8 +133,7 @@ class Site:
 
 def _described(request: Request) -> dict[str, Any]:
     sent = _SENT.get(request.kind, request.kind)
-    is_masked = request.is_expected and request.config.privacy.secure_aggregation
-    if is_masked and request.masking.stage and request.kind != "masking":
+    if request.masking.stage and request.kind != "masking":
         sent += ", masked"
     if request.kind == "hello" and (request.config.masks_names or schema_of(request.config.task)):
         sent = "columns and row counts"
@@ -143,10 +145,20 @@ def _described(request: Request) -> dict[str, Any]:
     if isinstance(number := request.orders.get(keys.ROUND), int):
         entry["round"] = number
     if request.kind == "query":
-        entry["question"] = str(request.orders[keys.QUERY])[:MOST_REASON]
+        entry["query"] = str(request.orders[keys.QUERY])[:MOST_REASON]
     if isinstance(request.note, Proposal):
         entry["settings"] = request.config.model_dump(mode="json")
     return entry
+
+
+def _query_described(request: Request) -> dict[str, Any]:
+    query = request.query
+    sent = query.describe()[:MOST_REASON] if query.kind == "query" else query.kind
+    if SUPPORT in request.orders:
+        sent = f"the support of {sent}"
+    if request.masking.stage:
+        sent += ", masked"
+    return {"asked": query.kind, "sent": sent}
 
 
 def _localised(config: Config, node: Node) -> Config:

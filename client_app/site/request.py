@@ -1,13 +1,14 @@
 """A message from the server, as the site's rules see it."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from flwr.app import Message, MessageType, RecordDict
 
+from client_app.door import ORDERS, orders_in
 from client_app.node import Node
 from client_app.site.cell_counts import CellCounts
 from client_app.site.code import NamedCode
@@ -17,20 +18,13 @@ from client_app.site.policy import Policy, RefusedError, kept_here
 from conf.errors import BadInputError
 from conf.schema import Config, DataSettings
 from strategies.parts.attacks import FLIP
-from strategies.queries import answers as queries
+from strategies.queries.answers import query_in
+from strategies.queries.base import Query
 from strategies.transport import keys
 from strategies.transport.flower import RECORD_KEY_CONFIGS, Stage
 from strategies.transport.protocol import Close, Hello, Join, Proposal
 from task.loading.data import load_data
 from task.training.schedule import step_count, step_size
-
-_ORDERS = {MessageType.TRAIN: "fitins.config", MessageType.EVALUATE: "evaluateins.config"}
-_QUESTIONS = {
-    queries.SCORES: "scores",
-    queries.NOISED_SCORES: "noised scores",
-    queries.STATISTICS: "statistics",
-    queries.NAMES: "names",
-}
 
 
 @dataclass
@@ -45,7 +39,7 @@ class Session:
 
 
 class Request:
-    """`kind` is hello, join, close, update, masking, query, or one of the runtime's questions."""
+    """`kind` is hello, join, close, update, masking or query."""
 
     def __init__(
         self, message: Message, session: Session, node: Node, policy: Policy, folder: Path
@@ -58,17 +52,15 @@ class Request:
         """False for work that comes before any invitation, as it does after a restart."""
         self.proposal: Any = proposal
         self.run_id: str = getattr(proposal, "run_id", "")
-        self.orders: Mapping[str, Any] = content.config_records.get(
-            _ORDERS.get(message.metadata.message_type, ""), {}
-        )
+        self.orders = orders_in(message)
         self.masking = MaskingStep.of(content, message.metadata.dst_node_id, self.run_id)
         self.flips_labels = FLIP in self.orders
         if self.note:
             self.kind = type(self.note).__name__.lower()
         elif self.masking.stage not in (None, Stage.COLLECT_MASKED_VECTORS) and not self.orders:
             self.kind = "masking"
-        elif (question := self.orders.get(keys.QUERY)) is not None:
-            self.kind = _QUESTIONS.get(str(question), "query")
+        elif keys.QUERY in self.orders:
+            self.kind = "query"
         else:
             self.kind = "update"
 
@@ -83,7 +75,12 @@ class Request:
 
     @functools.cached_property
     def code(self) -> NamedCode:
-        return NamedCode(self.config)
+        return NamedCode(self.config, self.orders.get(keys.QUERY))
+
+    @functools.cached_property
+    def query(self) -> Query:
+        """This imports its module, so the rules must have allowed the message."""
+        return query_in(self.orders)
 
     @functools.cached_property
     def pin(self) -> Pin:
@@ -126,9 +123,9 @@ def _note_in(message: Message) -> Hello | Join | Close | None:
     """Refuse what no honest server sends, so that the rules and the ClientApp read it alike."""
     kind, content = message.metadata.message_type, message.content
     notes = [note for note in (Hello, Join, Close) if note.is_in(content)]
-    others = {name for theirs, name in _ORDERS.items() if theirs != kind}
+    others = {name for theirs, name in ORDERS.items() if theirs != kind}
     others |= set() if kind == MessageType.TRAIN else {RECORD_KEY_CONFIGS}
-    if kind not in (MessageType.QUERY, *_ORDERS):
+    if kind not in (MessageType.QUERY, *ORDERS):
         raise RefusedError("known messages", "Undrift has no message of this type")
     if len(notes) != (kind == MessageType.QUERY) or others & content.keys():
         raise RefusedError("known messages", "the message mixes several kinds")

@@ -53,7 +53,7 @@ class SiteConfig(Settings):
         policy = self.policy
         given |= {"ledger": str(folder), "ledger.delta": policy.delta}
         given |= {"ledger.max_epsilon": policy.max_epsilon} if policy.max_epsilon else {}
-        given["noised_scores"] = policy.noised_scores
+        given |= {"noised_scores": policy.noised_scores, "min_rows": policy.min_rows}
         return given | {k: str(folder / Path(given[k]).expanduser()) for k in _PATHS if k in given}
 
 

@@ -37,6 +37,7 @@ from conf.schema.parts import (
     ServerOpt,
 )
 from conf.schema.personal import Personal
+from conf.schema.policy import SimulatedPolicy
 from conf.schema.privacy import Privacy
 from conf.schema.task import (
     TARGETS,
@@ -164,6 +165,8 @@ class Config(Settings):
     """How long simulated clients would take."""
     privacy: Privacy = Privacy()
     """Differential privacy and secure aggregation."""
+    policy: Annotated[SimulatedPolicy, Is.SIMULATED] = SimulatedPolicy()
+    """The policy of the sites in `task.sites`. A real site follows its own."""
     personal: Personal = Personal()
     """How clients' own models are made and scored."""
     wandb: Annotated[Wandb, Is.OPERATIONAL] = Wandb()

@@ -10,7 +10,8 @@ from flwr.common import Code, FitIns, FitRes, Parameters, Status
 from flwr.server import SimpleClientManager
 
 from server_app.nodes.clock import seconds_for
-from server_app.nodes.federation import DEPARTURES, Absences, Federation
+from server_app.nodes.federation import DEPARTURES, Federation
+from server_app.nodes.messenger import Absences
 from strategies.base.strategy import Strategy
 from strategies.runtime.coordinator import Coordinator
 from strategies.transport.flower import ClientProxy, compat

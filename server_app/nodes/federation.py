@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from flwr.app import ArrayRecord, Error, MessageType, RecordDict
@@ -19,9 +18,12 @@ from conf.validation import listed
 from server_app.nodes import discovery
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.grids import direct_grid, is_simulation
+from server_app.nodes.messenger import MOST_RESENDS, Absences, Result
 from server_app.nodes.participants import Participants
 from server_app.nodes.pending_fits import PendingFits
+from server_app.nodes.query_runner import Audience, QueryRunner
 from strategies.privacy.noise_source import OverBudgetError
+from strategies.queries.base import Query
 from strategies.transport.direct import Call, DirectGrid
 from strategies.transport.flower import ClientProxy, ErrorCode, GridClientProxy, compat
 from strategies.transport.protocol import (
@@ -34,18 +36,14 @@ from strategies.transport.protocol import (
     own_code,
 )
 from strategies.transport.state_store import StateLostError, StateStore
-from strategies.transport.wire import pack_array
+from strategies.transport.wire import pack_array, to_parameters
 from task.export import INITIAL, Outcome
+from task.files import Arrays
+from task.models.weights import Weights
 
 log = logging.getLogger("undrift")
 
-MOST_RESENDS = 3
-"""A site that one message keeps killing is left out after this many tries."""
 DEPARTURES = (ErrorCode.NODE_UNAVAILABLE, ErrorCode.MESSAGE_UNAVAILABLE)
-
-Result = TypeVar("Result")
-Absences = dict[int, str]
-"""Why each client gave no result."""
 
 
 class Federation(SimpleClientManager):
@@ -75,6 +73,31 @@ class Federation(SimpleClientManager):
         self.pending_fits = PendingFits(grid, config.faults.timeout)
         self.spending: dict[int, Spending] = {}
         """What each site's ledger held for this run when the site last joined or closed."""
+        self.checked_queries: dict[bytes, Arrays | None] = {}
+
+    def sum(
+        self,
+        query: Query,
+        weights: Weights | None = None,
+        *,
+        masked: bool = False,
+        partial: bool = False,
+    ) -> Arrays:
+        """Return the sum of every client's answer, as `Ask.sum` does."""
+        return QueryRunner(self, self._config).sum(query, self._audience(weights), masked, partial)
+
+    def each(self, query: Query, weights: Weights | None = None) -> dict[int, Arrays]:
+        """Return every client's answer, with NaN for what it withholds."""
+        return QueryRunner(self, self._config).each(query, self._audience(weights))
+
+    def _audience(self, weights: Weights | None) -> Audience:
+        self.regroup()
+        model = to_parameters(weights.sections()) if weights else None
+        return Audience(self.everyone, len(self.everyone), model)
+
+    @property
+    def has_thresholds(self) -> bool:
+        return bool(self._participants.site_fingerprints)
 
     @property
     def is_simulated(self) -> bool:

@@ -13,7 +13,7 @@ from flwr.server.workflow import SecAggPlusWorkflow
 
 from conf.errors import RunFailedError
 from server_app.muting import muted
-from server_app.nodes.federation import MOST_RESENDS, Absences, Federation
+from server_app.nodes.messenger import MOST_RESENDS, Absences, Messenger
 from strategies.privacy.masking import FEWEST_MASKED, use_strong_masks
 from strategies.transport import keys
 from strategies.transport.fixed_point import MODULUS_BITS
@@ -45,7 +45,7 @@ class SecureExchange:
 
     def __init__(
         self,
-        federation: Federation,
+        federation: Messenger,
         values: int,
         fewest: int,
         lost: Mapping[int, int] | None = None,
@@ -110,7 +110,7 @@ class SecureExchange:
         state[MAIN_PARAMS_RECORD] = ArrayRecord()
         strategy = SimpleNamespace(configure_fit=lambda *_: instructions, aggregate_fit=self._keep)
         context = LegacyContext(
-            Context(0, 0, {}, state, {}), None, cast(Any, strategy), self._federation
+            Context(0, 0, {}, state, {}), None, cast(Any, strategy), cast(Any, self._federation)
         )
         try:
             with muted("flwr"):

@@ -2,19 +2,17 @@
 
 from collections.abc import Mapping
 
-from flwr.common import EvaluateIns
 from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants
-from server_app.nodes.query_runner import QueryRunner
-from strategies.queries import answers as queries
+from strategies.queries.names import Names
 from strategies.runtime.composition import refuse_too_few_to_mask
-from strategies.transport import keys, sketch
+from strategies.transport import sketch
 from strategies.transport.protocol import Introduction
-from strategies.transport.wire import MalformedError, to_parameters
+from strategies.transport.wire import MalformedError
 from task.data.names import with_names
 
 
@@ -28,11 +26,9 @@ def with_masked_names(
     refuse_too_few_to_mask(len(nodes))
     federation = Federation(grid, config, participants, run_id, awaits_names=True)
     federation.admit(nodes)
-    asking, width = QueryRunner(federation, is_masked=True), sketch.LEAST_WIDTH
+    width = sketch.LEAST_WIDTH
     while True:
-        query = EvaluateIns(to_parameters({}), {keys.QUERY: queries.NAMES, keys.WIDTH: width})
-        shapes = {"names": sketch.shape_of(width)}
-        sums = asking.from_everyone(query, shapes, "labels or categories").total(shapes)["names"]
+        sums = federation.sum(Names(width=width))["names"]
         try:
             if (holders := sketch.read_sketch(sums)) is not None:
                 signature = with_names(participants.signature, holders, len(nodes))

@@ -1,17 +1,15 @@
 """Learn the label counts and the columns' scaling of sites that keep their data, by queries."""
 
+from typing import Any
+
 import numpy as np
-from flwr.common import EvaluateIns
 
 from conf.schema import Config, schema_of
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants
-from server_app.nodes.query_runner import QueryRunner
 from strategies.base.replies import EVERYONE
-from strategies.queries import answers as queries
+from strategies.queries.statistics import Statistics
 from strategies.runtime.composition import refuse_too_few_to_mask
-from strategies.transport import keys
-from strategies.transport.wire import to_parameters
 from task.data import features
 from task.files import Arrays
 from task.objectives.lookup import objective_for
@@ -31,13 +29,14 @@ def with_statistics(
     counts = {"categories": (features.category_total(signature),), "rows": (1,)}
 
     def sums(centres: np.ndarray) -> Arrays:
-        shapes = {"moments": (3, len(centres)), "train": labels, "test": labels}
+        shapes: dict[str, Any] = {"moments": (3, len(centres)), "train": labels, "test": labels}
         shapes |= {} if schema_of(config.task) else counts
-        query = EvaluateIns(to_parameters({"centres": centres}), {keys.QUERY: queries.STATISTICS})
-        asking = QueryRunner(federation, config.privacy.secure_aggregation)
-        answers = asking.from_everyone(query, shapes, "statistics of its data")
-        by_client.update(answers.by_client)
-        return answers.total(shapes)
+        query = Statistics(sizes=shapes, centres=centres)
+        if config.egress.is_masked:
+            by_client[EVERYONE] = federation.sum(query)
+        else:
+            by_client.update(federation.each(query))
+        return {name: np.sum([own[name] for own in by_client.values()], 0) for name in shapes}
 
     if schema_of(config.task):
         sums(np.zeros(0))  # for the label counts alone

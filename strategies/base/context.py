@@ -41,8 +41,6 @@ class ClientContext:
     """The runtime's function that takes a `Client` through a round."""
     held_out: Mapping[str, Examples] = field(default_factory=dict)
     """Its own `val` and `test` examples."""
-    is_silent: bool = False
-    """Whether privacy forbids it to send scores."""
     runtime_state: State = field(default_factory=dict)
     """Kept groups and the parts' memory, which are stored beside the algorithm's state."""
     start: Weights | None = None

@@ -14,7 +14,7 @@ from strategies.base.client import Client
 from strategies.base.coordination import Coordination
 from strategies.base.plan import Plan
 from strategies.base.replies import Reply, Role, weighted_mean
-from strategies.queries.answers import Ask
+from strategies.queries.base import Ask
 from strategies.transport.flower import ClientProxy
 from task.cells import Table
 from task.files import Arrays, State

@@ -53,6 +53,8 @@ class Terms:
         self._terms = [_Term("(intercept)", {-1: 1})] * has_bias
         self._terms += _terms_of(columns, is_scaled, self._rows)
         self.names, self._width = [term.name for term in self._terms], width
+        self.features = [name for column in columns for name in _features_of(column)]
+        """The names of the model's inputs, among which every category has its own."""
 
     @functools.cached_property
     def to_model(self) -> Tensor:
@@ -145,6 +147,12 @@ class Terms:
             **{name: [float(array[p]) for p in places] for name, array in numbers.items()},
             "note": [note(*place) for place in places],
         }
+
+
+def _features_of(column: Column) -> list[str]:
+    title, categories = column.title or column.name, column.categories
+    names = [title] if categories is None else [f"{title}={name}" for name in categories]
+    return [*names, f"{title} missing"] if column.has_indicator else names
 
 
 def _terms_of(columns: list[Column], is_scaled: bool, rows: int) -> Iterator[_Term]:

@@ -7,38 +7,27 @@ query 2:  clients send their loss under each of the Objective's calibrations of 
 """
 
 import logging
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from conf import schema
 from conf.errors import BadInputError
-from strategies.base.context import ClientContext
+from strategies.base.strategy import Strategy
 from strategies.parts import ridge
-from strategies.queries.answers import Ask
-from strategies.transport.keys import PREFIX
-from task.data.examples import Examples
+from strategies.queries.base import Ask
+from strategies.queries.ridge import SETTING, CalibrationLosses, RidgeSums
 from task.data.signature import Signature
-from task.files import Arrays
 from task.models.groups import Group
 from task.models.head import LinearHead
 from task.models.probing import probe_forward
 from task.models.weights import Weights
-from task.objectives.base import Objective
 from task.predictor import Predictor
-from task.training.batch import Batch
-
-if TYPE_CHECKING:
-    from strategies.base.strategy import Strategy
 
 log = logging.getLogger("undrift")
 
-SETTING = "refit=ridge"
-QUESTIONS = SUMS, LOSSES = f"{PREFIX}refit sums", f"{PREFIX}refit losses"
 MOST_FEATURES, MOST_MASKED_FEATURES = 8192, 4096
 MOST_WEIGHTS = 2**25
 ENOUGH_HELD_OUT = 500
@@ -50,9 +39,7 @@ GENTLE_PENALTY, GENTLE_NORM = 0.01, 5.0
 
 
 class Refit:
-    """The server's half."""
-
-    def __init__(self, strategy: "Strategy", settings: schema.Ridge) -> None:
+    def __init__(self, strategy: Strategy, settings: schema.Ridge) -> None:
         self._strategy, self.settings = strategy, settings
         self._head = LinearHead.of(strategy.plan.trainer.layout, SETTING)
         self.figures: dict[str, Any] = {}
@@ -110,7 +97,8 @@ class Refit:
     def _refitted(self, weights: Weights, ask: Ask, is_gentle: bool = False) -> Weights:
         head, objective = self._head, self._strategy.plan.objective
         self._strategy.weights = weights  # which a query is about
-        sums = ask(SUMS, ridge.shapes(head.width, objective.outputs) | {"rows": 2})
+        terms = [f"feature {n}" for n in range(head.width)]
+        sums = ask.sum(RidgeSums(terms=terms, outputs=objective.outputs))
         solution = ridge.solve(
             sums, self.settings.penalty, head.has_bias, GENTLE_PENALTY * is_gentle
         )
@@ -123,15 +111,14 @@ class Refit:
         shifts = np.array([np.zeros(objective.outputs) + s * head.has_bias for _, s in tried])
         best, is_held_out = 0, held_out >= ENOUGH_HELD_OUT
         if len(tried) > 1:
-            losses = ask(
-                LOSSES,
-                {"losses": len(tried)},
+            query = CalibrationLosses(
                 regression=solution.rows,
                 scales=scales,
                 shifts=shifts,
                 is_held_out=is_held_out,
                 leverage=0.0 if is_held_out else solution.leverage,
-            )["losses"]
+            )
+            losses = ask.sum(query, partial=True)["losses"]
             best = int(np.argmax(losses <= losses.min() + STANDARD_ERROR))
         self.figures = {"rows": rows, "penalty": solution.penalty, "scale": float(scales[best])}
         log.info(
@@ -141,52 +128,3 @@ class Refit:
         scaled = solution.rows * scales[best]
         scaled[-1] += shifts[best]
         return head.written(weights, scaled)
-
-
-def answer(context: ClientContext, question: str, arguments: Mapping[str, Any]) -> Arrays:
-    """The client's half."""
-    objective, head = context.trainer.objective, LinearHead.of(context.trainer.layout, SETTING)
-    held_out = context.held_out.get("val")
-    if question == SUMS:
-        batches = (_rows(batch, objective) for batch in _batches(context, head, context.examples))
-        sums = ridge.sums_of(batches, head.width, objective.outputs)
-        return sums | {"rows": np.array([len(context.examples), len(held_out or ())])}
-    regression, scales, shifts = (
-        torch.tensor(arguments[name]) for name in ("regression", "scales", "shifts")
-    )
-    losses, leverage = np.zeros(len(scales)), arguments["leverage"]
-    for batch in _batches(
-        context, head, held_out if arguments["is_held_out"] else context.examples
-    ):
-        features, targets, _ = _rows(batch, objective)
-        # What the regression would give a row that it had not seen.
-        fitted = (features @ regression[:-1] + regression[-1] - leverage * targets) / (1 - leverage)
-        for n, (scale, shift) in enumerate(zip(scales, shifts, strict=True)):
-            outputs = (scale * fitted + shift).to(batch.outputs).view_as(batch.outputs)
-            losses[n] += len(batch.labels) * float(objective.loss(outputs, batch.labels))
-    return {"losses": losses}
-
-
-def _batches(
-    context: ClientContext, head: LinearHead, examples: Examples | None
-) -> Iterator[Batch]:
-    assert context.start
-    for n, batch in enumerate(context.trainer.batches(context.start, examples) if examples else ()):
-        if not n:  # the server could not, if the model rejects made-up examples
-            head.check(context.trainer.objective, batch.outputs, batch.features, context.start)
-        yield batch
-
-
-def _rows(batch: Batch, objective: Objective) -> ridge.Rows:
-    """Where the outputs are a sequence, each of its places is a row."""
-
-    def flat(values: Tensor, width: int) -> Tensor:
-        return values.reshape(-1, width).cpu().double()
-
-    targets = flat(objective.regression_targets(batch.labels), objective.outputs)
-    weights = objective.row_weights(batch.labels)
-    return (
-        flat(batch.features, batch.features.shape[-1]),
-        targets,
-        targets.new_ones(len(targets)) if weights is None else flat(weights, 1)[:, 0],
-    )

@@ -5,20 +5,15 @@
 PyTorch does the linear algebra, since the run's `threads` fixes its rounding and not NumPy's.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from task.files import Arrays
 
 PENALTIES = 10 ** torch.arange(-9, 2.1, 0.25, dtype=torch.float64)
 """Those that are tried, as shares of the largest eigenvalue of the features' scatter."""
-
-Rows = tuple[Tensor, Tensor, Tensor]
-"""Features, targets and weights, in float64."""
 
 
 @dataclass(frozen=True)
@@ -32,25 +27,6 @@ class Solution:
     """The share of the targets' variance that it would explain in new rows."""
     leverage: float
     """How much of a row's own target is in its fitted value, on average."""
-
-
-def shapes(width: int, outputs: int) -> dict[str, int | tuple[int, ...]]:
-    """A 1 follows the features. Their products are symmetric, so one triangle is sent."""
-    size = width + 1
-    return {"products": size * (size + 1) // 2, "cross": (size, outputs), "squares": 1}
-
-
-def sums_of(batches: Iterable[Rows], width: int, outputs: int) -> Arrays:
-    sizes = ((width + 1, width + 1), (width + 1, outputs), (1,))
-    products, cross, squares = (torch.zeros(size, dtype=torch.float64) for size in sizes)
-    for features, targets, weights in batches:
-        features = torch.nn.functional.pad(features, (0, 1), value=1.0)
-        weighted = (features * weights[:, None]).T
-        products.addmm_(weighted, features)
-        cross.addmm_(weighted, targets)
-        squares += weights @ targets.square().sum(1)
-    triangle = products.numpy()[np.tri(width + 1, dtype=bool)]
-    return {"products": triangle, "cross": cross.numpy(), "squares": squares.numpy()}
 
 
 def solve(sums: Arrays, penalty: float | None, has_bias: bool, least: float = 0) -> Solution:

@@ -30,7 +30,7 @@ from strategies.parts.round_metrics import RECORD_KEYS
 from strategies.parts.sharing import groups_of
 from strategies.privacy.accounts import Accounts
 from strategies.privacy.terms import has_noised_scores
-from strategies.queries.answers import Ask
+from strategies.queries.base import Ask
 from strategies.runtime.evaluation import Evaluation
 from strategies.runtime.overrides import asks
 from strategies.transport import keys

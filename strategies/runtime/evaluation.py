@@ -3,26 +3,30 @@
 import functools
 import hashlib
 import logging
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
 
+from conf.schema.egress import Form
 from strategies.base.client import Client
 from strategies.base.coordination import Coordination
 from strategies.base.strategy import Strategy
 from strategies.queries import answers as queries
-from strategies.runtime import masked_scores, self_scoring
+from strategies.runtime import masked_scores
+from strategies.runtime.scores_query import GLOBAL, Scores
 from strategies.transport import keys
 from strategies.transport.state_store import StateStore
-from strategies.transport.wire import MalformedError, pack, pack_config
+from strategies.transport.wire import MalformedError, pack_config
 from task.files import Arrays
 from task.loading.shares import SPLITS
 from task.objectives.scoring import (
     OwnScores,
     blank_tally,
     curves_of,
+    histograms_of,
     personal_scores,
     site_scores,
     split_scores,
@@ -48,9 +52,9 @@ class Evaluation:
         self._own: OwnScores = {split: {} for split in SPLITS}
         self._sites: dict[str, Any] = {}
         self._is_central = plan.score is not None and not keeps
-        privacy = plan.config.privacy
-        is_withheld = plan.score is None and privacy.withholds_scores(plan.has_real_sites)
-        self.is_masked = plan.score is None and privacy.secure_aggregation and not is_withheld
+        form = plan.config.egress.scores(plan.has_real_sites)
+        is_withheld = plan.score is None and not form
+        self.is_masked = plan.score is None and form is Form.MASKED
         """Whether `scores` gets one result, which is the sum of all sites' answers."""
         self._wants_tallies = strategy.has_global_model and not (self._is_central or is_withheld)
         self._is_instructed = (
@@ -85,14 +89,12 @@ class Evaluation:
         strategy, is_new = self._strategy, client not in self._plan.rows
         is_own = self.has_own_models or is_new
         wants_own = is_own and self._is_thorough(server_round)
-        config: dict[str, Scalar] = {
-            **self._coordinator.address(server_round, client),
-            keys.QUERY: queries.SCORES,
-            self_scoring.IS_NEW: is_new,
-            **self._wanted(),
-            self_scoring.WANTS_OWN: wants_own if is_own else "global",
-            self_scoring.KEEPS_PREDICTOR: self.is_closing and is_own,
-        }
+        own = "global" if not is_own else "personal" if wants_own else "none"
+        query = self.wanted().model_copy(
+            update={"own": own, "keeps_own": self.is_closing and is_own}
+        )
+        config: dict[str, Scalar] = {**self._coordinator.address(server_round, client)}
+        config[keys.IS_NEW] = is_new
         sections, is_instructed = None, wants_own and self._is_instructed
         if is_instructed:
             sections = strategy.download(server_round + 1, client)
@@ -103,17 +105,27 @@ class Evaluation:
             predictor = self._coordinator.predictor()
             if sections is not None or not predictor.is_only(strategy.weights):
                 sections = strategy.weights.sections() if sections is None else dict(sections)
-                sections |= {self_scoring.GLOBAL + k: v for k, v in predictor.sections().items()}
+                sections |= {GLOBAL + k: v for k, v in predictor.sections().items()}
         sent = parameters if sections is None else self._coordinator.packed(sections)
-        return EvaluateIns(sent, config)
+        return queries.instruction(query, sent, config)
 
-    def _wanted(self) -> dict[str, Scalar]:
-        wanted: dict[str, Scalar] = {self_scoring.WANTS_TALLIES: self._wants_tallies}
-        if self.is_closing and self._fits_sites:
-            wanted[self_scoring.WANTS_DETAIL] = True
-        if self.is_closing and self._plan.score is None and self._constant is not None:
-            wanted[self_scoring.CONSTANT] = pack({self_scoring.CONSTANT: self._constant})
-        return wanted
+    def wanted(self) -> Scores:
+        """Return what all clients' queries share, which fixes the shapes of their answers."""
+        has_baseline = self.is_closing and self._plan.score is None
+        of_own = self.is_closing and self._fits_sites
+        is_tallied = self._wants_tallies or self.is_closing
+        return Scores(
+            tally=self._tally if is_tallied else {},
+            histograms=sorted(histograms_of(self._plan.objective)) if self.is_masked else [],
+            of_global=self._wants_tallies,
+            of_own=of_own,
+            constant=self._constant if has_baseline else None,
+            is_summed=self.is_masked,
+        )
+
+    @functools.cached_property
+    def _tally(self) -> dict[str, tuple[int, ...]]:
+        return {name: sums.shape for name, sums in blank_tally(self._plan.objective).items()}
 
     @functools.cached_property
     def _constant(self) -> np.ndarray | None:
@@ -123,25 +135,22 @@ class Evaluation:
     def _fits_sites(self) -> bool:
         """Whether a whole tally for every client takes a tolerable time and memory."""
         plan = self._plan
-        size = sum(sums.size for sums in blank_tally(plan.objective).values())
+        size = sum(map(math.prod, self._tally.values()))
         return max(size, LEAST_TALLY) * (len(plan.rows) + len(plan.newcomers)) <= MOST_TALLIED
-
-    def shapes(self) -> queries.Shapes:
-        blank = self_scoring.blank_answer(self._plan.objective, self._wanted())
-        blank = masked_scores.summand(blank) if self.is_masked else blank
-        return {name: array.shape for name, array in blank.items()}
 
     def scores(self, results: Iterable[tuple[int, EvaluateRes]]) -> dict[str, Any]:
         """Return the clients' scores, joined with those that `on_server` found for them."""
         objective, results = self._plan.objective, list(results)
-        shapes = self.shapes() if results else {}
+        shapes = self.wanted().shapes() if results else {}
         if self.is_masked and results:
             return self._of_sum(queries.read_answers(results, shapes, self._check_tallies))
-        total, answers, self.rejected = queries.Answers().total(shapes), {}, {}
+        total = {name: np.zeros(shape) for name, shape in shapes.items()}
+        answers, self.rejected = {}, {}
         for result in sorted(dict(results).items()):  # one at a time, since tallies are large
             read = queries.read_answers([result], shapes, self._check)
             self.rejected |= read.rejected
-            for client, answer in read.by_client.items():
+            for client, told in read.by_client.items():
+                answer = {name: np.nan_to_num(sums) for name, sums in told.items()}
                 total = {name: total[name] + answer[name] for name in total}
                 answers[client] = {name: answer[name] for name in (*SPLITS, "digest")}
                 if own := _tallies(answer).get("own"):
@@ -170,7 +179,7 @@ class Evaluation:
         return scores | {"personal_by_client": {}} | self._details(pooled)
 
     def _held_back(self, total: Arrays) -> dict[str, int]:
-        slowed, unadapted = map(round, total.get(self_scoring.HELD_BACK, (0, 0)))
+        slowed, unadapted = map(round, total.get(masked_scores.HELD_BACK, (0, 0)))
         if self.is_closing and slowed + unadapted:
             log.info(
                 "Adapting at the full rate failed some clients' checks: %d took a lower rate, "
@@ -205,7 +214,7 @@ class Evaluation:
         for score, count in (answer[split] for split in SPLITS):
             if count not in (0, 1) or not objective.is_possible_score(score):
                 raise MalformedError("impossible counts")
-        if not np.isin(answer[self_scoring.HELD_BACK], (0, 1)).all():
+        if not np.isin(answer[masked_scores.HELD_BACK], (0, 1)).all():
             raise MalformedError("impossible counts")
 
     def _personal(self, answers: dict[int, Arrays]) -> dict[str, Any]:

@@ -6,33 +6,18 @@ import numpy as np
 
 from conf import formats
 from strategies.privacy.masking import FEWEST_MASKED
-from strategies.queries import answers as queries
-from strategies.runtime.self_scoring import HELD_BACK
-from strategies.transport import fixed_point
 from strategies.transport.state_store import StateStore
 from task.documents import read_document, write_document
 from task.files import Arrays
 from task.loading.shares import SPLITS
 from task.objectives.base import Objective
-from task.objectives.scoring import histograms_of, site_scores
+from task.objectives.scoring import site_scores
 
+HELD_BACK = "held back"
+"""Two flags in an answer: that the client adapted at a lower rate, and that it did not adapt."""
 NEW = "new "
 """Prefixes the splits of the clients that never train."""
 _FILE = "scores.json"
-
-
-def packing_for(question: object, base: float, objective: Objective | None) -> fixed_point.Packing:
-    """Return how the answers to `question` are masked. Scores need their `objective`."""
-    if question == queries.SCORES and objective:
-        counts = histograms_of(objective)
-        return fixed_point.Packing(
-            base,
-            lambda name: (
-                fixed_point.COUNTS if name.partition(".")[2] in counts else fixed_point.USUAL
-            ),
-        )
-    spans = {queries.NAMES: fixed_point.COUNTS, queries.STATISTICS: fixed_point.SQUARES}
-    return fixed_point.Packing(base, lambda _: spans.get(str(question), fixed_point.USUAL))
 
 
 def summand(answer: Arrays, is_new: bool = False, newcomers: int = 0) -> Arrays:

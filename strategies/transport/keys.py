@@ -9,8 +9,7 @@ VERSION = f"{PREFIX}state"
 WORK = f"{PREFIX}work"
 IS_NEW = f"{PREFIX}is new"
 QUERY = f"{PREFIX}query"
-WIDTH = f"{PREFIX}width"
-"""Of the table that answers the query for names."""
+"""The class of the query, as `MODULE:NAME`."""
 MASKING_WEIGHT, MASKING_RANGE = f"{PREFIX}weight", f"{PREFIX}range"
 
 # In a report.

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from task.data.people import count_people
 from task.data.signature import Signature
 
 
@@ -31,9 +32,15 @@ class Examples:
     """For a series: a number that rows share while their times follow with no gap."""
     copies: np.ndarray | None = None
     """Until the rows are split: a number that a row shares with its copies."""
+    people: np.ndarray | None = None
+    """From `policy.person`: a number for each row's person. None if each row is one."""
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def count_people(self, where: np.ndarray | None = None) -> int:
+        """Return how many people have a row, or a row for which `where` is true."""
+        return count_people(self.people, np.ones(len(self), bool) if where is None else where)
 
     def kinds(self) -> np.ndarray:
         return self.labels if self.strata is None else self.strata
@@ -49,6 +56,7 @@ class Examples:
             times=None if self.times is None else self.times[rows],
             stretches=None if self.stretches is None else self.stretches[rows],
             copies=None if self.copies is None else self.copies[rows],
+            people=None if self.people is None else self.people[rows],
             rows=rows if self.rows is None else self.rows[rows],
         )
 

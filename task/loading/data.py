@@ -40,7 +40,7 @@ class Data:
     source: str
     """A digest of the data before the seed divides them."""
     raw: Corpus
-    """The training rows as their source gave them, for statistics of its columns."""
+    """Each split as its source gave it, for statistics of its columns."""
 
     @property
     def validation(self) -> Examples:
@@ -103,7 +103,8 @@ def _once(slot: tuple[str, str | None], key: object, load: Callable[[], Loaded])
 
 def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | None) -> Data:
     task, total = settings.task, len(corpus.splits["train"])
-    splits = _held_out(corpus, settings)
+    as_read = _held_out(corpus, settings)
+    splits = dict(as_read)
     train = splits.pop("train")
     if not len(train):
         raise BadInputError(
@@ -141,7 +142,7 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         corpus.tokenizer,
         digest.hexdigest(),
         source,
-        replace(corpus, splits={"train": train}, notes=notes),
+        replace(corpus, splits=as_read, notes=notes),
     )
 
 

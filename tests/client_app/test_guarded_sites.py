@@ -297,7 +297,10 @@ def test_a_damaged_message_gets_an_answer_and_a_log_line_and_changes_no_other_fi
 @pytest.mark.parametrize("examples", [60, pytest.param(20000, marks=pytest.mark.slow)])
 def test_damaged_arrays_are_read_or_refused_as_malformed(examples):
     sections = {"update": np.arange(6, dtype=np.float32), "counters": np.arange(2)}
-    [packed], [answer] = to_parameters(sections).tensors, queries.as_metrics(sections).values()
+    [packed], [answer] = (
+        to_parameters(sections).tensors,
+        queries.as_result(sections).metrics.values(),
+    )
 
     @settings(max_examples=examples)
     @given(damaged(packed), damaged(packed[128:]), damaged(answer))

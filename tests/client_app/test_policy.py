@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Error, MessageType, RecordDict
-from flwr.common import EvaluateIns, FitIns
+from flwr.common import FitIns
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from flwr.compat.common import recorddict_compat as compat
 from flwr.supercore.primitives.asymmetric import generate_key_pairs, public_key_to_bytes
@@ -22,6 +22,9 @@ from conf.settings import keys as keys_of
 from server_app.nodes.exchange import exchange
 from strategies.parts.attacks import FLIP
 from strategies.queries import answers as queries
+from strategies.queries.names import Names
+from strategies.queries.statistics import Statistics
+from strategies.runtime.scores_query import Scores
 from strategies.transport import keys
 from strategies.transport.protocol import Hello, Introduction, Join, Refusal
 from strategies.transport.wire import to_parameters
@@ -30,6 +33,7 @@ from task.models.weights import Weights
 from undrift.deploy.flower.grid import DeploymentGrid
 from undrift.deploy.rehearsal import brought_up
 
+SCORES = Scores(tally={}, histograms=[], of_global=True, of_own=True, constant=None, own="global")
 TRAP = "from pathlib import Path\nPath(__file__).with_name('sprung').touch()\n"
 ALLOWED = "import os\nfrom shutil import rmtree\n\ndef load(path, file=''):\n    raise ValueError('called')\n"
 
@@ -322,13 +326,13 @@ def masking(server):
 
 def test_under_masking_nothing_leaves_in_the_clear(masking):
     assert masking.fit().code == Refusal.FAILED
-    asked = EvaluateIns(to_parameters({"centres": np.zeros(2)}), {keys.QUERY: queries.STATISTICS})
+    asked = queries.instruction(Statistics(sizes={}, centres=np.zeros(2)))
     reply = masking.send(compat.evaluateins_to_recorddict(asked, True), MessageType.EVALUATE)
     assert "privacy settings forbid" in reply.reason
     config = config_of(f"{TABLE} privacy.secure_aggregation=true")
     masking.send(masking.invitation(config, awaits_names=True))
-    for question, refusal in ((queries.NAMES, "settings forbid"), (queries.SCORES, "not agreed")):
-        asked = EvaluateIns(to_parameters({}), {keys.QUERY: question, keys.WIDTH: 128})
+    for query, refusal in ((Names(width=128), "settings forbid"), (SCORES, "not agreed")):
+        asked = queries.instruction(query)
         reply = masking.send(compat.evaluateins_to_recorddict(asked, True), MessageType.EVALUATE)
         assert refusal in reply.reason
 

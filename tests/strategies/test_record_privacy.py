@@ -8,11 +8,10 @@ import numpy as np
 import pandas
 import pytest
 from flwr.app import Error, Message, MessageType
-from flwr.common import EvaluateIns
 from flwr.compat.common import recorddict_compat as compat
 from guarded import SECRET, TABLE, GuardedGrid, add_lines, audit_of, federation
 from helpers import metrics_of, run_on
-from test_policy import Server, config_of
+from test_policy import SCORES, Server, config_of
 from test_privacy import Listening
 
 import undrift
@@ -23,6 +22,7 @@ from strategies.privacy.accountant import Releases, epsilon_of
 from strategies.privacy.intervals import noised_scores
 from strategies.privacy.ledger import Entry, Ledger, SpentError
 from strategies.queries import answers as queries
+from strategies.queries.statistics import Statistics
 from strategies.transport import keys
 from strategies.transport.wire import from_parameters, to_parameters
 from task.objectives.classes import Classes
@@ -335,14 +335,12 @@ def test_a_server_gets_no_more_by_asking_again_or_in_other_words():
     server.assert_refused(last, "policy.max_epsilon", "another round would take")
     assert 2 < ledger_of(server.site).epsilon() <= 3
 
-    def ask(question):
-        orders = {f"undrift.{k}": True for k in ("tallies", "detail")} | {"undrift.own": "global"}
-        orders |= {keys.QUERY: question, keys.ROUND: 1, keys.VERSION: 0, "undrift.keep": False}
-        ins = EvaluateIns(to_parameters({"trainable": np.ones(10, np.float32)}), orders)
+    def ask(query):
+        ins = queries.instruction(query, to_parameters({"trainable": np.ones(10, np.float32)}))
         return server.send(compat.evaluateins_to_recorddict(ins, True), MessageType.EVALUATE)
 
-    assert "forbid" in ask(queries.STATISTICS).reason
-    scores = queries.sections_of(compat.recorddict_to_evaluateres(ask(queries.SCORES)))
+    assert "forbid" in ask(Statistics(sizes={}, centres=np.zeros(2))).reason
+    scores = queries.sections_of(compat.recorddict_to_evaluateres(ask(SCORES)))
     assert [name for name, sums in scores.items() if sums.any()] == ["rows"]
 
 

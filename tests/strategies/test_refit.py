@@ -1,6 +1,7 @@
 """`refit=ridge`, against scikit-learn on the pooled rows."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch import nn
 
 import undrift
-from strategies.parts import refit, ridge
+from strategies.parts import ridge
+from strategies.queries import ridge as queries
 from task.data.examples import Examples
 from task.objectives.classes import SCALES
 from undrift.engines.local import LocalGrid
@@ -26,7 +28,7 @@ def sums_of(inputs, targets, weights, cuts=()):
     parts = zip(
         *(torch.tensor(a).tensor_split(cuts) for a in (inputs, targets, weights)), strict=True
     )
-    each = [ridge.sums_of([part], inputs.shape[1], targets.shape[1]) for part in parts]
+    each = [queries.sums_of([part], inputs.shape[1], targets.shape[1]) for part in parts]
     return {name: sum(sums[name] for sums in each) for name in each[0]}
 
 
@@ -79,8 +81,14 @@ def refitted(model, objective, inputs, labels, held_out=None):
         "refit=ridge refit.penalty=1e-3", [Examples(inputs.astype(np.float32), labels)], model
     )
     toy.trainer.objective, context = objective, toy.make_client(0).context
-    context.start, context.held_out = toy.strategy.weights, {"val": held_out}
-    toy.strategy.coordinator.refit.after(lambda q, _, **given: refit.answer(context, q, given))
+    site = SimpleNamespace(
+        trainer=toy.trainer,
+        examples=context.examples,
+        held_out={"val": held_out or context.examples.select(np.arange(0))},
+        weights=(start := toy.strategy.weights),
+        batches=lambda rows: toy.trainer.batches(start, rows),
+    )
+    toy.strategy.coordinator.refit.after(SimpleNamespace(sum=lambda q, **_: q.compute(site)))
     return toy.trainer.predict(
         toy.strategy.weights, context.examples
     ), toy.strategy.coordinator.refit

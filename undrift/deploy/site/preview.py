@@ -9,8 +9,9 @@ from flwr.app import Context, RecordDict
 
 from client_app.node import Node
 from client_app.site.budget import planned
-from client_app.site.policy import RefusedError, enforce
+from client_app.site.policy import RefusedError
 from client_app.site.request import Request, Session
+from client_app.site.rules import enforce
 from client_app.site.site_config import SiteConfig
 from conf.compose import compose, compose_jobs
 from conf.errors import BadInputError
