@@ -92,7 +92,7 @@ def membership_mod(message: Message, context: Context, call_next: ClientAppCalla
     if Close.is_in(content):
         _close(JoinedRun.of(Node.of(context), context.state), content)
     join = _join_in(context.state)
-    if join.config.privacy.hides_records and (ledger := Node.of(context).ledger):
+    if join.config.egress.has_ledger and (ledger := Node.of(context).ledger):
         return Message(spending_of(ledger, join.run_id).to_record(), reply_to=message)
     return Message(RecordDict(), reply_to=message)
 

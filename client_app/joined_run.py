@@ -135,8 +135,9 @@ class JoinedRun:
             examples,
             self.store,
         )
-        privacy, context.held_out = self.config.privacy, held_out
-        context.noise_source = self._noise_source(len(examples)) if privacy.hides_records else None
+        context.held_out = held_out
+        if self.config.egress.has_ledger:
+            context.noise_source = self._noise_source(len(examples))
         return run.strategy.client(context, run.settings)
 
     def _noise_source(self, rows: int) -> NoiseSource:

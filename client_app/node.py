@@ -10,7 +10,7 @@ from flwr.app import Context
 from flwr.common import Scalar
 
 from conf.errors import BadInputError
-from conf.schema import Config, DataSettings, with_path
+from conf.schema import Config, DataSettings, Form, with_path
 from conf.validation import who
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.refusals import missing_schema
@@ -110,13 +110,13 @@ class Node:
         return entries_of(_told(self._own_data(config), config))
 
     def _own_data(self, config: Config) -> Data:
-        if config.privacy.hides_records and (advice := missing_schema(config.task)):
+        if config.egress.updates == "noised" and (advice := missing_schema(config.task)):
             raise BadInputError(advice)  # an honest server has refused already
         return load_data(self.data_settings(config))
 
     def data_settings(self, config: Config) -> DataSettings:
         settings = replace(self.with_own_paths(config).data, is_site=bool(self.data))
-        if not (self.data and self.ledger and config.privacy.hides_records):
+        if not (self.data and self.ledger and config.egress.has_ledger):
             return settings
         if not (path := self.ledger.path.with_name(KEY_FILE)).exists():
             write_atomically(path, os.urandom(KEY_BYTES), mode=0o600)
@@ -154,11 +154,11 @@ def _told(data: Data, config: Config) -> Signature:
 
 def _summarise(data: Data, config: Config, is_real: bool) -> DataSummary:
     signature = _told(data, config)
-    if is_real and config.privacy.hides_records:  # that it lacks the event tells of its rows
+    if is_real and config.egress.updates == "noised":  # that it lacks the event tells of its rows
         absent = [setting for setting in signature.absent if "task.positive" not in setting]
         signature = signature.model_copy(update={"absent": absent})
     return DataSummary(
-        signature=without_names(signature) if config.masks_names else signature,
+        signature=without_names(signature) if config.egress.names is Form.MASKED else signature,
         rows=len(data.train),
         test_rows=len(data.test),
         tokenizer=data.tokenizer,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ("client_app", "conf", "server_app", "strategies", "task")
+PACKAGES = ("client_app", "conf", "server_app", "strategies", "task", "undrift")
 ALLOWED = ("strategies/transport", "undrift/engines", "undrift/deploy/flower")
 PUBLIC = (
     "flwr.app",

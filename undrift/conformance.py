@@ -272,5 +272,5 @@ def _needs_larger_cohorts(overrides: Overrides) -> bool:
     return (
         getattr(find_target(config.strategy["_target_"]), "needs_everyone", False)
         or find_aggregator(config).fewest > 2
-        or config.privacy.secure_aggregation
+        or config.egress.is_masked
     )

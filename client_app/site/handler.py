@@ -16,7 +16,7 @@ from client_app.site.request import Request, Session
 from client_app.site.rules import enforce
 from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError, RunFailedError, UndriftError
-from conf.schema import Config, schema_of, with_path
+from conf.schema import Config, Form, schema_of, with_path
 from conf.validation import printable, who
 from strategies.queries.answers import SUPPORT
 from strategies.transport import keys
@@ -135,10 +135,12 @@ def _described(request: Request) -> dict[str, Any]:
     sent = _SENT.get(request.kind, request.kind)
     if request.masking.stage and request.kind != "masking":
         sent += ", masked"
-    if request.kind == "hello" and (request.config.masks_names or schema_of(request.config.task)):
+    if request.kind == "hello" and (
+        request.config.egress.names is Form.MASKED or schema_of(request.config.task)
+    ):
         sent = "columns and row counts"
     if request.kind in ("join", "close") and request.is_expected:
-        sent = "its counts of noisy releases" if request.config.privacy.hides_records else sent
+        sent = "its counts of noisy releases" if request.config.egress.has_ledger else sent
     entry: dict[str, Any] = {"asked": request.kind, "sent": sent}
     if request.run_id:
         entry["run"] = request.run_id

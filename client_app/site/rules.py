@@ -70,7 +70,7 @@ def _attack(policy: Policy, request: Request) -> Reasons:
 @rule("policy.secure_aggregation")
 def _masking_floor(policy: Policy, request: Request) -> Reasons:
     if policy.secure_aggregation:
-        if not request.config.privacy.secure_aggregation:
+        if not request.config.egress.is_masked:
             yield "the run must set privacy.secure_aggregation=true"
         yield from request.masking.unknown_peers(request.folder)
 
@@ -83,7 +83,7 @@ def _noise_floor(policy: Policy, request: Request) -> Reasons:
 
 @rule("policy.max_epsilon")
 def _record_floor(policy: Policy, request: Request) -> Reasons:
-    if policy.max_epsilon and not request.config.privacy.hides_records:
+    if policy.max_epsilon and not request.config.egress.has_ledger:
         yield "the run must set privacy.unit=record and privacy.epsilon"
 
 

@@ -47,10 +47,6 @@ class Privacy(Settings):
     that is larger."""
 
     @property
-    def is_on(self) -> bool:
-        return self.is_noised or self.secure_aggregation
-
-    @property
     def is_noised(self) -> bool:
         return self.noise is not None or self.epsilon is not None
 
@@ -67,15 +63,6 @@ class Privacy(Settings):
         """The setting that limits epsilon, and its value."""
         given = {f"privacy.{key}": getattr(self, key) for key in ("epsilon", "max_epsilon")}
         return min(((k, v) for k, v in given.items() if v), key=lambda p: p[1], default=None)
-
-    @property
-    def masks_figures(self) -> bool:
-        """Whether sites give their statistics and scores, masked. Noise would not cover them."""
-        return self.secure_aggregation and not self.is_noised
-
-    def withholds_scores(self, is_real: bool) -> bool:
-        """Whether sites with their own data give no exact scores, masked or not."""
-        return self.hides_clients or (self.hides_records and is_real)
 
     @model_validator(mode="after")
     def _has_noise_to_count(self) -> Self:

@@ -220,11 +220,6 @@ class Config(Settings):
         return egress_of(self.privacy, bool(schema_of(self.task)), self.fraction < 1)
 
     @property
-    def masks_names(self) -> bool:
-        """Whether sites tell their labels and categories only as part of a masked sum."""
-        return self.privacy.secure_aggregation and not schema_of(self.task)
-
-    @property
     def data(self) -> DataSettings:
         seed = self.seed if self.split_seed is None else self.split_seed
         data = DataSettings(self.task, self.site_column, seed, self.stratify, self.fold)
@@ -257,11 +252,6 @@ class Config(Settings):
     @property
     def is_robust(self) -> bool:
         return self.aggregator != MEAN
-
-    @property
-    def has_secret_cohorts(self) -> bool:
-        """Client-level epsilon takes credit for sampling, so it holds only while they are."""
-        return self.privacy.hides_clients and self.fraction < 1
 
     @model_validator(mode="after")
     def _model_fits_task(self) -> Self:

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from conf.errors import BadInputError, OtherDataError
-from conf.schema import Config, CustomModel, EarlyStopping, Ridge, UsersData
+from conf.schema import Config, CustomModel, EarlyStopping, Form, Ridge, UsersData
 from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants, agree_participants, names_of
@@ -64,7 +64,7 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     shares, participants, tokenizer = _gather(grid, config, run_id, nodes, earlier)
     participants = _with_weights(with_origin(config, participants), config)
     federation = Federation(grid, config, participants, run_id)
-    if is_asked := not shares and (config.privacy.masks_figures or not config.privacy.is_on):
+    if is_asked := not shares and bool(config.egress.sums):
         federation.admit(nodes)
         participants = with_statistics(participants, federation, config)
     if not shares:
@@ -112,7 +112,7 @@ def _gather(
         participants = participants.model_copy(
             update={"signature": with_schema(participants.signature, config.data)}
         )
-        if config.masks_names:
+        if config.egress.names is Form.MASKED:
             participants = with_masked_names(grid, config, participants, run_id, found)
         if participants.sites:
             log.info(

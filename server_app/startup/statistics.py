@@ -19,7 +19,7 @@ from task.objectives.scoring import dummy_labels
 def with_statistics(
     participants: Participants, federation: Federation, config: Config
 ) -> Participants:
-    if config.privacy.secure_aggregation:
+    if config.egress.is_masked:
         refuse_too_few_to_mask(len(participants.clients))
     objective, signature = (
         objective_for(config.task, participants.signature),

@@ -136,8 +136,12 @@ def _outside(config: schema.Config, is_real: bool) -> Iterator[str]:
     if privacy.hides_clients or (privacy.hides_records and not is_real):
         yield "Everything, to whoever holds the run's privacy.key."
     if privacy.hides_clients:
-        seen = "The exact sum of the" if privacy.secure_aggregation else "Each client's"
-        yield f"{seen} clipped update{'s' * privacy.secure_aggregation}, to the server."
+        seen = (
+            "The exact sum of the clipped updates"
+            if privacy.secure_aggregation
+            else "Each client's clipped update"
+        )
+        yield f"{seen}, to the server."
     if not privacy.is_noised:
         yield (
             "Every sum over the sites: of updates, losses, label counts, column statistics and "
@@ -148,17 +152,18 @@ def _outside(config: schema.Config, is_real: bool) -> Iterator[str]:
         yield "The class weights and the round that early stopping chose, which shape the model."
     if config.init:
         yield "Whatever the initial model (init), with its labels and scaling, already reveals."
-    if config.has_secret_cohorts:
+    if not config.egress.shows_cohorts:
         yield "The bytes and seconds in the run folder, which show how many clients took part."
     else:
         yield "Which sites replied in each round, how long they took, and any error or refusal."
     if privacy.is_noised:
-        yield (
+        others = (
             "Other runs on the same data, with those that tuned these settings, and other copies "
             "of this run. Each adds to epsilon."
-            + " A site's ledger.jsonl counts all its record-level runs."
-            * (is_real and privacy.hides_records)
         )
+        if is_real and privacy.hides_records:
+            others += " A site's ledger.jsonl counts all its record-level runs."
+        yield others
 
 
 def _as_markdown(facts: dict[str, Any]) -> str:

@@ -46,7 +46,7 @@ class Refit:
 
     def refuse_unfit(self, signature: Signature) -> None:
         strategy, head, plan = self._strategy, self._head, self._strategy.plan
-        is_masked = plan.config.privacy.secure_aggregation
+        is_masked = plan.config.egress.is_masked
         most = min(
             MOST_MASKED_FEATURES if is_masked else MOST_FEATURES,
             MOST_WEIGHTS // head.layer.out_features,

@@ -186,7 +186,7 @@ def test_the_references_are_free_of_all_that_only_a_federation_has():
     assert field.candidates["fedavg"].trials[0].fraction == 0.5
     for name in ("alone", "pooled"):
         config = field.references[name].trials[0]
-        assert (config.privacy.is_on, config.fraction, config.rounds) == (False, 1, 30)
+        assert (config.egress.is_unrestricted, config.fraction, config.rounds) == (True, 1, 30)
 
 
 def test_a_pretrained_model_is_tuned_with_the_optimiser_that_its_rates_are_for(news, tokenizer):

@@ -16,7 +16,7 @@ from client_app.site.site_config import SiteConfig
 from conf.compose import compose, compose_jobs
 from conf.errors import BadInputError
 from conf.overrides import Overrides
-from conf.schema import Config, schema_of
+from conf.schema import Config, Form, schema_of
 from conf.validation import listed, printable
 from strategies.parts.sharing import groups_of
 from strategies.runtime.lookup import find_strategy
@@ -85,7 +85,7 @@ def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
     show_notes(data.raw.notes)
     what, rows = min(((w, n) for w, n in request.rows_behind().items() if n), key=lambda p: p[1])
     lines = [*_names(data, config), *_figures(data, config), *_updates(data, config)]
-    if config.privacy.hides_records and node.ledger:
+    if config.egress.has_ledger and node.ledger:
         more = planned(request, config.rounds)
         spent, total = node.ledger.epsilon(), node.ledger.epsilon(more)
         lines.append(f"Its training would take the site's epsilon from {spent:.4g} to {total:.4g}")
@@ -107,7 +107,7 @@ def _names(data: Data, config: Config) -> Iterator[str]:
     if schema_of(config.task):
         yield "No names of labels or categories, since task.schema gives them"
         return
-    masked = ", masked" * config.masks_names
+    masked = ", masked" if config.egress.names is Form.MASKED else ""
     if signature.classes:
         yield f"Labels{masked}: {_all(signature.classes)}"
     if signature.columns:
@@ -123,12 +123,12 @@ def _names(data: Data, config: Config) -> Iterator[str]:
 
 
 def _figures(data: Data, config: Config) -> Iterator[str]:
-    if config.privacy.hides_records:
+    if config.egress.has_ledger:
         yield "No statistics. At most one noised histogram for the scores, counted in epsilon"
         return
-    if config.privacy.masks_figures:
+    if config.egress.sums is Form.MASKED:
         yield "Masked, so that the server learns only the sums over all sites:"
-    elif config.privacy.is_on:
+    elif not config.egress.sums:
         yield "No statistics and no scores, since privacy is on"
         return
     count, signature = objective_for(config.task, data.signature).label_counts, data.signature
@@ -150,12 +150,13 @@ def _figures(data: Data, config: Config) -> Iterator[str]:
 
 
 def _updates(data: Data, config: Config) -> Iterator[str]:
-    strategy, privacy = find_strategy(config)[0], config.privacy
+    strategy, egress = find_strategy(config)[0], config.egress
     layout = Trainer.for_run(config.training, data.signature, "cpu").layout
     size = groups_of(strategy.parameter_groups, config.local.own_buffers, layout).shared.size()
-    how = ", clipped" * privacy.hides_clients + ", from noisy steps" * privacy.hides_records
-    how += ", masked" * privacy.secure_aggregation
-    sent = [*strategy.sends, *([] if privacy.is_noised else ["training loss", "count of examples"])]
+    how = {"exact": "", "clipped": ", clipped", "noised": ", from noisy steps"}[egress.updates]
+    if egress.is_masked:
+        how += ", masked"
+    sent = [*strategy.sends, *(["training loss", "count of examples"] if egress.sums else [])]
     yield f"In each round{how}: {', '.join(sent)}"
     yield f"  An update has {size:,} values, or more if other sites add labels or categories"
     if asks(strategy):
