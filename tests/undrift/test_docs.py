@@ -76,7 +76,7 @@ def test_every_strategy_is_in_the_tables_of_algorithms():
 def test_the_guides_quote_their_examples_as_they_are():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     quotes = dict(re.findall(r"(?s)\(\.\./\.\./([\w/]+\.py)\):\s+```python\n(.*?)```", text))
-    assert {"examples/fedrs.py", "examples/counts.py", "strategies/moon.py"} <= set(quotes)
+    assert {"examples/fedrs.py", "examples/counts.py", "examples/histogram.py"} <= set(quotes)
     for example, quoted in quotes.items():
         assert quoted in (REPOSITORY / example).read_text(encoding="utf-8"), example
 
