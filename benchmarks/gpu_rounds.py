@@ -4,7 +4,8 @@
 
 The plain loop keeps the data and the average on the GPU, uses PyTorch's default TF32 convolutions,
 and saves nothing. Undrift's rounds include the messages, the checks and the checkpoint.
-Neither side evaluates in the rounds that are timed.
+Neither side evaluates in the rounds that are timed. The bare figure is the limit of CUDA graphs: it
+only replays each client's first step on a stream of its own, as often as the client has steps.
 """
 
 import argparse
@@ -29,8 +30,11 @@ from task.loading.data import load_data
 from task.loading.shares import Shares
 from task.models import build_model
 from task.training import schedule
+from task.training.fast.graphs import capture
 from task.training.feeding import Feeder
 from task.training.pixels import Pixels
+from task.training.sgd import Rule, Sgd
+from task.training.trainer import Trainer
 from undrift.engines.local import LocalGrid, simulated_nodes
 
 WORKS = {
@@ -110,6 +114,42 @@ def time_plain(config: Config, cohorts: Sequence[Sequence[int]]) -> list[float]:
     return seconds
 
 
+def time_bare(config: Config, cohorts: Sequence[Sequence[int]]) -> list[float]:
+    data, local, random = load_data(config.data), config.local, np.random.default_rng(0)
+    shares = Shares(data, config.partition, config.clients or 0, config.seed)
+
+    def recorded(examples: Examples) -> tuple[torch.cuda.Stream, Callable[[], object]]:
+        passes = Trainer.for_run(config.training, data.signature, config.device).passes
+        passes.begin_training(random, None, None)
+        batch = passes.feed(examples, next(schedule.step_rows(local, len(examples), random)))
+        optimiser = Sgd(passes.layout.tensors(), [], Rule(local.lr / 100, local.momentum, 0))
+
+        def step() -> None:
+            optimiser.step(passes.batch_gradients(*batch)[1])
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            step()
+            replay = capture(step, torch.cuda.graph_pool_handle())
+            replay()
+        held.append(step)
+        return stream, replay
+
+    seconds, held = [], list[object]()  # a graph does not keep its tensors alive
+    for cohort in cohorts:
+        clients = [shares.of(client)[0] for client in cohort]
+        queues = [[recorded(each)] * schedule.step_count(local, len(each)) for each in clients]
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for stream, replay in filter(None, itertools.chain(*itertools.zip_longest(*queues))):
+            torch.cuda.set_stream(stream)
+            replay()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
+        torch.cuda.set_stream(torch.cuda.default_stream())
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", default=[*WORKS], help=f"of {', '.join(WORKS)}")
@@ -119,7 +159,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], help="further settings, as KEY=VALUE")
     options = parser.parse_args()
 
-    print("work: seconds a round, plain and ours; ratio; ours over all its rounds, with captures")
+    print("work: seconds a round of the plain loop, ours, bare graphs, and ours over all rounds")
     for work in options.works:
         path = options.ag_news if "ag_news" in WORKS[work] else options.cifar100
         given = f"{WORKS[work]} strategy=fedavg device=cuda engine=batched task.path={path}".split()
@@ -130,9 +170,9 @@ def main() -> None:
         # The same cohorts on both sides. The plain loop warms up on the first of them.
         timed = cohorts[-PLAIN_ROUNDS:]
         plain = statistics.mean(time_plain(config, [timed[0], *timed])[1:])
-        last = statistics.mean(ours[-PLAIN_ROUNDS:])
-        mean = statistics.mean(ours)
-        print(f"{work:<10} {plain:7.3f} {last:7.3f} {plain / last:6.2f}x {mean:7.3f}", flush=True)
+        last, bare = map(statistics.mean, (ours[-PLAIN_ROUNDS:], time_bare(config, timed)))
+        cells = (f"{seconds:7.3f} ({plain / seconds:4.1f}x)" for seconds in (last, bare))
+        print(f"{work:<10} {plain:7.3f}", *cells, f"{statistics.mean(ours):7.3f}", flush=True)
 
 
 if __name__ == "__main__":
