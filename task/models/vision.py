@@ -31,7 +31,7 @@ class ChannelsLast(nn.Sequential):
 
 
 class PlainLeNet(ChannelsLast):
-    """LeNet with no normalisation, whose gradients are written out."""
+    """LeNet with no normalisation, whose gradients a CPU computes without autograd."""
 
 
 def _norm(kind: str, channels: int) -> nn.Module:

@@ -14,7 +14,7 @@ from task.training.passes import Passes
 
 @dataclass(frozen=True)
 class DpSgd:
-    """For one spell of training. A secret that served two would give away their difference."""
+    """For one call of training. A secret that served two would give away their difference."""
 
     rate: float
     """Each row's chance to be in a step."""

@@ -65,10 +65,8 @@ class Passes:
         }
         # Our own small models repeat as they are. Others may hold attention, or any kernel.
         is_known = is_ours(type(self._model)) and not isinstance(self._model, Pretrained)
-        self._forces_determinism, self._is_repeatable = (
-            self.device.type == "cuda" and not is_known,
-            True,
-        )
+        self._forces_determinism = self.device.type == "cuda" and not is_known
+        self._is_repeatable = True
         self._augmentation: np.random.Generator | None = None
 
     def copy(self) -> "Passes":

@@ -1,4 +1,4 @@
-"""What training sets for its whole process, and how a user's own process is spared."""
+"""What training sets for its whole process, and how to restore a user's own process."""
 
 import contextlib
 import ctypes

@@ -217,15 +217,15 @@ def test_replayed_steps_change_no_bit_of_a_run(device, caplog, strategy, monkeyp
     assert caplog.text.count("CUDA graphs") == caplog.text.count("a loss of its own")
 
 
-class Unruly(nn.Module):
-    def __init__(self, habit):
+class WithSideEffect(nn.Module):
+    def __init__(self, effect):
         super().__init__()
-        self.layer, self.habit = nn.Linear(768, 3), habit
+        self.layer, self.effect = nn.Linear(768, 3), effect
         self.register_buffer("calls", torch.zeros(()))
         self.counts = {"steps": 0}
 
     def forward(self, images):
-        return self.layer(images.flatten(1)) * self.habit(self, images)
+        return self.layer(images.flatten(1)) * self.effect(self, images)
 
 
 def replacing_a_buffer(model, _):
@@ -255,7 +255,7 @@ def only_while_captured(_, images):
 
 
 @pytest.mark.parametrize(
-    ("habit", "reason"),
+    ("effect", "reason"),
     [
         (lambda _, __: torch.rand(()).item(), "draws random numbers"),
         (lambda _, __: 1 + 0 * random.random(), "random numbers on the CPU"),
@@ -268,10 +268,10 @@ def only_while_captured(_, images):
         (waiting_unseen, "cannot be captured"),
     ],
 )
-def test_what_a_graph_would_skip_is_noted_and_still_done(device, caplog, habit, reason):
+def test_what_a_graph_would_skip_is_noted_and_still_done(device, caplog, effect, reason):
     if device == "cpu" and reason.startswith(("draws", "reads", "cannot")):
         pytest.skip("only a GPU can tell")
-    assert_same_bits(*trainers(lambda: Unruly(habit), device))
+    assert_same_bits(*trainers(lambda: WithSideEffect(effect), device))
     assert caplog.text.count(reason) == 1
 
 

@@ -1,4 +1,4 @@
-"""LeNet's gradients, written out for the CPU, where PyTorch is slow with so few channels.
+"""LeNet's gradients, by hand for the CPU, where PyTorch is slow with so few channels.
 
 Images are laid out as (channel, row, column, example). A convolution and its pooling read one
 patch of 6 by 6 pixels, so one matrix product gives the four values that each pool chooses from.

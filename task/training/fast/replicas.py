@@ -1,4 +1,4 @@
-"""Decide whether a client's steps can be replayed as CUDA graphs, and lend it a replica."""
+"""Decide whether a client's steps can be replayed as CUDA graphs, and give it a replica."""
 
 import logging
 
@@ -13,7 +13,7 @@ from task.training.request import Request, Trained
 log = logging.getLogger("undrift")
 
 MAX_WEIGHTS = 50_000_000
-"""A larger model keeps a GPU busy as it is, and its copies would be dear."""
+"""A larger model keeps a GPU busy as it is, and its copies would take much memory."""
 FREE_SHARE = 0.5
 """Of the GPU's memory, what must be free for one more replica."""
 
@@ -27,7 +27,7 @@ class Replicas:
         )
         self._idle, self._busy = list[Replica](), 0
         self._attributes = Attributes(passes.owners())
-        self._found: str | None = None
+        self._failure: str | None = None
         self._noted: set[str] = set()
 
     def train(self, request: Request, has_later_hooks: bool) -> Trained | None:
@@ -42,7 +42,7 @@ class Replicas:
         try:
             replica = idle.pop() if idle else Replica(self._passes)
         except (RuntimeError, TypeError) as error:
-            self._found = f"the model cannot be copied ({str(error).splitlines()[0]})"
+            self._failure = f"the model cannot be copied ({str(error).splitlines()[0]})"
             return self.train(request, has_later_hooks)
         self._busy += 1
         try:
@@ -53,8 +53,8 @@ class Replicas:
             self._passes.layout.copy_from(replica.layout)
             self._passes.layout.model.train()
         idle.append(replica)
-        self._found = self._found or replica.fallback_reason
-        if self._found:
+        self._failure = self._failure or replica.fallback_reason
+        if self._failure:
             idle.clear()
             self._falls_back(request)
         return trained
@@ -72,7 +72,7 @@ class Replicas:
                 examples.offsets is not None and not passes.can_pad
             ),
         }
-        reason = next((reason for reason, holds in reasons.items() if holds), self._found)
+        reason = next((reason for reason, holds in reasons.items() if holds), self._failure)
         if reason and reason not in self._noted:
             self._noted.add(reason)
             log.warning("engine=batched does without CUDA graphs, since %s", reason)
