@@ -36,7 +36,7 @@ from task.training.fast.lenet_gradients import lenet_gradients
 from task.training.fast.replicas import Replicas
 from task.training.fast.stacking import STACKED_TRAINING
 from task.training.feeding import Feeder
-from task.training.passes import Passes
+from task.training.passes import ManualGradients, Passes
 from task.training.pixels import Pixels
 from task.training.process import configure_process
 from task.training.request import Request, Trained, Turn
@@ -75,7 +75,8 @@ class Trainer:
                 if isinstance(module, nn.Embedding):
                     module.sparse = False
         self.precision, self.feeder = precision, Feeder(self.device, pixels)
-        feeder, manual = self.feeder, dense_gradients if is_dense(model) else None
+        feeder = self.feeder
+        manual: ManualGradients | None = dense_gradients if is_dense(model) else None
         if isinstance(model, Pretrained) and model.head_layers:
             feeder, manual = FeatureFeeder(self.device, pixels, model, precision), dense_gradients
         elif type(model) is PlainLeNet and self.device.type == "cpu":
