@@ -200,7 +200,7 @@ class Deployment:
         self.write_flower_home(self.path / "flwr")
 
     def write_flower_home(self, flower_home: Path) -> None:
-        from undrift.deploy.flower.login import write_login  # a migration cannot wait for Flower
+        from undrift.engines.flower_login import write_login  # a migration cannot wait for Flower
 
         write_connection(flower_home, self.connection)
         write_login(flower_home, self.control_address, self.token())
