@@ -10,7 +10,7 @@ from flwr.app import Context
 from flwr.common import Scalar
 
 from conf.errors import BadInputError
-from conf.schema import Config, DataSettings, Form, with_path
+from conf.schema import Config, DataSettings, Form, with_path, with_rules_of
 from conf.validation import who
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.refusals import missing_schema
@@ -126,9 +126,9 @@ class Node:
 
     def with_own_paths(self, config: Config) -> Config:
         if self.data:
-            config = config.model_copy(
-                update={"task": with_path(config.task, str(Path(self.data).absolute()))}
-            )
+            own_task = with_rules_of(config.task, self.name or str(self.client))
+            own_task = with_path(own_task, str(Path(self.data).absolute()))
+            config = config.model_copy(update={"task": own_task})
         task = {"tokenizer": self.tokenizer or self.pretrained}
         changes = {}
         for group, own in (("task", task), ("model", {"pretrained": self.pretrained})):

@@ -11,13 +11,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from conf.embedding import EMBEDDED, embedded
 from conf.errors import BadInputError
 from conf.groups import CONF, GROUPS, PARTS, choices, is_reserved, own_choices, shipped
 from conf.inheritance import inherited
 from conf.overrides import Overrides, parse
 from conf.pretrained import fit_to_task, own_optimiser
 from conf.schema import Config, Is, is_hub_id
-from conf.schema_file import schema_text
 from conf.settings import keys
 from conf.validation import flatten, suggestion, validate
 
@@ -168,8 +168,9 @@ def _apply(base: dict[str, Any], overrides: Overrides) -> Config:
         raise BadInputError(f"cannot resolve a setting: {str(error).splitlines()[0]}") from None
     values = copy.deepcopy(base) | resolved
     _fix_paths(values)
-    if (task := values["task"]).get("schema") is not None and task["name"] != "custom":
-        task["schema"] = schema_text(task["schema"])
+    for key in EMBEDDED if (task := values["task"])["name"] != "custom" else ():
+        if task.get(name := key.removeprefix("task.")) is not None:
+            task[name] = embedded(key, task[name])
     local = values["local"]
     if local["schedule"] != "constant" and local["schedule_rounds"] is None:
         # Stored with the run, so that adding rounds later cannot bend the schedule.

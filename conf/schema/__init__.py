@@ -64,6 +64,7 @@ from conf.schema.parts import (
 from conf.schema.personal import Personal
 from conf.schema.privacy import Privacy
 from conf.schema.public import Facts, Schema
+from conf.schema.rules import Rules, Steps
 from conf.schema.run import Config, DataSettings, TrainingSettings
 from conf.schema.task import (
     TARGETS,
@@ -85,10 +86,12 @@ from conf.schema.task import (
     Tokenised,
     UsersData,
     is_hub_id,
+    rules_of,
     schema_of,
     site_files_of,
     target_of,
     with_path,
+    with_rules_of,
 )
 from conf.schema.traits import Is
 from conf.schema.wandb import Wandb
@@ -154,6 +157,7 @@ __all__ = [
     "Refit",
     "Regression",
     "Ridge",
+    "Rules",
     "Schema",
     "Series",
     "ServerAdagrad",
@@ -165,6 +169,7 @@ __all__ = [
     "Shards",
     "Share",
     "Sparsify",
+    "Steps",
     "Table",
     "Target",
     "Task",
@@ -179,8 +184,10 @@ __all__ = [
     "Wandb",
     "Width",
     "is_hub_id",
+    "rules_of",
     "schema_of",
     "site_files_of",
     "target_of",
     "with_path",
+    "with_rules_of",
 ]

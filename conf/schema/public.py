@@ -42,7 +42,7 @@ class Facts(Settings):
         if self.categories:
             if len(self.model_dump(exclude_none=True)) > 1:
                 raise ValueError("has categories, so it takes no min, max, mean, sd or unit")
-            _refuse_repeats(self.categories)
+            refuse_repeats(self.categories)
         elif self.min is None or self.max is None:
             raise ValueError("needs both min and max, or a list of categories")
         elif self.min >= self.max:
@@ -66,7 +66,7 @@ class Schema(Settings):
 
     @model_validator(mode="after")
     def _has_sound_columns(self) -> Self:
-        _refuse_repeats([*self.columns])
+        refuse_repeats([*self.columns])
         for name, facts in self.columns.items():
             if len(facts.categories or ()) > MAX_CATEGORIES:
                 raise ValueError(f"has over {MAX_CATEGORIES:,} categories in column '{name}'")
@@ -90,9 +90,12 @@ class Schema(Settings):
         raise ValueError(f"task.schema{': ' * bool(where)}{where} {why}")
 
     def text(self) -> str:
-        """OmegaConf would take a dollar sign for the start of a reference."""
-        described = self.model_dump(exclude_defaults=True)
-        return json.dumps(described, ensure_ascii=False).replace("$", "\\u0024")
+        return as_line(self.model_dump(exclude_defaults=True))
+
+
+def as_line(content: object) -> str:
+    """OmegaConf would take a dollar sign for the start of a reference."""
+    return json.dumps(content, ensure_ascii=False).replace("$", "\\u0024")
 
 
 @functools.lru_cache(maxsize=4)
@@ -108,7 +111,7 @@ def plain(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def _refuse_repeats(names: list[str]) -> None:
+def refuse_repeats(names: list[str]) -> None:
     seen = set()
     for name in names:
         if plain(name) in seen:

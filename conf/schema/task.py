@@ -17,6 +17,7 @@ from conf.schema.common import (
     Titles,
 )
 from conf.schema.public import Facts, Schema, parsed, plain
+from conf.schema.rules import Rules, parsed_rules
 from conf.schema.traits import Is
 
 
@@ -122,7 +123,7 @@ class OwnFiles(_FromFiles):
 class _Screened(OwnFiles):
     accept: Annotated[Titles, Is.TEXT | Is.OPERATIONAL] = []  # noqa: RUF012
     """Columns whose likeness to the label is real, so that they do not stop the run; `all` is every
-    one. A column that is named here is also not taken for a row number, or an id that repeats."""
+    one. A column named here is also not taken for a row number, a date or an id that repeats."""
 
     def accepts(self, title: str, by_name: bool = False) -> bool:
         accepted = {*map(plain, self.accept)}
@@ -219,6 +220,18 @@ class _WithNumbers(_Delimited):
     missing: Annotated[Titles | None, Is.TEXT | Is.FILE_FORMAT] = None
     """What marks a missing value, besides an empty cell, such as `[?,-9]`. With null it is `NA`,
     `NULL`, `?` and the like."""
+    harmonize: Annotated[str | None, Is.TEXT | Is.FILE_FORMAT] = None
+    """A YAML file of rules that make the sites' files agree: `rename`, `missing`, `recode` and
+    `scale`, for each site or for `all`. The run and its model keep a copy."""
+
+    @model_validator(mode="after")
+    def _rules_keep_people_apart(self) -> Self:
+        rules = parsed_rules(self.harmonize or "{}")
+        changed = {plain(title) for steps in rules.blocks.values() for title in steps.columns}
+        for setting in ("id", "group"):
+            if (title := getattr(self, setting, None)) and plain(title) in changed:
+                raise ValueError(f"task.harmonize may rename task.{setting}, but not change it")
+        return self
 
 
 class Columnar(UsersData, _WithNumbers):
@@ -263,6 +276,9 @@ class Text(Columnar, Tokenised):
 
 class Table(Columnar):
     name: Literal["table"]
+    use: Annotated[SomeTitles | None, Is.TEXT] = None
+    """The columns that are features, such as `[age,sex]`. With null it is every column that has no
+    other role and is not in `task.ignore`."""
     ignore: Annotated[Titles, Is.TEXT]
     """Columns that are not features, such as `[id,date]`."""
     categories: Annotated[Titles, Is.TEXT]
@@ -270,6 +286,18 @@ class Table(Columnar):
     indicators: Annotated[bool | Titles, Is.TEXT] = False
     """Columns that get one more feature, which is 1 where the cell is missing. `true` is all of
     them."""
+
+    def uses(self, title: str) -> bool:
+        """Whether `task.use` lets a column be a feature."""
+        return self.use is None or plain(title) in map(plain, self.use)
+
+    @model_validator(mode="after")
+    def _features_have_no_other_role(self) -> Self:
+        roles = {"label": self.labels, "id": [self.id], "group": [self.group], "time": [self.time]}
+        for setting, titles in roles.items() if self.use else ():
+            for title in (title for title in titles if title and self.uses(title)):
+                raise ValueError(f"task.use has '{title}', which as task.{setting} is no feature")
+        return self
 
 
 class Series(_WithNumbers):
@@ -365,6 +393,17 @@ def target_of(task: Task) -> str:
 
 def schema_of(task: Task) -> Schema | None:
     return task.public if isinstance(task, UsersData) else None
+
+
+def rules_of(task: Task) -> Rules:
+    return parsed_rules((task.harmonize if isinstance(task, _WithNumbers) else None) or "{}")
+
+
+def with_rules_of(task: Task, site: str) -> Task:
+    """Return the task with only those of `task.harmonize`'s rules that are for this site."""
+    if not (rules := rules_of(task)).sites:
+        return task
+    return task.model_copy(update={"harmonize": rules.for_site(site).text()})
 
 
 def site_files_of(task: Task) -> str | list[str] | None:

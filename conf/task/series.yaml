@@ -19,6 +19,7 @@ task:
   columns: null
   encoding: null
   missing: null
+  harmonize: null
 
 local:
   lr: 0.01

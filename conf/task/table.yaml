@@ -18,6 +18,7 @@ task:
   accept: []
   standardize: true
   schema: null
+  use: null
   ignore: []
   categories: []
   indicators: false
@@ -25,3 +26,4 @@ task:
   columns: null
   encoding: null
   missing: null
+  harmonize: null

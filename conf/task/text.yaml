@@ -23,5 +23,6 @@ task:
   columns: null
   encoding: null
   missing: null
+  harmonize: null
   tokenizer: ${oc.select:model.pretrained,google-bert/bert-base-uncased}
   max_tokens: 128

@@ -6,6 +6,7 @@ from typing import Any
 
 from conf.compose import amend, compose_jobs
 from conf.defaults import shipped_block
+from conf.embedding import EMBEDDED
 from conf.errors import BadInputError
 from conf.overrides import Overrides
 from conf.schema import Config
@@ -30,7 +31,7 @@ def config_for(overrides: Overrides) -> Config:
     if changed := forbidden_changes(stored, config):
         key = next((key for key in changed if key in overrides), next(iter(changed)))
         before, after = changed[key]
-        if key == "task.schema":
+        if key in EMBEDDED:
             raise BadInputError(f"{key} cannot change in a resumed run, which has its own copy")
         raise BadInputError(
             f"{key.removesuffix('.name')} cannot change in a resumed run: "

@@ -10,7 +10,8 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from conf.errors import BadInputError, OtherDataError
-from conf.schema import Config, CustomModel, EarlyStopping, Form, Ridge, UsersData
+from conf.schema import Config, CustomModel, EarlyStopping, Form, Ridge, UsersData, rules_of
+from conf.validation import listed
 from server_app.nodes.discovery import discover
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants, agree_participants, names_of
@@ -114,6 +115,12 @@ def _gather(
         )
         if config.egress.names is Form.MASKED:
             participants = with_masked_names(grid, config, participants, run_id, found)
+        if participants.sites and (
+            unknown := rules_of(config.task).unknown(participants.all_names().values())
+        ):
+            log.warning(
+                "task.harmonize has rules for %s, and no such site takes part", listed(unknown)
+            )
         if participants.sites:
             log.info(
                 "The sites keep their own data, so task.path, task.sites and partition are not used"

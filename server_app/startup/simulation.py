@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from conf.errors import BadInputError
-from conf.schema import MAX_CLIENTS, Config, Natural
+from conf.schema import MAX_CLIENTS, Config, Natural, rules_of
+from conf.validation import listed
 from server_app.nodes.participants import Participants, split_participants
 from server_app.storage.run_folder import RunFolder
 from strategies.runtime.lookup import find_aggregator, find_strategy
@@ -47,6 +48,7 @@ def check_simulation(config: Config) -> Checked:
 def check_data(config: Config) -> Checked:
     if not config.site_files:
         data = load_all(config.data)
+        _check_rules(config, [*data.raw.site_names, *data.raw.no_outcome])
         shares = Shares(data, config.partition, _client_count(config, data), config.seed)
         return Checked(shares.clients, shares.fingerprint, len(data.validation))
     paths = site_paths(config.site_files)
@@ -56,12 +58,23 @@ def check_data(config: Config) -> Checked:
             "set clients=null, or clients=1 to pool their rows"
         )
     tell_of_papers(config.site_files)
+    _check_rules(config, [*paths])
     sites = load_sites(config.data, paths).values()
     return Checked(
         config.clients or len(sites),
         joint_digest(site.fingerprint for site in sites),
         sum(len(site.validation) for site in sites),
     )
+
+
+def _check_rules(config: Config, sites: list[str]) -> None:
+    """A misspelt name would leave that site's file as it is. `init` brings other sites' rules."""
+    if not config.init and (unknown := rules_of(config.task).unknown(sites)):
+        named = listed([site for site in sites if site])
+        raise BadInputError(
+            f"task.harmonize has rules for the site '{unknown[0]}', but "
+            + (f"the sites are {named}" if named else "these data have no named sites; use all")
+        )
 
 
 def simulated_split(

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import BadInputError
-from conf.schema import Config, Ridge
+from conf.schema import Config, Ridge, with_rules_of
+from server_app.nodes.participants import Participants
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder
 from strategies.transport.state_store import StateStore
@@ -25,10 +26,6 @@ def open_model(
 ) -> Exported:
     """`client` is a number or a site's name, and `site` is always a name."""
     folder, is_own = RunFolder(path), (client, site) != (None, None)
-    if best and is_own:
-        raise BadInputError(
-            "only the global model is kept from the best round, and no client's own"
-        )
     summary = folder.summary() or {}
     is_stopped = folder.holds_run() and summary.get("status") != "completed"
     if best and not is_stopped and not summary.get("best"):
@@ -41,8 +38,13 @@ def open_model(
         kept = summary["best"]
         lacking = as_trained(exported.config) if "as_trained" in kept else ""
         log.info("Using round %d, the best by %s%s", kept["round"], kept["by"], lacking)
-    if is_own and (own := _own_predictor(folder, client, site)):
-        return replace(exported, predictor=own, unshared=[])
+    if is_own:
+        participants = folder.read().participants
+        number = participants.named(site) if site is not None else participants.find(str(client))
+        task = with_rules_of(exported.config.task, participants.name_of(number))
+        exported = replace(exported, config=exported.config.model_copy(update={"task": task}))
+        if own := _own_predictor(folder, participants, number, best):
+            return replace(exported, predictor=own, unshared=[])
     if not (exported.predictor or exported.has_model):
         raise BadInputError(
             f"strategy={exported.config.strategy['name']} has no global model; choose a client's "
@@ -122,12 +124,16 @@ def _no_best(path: Path) -> BadInputError:
 
 
 def _own_predictor(
-    folder: RunFolder, given: int | str | None, site: str | None
+    folder: RunFolder, participants: Participants, client: int, best: bool
 ) -> Predictor | None:
     """Return None for a client that predicts with the global model."""
-    participants, checkpoint = folder.read().participants, load_checkpoint(folder.checkpoint)
-    client = participants.named(site) if site is not None else participants.find(str(given))
-    who = participants.who(client)
+    checkpoint, who = load_checkpoint(folder.checkpoint), participants.who(client)
+    if checkpoint and not checkpoint.progress.has_own_models and (best or participants.sites):
+        return None
+    if best:
+        raise BadInputError(
+            "only the global model is kept from the best round, and no client's own"
+        )
     if client in participants.sites:
         raise BadInputError(
             f"{who}'s predictor stays at its site; predict there, from its model folder"

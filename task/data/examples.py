@@ -100,6 +100,8 @@ class Corpus:
     """Warnings from reading. They may quote cells, so they never leave a site."""
     has_repeated_ids: bool = False
     """Whether `task.id` has a say in which rows are held out."""
+    no_outcome: dict[str, int] = field(default_factory=dict)
+    """The rows that were left out for having none: by site, or else under an empty name."""
 
 
 @dataclass(frozen=True)

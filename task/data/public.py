@@ -42,8 +42,11 @@ def columns_of(task: schema.Table, site_column: str | None) -> list[Column]:
     columns = [
         _column(title, facts, task.indicators is True or key(title) in flagged)
         for title, facts in task.public.columns.items()
-        if key(title) not in taken
+        if key(title) not in taken and task.uses(title)
     ]
+    for title in task.use or ():
+        if key(title) not in map(key, task.public.columns):
+            raise BadInputError(f"task.use has '{title}', which task.schema does not list")
     if not columns:
         raise BadInputError("task.schema lists no feature under `columns`")
     return columns

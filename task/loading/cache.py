@@ -123,6 +123,7 @@ def _save(entry: Path, corpus: Corpus) -> None:
         "site_names": corpus.site_names,
         "notes": corpus.notes,
         "has_repeated_ids": corpus.has_repeated_ids,
+        "no_outcome": corpus.no_outcome,
         "arrays": _checksum(corpus.splits),
     }
     write_document(entry / "index.json", index, 1)  # last, as it marks the entry whole
@@ -138,6 +139,6 @@ def _load(entry: Path) -> Corpus:
     }
     if index.get("arrays") != _checksum(splits):
         raise ValueError("the entry is damaged")
-    names = ("tokenizer", "digest", "site_names", "notes", "has_repeated_ids")
+    names = ("tokenizer", "digest", "site_names", "notes", "has_repeated_ids", "no_outcome")
     facts = {name: index[name] for name in names}
     return Corpus(splits, Signature(**index["signature"]), **facts)

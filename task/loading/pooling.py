@@ -33,13 +33,14 @@ def load_all(settings: schema.DataSettings, agreed: Signature | None = None) -> 
         {"train": _joined([part.train for part in parts]), **splits}, settings.task, agreed
     )
     notes = [f"site {name}: {note}" for name, site in sites.items() for note in site.raw.notes]
+    no_outcome = {name: count for name, s in sites.items() for count in s.raw.no_outcome.values()}
     return replace(
         parts[0],
         train=splits.pop("train"),
         held_out=splits,
         fingerprint=joint_digest(part.fingerprint for part in parts),
         source=joint_digest(part.source for part in parts),
-        raw=replace(parts[0].raw, site_names=list(paths), notes=notes),
+        raw=replace(parts[0].raw, site_names=list(paths), notes=notes, no_outcome=no_outcome),
     )
 
 
@@ -49,7 +50,7 @@ def load_sites(
     sites = {}
     for name, path in paths.items():
         with _at_site(name):
-            task = schema.with_path(settings.task, str(path))
+            task = schema.with_rules_of(schema.with_path(settings.task, str(path)), name)
             sites[name] = load_data(replace(settings, task=task, is_site=True), agreed)
     return sites
 

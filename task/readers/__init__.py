@@ -51,14 +51,18 @@ def read_corpus(settings: schema.DataSettings) -> Corpus:
 
 
 def read_new(
-    task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
+    task: schema.Task,
+    source: Any,
+    signature: Signature,
+    tokenizer: str | None,
+    site_column: str | None = None,
 ) -> NewRows:
     """Return an example for each row of a path, a pandas DataFrame or a pyarrow Table."""
     if not isinstance(source, str | os.PathLike):
-        return _read_new_sheet(task, source, signature, tokenizer)
+        return _read_new_sheet(task, source, signature, tokenizer, site_column)
     path = Path(source)
     try:
-        return _read_new_file(task, checked(path), signature, tokenizer)
+        return _read_new_file(task, checked(path), signature, tokenizer, site_column)
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}") from None
 
@@ -107,7 +111,11 @@ def read_labelled(
 
 
 def _read_new_file(
-    task: schema.Task, path: Path, signature: Signature, tokenizer: str | None
+    task: schema.Task,
+    path: Path,
+    signature: Signature,
+    tokenizer: str | None,
+    site_column: str | None,
 ) -> NewRows:
     match task:
         case schema.Regression() | schema.CustomTask():
@@ -129,13 +137,18 @@ def _read_new_file(
             examples, files = images.read_new_images(task, path)
             return NewRows(examples, {"file": files} if files else {})
         case _:
-            return _read_new_sheet(task, path, signature, tokenizer)
+            return _read_new_sheet(task, path, signature, tokenizer, site_column)
 
 
 def _read_new_sheet(
-    task: schema.Task, source: Any, signature: Signature, tokenizer: str | None
+    task: schema.Task,
+    source: Any,
+    signature: Signature,
+    tokenizer: str | None,
+    site_column: str | None = None,
 ) -> NewRows:
     from task.readers.tables import cautions, series, table
+    from task.readers.tables.harmonizing import harmonized
     from task.readers.tables.sheet import Reading
     from task.readers.tables.sheets import read_sheet
 
@@ -148,6 +161,7 @@ def _read_new_sheet(
         sheet = conversations.open_texts(task, source, is_new=True)
     else:
         sheet = read_sheet(source, Reading.of(task, wanted, is_new=True))
+        sheet = harmonized(sheet, schema.rules_of(task), site_column, is_site=True)
     match task:
         case schema.Generate():
             new = NewRows(conversations.read_prompts(task, sheet, str(tokenizer)))

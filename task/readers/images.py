@@ -18,8 +18,8 @@ from task.readers.builtin.corruptions import corrupt_corpus
 from task.readers.idx import is_idx, read_idx, read_idx_pair
 from task.readers.locations import Sources, files_below
 from task.readers.tables.labels import labelled
+from task.readers.tables.preparing import read_prepared
 from task.readers.tables.sheet import Reading, Sheet
-from task.readers.tables.sheets import read_sheets
 
 _WHITE = {"F": 255, "I": 65_535}
 MAX_DECODED_BYTES = 8 * 2**30
@@ -61,7 +61,7 @@ def read_images(task: schema.Pictures, sources: Sources, settings: schema.DataSe
             pixels[split] = _from_idx(images, form)
             sheets[split] = _labels(paths[1], reading, labels)
     else:
-        sheets = read_sheets(sources, reading)
+        sheets = read_prepared(sources, settings, form.labels)
         pixels = {split: _from_sheets(parts, form) for split, parts in sheets.items()}
 
     corpus = labelled(

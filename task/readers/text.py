@@ -17,8 +17,8 @@ from task.data.signature import Signature, key
 from task.readers.locations import Sources
 from task.readers.tables.labels import labelled
 from task.readers.tables.marks import NOT_COMPUTED, SPREADSHEET_ERRORS
-from task.readers.tables.sheet import Reading, Sheet, is_among
-from task.readers.tables.sheets import read_sheets
+from task.readers.tables.preparing import read_prepared
+from task.readers.tables.sheet import Sheet, is_among
 
 # The tokenizer's own records are far larger than the ids, so only this many exist at once.
 CHUNK = 2048
@@ -70,7 +70,7 @@ def load_tokenizer(name: str, revision: str | None) -> Any:
 
 
 def read_text(task: schema.Text, sources: Sources, settings: schema.DataSettings) -> Corpus:
-    sheets = read_sheets(sources, Reading.of(task, [*task.labels, *task.text]))
+    sheets = read_prepared(sources, settings, [*task.labels, *task.text])
     texts = {
         split: [text for sheet in parts for text in joined(sheet, task.text)]
         for split, parts in sheets.items()

@@ -181,7 +181,6 @@ def test_features_by_hand():
     ("content", "message"),
     [
         ("x,kind\n1,a\n", "has no column 'label'; it has x, kind"),
-        ("x,label\n1,a\n\n2,\n", "row 4: column 'label' is empty"),
         ("x,y,label\n1,2,a\n1,b\n3,4,b\n", "row 3: it has 2 cells, but the header has 3"),
         ("x,label\n1,a\n1,2,b\n", "row 3: it has 3 cells"),
         ("x,label\n1,a\n2,b\n3 kg,b\n", "row 4: column 'x' must hold plain numbers"),
@@ -194,7 +193,6 @@ def test_features_by_hand():
         (",x,label\n0,1,a\n1,2,b\n", "a column with no name"),
         ("x,label\n1,Cat\n2,cat\n", "differ only in case"),
         ("who,label\n" + "".join(f"p{n},{n % 2}\n" for n in range(40)), "like an identifier"),
-        ("x,label\n1,0\n2,NA\n", "row 3: column 'label' is empty; found 'NA'"),
         ("1,a\nx,label\n3,b\n", "row 1: this looks like data"),
         ("label\na\nb\n", "no column left"),
         ("x,label\n", "has no rows"),

@@ -1,10 +1,12 @@
 """`undrift export`: write a run's model in a format that other programs read."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import BadInputError
+from conf.schema import rules_of
 from task.export import Exported
 from undrift.export import huggingface, onnx_file
 
@@ -21,6 +23,10 @@ def with_settings(exported: Exported, settings: Sequence[str]) -> Exported:
 
 def export(exported: Exported, out: Path, format_name: str, as_adapter: bool = False) -> str:
     """Return what to tell the user."""
+    if rules_of(exported.config.task).blocks:
+        logging.getLogger("undrift").warning(
+            "The exported model does not apply task.harmonize, so give it harmonised values"
+        )
     is_folder = format_name == "huggingface"
     exported.refuse_if_incomplete()
     if as_adapter and not is_folder:

@@ -59,7 +59,7 @@ def predict(
     if probabilities:
         require(config.task, "probabilities", "--probabilities", "classes")
         exported.require_probabilities("--probabilities")
-    new = read_new(config.task, source, signature, exported.tokenizer)
+    new = read_new(config.task, source, signature, exported.tokenizer, config.site_column)
     trainer = Trainer.for_run(config.training, signature, "auto", model=exported.model)
     predictor, objective = exported.predictor or Predictor([trainer.initial]), trainer.objective
     if (event := overrides.get("task.positive")) is not None:

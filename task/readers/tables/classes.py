@@ -33,7 +33,7 @@ def read_classes(sheets: Sequence[Sheet], title: str, is_event: bool) -> Coded:
     columns = [pc.dictionary_encode(sheet.texts(title)) for sheet in sheets]
     found = [pc.utf8_normalize(column.dictionary, "NFC").to_pylist() for column in columns]
     found = _spelt_alike(sheets[0], found)
-    marks = [*reading.marks.labels, *_doubtful_marks(sheets[0], set().union(*found))]
+    marks = [*reading.marks.labels, *doubtful_marks(sheets[0], set().union(*found))]
     classes, codes = _coded(sheets, title, columns, found, marks)
     if not is_event:
         _check_classes(sheets, classes, title)
@@ -100,7 +100,7 @@ def _spelt_alike(sheet: Sheet, found: list[list[str]]) -> list[list[str]]:
     return [[renamed.get(name, name) for name in own] for own in found]
 
 
-def _doubtful_marks(sheet: Sheet, labels: set[str]) -> list[str]:
+def doubtful_marks(sheet: Sheet, labels: set[str]) -> list[str]:
     """NA is a name beside EU or Asia, and a missing label beside 0, yes or benign."""
     marks = sheet.reading.marks
     doubtful = sorted(

@@ -58,7 +58,7 @@ def read_delimited(path: Path, reading: Reading) -> Sheet:
 def _delimiter(text: bytes, reading: Reading) -> str:
     if not (names := reading.columns):
         return find_delimiter(
-            text, lambda head: max((likeness(cells, reading.wanted), len(cells)) for cells in head)
+            text, lambda head: max((likeness(cells, reading.sought), len(cells)) for cells in head)
         )
 
     def fit(head: Sequence[list[str]]) -> tuple[int, int, int]:

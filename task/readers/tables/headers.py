@@ -46,9 +46,13 @@ def find_header(path: Path, head: list[Row], reading: Reading) -> Header:
     check_width(path, max((row.cells for row in head), key=len))
     if reading.columns:
         return _given(head, list(reading.columns), reading)
-    wanted = reading.wanted
-    place = max(range(len(head)), key=lambda n: likeness(head[n].cells, wanted))
+    place = max(range(len(head)), key=lambda n: likeness(head[n].cells, reading.sought))
     header, below = head[place], head[place + 1 :]
+    names = {*map(key, header.cells)}
+    wanted = [
+        max(reading.rules.sources_of(title), key=lambda name: key(name) in names)
+        for title in reading.wanted
+    ]
     lacking = [title for title in wanted if key(title) not in map(key, header.cells)]
     found = [title for title in wanted if title not in lacking]
     if lacking and not (reading.is_new and found):

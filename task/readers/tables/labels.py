@@ -1,5 +1,6 @@
 """Give the examples of a task's sheets their labels, sites, groups and times."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -119,6 +120,7 @@ def labelled(
         site_names=site_names,
         notes=notes_of(sheets),
         has_repeated_ids=ids is not None,
+        no_outcome=dict(sum((Counter(sheet.no_outcome) for sheet in parts), Counter[str]())),
     )
 
 

@@ -29,12 +29,14 @@ def read_numbers(
         values = column.values(style)
         if column.unit:
             _check_bare(column, values)
+        if scale := column.sheet.scales.get(column.title):
+            values = values * scale[0] + scale[1]
         is_comma = style == "comma" or (not column.marks and marked == {"comma"})
         notation = Notation(
             decimal="comma" if is_comma else "point",
             marks=column.marks,
             delimiter=column.sheet.delimiter,
-            unit=column.unit,
+            unit="" if scale else column.unit,
         )
         numbers[column.title] = Numbers(values, notation)
     return numbers

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -79,12 +78,7 @@ def ends_in_totals(sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> bool:
 
 def without_last_row(sheet: Sheet) -> Sheet:
     sheet.notes.append(f"Not using row {sheet.numbers[-1]}, which sums up the others")
-    return replace(
-        sheet,
-        columns={name: column[:-1] for name, column in sheet.columns.items()},
-        numbers=sheet.numbers[:-1],
-        typed={name: flags[:-1] for name, flags in sheet.typed.items()},
-    )
+    return sheet.select(np.arange(len(sheet) - 1))
 
 
 def _total(sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> int | None:

@@ -17,8 +17,9 @@ from task.readers.locations import Sources
 from task.readers.tables import table
 from task.readers.tables.cautions import in_words, table_marks
 from task.readers.tables.classes import read_names
-from task.readers.tables.sheet import Reading, Sheet
-from task.readers.tables.sheets import every, notes_of, read_sheets
+from task.readers.tables.preparing import read_prepared
+from task.readers.tables.sheet import Sheet
+from task.readers.tables.sheets import every, notes_of
 from task.readers.tables.times import read_times
 
 GAP = 1.5
@@ -31,7 +32,7 @@ def read_series(
     settings: schema.DataSettings,
     trained: Signature | None = None,
 ) -> Corpus:
-    sheets = read_sheets(sources, Reading.of(task, [task.label]))
+    sheets = read_prepared(sources, settings, [task.label])
     plain = _as_table(task)
     titles = list(dict.fromkeys(map(key, [task.label, *task.features])))
     corpus = table.from_sheets(plain, sheets, replace(settings, task=plain), trained, titles)

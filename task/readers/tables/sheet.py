@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -36,13 +36,19 @@ class Reading:
     decimal: str = "auto"
     is_new: bool = False
     """Whether these are rows to predict, of which even an empty one keeps its place."""
+    rules: schema.Rules = field(default_factory=schema.Rules)
+
+    @property
+    def sought(self) -> list[str]:
+        """The `wanted` columns under every name that the file may have for them."""
+        return [name for title in self.wanted for name in self.rules.sources_of(title)]
 
     @property
     def label(self) -> str:
         return self.labels[0] if self.labels else ""
 
     @classmethod
-    def of(cls, task: schema.Settings, wanted: Sequence[str], is_new: bool = False) -> Self:
+    def of(cls, task: schema.Task, wanted: Sequence[str], is_new: bool = False) -> Self:
         given = getattr(task, "missing", None)
         return cls(
             wanted,
@@ -52,6 +58,7 @@ class Reading:
             Marks() if given is None else Marks.given(given),
             getattr(task, "decimal", "auto"),
             is_new,
+            schema.rules_of(task),
         )
 
 
@@ -70,9 +77,22 @@ class Sheet:
     """In columns of text: which cells the file stores as numbers, and so have a decimal point."""
     notes: list[str] = field(default_factory=list)
     """Guesses and doubts. They do not name the file, since the cache outlives its name."""
+    scales: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    """From `task.harmonize`: what each row's number is multiplied by, and what is then added."""
+    no_outcome: dict[str, int] = field(default_factory=dict)
+    """The rows that were left out for having none, by site."""
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+    def select(self, rows: np.ndarray) -> Self:
+        return replace(
+            self,
+            columns={name: column.take(rows) for name, column in self.columns.items()},
+            numbers=self.numbers[rows],
+            typed={name: flags[rows] for name, flags in self.typed.items()},
+            scales={name: (times[rows], plus[rows]) for name, (times, plus) in self.scales.items()},
+        )
 
     def column(self, title: str) -> Any:
         if key(title) not in self.columns:

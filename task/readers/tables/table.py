@@ -19,6 +19,7 @@ from task.readers.tables.kinds import find_numerals
 from task.readers.tables.labels import labelled
 from task.readers.tables.numbers import Numbers, read_numbers
 from task.readers.tables.numerals import Numerals
+from task.readers.tables.preparing import read_prepared
 from task.readers.tables.quality_checks import (
     ends_in_totals,
     note_outside,
@@ -26,8 +27,8 @@ from task.readers.tables.quality_checks import (
     row_numbers,
     without_last_row,
 )
-from task.readers.tables.sheet import Reading, Sheet
-from task.readers.tables.sheets import Sheets, every, read_sheets
+from task.readers.tables.sheet import Sheet
+from task.readers.tables.sheets import Sheets, every
 
 MAX_CELLS = 2**30
 
@@ -39,7 +40,7 @@ def read_features(
     trained: Signature | None = None,
 ) -> Corpus:
     """With `trained`, read that model's columns and no others."""
-    sheets = read_sheets(sources, Reading.of(task, task.labels))
+    sheets = read_prepared(sources, settings, task.labels)
     corpus = from_sheets(task, sheets, settings, trained)
     refuse_unnamed_ids(sheets["train"][0], corpus, settings)
     return corpus
@@ -82,7 +83,7 @@ def from_sheets(
         return from_sheets(task, sheets, settings, trained, chosen)
     if not trained:
         note_totals(parts[0], values[0])
-        if not chosen and not task.public:  # where the features are named, each is meant
+        if not (chosen or task.use or task.public):  # where the features are named, each is meant
             counters = row_numbers(parts[0], task, columns, values[0])
             columns = [column for column in columns if column.title not in counters]
         columns = [
@@ -127,6 +128,8 @@ def _note_unlisted(task: schema.Table, sheet: Sheet, site: str | None) -> None:
     assert task.public
     named = [*task.public.columns, *task.labels, *task.ignore, task.id, task.group, task.time, site]
     known = {key(title) for title in named if title}
+    if task.use:
+        return
     if others := [sheet.titles.get(name, name) for name in sheet.columns if name not in known]:
         sheet.notes.append(f"These columns are not in task.schema, so not used: {listed(others)}")
 
@@ -136,10 +139,12 @@ def _absent(
 ) -> list[str]:
     """Return the settings that name a column which this site lacks. Only a site may lack one."""
     named = {
+        "task.use=": task.use or [],
         "task.ignore=": task.ignore,
         "task.categories=": task.categories,
         "task.accept=": [title for title in task.accept if key(title) != "all"],
         "task.indicators=": [] if isinstance(task.indicators, bool) else task.indicators,
+        "task.harmonize's column ": schema.rules_of(task).shared.columns,
         "task.schema's column ": [column.title for column in declared],
     }
     absent = []
@@ -160,9 +165,13 @@ def _find_columns(
     for title in (*needed, *chosen):
         first.column(title)
     excluded = {*map(key, [*needed, *task.ignore, task.id or ""])}
+    if site and task.use and task.uses(site):
+        raise BadInputError(f"task.use has '{site}', which as partition.column is no feature")
     flagged = [] if isinstance(task.indicators, bool) else [*map(key, task.indicators)]
     columns, numerals = [], [list[Numerals]() for _ in parts]
-    for name in chosen or (name for name in first.columns if name not in excluded):
+    for name in chosen or (
+        name for name in first.columns if name not in excluded and task.uses(name)
+    ):
         if name.startswith(("unnamed_", "unnamed: ")):
             raise BadInputError(
                 f"{first.source} has a column with no name, perhaps of row numbers; "
@@ -174,6 +183,10 @@ def _find_columns(
             columns.append(Column(name=name, title=title, has_indicator=has_indicator))
             for own, column in zip(numerals, found, strict=True):
                 own.append(column)
+        elif any(name in sheet.scales for sheet in parts):
+            raise BadInputError(
+                f"{first.source}: task.harmonize scales '{title}', which holds names"
+            )
         else:
             categories = find_categories(sheets, name, is_listed)
             columns.append(
@@ -193,7 +206,9 @@ def _numerals(sheet: Sheet, columns: Sequence[Column]) -> list[Numerals]:
     if not any(column.name in sheet.columns for column in columns):
         sheet.column(columns[0].name)
     return [
-        Numerals(sheet, c.name, c.notation.unit if c.notation else "", c.is_binary)
+        find_numerals([sheet], c.name, is_sure=True)[0]  # in the site's own unit
+        if c.name in sheet.scales
+        else Numerals(sheet, c.name, c.notation.unit if c.notation else "", c.is_binary)
         for c in columns
         if c.categories is None and c.name in sheet.columns
     ]

@@ -37,7 +37,7 @@ class _Page:
     """Of merged cells. None where calamine does not give them."""
 
     def titles(self, reading: Reading) -> set[str]:
-        row = max(self.head, key=lambda row: likeness(row.cells, reading.wanted))
+        row = max(self.head, key=lambda row: likeness(row.cells, reading.sought))
         return {*map(key, row.filled())}
 
     def lists(self, titles: set[str]) -> bool:
@@ -105,8 +105,8 @@ def _sheet(path: Path, page: _Page, reading: Reading, shows_errors: bool) -> She
 
 def _header(path: Path, page: _Page, ranges: list[merged.Range], reading: Reading) -> Header:
     """Merged cells may make it several rows high."""
-    row = max(page.head, key=lambda row: likeness(row.cells, reading.wanted)).number - 1
-    has_names = likeness([*map(as_text, page.lines[row])], reading.wanted)[0]
+    row = max(page.head, key=lambda row: likeness(row.cells, reading.sought)).number - 1
+    has_names = likeness([*map(as_text, page.lines[row])], reading.sought)[0]
     if not has_names or len(rows := merged.join_header(page.lines, ranges, row)) == 1:
         return find_header(path, page.head, reading)
     header = Row(path, rows.stop, [*map(as_text, page.lines[row])])
@@ -135,7 +135,7 @@ def _data_pages(pages: list[_Page], reading: Reading) -> list[_Page]:
     """Return the sheets that have the wanted columns, and do not just describe another."""
     if len(pages) == 1:
         return pages
-    wanted = {*map(key, reading.wanted)}
+    wanted = {*map(key, reading.sought)}
 
     def fit(page: _Page) -> tuple[int, bool, bool]:
         titles = page.titles(reading)

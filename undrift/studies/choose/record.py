@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from conf.embedding import EMBEDDED
 from conf.overrides import Overrides, as_arguments
 from conf.schema import Is
 from conf.settings import keys
@@ -38,8 +39,9 @@ def record(
     winner, settings = standing.winner, flatten(field.problem.model_dump())
     # Paths as the run resolved them, so that the overrides work from any folder.
     overrides |= {k: settings[k] for k in overrides.keys() & keys(Is.PATH) if k in settings}
-    if isinstance(schema := overrides.get("task.schema"), str) and os.path.isfile(schema):
-        overrides["task.schema"] = os.path.abspath(schema)  # the run holds only its content
+    for key in EMBEDDED:
+        if isinstance(path := overrides.get(key), str) and os.path.isfile(path):
+            overrides[key] = os.path.abspath(path)  # the run holds only its content
     scores = {name: mean_score(scored) for name, scored in standing.scored.items()}
     rivals = [name for name in race.candidates if name in standing.gains]
     versus = {name: _versus(standing, name) for name in (BASELINE, *REFERENCES) if name in scores}

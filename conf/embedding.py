@@ -1,4 +1,4 @@
-"""Read the YAML that `task.schema` names."""
+"""Read the YAML files that `task.schema` and `task.harmonize` name, for the config to hold."""
 
 from collections import Counter
 from pathlib import Path
@@ -7,9 +7,10 @@ from typing import Any
 import yaml
 
 from conf.errors import BadInputError
-from conf.schema import Schema
+from conf.schema import Rules, Schema
 
 MAX_BYTES = 2**23
+EMBEDDED: dict[str, type[Schema | Rules]] = {"task.schema": Schema, "task.harmonize": Rules}
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -19,32 +20,34 @@ class _TextLoader(yaml.BaseLoader):
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):  # YAML would keep the last in silence
             [(name, _)] = Counter(key.value for key, _ in node.value).most_common(1)
-            raise BadInputError(f"task.schema has '{name[:40]}' twice")
+            raise KeyError(name[:40])
         return mapping
 
 
-def schema_text(given: object) -> str:
-    """Return a schema as a config holds it, from a path, or from the schema itself."""
+def embedded(key: str, given: object) -> str:
+    """Return the setting as a config holds it, from a path, or from the content itself."""
     if isinstance(given, str):
         try:
-            source = given if given.startswith("{") else _content(Path(given).expanduser())
+            source = given if given.startswith("{") else _content(key, Path(given).expanduser())
             given = yaml.load(source, _TextLoader)
+        except KeyError as error:
+            raise BadInputError(f"{key} has '{error.args[0]}' twice") from None
         except (yaml.YAMLError, RecursionError) as error:
             raise BadInputError(
-                f"task.schema is not YAML in UTF-8 or UTF-16: {' '.join(str(error).split())[:300]}"
+                f"{key} is not YAML in UTF-8 or UTF-16: {' '.join(str(error).split())[:300]}"
             ) from None
     try:
-        return Schema.of(given).text()
+        return EMBEDDED[key].of(given).text()
     except ValueError as error:
         raise BadInputError(str(error)) from None
 
 
-def _content(path: Path) -> bytes:
+def _content(key: str, path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise BadInputError(f"cannot read task.schema={path}: {error.strerror}") from None
+        raise BadInputError(f"cannot read {key}={path}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
-        raise BadInputError(f"task.schema={path} is over the limit of {MAX_BYTES >> 20} MiB")
+        raise BadInputError(f"{key}={path} is over the limit of {MAX_BYTES >> 20} MiB")
     return content
