@@ -26,9 +26,10 @@ def agree(sites: Mapping[str, Signature]) -> Signature:
         raise BadInputError(f"{odd[0]}: its examples differ in shape from {odd[1]}'s")
     # A site may have too few rows to tell what the others can.
     counters = {key(title): title for site in sites.values() for title in site.row_numbers}
+    dates = {key(title): title for site in sites.values() for title in site.dates}
     columns = _columns(
         {
-            who: {key(c.name): c for c in site.columns if key(c.name) not in counters}
+            who: {key(c.name): c for c in site.columns if key(c.name) not in counters | dates}
             for who, site in sites.items()
         }
     )
@@ -38,6 +39,7 @@ def agree(sites: Mapping[str, Signature]) -> Signature:
         encoding=first.encoding,
         row_numbers=[*counters.values()],
         has_numeric_time=any(site.has_numeric_time for site in sites.values()),
+        dates=[*dates.values()],
         steps=first.steps,
         targets=[
             *map(features.merged, zip(*(site.targets for site in sites.values()), strict=True))

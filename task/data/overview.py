@@ -58,6 +58,7 @@ def _table(task: schema.Table, site: str | None, signature: Signature, rows: int
     label = f"label, {_listed(signature.classes)}" if signature.classes else "label, a number"
     roles = {key(title): (title, "ignored") for title in task.ignore[:LISTED_COLUMNS]}
     roles |= {key(title): (title, "row number, not a feature") for title in signature.row_numbers}
+    roles |= {key(title): (title, "date, not a feature") for title in signature.dates}
     for title, role in (
         (task.id, "id"),
         (task.time, "time"),
@@ -140,11 +141,17 @@ def _doubts_of_labels(task: schema.UsersData, classes: list[str]) -> list[str]:
 
 
 def _doubts_of_columns(signature: Signature) -> list[str]:
-    return [
+    doubts = [
         f"Column '{_short(title, 40)}' looks like a row number or an id, so it is left out; if it "
         "is a feature, name it in task.accept"
         for title in signature.row_numbers
-    ] + [
+    ]
+    doubts += [
+        f"Column '{_short(title, 40)}' holds dates, so it is left out; to test on the latest rows, "
+        "name it in task.time"
+        for title in signature.dates
+    ]
+    return doubts + [
         f"In column '{column.name}', {twins[0][:40]!r} and {twins[1][:40]!r} are two categories; "
         "if they are one, spell them alike"
         for column in signature.columns

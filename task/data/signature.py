@@ -101,6 +101,8 @@ class Signature(Settings):
     """What the settings name and one site's data lack, such as `task.positive=4`."""
     row_numbers: list[str] = Field(default=[], exclude_if=lambda titles: not titles)
     """The columns that were left out of a table's features, since they only number its rows."""
+    dates: list[str] = Field(default=[], exclude_if=lambda titles: not titles)
+    """Those that were left out as dates."""
     has_numeric_time: bool = Field(default=False, exclude_if=lambda has: not has)
     """Whether `task.time` holds plain numbers, which might be meant as durations."""
     steps: int = 0

@@ -67,5 +67,5 @@ def _is_paper(path: Path) -> bool:
 
 def _name(path: Path) -> str:
     if path.is_dir():
-        return path.name
+        return path.name.removesuffix(".parquet")
     return (path.with_suffix("") if path.suffix.lower() in _PACKED else path).stem

@@ -24,10 +24,20 @@ HUB: dict[str, tuple[str, str | None]] = {
     "cifar100_c": ("uoft-cs/cifar100", None),
 }
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+STATISTICAL = {
+    ".sav": "sav",
+    ".zsav": "sav",
+    ".por": "por",
+    ".dta": "dta",
+    ".sas7bdat": "sas7bdat",
+    ".xpt": "xport",
+}
+"""SPSS, Stata and SAS, each with pyreadstat's name for it."""
+_PART = re.compile(r"part[-_.]\d.*\.parquet", re.IGNORECASE)
 _SHARD = r"([-_]\d+(-of-\d+)?(-[0-9a-f]{8,})?)?"
 _TEXT = r"\.(csv|tsv|txt|jsonl|ndjson|json)"
 _TABLE = rf"{_SHARD}({_TEXT}|\.parquet|\.xlsx)"
-_OTHER_TABLE = rf"{_SHARD}({_TEXT}\.gz|\.(xlsm|xlsb|xls|ods))"
+_OTHER_TABLE = rf"{_SHARD}({_TEXT}\.gz|\.(xlsm|xlsb|xls|ods|z?sav|por|dta|sas7bdat|xpt))"
 _IDX = r"[-_](images|labels)[-.]idx\d-ubyte(\.gz)?"
 _PATTERNS = {
     "train": re.compile(f"train{_TABLE}|(.*-)?train{_IDX}", re.IGNORECASE),
@@ -70,13 +80,16 @@ def find_sources(task: schema.Task) -> Sources:
         split: _matching(entries, pattern) or _matching(entries, _OTHER_PATTERNS[split])
         for split, pattern in _PATTERNS.items()
     }
+    if not any(files.values()) and (parts := _parquet_parts(entries)):
+        return Sources({"train": parts}, unused=[p for p in entries if _is_spare(p)])
     if not files["train"] and isinstance(task, schema.Image):
         return _class_folders(path)
     for split, found in files.items():
         if not found:
             raise BadInputError(
                 f"{path} has no {split}.* file; it needs train.* and test.*, or parts such as "
-                f"{split}-0.*. For a folder with a file from each site, use task.sites"
+                f"{split}-0.*, or only part-*.parquet. For a folder with a file from each site, "
+                "use task.sites"
             )
         if len({p.suffix.lower() for p in found}) > 1:
             names = " and ".join(p.name for p in found[:2])
@@ -89,6 +102,25 @@ def find_sources(task: schema.Task) -> Sources:
 
 def _matching(entries: list[Path], pattern: re.Pattern[str]) -> list[Path]:
     return [checked(p) for p in entries if pattern.fullmatch(p.name) and p.is_file()]
+
+
+def _parquet_parts(entries: list[Path]) -> list[Path]:
+    """Spark and Dask write one table as many files, of which some may have no rows."""
+    if not (parts := _matching(entries, _PART)):
+        return []
+    import pyarrow.parquet  # slow to import
+
+    def has_rows(path: Path) -> bool:
+        try:
+            return bool(pyarrow.parquet.read_metadata(path).num_rows)
+        except pyarrow.ArrowException as error:
+            raise BadInputError(f"{path} is not a readable .parquet file: {error}") from None
+
+    return sorted(filter(has_rows, parts), key=lambda path: (len(path.name), path.name))
+
+
+def _is_spare(path: Path) -> bool:
+    return not (_PART.fullmatch(path.name) or path.name.startswith("_"))
 
 
 def format_of(path: Path) -> str:

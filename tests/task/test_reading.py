@@ -80,7 +80,7 @@ def predictor(content, **task):
     signature = read_corpus(settings).signature
 
     def inputs(new, **changes):
-        source = new if isinstance(new, pandas.DataFrame) else save(new, "new.csv")
+        source = new if isinstance(new, pandas.DataFrame | Path) else save(new, "new.csv")
         return read_new(
             settings.task.model_copy(update=changes), source, signature, None
         ).examples.inputs
@@ -153,7 +153,7 @@ def sheet_with(cell):
         (sheet_with("#DIV/0!"), {}, "row 3: column 'y' has the error #DIV/0!"),
         (sheet_with("=A3*2"), {}, "row 3: column 'y' has a formula with no stored value"),
         ("x,label\nred,a\n#REF!,b\n", {}, "row 3: column 'x' has the error #REF!"),
-        ("x,label\n1,a\n2,b\n\n(2 rows)\n", {}, "row 5: it has 1 cell.* a footer"),
+        ("x,label\n1,a\n(1 row)\n2,b\n", {}, "row 3: it has 1 cell.* a note"),
         ("63,145,3\n67,160,1\n41,130,0\n", {"label": "3"}, "row 1: .* task.columns"),
         ("63,1,1\n67,3,3\n41,130,0\n", {"label": "3"}, "row 2: .* task.columns"),
         ("5.1,3.5,1.4,a\n4.9,3,1.3,a\n", {"label": "a"}, "row 1: .* task.columns"),

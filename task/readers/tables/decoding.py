@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import re
 import zlib
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from conf.errors import BadInputError
 from task.readers.locations import MAX_FILE_BYTES
 
 WINDOWS = "windows-1252"
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _BY_MARK = {  # UTF-32's mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
@@ -31,12 +33,16 @@ def read_utf8(path: Path, encoding: str | None = None) -> tuple[bytes, list[str]
     note = "The text is not UTF-8, so it is read as Windows-1252; task.encoding can name another"
     for name in marked[:1] or order:
         with contextlib.suppress(UnicodeError):
-            if "\0" not in (text := content.decode(name))[:16]:
+            if not _is_binary((text := content.decode(name))[:4096]):
                 return text.encode(), [note] if not encoding and name == WINDOWS else []
     raise BadInputError(
         f"{path} is not text in UTF-8, UTF-16 or {other}; "
         "save it as UTF-8, or name its encoding in task.encoding"
     )
+
+
+def _is_binary(start: str) -> bool:
+    return "\0" in start[:16] or len(_CONTROL.findall(start)) > max(2, len(start) / 50)
 
 
 def _content(path: Path) -> bytes:

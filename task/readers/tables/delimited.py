@@ -4,6 +4,7 @@ pyarrow parses the rows below the header. It has no room for rows of several wid
 before a quote, so those files go through Python's slower `csv`, which also names a faulty row.
 """
 
+import csv
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,13 +17,14 @@ import pyarrow.csv
 
 from conf.validation import counted
 from task.readers.tables.decoding import read_utf8
+from task.readers.tables.footers import MOST_ROWS, footer_length, footer_note
 from task.readers.tables.grids import Grid
 from task.readers.tables.headers import Header, find_header, likeness
 from task.readers.tables.quotes import Quoting, find_quoting, refuse_swallowed_rows
 from task.readers.tables.rows import HEAD_ROWS, find_delimiter, split_rows
 from task.readers.tables.sheet import Reading, Sheet
 
-BLOCK_BYTES = 2**24
+BLOCK_BYTES, TAIL_BYTES = 2**24, 2**17
 
 
 def read_delimited(path: Path, reading: Reading) -> Sheet:
@@ -34,6 +36,11 @@ def read_delimited(path: Path, reading: Reading) -> Sheet:
     head = list(itertools.islice(rows, HEAD_ROWS))
     header = find_header(path, head, reading)
     above = header.last.number if header.last else 0
+    if footer := _footer(text, delimiter, header):
+        text = text[: len(text) - sum(map(len, footer))].rstrip(b"\r\n")
+        notes.append(footer_note(_cells(footer, delimiter)))
+        rows = (row for row in split_rows(path, text, delimiter, quoting) if any(row.cells))
+        head = list(itertools.islice(rows, HEAD_ROWS))
 
     grid = None
     if quoting in (Quoting.NONE, Quoting.REGULAR) and delimiter != " ":
@@ -53,6 +60,21 @@ def read_delimited(path: Path, reading: Reading) -> Sheet:
         notes.append(f"No answer for {counted(blank, 'blank line')} among the rows")
     sheet.notes.extend(notes)
     return sheet
+
+
+def _footer(text: bytes, delimiter: str, header: Header) -> list[bytes]:
+    """Return the lines of a note under the table."""
+    is_whole, above = len(text) <= TAIL_BYTES, header.last.lines if header.last else 0
+    lines = text[-TAIL_BYTES:].splitlines(keepends=True)[above if is_whole else 1 :][-MOST_ROWS:]
+    length = footer_length(_cells(lines, delimiter), len(header.titles))
+    footer = lines[len(lines) - length :]
+    # An odd mark ends a quoted cell of several lines.
+    return [] if any(line.count(b'"') % 2 for line in footer) else footer
+
+
+def _cells(lines: list[bytes], delimiter: str) -> list[list[str]]:
+    rows = (next(csv.reader([line.decode()], delimiter=delimiter), []) for line in lines)
+    return [[cell.strip() for cell in cells] or [""] for cells in rows]
 
 
 def _delimiter(text: bytes, reading: Reading) -> str:

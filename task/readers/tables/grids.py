@@ -79,5 +79,5 @@ def _ragged(row: Row, width: int) -> Exception:
     if any("\n" in cell for cell in row.cells):
         problem += '; a stray " may have joined it to the lines below'
     elif len(row.cells) == 1:
-        problem += "; if it is a note or a footer, delete it"
+        problem += "; if it is a note, delete it"
     return row.fault(problem)

@@ -29,7 +29,10 @@ def harmonized(sheet: Sheet, rules: Rules, site_column: str | None, is_site: boo
     """In each step a site's own rule comes first, and then the one for all sites."""
     if not rules.blocks:
         return sheet
-    copies = {name: dict(getattr(sheet, name)) for name in ("columns", "titles", "typed", "scales")}
+    copies = {
+        name: dict(getattr(sheet, name))
+        for name in ("columns", "titles", "typed", "scales", "labelled")
+    }
     sheet = replace(sheet, **copies)
     blocks = _blocks(sheet, rules, site_column, is_site)
     for block in blocks:
@@ -109,7 +112,7 @@ def _rename(sheet: Sheet, block: _Block) -> None:
                 "another that name"
             )
     sheet.titles.update(renamed)
-    for held in (sheet.columns, sheet.titles, sheet.typed):
+    for held in (sheet.columns, sheet.titles, sheet.typed, sheet.labelled):
         entries = {key(renamed.get(name, name)): value for name, value in held.items()}
         held.clear()
         held.update(entries)
@@ -185,3 +188,4 @@ def _stored(sheet: Sheet, name: str) -> np.ndarray:
 
 def _put(sheet: Sheet, name: str, cells: Any, stored: np.ndarray) -> None:
     sheet.columns[name], sheet.typed[name] = cells, stored
+    sheet.labelled.pop(name, None)

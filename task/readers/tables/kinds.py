@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from conf.errors import BadInputError
 from conf.validation import counted
-from task.readers.tables.numerals import Numerals
+from task.readers.tables.numerals import LIMIT, Numerals
 from task.readers.tables.sheet import Sheet
 
 FEW_AMOUNTS = 5
@@ -28,11 +28,22 @@ def find_numerals(sheets: Sequence[Sheet], title: str, is_sure: bool = False) ->
 
     The majority decides, so that a few typing errors are reported and not made categories.
     """
-    columns = [Numerals(sheet, title) for sheet in sheets]
+    columns = [Numerals(sheet, title, takes_limits=False) for sheet in sheets]
     if all(column.simple is not None for column in columns):
         return columns
     found = pc.value_counts(pa.chunked_array([column.cells.drop_null() for column in columns]))
     cells, counts = found.field("values"), found.field("counts")
+    if any(column.limits for column in columns):
+        # Beside few numbers, as in <50, 50-70 and >70, they are the names of ranges.
+        is_limit = pc.match_substring_regex(cells, LIMIT)
+        others = cells.filter(pc.invert(is_limit))
+        numbers = pc.match_substring_regex(others, _AMOUNT).true_count
+        numbers += len({value for column in columns for value in column.stored()})
+        is_rare = 2 * sum(column.limits for column in columns) <= sum(map(len, sheets))
+        if is_sure or numbers > FEW_AMOUNTS or (is_rare and numbers >= max(1, len(others))):
+            columns = [Numerals(sheet, title) for sheet in sheets]
+            found = pc.value_counts(pa.chunked_array([c.cells.drop_null() for c in columns]))
+            cells, counts = found.field("values"), found.field("counts")
     alike = pc.sum(counts.filter(pc.match_substring_regex(cells, _NUMBER_LIKE))).as_py() or 0
     stored = [value for column in columns for value in column.stored()]
     is_numeric = is_sure or 2 * alike + len(stored) >= (pc.sum(counts).as_py() or 0)

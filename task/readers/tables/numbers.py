@@ -29,6 +29,11 @@ def read_numbers(
         values = column.values(style)
         if column.unit:
             _check_bare(column, values)
+        if column.limits:
+            column.sheet.notes.append(
+                f"Column '{column.title}' has {counted(column.limits, 'value')} beyond a limit, "
+                "written with < or >. Each is read as that limit"
+            )
         if scale := column.sheet.scales.get(column.title):
             values = values * scale[0] + scale[1]
         is_comma = style == "comma" or (not column.marks and marked == {"comma"})

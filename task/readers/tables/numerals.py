@@ -21,17 +21,35 @@ _PATTERNS = {
     r"([eE][+-]?\d+)?$"
     for style, (mark, group) in MARKS.items()
 }
+LIMIT = r"^(?:[<>]=?|[≤≥])\pZ*(-?[.,]?\d)"
 _PLAIN = b"0123456789.,eE+-"
 
 
 class Numerals:
-    def __init__(self, sheet: Sheet, title: str, unit: str = "", is_binary: bool = False) -> None:
-        """`unit` may follow or precede each number. With `is_binary`, yes is 1 and no is 0."""
+    def __init__(
+        self,
+        sheet: Sheet,
+        title: str,
+        unit: str = "",
+        is_binary: bool = False,
+        takes_limits: bool = True,
+    ) -> None:
+        """`unit` may follow or precede each number. With `is_binary`, yes is 1 and no is 0.
+
+        With `takes_limits`, a laboratory's `<1.0` is 1.0.
+        """
         self.sheet, self.title, self.unit = sheet, title, unit
         self.is_bare = np.zeros(len(sheet), bool)
         """Which numbers lack the unit."""
         self._stored = np.empty(0)
         cells = self._without_stored(self._without_missing(sheet.texts(title)))
+        characters = _characters(cells)
+        self.limits = 0
+        """How many cells give a limit in place of a value."""
+        if not _is_plain(characters) and any(sign.encode() in characters for sign in "<>≤≥"):
+            self.limits = pc.match_substring_regex(cells, LIMIT).true_count
+            if takes_limits:
+                cells = pc.replace_substring_regex(cells, LIMIT, r"\1")
         if unit:
             escaped = re.escape(unit)
             pattern = rf"(?i)^([-+−]?){escaped}\pZ*|\pZ*{escaped}$"  # noqa: RUF001

@@ -81,6 +81,8 @@ class Sheet:
     """From `task.harmonize`: what each row's number is multiplied by, and what is then added."""
     no_outcome: dict[str, int] = field(default_factory=dict)
     """The rows that were left out for having none, by site."""
+    labelled: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    """Columns with value labels: their codes, and their names."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -90,6 +92,7 @@ class Sheet:
             self,
             columns={name: column.take(rows) for name, column in self.columns.items()},
             numbers=self.numbers[rows],
+            labelled={n: (a.take(rows), b.take(rows)) for n, (a, b) in self.labelled.items()},
             typed={name: flags[rows] for name, flags in self.typed.items()},
             scales={name: (times[rows], plus[rows]) for name, (times, plus) in self.scales.items()},
         )

@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from conf.errors import BadInputError
 from task.data.signature import key
-from task.readers.locations import WORKBOOKS, Sources, format_of
+from task.readers.locations import STATISTICAL, WORKBOOKS, Sources, format_of
 from task.readers.tables.decoding import read_utf8
 from task.readers.tables.delimited import read_delimited
 from task.readers.tables.rows import lines_of
@@ -44,6 +44,10 @@ def read_sheet(source: Any, reading: Reading) -> Sheet:
         return _read_json(source, reading)
     if suffix in WORKBOOKS:
         return read_workbook(source, reading)
+    if source.suffix.lower() in STATISTICAL:
+        from task.readers.tables.statistical import read_statistical  # slow to import
+
+        return _named(read_statistical(source, reading))
     if suffix != ".parquet":
         return read_delimited(source, reading)
     try:

@@ -10,6 +10,7 @@ from conf.validation import listed
 from task.data import features, public
 from task.data.examples import Corpus, NewRows, unlabelled
 from task.data.signature import Column, Notation, Signature, key
+from task.data.spellings import is_number
 from task.objectives.lookup import objective_kind
 from task.readers.locations import Sources
 from task.readers.tables.categories import find_categories, read_codes
@@ -29,6 +30,7 @@ from task.readers.tables.quality_checks import (
 )
 from task.readers.tables.sheet import Sheet
 from task.readers.tables.sheets import Sheets, every
+from task.readers.tables.times import has_dates
 
 MAX_CELLS = 2**30
 
@@ -60,6 +62,7 @@ def from_sheets(
     parts, absent, counters = every(sheets), list[str](), list[str]()
     if sum(len(sheet) * len(sheet.columns) for sheet in parts) > MAX_CELLS:
         raise BadInputError(f"{parts[0].source} is over the limit of {MAX_CELLS:,} cells")
+    dates: list[str] = []
     if trained:
         columns, numerals = trained.columns, [_numerals(s, trained.columns) for s in parts]
     elif task.public:
@@ -69,7 +72,7 @@ def from_sheets(
         _note_unlisted(task, parts[0], settings.site_column)
     else:
         absent = _absent(task, parts[0], settings.is_site)
-        columns, numerals = _find_columns(task, sheets, settings.site_column, chosen)
+        columns, numerals, dates = _find_columns(task, sheets, settings.site_column, chosen)
     numeric = [key(title) for title in task.labels[1 if task.duration else 0 :]]
     numeric = [] if objective_kind(task).reads_text else numeric
     for label in numeric:  # the features help to show its decimal mark
@@ -100,7 +103,12 @@ def from_sheets(
     )
     inputs = {s: unlabelled(_joined([next(cells) for _ in own])) for s, own in sheets.items()}
     signature = Signature(
-        classes=[], shape=[len(columns)], columns=columns, absent=absent, row_numbers=counters
+        classes=[],
+        shape=[len(columns)],
+        columns=columns,
+        absent=absent,
+        row_numbers=counters,
+        dates=dates,
     )
     targets = {label: [own[label].values for own in numbers] for label in numeric}
     return labelled(inputs, sheets, signature, settings, task.labels, targets)
@@ -158,8 +166,8 @@ def _absent(
 
 def _find_columns(
     task: schema.Table, sheets: Sheets, site: str | None, chosen: Sequence[str]
-) -> tuple[list[Column], list[list[Numerals]]]:
-    """Return the features, and for each sheet those of them that are numbers."""
+) -> tuple[list[Column], list[list[Numerals]], list[str]]:
+    """Return the features, for each sheet those that are numbers, and the dates left out."""
     parts, first = every(sheets), sheets["train"][0]
     needed = [*task.labels, *filter(None, [site, task.group, task.time])]
     for title in (*needed, *chosen):
@@ -168,7 +176,7 @@ def _find_columns(
     if site and task.use and task.uses(site):
         raise BadInputError(f"task.use has '{site}', which as partition.column is no feature")
     flagged = [] if isinstance(task.indicators, bool) else [*map(key, task.indicators)]
-    columns, numerals = [], [list[Numerals]() for _ in parts]
+    columns, numerals, dates = [], [list[Numerals]() for _ in parts], []
     for name in chosen or (
         name for name in first.columns if name not in excluded and task.uses(name)
     ):
@@ -179,6 +187,9 @@ def _find_columns(
             )
         title, is_listed = first.titles[name], name in map(key, task.categories)
         has_indicator = task.indicators is True or name in flagged
+        if not (is_listed or chosen or task.accepts(name, by_name=True)) and has_dates(first, name):
+            dates.append(title)
+            continue
         if found := [] if is_listed else find_numerals(parts, name):
             columns.append(Column(name=name, title=title, has_indicator=has_indicator))
             for own, column in zip(numerals, found, strict=True):
@@ -198,13 +209,17 @@ def _find_columns(
         first.notes.append(f"task.indicators has no effect on '{name}', which is no feature")
     if not columns:
         raise BadInputError(f"{first.source} has no column left to use as a feature")
-    return columns, numerals
+    return columns, numerals, dates
 
 
 def _numerals(sheet: Sheet, columns: Sequence[Column]) -> list[Numerals]:
     """Return those of a trained model's columns of numbers that the sheet has."""
     if not any(column.name in sheet.columns for column in columns):
         sheet.column(columns[0].name)
+    for column in (column for column in columns if column.name in sheet.labelled):
+        codes, names = sheet.labelled[column.name]  # a few rows cannot show which training read
+        is_named = not all(map(is_number, column.categories or ()))
+        sheet.columns[column.name] = names if is_named else codes
     return [
         find_numerals([sheet], c.name, is_sure=True)[0]  # in the site's own unit
         if c.name in sheet.scales

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from task.data.signature import key
 from task.readers.tables.numbers import read_numbers
 from task.readers.tables.numerals import Numerals
-from task.readers.tables.sheet import Sheet
+from task.readers.tables.sheet import Sheet, is_among
 
 _NUMBER = r"^[+-]?\d[\d ']*([.,]\d+)?([eE][+-]?\d+)?$"
 _MONTH_AND_YEAR = r"^(\d{1,2})[./-]((?:19|20)\d\d)$"
@@ -26,6 +26,39 @@ def holds_numbers(sheets: Sequence[Sheet], title: str) -> bool:
 
 def _are_numbers(cells: Any) -> bool:
     return _all(cells, _NUMBER) and not _all(cells, _MONTH_AND_YEAR)
+
+
+_MONTH = (
+    r"(jan(uary?)?|feb(ruary?)?|m[aä]r(ch|z)?|apr(il)?|ma[yi]|jun[ei]?|jul[yi]?|aug(ust)?"
+    r"|sep(t|tember)?|o[ck]t(ober)?|nov(ember)?|de[cz](ember)?)\.?"
+)
+_DAY = r"(0?[1-9]|[12]\d|3[01])"
+_YEAR = r"(1[5-9]|2[01])\d\d"
+_DATES = (
+    rf"{_YEAR}[-/.]{_DAY}[-/.]{_DAY}",
+    rf"{_YEAR}-(0[1-9]|1[012])",
+    rf"{_DAY}[-/.] ?{_DAY}[-/.] ?({_YEAR}|\d\d)",
+    rf"({_DAY}\.?[- /]?)?{_MONTH}[- /]?({_YEAR}|\d\d)",
+    rf"{_MONTH} {_DAY},? {_YEAR}",
+)
+_DATE = rf"(?i)^({'|'.join(_DATES)})([T :,]+\d\d?:\d\d.*)?$"
+SAMPLE, MOST = 1000, 0.9
+
+
+def has_dates(sheet: Sheet, title: str) -> bool:
+    """Whether the file stores the column as dates or times, or nearly all its cells are dates."""
+    kind = sheet.column(title).type
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind):
+        return True
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return False
+    cells = sheet.texts(title)
+    for part in (cells[:SAMPLE], cells):  # the first rows rule most columns out
+        filled = part.filter(pc.invert(is_among(pc.utf8_lower(part), sheet.reading.marks.numbers)))
+        dates = pc.match_substring_regex(filled, _DATE).true_count
+        if dates < MOST * len(filled):
+            return False
+    return bool(dates)
 
 
 def read_times(sheets: Sequence[Sheet], title: str) -> list[np.ndarray]:

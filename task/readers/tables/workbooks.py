@@ -19,6 +19,7 @@ from conf.validation import counted
 from task.data.signature import key
 from task.readers.locations import MAX_FILE_BYTES
 from task.readers.tables import merged
+from task.readers.tables.footers import MOST_ROWS, footer_length, footer_note
 from task.readers.tables.grids import Grid
 from task.readers.tables.headers import Header, find_header, likeness
 from task.readers.tables.marks import NOT_COMPUTED
@@ -86,6 +87,10 @@ def _sheet(path: Path, page: _Page, reading: Reading, shows_errors: bool) -> She
     while not any(map(as_text, lines[-1])):
         lines.pop()
     above = header.last.number if header.last else 0
+    last = [[*map(as_text, line)] for line in lines[above:][-MOST_ROWS:]]
+    if length := footer_length(last, len(header.titles)):
+        header.notes.append(footer_note(last[-length:]))
+        del lines[-length:]
     filled = merged.fill(lines, ranges, above, header.titles)
     grid = Grid.of_rows(itertools.islice(_rows(path, lines), above, None), header)
     typed = [
