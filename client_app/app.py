@@ -30,10 +30,10 @@ from strategies.transport.protocol import (
     Hello,
     Join,
     Refusal,
-    code_digest,
     text_of,
 )
 from strategies.transport.state_store import StateLostError
+from strategies.transport.versions import refuse_other_code
 from strategies.transport.wire import unpack
 from task.export import Outcome
 
@@ -117,13 +117,6 @@ def query_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     if keys.QUERY not in door.orders_in(message):
         return call_next(message, context)
     return door.reply_to(message, context, _join_in(context.state))
-
-
-def refuse_other_code(note: ConfigRecord) -> None:
-    if (theirs := note.get("code")) != code_digest():
-        raise BadInputError(
-            f"its code version ({code_digest()}) differs from the server's ({theirs!s:.20})"
-        )
 
 
 def _join_in(content: RecordDict) -> Join:

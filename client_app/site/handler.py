@@ -6,7 +6,7 @@ from typing import Any
 
 from flwr.app import Context, Error, Message
 
-from client_app.app import app, refuse_other_code
+from client_app.app import app
 from client_app.joined_run import forget_runs
 from client_app.node import Node
 from client_app.site import audit
@@ -21,6 +21,7 @@ from conf.validation import printable, who
 from strategies.queries.answers import SUPPORT
 from strategies.transport import keys
 from strategies.transport.protocol import Join, Proposal, Refusal, own_code
+from strategies.transport.versions import refuse_other_code, refuse_other_protocol
 from strategies.transport.wire import record_bytes
 from task.loading.data import loading_once
 
@@ -65,10 +66,11 @@ class Site:
         run, session = message.metadata.run_id, self._session(message.metadata.run_id)
         node_config = own.node_config(self._folder)
         context = Context(run, message.metadata.dst_node_id, node_config, session.state, {})
-        for name in ("Hello", "Join"):  # first, since other code may send other settings
+        # First, since another release may send other settings.
+        for name, check in (("Hello", refuse_other_code), ("Join", refuse_other_protocol)):
             if name in message.content.config_records:
                 entry["asked"] = name.lower()
-                refuse_other_code(message.content.config_records[name])
+                check(message.content.config_records[name])
         request = Request(message, session, Node.of(context), own.policy, self._folder)
         entry |= _described(request)
         if not request.is_expected:

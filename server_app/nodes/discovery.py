@@ -15,6 +15,7 @@ from conf.schema import Config
 from conf.validation import listed, who
 from server_app.nodes.exchange import exchange, reason
 from server_app.nodes.grids import is_simulation
+from server_app.nodes.used_code import used_code
 from strategies.transport.flower import ErrorCode
 from strategies.transport.protocol import Hello, Introduction, Refusal, own_code
 
@@ -65,7 +66,8 @@ def greet(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
 
 
 def _ask_each(grid: Grid, config: Config, nodes: Iterable[int]) -> Greetings:
-    hello = Hello(config=config, own_code=own_code(config)).to_record()
+    modules = {} if is_simulation(grid) else used_code(config)
+    hello = Hello(config=config, own_code=own_code(config), modules=modules).to_record()
     answers, errors = exchange(
         grid, dict.fromkeys(nodes, hello), MessageType.QUERY, patience(config)
     )

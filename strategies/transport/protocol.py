@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self, cast
@@ -15,7 +16,10 @@ from conf.validation import who
 from task.data.signature import Signature
 from task.targets import own_digest
 
-_NODE_PACKAGES = ("conf", "task", "strategies", "client_app")
+PROTOCOL = 1
+"""Raise it when a message changes its form or meaning, so that an older node would misread it."""
+
+NODE_PACKAGES = ("conf", "task", "strategies", "client_app")
 
 KEYS_LOST = "it restarted, and so lost its masking keys"
 
@@ -35,8 +39,12 @@ class Refusal(IntEnum):
 class Note(Settings):
     """A message's content, carried as JSON under the name of its class."""
 
+    def as_text(self) -> str:
+        """A schema's default is what older releases did, so they need not know such a setting."""
+        return self.model_dump_json(exclude_defaults=True)
+
     def to_record(self) -> RecordDict:
-        record = ConfigRecord({"json": self.model_dump_json(), "code": code_digest()})
+        record = ConfigRecord({"json": self.as_text(), **_version()})
         return RecordDict({type(self).__name__: record})
 
     @classmethod
@@ -57,9 +65,17 @@ class Proposal(Note):
     own_code: str = ""
     """A digest of the server's copy of the user's modules."""
 
+    def as_text(self) -> str:
+        values = self.model_dump(mode="json", exclude_defaults=True)
+        values["config"]["stratify"] = self.config.stratify  # or it would pass for format 1
+        return json.dumps(values)
+
 
 class Hello(Proposal):
     """The server asks a node who it is."""
+
+    modules: dict[str, str] = {}  # noqa: RUF012
+    """For real sites, a digest of each of Undrift's modules that the run uses."""
 
 
 class DataSummary(Settings):
@@ -107,7 +123,7 @@ class Join(Proposal):
 
     @functools.cached_property
     def _json(self) -> str:
-        return self.model_dump_json()
+        return self.as_text()
 
 
 class Invitation(NamedTuple):
@@ -122,7 +138,7 @@ class Invitation(NamedTuple):
     """Its part of shared data."""
 
     def to_record(self) -> RecordDict:
-        return RecordDict({"Join": ConfigRecord({"code": code_digest(), **self._asdict()})})
+        return RecordDict({"Join": ConfigRecord({**_version(), **self._asdict()})})
 
     @classmethod
     def from_record(cls, content: RecordDict) -> Self:
@@ -148,11 +164,15 @@ def own_code(config: Config) -> str:
     return own_digest(t for t in config.code_targets if t != config.aggregator.get("_target_"))
 
 
+def _version() -> dict[str, int | str]:
+    return {"protocol": PROTOCOL, "code": code_digest()}
+
+
 @functools.cache
 def code_digest() -> str:
     """Identify the source that nodes run, which a version number does not between releases."""
     root, digest = Path(__file__).parents[2], hashlib.sha256()
-    for package in _NODE_PACKAGES:
+    for package in NODE_PACKAGES:
         for path in sorted((root / package).rglob("*.py")):
             digest.update(path.read_text(encoding="utf-8").encode())
     return digest.hexdigest()[:12]

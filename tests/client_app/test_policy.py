@@ -246,8 +246,8 @@ def test_a_run_id_is_no_path(server):
 
 def test_a_join_from_other_code_is_refused(server):
     content = server.invitation(config_of(TABLE))
-    content["Join"]["code"] = "other"
-    assert "code version" in server.send(content).reason
+    content["Join"]["protocol"] = 0
+    assert "it speaks protocol" in server.send(content).reason
     content = server.invitation(config_of(TABLE), own_code="other")
     assert "your own modules differs" in server.send(content).reason
 

@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from sklearn.metrics import accuracy_score, f1_score
 from tokenizers import Tokenizer
 
-from client_app import app as client_app
 from conf.compose import compose
 from conf.errors import BadInputError, RunFailedError
 from task.loading.data import load_data
@@ -85,10 +84,10 @@ def test_a_site_that_does_not_fit_is_named_before_training(sites, spoil, message
     assert not Path("r/config.yaml").exists()
 
 
-def test_other_code_is_named(sites, monkeypatch):
-    monkeypatch.setattr(client_app, "code_digest", lambda: "other")
+def test_other_code_is_named_in_a_simulation(monkeypatch):
+    monkeypatch.setattr("strategies.transport.versions.code_digest", lambda: "other")
     with pytest.raises(BadInputError, match=r"client \d: its code version \(other\) differs"):
-        run_on("", LocalGrid(sites))
+        run_on("privacy.secure_aggregation=true")
 
 
 def test_an_error_carries_no_cell_off_the_site(sites):
