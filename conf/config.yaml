@@ -18,6 +18,7 @@ rounds: 20
 seed: 0
 fold: 0
 split_seed: null
+holdout: true
 stratify: true
 metric: null
 init: null

@@ -65,7 +65,7 @@ from conf.schema.personal import Personal
 from conf.schema.privacy import Privacy
 from conf.schema.public import Facts, Schema
 from conf.schema.rules import Rules, Steps
-from conf.schema.run import Config, DataSettings, TrainingSettings
+from conf.schema.run import Config, DataSettings, Part, TrainingSettings
 from conf.schema.task import (
     TARGETS,
     AgNews,
@@ -145,6 +145,7 @@ __all__ = [
     "NonNegative",
     "Off",
     "OwnFiles",
+    "Part",
     "Partition",
     "PerClient",
     "Personal",

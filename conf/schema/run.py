@@ -59,6 +59,16 @@ from conf.schema.wandb import Wandb
 
 
 @dataclass(frozen=True)
+class Part:
+    """One client's rows of a partitioned data set, which it holds as a site holds its file."""
+
+    partition: Partition
+    clients: int
+    seed: int
+    client: int
+
+
+@dataclass(frozen=True)
 class DataSettings:
     """All that decides a run's training, validation and test rows."""
 
@@ -67,6 +77,8 @@ class DataSettings:
     seed: int
     stratify: bool
     fold: int = 0
+    holdout: bool = True
+    part: Part | None = None
     is_site: bool = False
     """Whether these are one site's data, which may lack a column or label that a setting names."""
     revision: str | None = None
@@ -137,6 +149,9 @@ class Config(Settings):
     split_seed: Annotated[Annotated[int, Field(ge=0, lt=2**63)] | None, Is.PROBLEM] = None
     """Fixes which rows are held out, in place of `seed`. The folds of one `split_seed` can then
     each train with a `seed` of their own."""
+    holdout: Annotated[bool, Is.PROBLEM] = True
+    """Whether rows are held out for validation and testing. With false every row trains, a test
+    file's too, and the run has no scores."""
     stratify: Annotated[bool, Is.PROBLEM] = True
     """Whether your own rows are held out evenly by class and site, and not at random. The built-in
     data sets are always split at random."""
@@ -222,7 +237,7 @@ class Config(Settings):
     @property
     def data(self) -> DataSettings:
         seed = self.seed if self.split_seed is None else self.split_seed
-        data = DataSettings(self.task, self.site_column, seed, self.stratify, self.fold)
+        data = DataSettings(self.task, self.site_column, seed, self.stratify, self.fold, self.holdout)
         if not self.egress.shows_lone_names:
             data = replace(data, is_discreet=True)
         model, tokenizer = self.model, getattr(self.task, "tokenizer", None)
@@ -281,6 +296,8 @@ class Config(Settings):
         if self.site_files and (task.path or self.site_column or self.partition.name != "natural"):
             other = "task.path" if task.path else "partition"
             raise ValueError(f"task.sites replaces {other}; give one or the other")
+        if self.fold and not self.holdout:
+            raise ValueError("fold chooses the test rows, and holdout=false has none")
         if self.site_column and isinstance(
             task, Digits | AgNews | Corrupted | Regression | CustomTask
         ):

@@ -63,7 +63,7 @@ def _known_encoding(name: str) -> str:
 
 
 def _given(label: object) -> object:
-    if label in (None, []):
+    if label == []:
         raise ValueError("task.label needs a value")
     return label
 
@@ -112,7 +112,7 @@ class OwnFiles(_FromFiles):
     @property
     def labels(self) -> list[str]:
         """The columns to predict. For survival they are the event's, and then the duration's."""
-        label = getattr(self, "label", [])
+        label = getattr(self, "label", None) or []
         labels, duration = (
             label if isinstance(label, list) else [label],
             getattr(self, "duration", None),
@@ -133,9 +133,10 @@ class _Screened(OwnFiles):
 class UsersData(_Screened):
     model_config = ConfigDict(serialize_by_alias=True)
 
-    label: Annotated[Title | list[Title], BeforeValidator(_given), Is.TEXT]
+    label: Annotated[Title | list[Title] | None, BeforeValidator(_given), Is.TEXT]
     """The column to predict, or for survival the one that says whether the event happened. It may
-    be a list: of columns of 0 and 1 for `task.target=labels`, or of several numbers."""
+    be a list: of columns of 0 and 1 for `task.target=labels`, or of several numbers. `undrift
+    describe` needs none for a table."""
     target: Annotated[Target, Is.ENCODING]
     """What is predicted: `class` classifies, `number` regresses, `labels` gives a row any number of
     labels, `survival` is the time to an event, and `MODULE.CLASS` names your own Objective."""
@@ -165,7 +166,7 @@ class UsersData(_Screened):
     @property
     def label_facts(self) -> Facts | None:
         """The schema's `labels`, or else its entry for the label's column."""
-        if not self.public or self.public.labels or len(self.labels) > 1:
+        if not self.public or self.public.labels or len(self.labels) != 1:
             return self.public.labels if self.public else None
         columns = {plain(title): facts for title, facts in self.public.columns.items()}
         return columns.get(plain(self.labels[0]))
@@ -175,6 +176,14 @@ class UsersData(_Screened):
         titles = {*map(plain, self.public.columns if self.public else ())}
         if not isinstance(self, Table) and titles - {*map(plain, self.labels)}:
             raise ValueError("task.schema has columns, which are for task=table; keep its labels")
+        return self
+
+    @model_validator(mode="after")
+    def _has_label(self) -> Self:
+        if not (self.label or (isinstance(self, Table) and self.target == "class")):
+            raise ValueError("task.label needs a value")
+        if self.positive and not self.label:
+            raise ValueError("task.positive needs task.label")
         return self
 
     @model_validator(mode="after")

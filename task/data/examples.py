@@ -8,6 +8,9 @@ import numpy as np
 from task.data.people import count_people
 from task.data.signature import Signature
 
+UNLABELLED = "unlabelled"
+"""The one class of a table that is read without a label."""
+
 
 @dataclass(frozen=True)
 class Examples:

@@ -19,9 +19,10 @@ def with_schema(signature: Signature, settings: schema.DataSettings) -> Signatur
     task = settings.task
     if not (isinstance(task, schema.UsersData) and task.public):
         return signature
+    changes: dict[str, object] = {}
     if signature.targets:
-        changes: dict[str, object] = {"targets": _targets(task)}
-    else:
+        changes = {"targets": _targets(task)}
+    elif task.labels:
         changes = {"classes": event_names(task.positive) if task.positive else label_names(task)}
     signature = signature.model_copy(update=changes)
     if isinstance(task, schema.Table):

@@ -18,7 +18,8 @@ from task.data.signature import Signature
 from task.data.spellings import spelt_as
 from task.data.windows import require_windows, windows_of
 from task.files import Arrays
-from task.loading import suppression
+from task.data.parts import Parts
+from task.loading import own_rows, suppression
 from task.loading.cache import load_corpus
 from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
@@ -86,9 +87,11 @@ def load_data(settings: schema.DataSettings, agreed: Signature | None = None) ->
     task = settings.task
     if isinstance(task, schema.OwnFiles) and task.path is None:
         raise BadInputError("task.path needs a value, or task.sites for a file from each site")
-    read = settings if isinstance(task, schema.Regression) else replace(settings, seed=0, fold=0)
+    read = replace(settings, holdout=True, part=None)
+    read = read if isinstance(task, schema.Regression) else replace(read, seed=0, fold=0)
     corpus = _once(("corpus", task.path), read, lambda: load_corpus(settings))
-    own = _once(("data", task.path), settings, lambda: _divided(corpus, settings, None))
+    slot = f"part {settings.part.client}" if settings.part else "data"
+    own = _once((slot, task.path), settings, lambda: _divided(corpus, settings, None))
     return own if agreed in (None, own.signature) else _divided(corpus, settings, agreed)
 
 
@@ -103,7 +106,7 @@ def _once(slot: tuple[str, str | None], key: object, load: Callable[[], Loaded])
 
 def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | None) -> Data:
     task, total = settings.task, len(corpus.splits["train"])
-    as_read = _held_out(corpus, settings)
+    as_read = _own_splits(corpus, settings)
     splits = dict(as_read)
     train = splits.pop("train")
     if not len(train):
@@ -111,6 +114,8 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
             f"none of the {total} rows is left for training; add data or lower task.validation"
         )
     source = corpus.digest
+    if settings.part:
+        source = hashlib.sha256(f"{source}{settings.part}".encode()).hexdigest()
     if settings.secret:
         source = hmac.digest(settings.secret, source.encode(), "sha256").hex()
     digest = hashlib.sha256(source.encode())
@@ -179,8 +184,27 @@ def _summarised(signature: Signature, train: Examples, settings: schema.DataSett
     return signature.model_copy(update=changes)
 
 
+def _own_splits(corpus: Corpus, settings: schema.DataSettings) -> Splits:
+    if not (part := settings.part):
+        return _held_out(corpus, settings)
+    shared = replace(settings, part=None)
+
+    def deal() -> tuple[Splits, dict[str, Parts]]:
+        if parts := own_rows.by_site(splits := _held_out(corpus, shared), part):
+            return splits, parts
+        data = load_data(held := replace(shared, holdout=True))
+        splits = _held_out(corpus, held)
+        return splits, own_rows.as_dealt(splits, {"train": data.train, **data.held_out}, part)
+
+    dealt = _once(("parts", settings.task.path), (shared, replace(part, client=0)), deal)
+    own = own_rows.rows_of(*dealt, part.client)
+    return own if settings.holdout else own_rows.all_for_training(own)
+
+
 def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
     task, splits, fold = settings.task, dict(corpus.splits), settings.fold
+    if not settings.holdout:
+        return own_rows.all_for_training({s: _with_copies_grouped(e) for s, e in splits.items()})
     is_even = settings.stratify and isinstance(task, schema.OwnFiles | schema.CustomTask)
     has_classes = objective_kind(task).reads_text and not settings.secret
 

@@ -10,7 +10,7 @@ from conf import schema
 from conf.errors import BadInputError
 from conf.validation import counted
 from task.data import public
-from task.data.examples import Corpus, Examples
+from task.data.examples import UNLABELLED, Corpus, Examples
 from task.data.signature import Column, Signature, key, name_sites
 from task.data.splitting import linked
 from task.objectives.lookup import objective_kind
@@ -37,14 +37,17 @@ def labelled(
     """Join each split's `inputs` to its columns. `targets` are label columns already read."""
     task, parts, site_names = settings.task, every(sheets), list[str]()
     absent, fields = list(signature.absent), dict[str, Sequence[np.ndarray]]()
-    kind, label = objective_kind(task), labels[0]
+    kind, label = objective_kind(task), labels[0] if labels else ""
     declared = task if isinstance(task, schema.UsersData) and task.public else None
     is_listed = None
     if len(labels) > 1 and kind.reads_text and not kind.reads_lists:
         raise BadInputError(
             "task.label lists several columns, which needs task.target=labels, or numbers"
         )
-    if kind.reads_lists:
+    if not labels:
+        fields["labels"] = [np.zeros(len(sheet), np.int64) for sheet in parts]
+        signature = signature.model_copy(update={"classes": [UNLABELLED]})
+    elif kind.reads_lists:
         cells, fields["labels"] = read_label_sets(parts, labels)
         if declared:
             cells, others = public.listed_sets(cells, public.label_names(declared))
