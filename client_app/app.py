@@ -12,6 +12,7 @@ from flwr.clientapp import ClientApp
 from client_app import door
 from client_app.joined_run import JoinedRun
 from client_app.node import Node
+from client_app.surveyed import Surveyed
 from conf.errors import BadInputError, RunFailedError, UndriftError
 from conf.validation import who
 from strategies.privacy.masking import use_strong_masks
@@ -128,7 +129,9 @@ def _join(context: Context, content: RecordDict) -> None:
     invitation = cast(ConfigRecord, content["Join"])
     if not Node.of(context).state:
         context.node_config["partition-id"] = cast(int, invitation["client"])
-    if not _join_in(content).awaits_names:
+    if (join := _join_in(content)).survey:
+        Surveyed.of(Node.of(context), join, content)
+    elif not join.awaits_names:
         JoinedRun.of(Node.of(context), content)
     context.state["Join"] = invitation
 

@@ -19,6 +19,7 @@ from flwr.common import (
 
 from client_app.joined_run import JoinedRun
 from client_app.node import Node
+from client_app.surveyed import Surveyed
 from conf.errors import BadInputError
 from conf.schema import Config
 from conf.schema.egress import Form
@@ -108,7 +109,9 @@ class _Site:
     is_masked: bool
 
     @functools.cached_property
-    def _run(self) -> JoinedRun:
+    def _run(self) -> JoinedRun | Surveyed:
+        if self._join.survey:
+            return Surveyed.of(self._node, self._join, self._state)
         return JoinedRun.of(self._node, self._state)
 
     @functools.cached_property
@@ -134,6 +137,8 @@ class _Site:
 
     @property
     def signature(self) -> Signature:
+        if self._join.survey == "own":
+            return self._node.within(self.config).signature(self.config)
         return self._join.signature
 
     @property

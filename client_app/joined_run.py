@@ -174,6 +174,8 @@ class JoinedRun:
 @functools.lru_cache(maxsize=1)
 def _prepare(text: str, node: Node) -> _Prepared:
     join = Join.model_validate_json(text)
+    if join.survey:
+        raise BadInputError("a survey has no model")
     if join.awaits_names:
         raise BadInputError("the run's labels and categories are not agreed yet")
     config = node.with_own_paths(join.config)
@@ -204,5 +206,5 @@ def _load(node: Node, join: Join) -> _Holding:
     except KeyError:  # a label or column that the run does not know
         raise BadInputError(_OTHER_DATA) from None
     return _Holding(
-        Shares(data, config.partition, config.clients or 1, config.seed), bool(node.data)
+        Shares(data, config.partition, config.clients or 1, config.seed), node.has_own_data
     )

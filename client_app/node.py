@@ -10,7 +10,7 @@ from flwr.app import Context
 from flwr.common import Scalar
 
 from conf.errors import BadInputError
-from conf.schema import Config, DataSettings, Form, with_path, with_rules_of
+from conf.schema import Config, DataSettings, Form, Part, with_path, with_rules_of
 from conf.validation import who
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.refusals import missing_schema
@@ -42,6 +42,8 @@ class Node:
     """A real site's. Its own node keeps it beside node.toml, and a stock one in `state`."""
     shares_scores: bool = True
     min_rows: int = 1
+    site_of: int = 0
+    """In a study on local files, the number of sites, of which only some may take part."""
 
     @classmethod
     def of(cls, context: Context) -> Self:
@@ -70,19 +72,24 @@ class Node:
             ledger=ledger,
             shares_scores=shares_scores,
             min_rows=int(given.get("min_rows", 1)),
+            site_of=int(given.get("site-of", 0)),
         )
+
+    @property
+    def has_own_data(self) -> bool:
+        return bool(self.data or self.site_of)
 
     def within(self, config: Config) -> Self:
         """A node with no data of its own stands for one of `task.sites`."""
-        if self.data or not config.site_files:
+        if self.data:
             return self
+        if not config.site_files:
+            return replace(self, min_rows=config.policy.min_rows) if self.site_of else self
         paths = site_paths(config.site_files)
-        if config.clients == 1 and len(paths) > 1:
+        count = self.site_of or config.clients or self.nodes or len(paths)
+        if config.clients == count == 1 and len(paths) > 1:
             return self
-        if (
-            len(paths) != (count := config.clients or self.nodes or len(paths))
-            or self.client >= count
-        ):
+        if len(paths) != count or self.client >= count:
             raise BadInputError(f"task.sites has {len(paths)} sites, so it needs as many nodes")
         name, path = list(paths.items())[self.client]
         return replace(self, data=str(path), name=name, min_rows=config.policy.min_rows)
@@ -92,9 +99,9 @@ class Node:
         summary = None
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
-        if self.data:
-            data = self._own_data(config)
-            show_notes(data.raw.notes, who(self.client, self.name or ""))
+        if self.has_own_data:
+            data = self.own_data(config)
+            show_notes(data.raw.notes if self.data else [], who(self.client, self.name or ""))
             summary = _summarise(data, config, bool(self.state))
         return Introduction(
             client=self.client,
@@ -107,15 +114,22 @@ class Node:
 
     def names(self, config: Config) -> list[str]:
         """Return the labels and categories that `introduce` has held back."""
-        return entries_of(_told(self._own_data(config), config))
+        return entries_of(self.signature(config))
 
-    def _own_data(self, config: Config) -> Data:
+    def signature(self, config: Config) -> Signature:
+        """Return the names in its own data that it may tell, and no statistics."""
+        return _told(self.own_data(config), config)
+
+    def own_data(self, config: Config) -> Data:
         if config.egress.updates == "noised" and (advice := missing_schema(config.task)):
             raise BadInputError(advice)  # an honest server has refused already
         return load_data(self.data_settings(config))
 
     def data_settings(self, config: Config) -> DataSettings:
         settings = replace(self.with_own_paths(config).data, is_site=bool(self.data))
+        if self.site_of and not self.data:
+            part = Part(config.partition, self.site_of, config.seed, self.client)
+            return replace(settings, part=part)
         if not (self.data and self.ledger and config.egress.has_ledger):
             return settings
         if not (path := self.ledger.path.with_name(KEY_FILE)).exists():

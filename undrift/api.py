@@ -1,7 +1,7 @@
 """Runs from a script or a notebook."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from task.training.process import preserving_global_state
 from undrift.engines import running
 from undrift.inference.predict import predict
 from undrift.report import decision
+from undrift.studies.conducting import Result, Study, conduct
 
 if TYPE_CHECKING:
     import pandas
@@ -134,6 +135,19 @@ def choose(
         )
     write_report(compare(folder), folder)
     return Choice(read_document(folder / CHOICE_FILE, formats.CHOICE))
+
+
+def _conducted(
+    study: Study[Result],
+    arguments: Sequence[str],
+    settings: Mapping[str, Any],
+    federation: str | os.PathLike[str] | None,
+) -> Result:
+    """Carry out a study as its command does, or with `federation` as `undrift deploy` does."""
+    import_from_here()
+    with preserving_global_state():
+        words = [*arguments, *as_arguments(_plain(settings))]
+        return conduct(study, words, Path(federation) if federation else None)
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -90,7 +90,7 @@ class Site:
             reply = app(message, context)
         if reply.has_content():
             request.masking.sign(reply.content, self._folder)
-            self._remember(request, session, run)
+            self._remember(request, session)
         return reply
 
     def _own_settings(self) -> SiteConfig:
@@ -107,9 +107,12 @@ class Site:
             del self._sessions[next(iter(self._sessions))]
         return self._sessions[run]
 
-    def _remember(self, request: Request, session: Session, run: int) -> None:
-        if isinstance(request.note, Join):
-            if not ((earlier := Pin.read(request.home)) and earlier.has_trained):
+    def _remember(self, request: Request, session: Session) -> None:
+        if request.kind == "hello":  # a study begins each of its runs so
+            session.leave()
+        elif isinstance(request.note, Join):
+            earlier = Pin.read(request.home)
+            if not (request.note.survey or (earlier and earlier.has_trained)):
                 request.pin.write(request.home)
             if not session.join:
                 log.info("Joined the run %s", request.run_id)
@@ -118,8 +121,14 @@ class Site:
             pin.model_copy(update={"has_trained": True}).write(request.home)
         elif request.kind == "close":
             log.info("The run has ended. Its model is in %s", request.home / "model")
-            del self._sessions[run]
+            session.leave()
             forget_runs()
+
+    def rest(self) -> None:
+        """Free the data that were kept for a study's next run or query, which has not come."""
+        for session in self._sessions.values():
+            if not session.join or session.join.survey:
+                session.data, session.counted = {}, None
 
     def _error_for(self, error: Exception, entry: dict[str, Any]) -> Error:
         if isinstance(error, RefusedError):

@@ -37,6 +37,10 @@ class Session:
     data: dict[Any, Any] = field(default_factory=dict)
     counted: tuple[DataSettings, CellCounts] | None = None
 
+    def leave(self) -> None:
+        """End the run that it has joined. Another may follow, on the data as they were read."""
+        self.state, self.join = RecordDict(), None
+
 
 class Request:
     """`kind` is hello, join, close, update, masking or query."""

@@ -237,7 +237,9 @@ class Config(Settings):
     @property
     def data(self) -> DataSettings:
         seed = self.seed if self.split_seed is None else self.split_seed
-        data = DataSettings(self.task, self.site_column, seed, self.stratify, self.fold, self.holdout)
+        data = DataSettings(
+            self.task, self.site_column, seed, self.stratify, self.fold, self.holdout
+        )
         if not self.egress.shows_lone_names:
             data = replace(data, is_discreet=True)
         model, tokenizer = self.model, getattr(self.task, "tokenizer", None)

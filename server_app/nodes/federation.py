@@ -33,6 +33,7 @@ from strategies.transport.protocol import (
     Join,
     Refusal,
     Spending,
+    Survey,
     own_code,
 )
 from strategies.transport.state_store import StateLostError, StateStore
@@ -56,9 +57,10 @@ class Federation(SimpleClientManager):
         participants: Participants,
         run_id: str,
         awaits_names: bool = False,
+        survey: Survey = None,
     ) -> None:
         super().__init__()
-        self._awaits_names = awaits_names
+        self._awaits_names, self._survey = awaits_names, survey
         self._grid, self._config, self._run_id = grid, config, run_id
         self._places = {client: place for place, client in enumerate(participants.clients)}
         self._sites = set(participants.sites)
@@ -346,6 +348,7 @@ class Federation(SimpleClientManager):
             signature=participants.signature,
             class_counts=counts if len(counts) > 1 else [],
             awaits_names=self._awaits_names,
+            survey=self._survey,
         )
 
     def _fingerprint(self, client: int) -> str:

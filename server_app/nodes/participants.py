@@ -127,7 +127,7 @@ def split_participants(
     )
 
 
-def agree_participants(nodes: Sequence["Introduction"]) -> Participants:
+def agree_participants(nodes: Sequence["Introduction"], must_fit: bool = True) -> Participants:
     """Give sites with their own data one label order, or name the one that does not fit."""
     owners = [node for node in nodes if node.data]
     for node in nodes:
@@ -142,7 +142,9 @@ def agree_participants(nodes: Sequence["Introduction"]) -> Participants:
         clients=[node.client for node in nodes],
         label_counts=[[site.rows] for site in sites.values()],
         test_label_counts=[[site.test_rows] for site in sites.values()],
-        signature=agree({who: site.signature for who, site in sites.items()}),
+        signature=agree({who: site.signature for who, site in sites.items()})
+        if must_fit
+        else Signature(classes=[], shape=[]),
         validation_rows=sum(site.validation_rows for site in sites.values()),
         fingerprint=joint_digest(site.fingerprint for site in sites.values()),
         site_fingerprints=[site.fingerprint for site in sites.values()],

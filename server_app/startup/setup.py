@@ -58,6 +58,8 @@ class Setup:
 
 
 def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
+    if isinstance(config.task, UsersData) and not config.task.labels:
+        raise BadInputError("task.label needs a value")
     earlier = copy_initial(config.init, config.task, Path(str(config.out))) if config.init else None
     nodes = discover(grid, config, announced)
     config = with_precision(config.model_copy(update={"clients": len(nodes)}), nodes.values())

@@ -5,7 +5,7 @@ import hashlib
 import json
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, NamedTuple, Self, cast
+from typing import Annotated, Literal, NamedTuple, Self, cast
 
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import Field
@@ -24,6 +24,7 @@ NODE_PACKAGES = ("conf", "task", "strategies", "client_app")
 KEYS_LOST = "it restarted, and so lost its masking keys"
 
 Amount = Annotated[int, Field(ge=0, le=10**12)]
+Survey = Literal["agreed", "own"] | None
 
 
 class Refusal(IntEnum):
@@ -117,6 +118,9 @@ class Join(Proposal):
     """Over all clients, if the loss is weighted by them."""
     awaits_names: bool = False
     """Whether the signature has no labels or categories yet, so that only those can be asked."""
+
+    survey: Survey = None
+    """A survey has no model. Its tables follow the `agreed` signature, or each site's `own`."""
 
     def invitation(self, client: int, part: int, fingerprint: str) -> "Invitation":
         return Invitation(self._json, fingerprint, client, part)

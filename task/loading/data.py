@@ -14,11 +14,11 @@ from conf import schema
 from conf.errors import BadInputError
 from task.data import features, public, splitting
 from task.data.examples import Corpus, Examples
+from task.data.parts import Parts
 from task.data.signature import Signature
 from task.data.spellings import spelt_as
 from task.data.windows import require_windows, windows_of
 from task.files import Arrays
-from task.data.parts import Parts
 from task.loading import own_rows, suppression
 from task.loading.cache import load_corpus
 from task.objectives.lookup import objective_for, objective_kind

@@ -260,8 +260,11 @@ def test_settings_cannot_change_in_a_run_nor_in_its_resume(server):
         server.assert_refused(reply, "same run", "privacy.secure_aggregation")
         server.begin_run()
     longer = masked.model_copy(update={"rounds": 99, "out": "moved"})
+    other = server.invitation(masked, "cd")
     assert server.send(server.invitation(longer)) == RecordDict()
-    server.assert_refused(server.send(server.invitation(masked, "cd")), "same run", "another run")
+    server.assert_refused(server.send(other), "same run", "another run")
+    # A study's next run begins with a hello, and is checked as any new run is.
+    assert server.send(server.invitation(masked, "cd")) == RecordDict()
 
 
 def test_the_scaling_may_change_only_until_the_site_has_trained(server):

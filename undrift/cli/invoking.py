@@ -27,6 +27,8 @@ class Command(TyperCommand):
         if not Path.cwd().is_relative_to(Path(ctx.params.get("folder", os.devnull)).resolve()):
             import_from_here()
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal, without nohup
+            signal.signal(signal.SIGHUP, signal.default_int_handler)
         try:
             status = super().invoke(ctx) or 0
             print(end="", flush=True)  # here, where a closed pipe is caught

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shlex
-import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -84,8 +83,7 @@ def run(
 
     from conf.overrides import parse
     from server_app.observers.console import describe_summary
-    from task.objectives.lookup import objective_kind
-    from undrift.deploy.server.training import deployed_config, train
+    from undrift.deploy.server.training import deployed_config, facts_of, train
 
     overrides = parse(settings)[0]
     for key in overrides.keys() & {*fixed, "resume"} if fixed else ():
@@ -93,11 +91,7 @@ def run(
     config = deployed_config(overrides | (fixed or {}))
     if wanted and config.resume:
         raise BadInputError("a resumed run keeps its sites, so it takes no --sites")
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal, without nohup
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
-    metric = config.metric or objective_kind(config.task).headline
-    facts = {"folder": config.out, "rounds": config.rounds, "metric": metric}
-    with RunHistory(deployment.path).recording(facts) as note:
+    with RunHistory(deployment.path).recording(facts_of(config)) as note:
         summary = describe_summary(train(deployment, config, wanted))
         note(summary)
     print(summary)
@@ -134,7 +128,10 @@ def stop(directory: Path) -> None:
         if time.monotonic() > deadline:
             raise RunFailedError(f"the run has not stopped within {STOP_SECONDS} s")
         time.sleep(POLL_SECONDS)
-    folder = Path((history.last() or {})["folder"])
+    if (last := history.last() or {}).get("is_study"):
+        print("Interrupted. To go on, repeat the study's command.")
+        return
+    folder = Path(last["folder"])
     setting: Overrides = {"resume": str(folder)}
     resume = shlex.join(["undrift", "deploy", "run", str(directory), *as_arguments(setting)])
     has_begun = (folder / "config.yaml").exists()

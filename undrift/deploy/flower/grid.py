@@ -40,13 +40,8 @@ class DeploymentGrid(HttpGrid):
         needed: Sequence[Popen[bytes]] = (),
     ) -> None:
         self._deployment, self._needed, self.is_lost = deployment, needed, False
-        nodes = nodes_by_client(deployment)
-        self.key_holders = {
-            node.node_id: KeyHolder(client, deployment.names.get(client, ""))
-            for client, node in nodes.items()
-            if wanted is None or client in wanted
-        }
-        self._shown = None if wanted is None else self.key_holders.keys()
+        self._nodes = nodes_by_client(deployment)
+        self.show(wanted)
         with control(deployment) as client:
             taken = client._unary_unary(
                 path=CLAIM_RUN,
@@ -65,6 +60,14 @@ class DeploymentGrid(HttpGrid):
         )
         TaskIdentity.run_id, TaskIdentity.task_id = taken.task.run_id, taken.task.task_id
         TaskIdentity.node_id = SUPERLINK_NODE_ID
+
+    def show(self, wanted: Collection[int] | None) -> None:
+        self.key_holders = {
+            node.node_id: KeyHolder(client, self._deployment.names.get(client, ""))
+            for client, node in self._nodes.items()
+            if wanted is None or client in wanted
+        }
+        self._shown = None if wanted is None else self.key_holders.keys()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,9 @@ class RunHistory:
             stack.callback(handler.close)
             stack.callback(log.removeHandler, handler)
             stack.enter_context(self._obeying_stop())
-            facts = facts | {"started": time.strftime("%Y-%m-%d %H:%M:%S"), "reason": None}
-            write_json(entry, facts | {"status": "running"})
+            self._entry, self._facts = entry, facts
+            started = time.strftime("%Y-%m-%d %H:%M:%S")
+            self.amend({"started": started, "reason": None, "status": "running"})
             end = {"status": "interrupted"}
 
             def note(text: str) -> object:
@@ -58,7 +59,12 @@ class RunHistory:
                 note(f"error: {reason}")
                 raise
             finally:
-                write_json(entry, facts | end)
+                self.amend(end)
+
+    def amend(self, facts: Mapping[str, Any]) -> None:
+        """Change the record of the run that is being recorded."""
+        self._facts = {**self._facts, **facts}
+        write_json(self._entry, self._facts)
 
     def last(self) -> dict[str, Any] | None:
         """A run that was killed has left "running" behind, and counts as interrupted."""

@@ -52,7 +52,12 @@ def describe(status: dict[str, Any]) -> str:
     lines += ["", *(f"{row}  {remark}".rstrip() for row, remark in table), ""]
     if not run:
         return "\n".join([*lines, "No run yet"])
-    lines.append(f"Run {run['folder']}: {run['status']}, round {run['round']}/{run['rounds']}")
+    if run.get("is_study") and not run["rounds"]:
+        lines.append(f"Study {run['folder']}: {run['status']}")
+    else:
+        kind = "A study's run" if run.get("is_study") else "Run"
+        progress = f"round {run['round']}/{run['rounds']}"
+        lines.append(f"{kind} {run['folder']}: {run['status']}, {progress}")
     lines += filter(
         None, ["  ".join(headline(run["scores"], ["val", "test"], metric)), run["reason"]]
     )

@@ -16,6 +16,7 @@ from server_app.observers.observer import log_round
 from server_app.startup.resuming import config_for
 from server_app.storage.run_folder import RunFolder, folder_for
 from strategies.runtime.lookup import find_aggregator, find_strategy
+from task.objectives.lookup import objective_kind
 from undrift.deploy.flower.grid import DeploymentGrid
 from undrift.deploy.folder import Deployment
 from undrift.engines.flower_tools import is_listening
@@ -33,13 +34,17 @@ class StoppedThroughFlower(KeyboardInterrupt):
     """`flwr stop` ended the run."""
 
 
-def deployed_config(overrides: Overrides, is_patient: bool = True) -> Config:
-    """Return the config with its folder, or raise what can be known without the sites."""
-    is_new = not overrides.get("resume")
-    defaults = {"faults.rejoin_timeout": REJOIN_SECONDS} if is_patient and is_new else {}
-    config = config_for(defaults | overrides | {"engine": "flower"})
+def for_deployment(overrides: Overrides, is_patient: bool = True) -> Overrides:
     for key in sorted(overrides.keys() & {"engine", "workers"}):
         log.warning("%s has no effect in a deployment", key)
+    is_new = not overrides.get("resume")
+    defaults = {"faults.rejoin_timeout": REJOIN_SECONDS} if is_patient and is_new else {}
+    return defaults | overrides | {"engine": "flower"}
+
+
+def deployed_config(overrides: Overrides, is_patient: bool = True) -> Config:
+    """Return the config with its folder, or raise what can be known without the sites."""
+    config = config_for(for_deployment(overrides, is_patient))
     find_strategy(config)
     find_aggregator(config)
     if config.out and not config.resume:
@@ -78,6 +83,12 @@ def train(
         raise
 
 
+def facts_of(config: Config) -> dict[str, Any]:
+    """Return what `deploy status` needs to know of a run."""
+    metric = config.metric or objective_kind(config.task).headline
+    return {"folder": config.out, "rounds": config.rounds, "metric": metric}
+
+
 def in_one_run(
     deployment: Deployment,
     work: Callable[[Grid], Result],
@@ -95,6 +106,7 @@ def in_one_run(
     _await_server(deployment, min(FIRST_WAIT_SECONDS, connect_timeout))
     while True:
         grid = DeploymentGrid(deployment, wanted, needed)
+        wanted = [holder.client for holder in grid.key_holders.values()]  # no later one joins
         try:
             with grid.running():
                 return work(grid)
@@ -104,7 +116,6 @@ def in_one_run(
         if grid.was_stopped():
             raise StoppedThroughFlower
         log.warning("The server has gone. The run goes on from its checkpoint when it is back")
-        wanted = [holder.client for holder in grid.key_holders.values()]
         _await_server(deployment, connect_timeout)
 
 

@@ -14,7 +14,7 @@ from undrift.deploy.flower.fleet import EXPIRED, FleetConnection, explain
 
 log = logging.getLogger("undrift")
 
-RETRY_SECONDS = 2.0
+RETRY_SECONDS, REST_SECONDS = 2.0, 60.0
 BUSY_SECONDS, IDLE_SECONDS = 0.05, 3.0
 """The least and the most between two pulls. It grows with the time since the last message."""
 
@@ -58,6 +58,8 @@ def _serve(site: Site, connection: FleetConnection) -> None:
         except httpx.HTTPStatusError as error:
             if error.response.status_code != httpx.codes.FORBIDDEN:  # which says the run has ended
                 raise
+        if asked - heard > REST_SECONDS:
+            site.rest()
         # Our own server holds a pull until there is a message, and so has paused already.
         pause = min(IDLE_SECONDS, max(BUSY_SECONDS, (asked - heard) / 20))
         time.sleep(max(0, asked + pause - time.monotonic()))

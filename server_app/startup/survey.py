@@ -1,0 +1,36 @@
+"""Have the sites join a survey: a run with no model, which only asks about their rows."""
+
+import secrets
+
+from flwr.serverapp import Grid
+
+from conf.errors import BadInputError
+from conf.schema import Config, Form
+from server_app.nodes.discovery import discover
+from server_app.nodes.federation import Federation
+from server_app.nodes.participants import Participants, agree_participants
+from server_app.startup.naming import with_masked_names
+from strategies.transport.protocol import DataSummary
+from task.data.public import with_schema
+
+
+def set_up_survey(
+    grid: Grid, config: Config, announced: int, is_agreed: bool
+) -> tuple[Federation, Participants, dict[int, DataSummary]]:
+    """Also return what each site told of itself. Unless `is_agreed`, they need not fit together."""
+    nodes = discover(grid, config, announced)
+    for node in nodes.values():
+        if not node.data:
+            raise BadInputError(f"{node.who}: its node config names no data")
+    config, run_id = config.model_copy(update={"clients": len(nodes)}), secrets.token_hex(8)
+    participants = agree_participants([*nodes.values()], must_fit=is_agreed)
+    if is_agreed:
+        signature = with_schema(participants.signature, config.data)
+        participants = participants.model_copy(update={"signature": signature})
+        if config.egress.names is Form.MASKED:
+            participants = with_masked_names(grid, config, participants, run_id, nodes)
+    federation = Federation(
+        grid, config, participants, run_id, survey="agreed" if is_agreed else "own"
+    )
+    federation.admit(nodes)
+    return federation, participants, {n.client: n.data for n in nodes.values() if n.data}
