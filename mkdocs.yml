@@ -47,6 +47,7 @@ nav:
       - docs/guides/pretrained.md
       - docs/guides/forecasting.md
       - docs/guides/regression.md
+      - docs/guides/survival.md
   - Find what works:
       - docs/guides/choose.md
       - docs/guides/comparing.md

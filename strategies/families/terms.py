@@ -81,9 +81,11 @@ class Terms:
     def independent(self, products: Tensor, is_penalised: bool) -> np.ndarray:
         """Return which terms the earlier ones do not make up, given the sums of their products."""
         factor, is_kept = torch.zeros_like(products), np.zeros(len(products), bool)
+        # A loss such as Cox's ignores a constant, whose products are then only rounding.
+        least = self._rows if products[0, 0] < COLLINEAR * self._rows else 0
         for n, term in enumerate(self._terms):
             left = products[:, n] - factor[:, :n] @ factor[n, :n]
-            size = products[0, 0] if term.is_gap else products[n, n]
+            size = max(least, float(products[0, 0] if term.is_gap else products[n, n]))
             if left[n] > COLLINEAR * size:
                 factor[:, n], is_kept[n] = left / left[n].sqrt(), True
             elif is_penalised:

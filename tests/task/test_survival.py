@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lifelines import CoxPHFitter
 from lifelines.utils import concordance_index
 
 import undrift
@@ -175,6 +176,46 @@ def test_several_columns_of_numbers_are_one_label():
     run = undrift.run(*settings.split(), strategy="newton", clients=2, out="r")
     found = run.predict(pd.DataFrame({"x": [1], "z": [1]}))
     assert [found.prediction_a[0], found.prediction_b[0]] == pytest.approx([2, 6], abs=1e-4)
+
+
+class Cox(undrift.Objective):
+    """A user's own. With no ties, Breslow's partial likelihood is Efron's."""
+
+    outputs = 1
+
+    def loss(self, outputs, labels):
+        order = labels[:, 1].argsort(descending=True)
+        risks = outputs[order, 0]
+        return (labels[order, 0] * (risks.logcumsumexp(0) - risks)).sum() / len(labels)
+
+
+def test_newton_fits_a_loss_that_couples_rows_as_a_stratified_cox_model():
+    random, tables = np.random.default_rng(0), []
+    for site in range(3):
+        table = patients(120, site).assign(arm=random.choice(["a", "b"], 120))
+        table["days"] += (site + np.arange(120)) / 256
+        Path(f"sites/{site}").mkdir(parents=True)
+        table.to_csv(f"sites/{site}/train.csv", index=False)
+        patients(30, 9).assign(arm="a").to_csv(f"sites/{site}/test.csv", index=False)
+        tables.append(table.assign(site=site, arm=table.arm == "b"))
+    settings = "task=table task.sites=sites task.label=[died,days] task.validation=0 model=linear"
+    undrift.run(*settings.split(), f"task.target={__name__}.Cox", strategy="newton", out="r")
+    found = pd.read_csv("r/coefficients.csv").set_index("term").coefficient
+    oracle = CoxPHFitter().fit(
+        pd.concat(tables, ignore_index=True),
+        "days",
+        "died",
+        strata="site",
+        fit_options={"precision": 1e-12, "r_precision": 1e-15},
+    )
+    assert [found["x"], found["arm=b"]] == pytest.approx([*oracle.params_], abs=1e-5)
+    assert np.isnan(found["(intercept)"])
+
+
+def test_a_row_with_no_duration_is_left_out():
+    Path("t.csv").write_text("x,died,days\n5,1,3\n3,0,\n4,0,7\n")
+    corpus = load_corpus(compose([*TABLE, "task.path=t.csv"]).data)
+    assert corpus.splits["train"].labels.tolist() == [[1, 3], [0, 7]]
 
 
 @pytest.mark.slow
