@@ -76,7 +76,12 @@ def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> 
     absences = {client: "not connected" for client in asked if str(client) not in federation.all()}
     if evaluation.is_masked and asked:
         return _evaluate_masked(strategy, federation, server_round, parameters, absences)
-    for batch in Audience(asked, 0, at_once=_at_once(strategy, federation)).groups():
+    # Asynchronous rounds wait for no site, unless its scores decide when to stop.
+    is_needed = evaluation.is_closing or strategy.plan.config.early_stopping.patience
+    busy = set() if is_needed else federation.pending_fits.clients()
+    for batch in Audience(
+        [c for c in asked if c not in busy], 0, at_once=_at_once(strategy, federation)
+    ).groups():
         group, present = SimpleClientManager(), federation.all()
         group.clients = {name: present[name] for name in map(str, batch) if name in present}
         results += runner.results(strategy.configure_evaluate(server_round, parameters, group))
@@ -86,8 +91,8 @@ def _evaluate(strategy: Strategy, federation: Federation, server_round: int) -> 
         log.warning(
             "Round %d: the scores leave out %s: %s", server_round, federation.who(client), why
         )
-    if left_out or (asked and strategy.plan.score is None):
-        scores["evaluated"] = sorted({*strategy.plan.rows, *asked} - left_out.keys())
+    if left_out or (asked and (busy or strategy.plan.score is None)):
+        scores["evaluated"] = sorted({*strategy.plan.rows, *asked} - left_out.keys() - busy)
     return scores | ({"eval_bytes": sum(runner.traffic.values())} if asked else {})
 
 

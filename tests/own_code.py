@@ -107,3 +107,12 @@ class Squashed(nn.Sequential):
 class Absolute(undrift.Numbers):
     def loss(self, outputs, labels):
         return (outputs - labels).abs().mean()
+
+
+class ElevenMillion(nn.Sequential):
+    """As many weights as ResNet-18, for the digits."""
+
+    def __init__(self):
+        super().__init__(
+            nn.Flatten(), nn.Linear(64, 3300), nn.Linear(3300, 3300), nn.Linear(3300, 10)
+        )

@@ -128,6 +128,16 @@ def test_real_sites_count_as_they_arrive():
 
 
 @pytest.mark.parametrize(
+    ("more", "expected"),
+    [("", [[1], [1], [0, 1]]), ("early_stopping.patience=9", [[0, 1]] * 3)],
+)
+def test_scores_wait_for_a_busy_site_only_at_the_end_or_for_early_stopping(more, expected):
+    settings = f"task=digits model=linear strategy=fedbuff strategy.buffer=1 rounds=3 {more}"
+    run_on(f"{settings} clients=2 out=r", SlowFirstSite(odd_and_even_sites()))
+    assert [line["evaluated"] for line in metrics_of("r")] == expected
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ("strategy=fedbuff strategy.buffer=11", "only 10 clients train"),

@@ -5,6 +5,7 @@ import datetime
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -12,13 +13,18 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.proto.message_pb2 import PushObjectRequest
 from flwr.proto.node_pb2 import Node
-from guarded import numbered
+from guarded import add_lines, numbered
+from helpers import REPOSITORY, metrics_of, rounds_logged, wait_for
 from loopback import Throttle, serving
 
+from conf.overrides import parse
 from server_app.nodes.discovery import ABSENCES
 from server_app.nodes.exchange import Pending
 from undrift.deploy.flower.fleet import EXPIRED, FleetConnection
 from undrift.deploy.flower.grid import DeploymentGrid
+from undrift.deploy.rehearsal import Rehearsal
+from undrift.deploy.server.training import deployed_config, train
+from undrift.engines.processes import supervised
 
 TIMEOUT, MEGABYTE = 1000, 2**20
 _CLOCKS = [
@@ -171,9 +177,45 @@ def test_a_site_cannot_pose_as_another_or_as_the_server(network, size):
         network.slow._fleet.PushObject(upload)
 
 
+@contextlib.contextmanager
+def real_nodes(count):
+    """Yield the federation, and the throttle before its first site."""
+    rehearsal = Rehearsal(numbered(sites=count), Path.cwd())
+    deployment, log = rehearsal.deployment, Path("slow.log").resolve()
+    with rehearsal.server(), Throttle(deployment.port) as throttle, contextlib.ExitStack() as stack:
+        command = [str(deployment.site(0) / "start.sh"), "--superlink", throttle.address]
+        stack.enter_context(supervised(command, log, rehearsal.env))
+        for client in range(1, count):
+            stack.enter_context(rehearsal.site(client))
+        yield deployment, throttle
+
+
+def config_of(settings):
+    return deployed_config(parse(f"partition=iid local.steps=1 out=r {settings}".split())[0])
+
+
 @pytest.mark.slow
-def test_a_masked_update_of_11_million_weights_passes_at_8_mbit_a_second(network):
-    network.throttle.rate = 10**6
-    pending = network.ask(network.slow_id)
-    network.slow.send(reply := Message(payload(8 * 11_000_000), reply_to=network.slow.receive()))
-    assert pending.pull() == {network.slow_id: reply.content}
+def test_a_real_node_that_misses_a_deadline_is_dropped_alone_and_takes_part_again():
+    config = config_of("model=mlp model.hidden=20000 rounds=2 faults.timeout=15")  # 6 MB an update
+    with real_nodes(2) as (deployment, throttle), ThreadPoolExecutor() as pool:
+        throttle.allowance = 3 * MEGABYTE
+        run = pool.submit(train, deployment, config)
+        wait_for(lambda: rounds_logged("r") or run.done(), 300)
+        throttle.lift()
+        run.result()
+    assert [line["clients"] for line in metrics_of("r")] == [[1], [0, 1]]
+    assert metrics_of("r")[0]["dropped"] == {"0": "no reply within 15 s"}
+    assert "The server stopped waiting" in Path("slow.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_masked_update_of_11_million_weights_passes_at_8_mbit_a_second(monkeypatch):
+    own = "model._target_=own_code.ElevenMillion"
+    monkeypatch.setenv("PYTHONPATH", f"{REPOSITORY}:{REPOSITORY / 'tests'}")
+    with real_nodes(3) as (deployment, throttle):
+        for client in range(3):
+            add_lines(deployment.site(client), 'policy.modules = ["own_code"]')
+        throttle.rate = 10**6
+        train(deployment, config_of(f"{own} privacy.secure_aggregation=true rounds=1"))
+    [line] = metrics_of("r")
+    assert (line["clients"], line["bytes_up"] > 3 * 8 * 11_000_000) == ([0, 1, 2], True)
