@@ -1,11 +1,11 @@
-"""How loading a table grows with its rows, and how long a split and a small prediction take.
+"""The time and memory that loading takes, and the time of a split and of a small prediction.
 
 python benchmarks/loading.py
 """
 
 import importlib
+import multiprocessing
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from conf.compose import compose
 from task.data.examples import Examples
@@ -31,17 +32,37 @@ def write_table(path: Path, rows: int) -> None:
     np.savetxt(path, table, "%.5g", ",", header=header, comments="")
 
 
-def load(path: Path) -> tuple[float, float, float]:
-    """Return the seconds, CPU seconds and peak megabytes of a first load, in this process."""
+def write_images(folder: Path, count: int) -> None:
+    for number in range(count):
+        (folder / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        colour = (number % 256, number // 256 % 256, 0)
+        Image.new("RGB", (8, 8), colour).save(folder / str(number % 2) / f"{number}.png")
+
+
+def load(*settings: str) -> str:
+    """Describe the time and the peak memory of a first load, in this process."""
     # Imports are not what is measured, and pyarrow imports pandas when it is first used.
     for module in ("pandas", "task.readers.tables.table", "task.readers.text"):
         importlib.import_module(module)
 
-    config = compose(["task=table", f"task.path={path}"])
+    config, before = compose(settings), peak_megabytes()
     began, used = time.perf_counter(), time.process_time()
     load_data(config.data)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    return time.perf_counter() - began, time.process_time() - used, peak
+    return (
+        f"{time.perf_counter() - began:5.1f} s, {time.process_time() - used:5.1f} CPU s, "
+        f"peak {peak_megabytes():,.0f} MB, of which {before:,.0f} MB before reading"
+    )
+
+
+def peak_megabytes() -> float:
+    """Unlike getrusage, this does not count the process that started this one."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def load_afresh(*settings: str) -> str:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(load, *settings).result()
 
 
 def cpu_seconds(*arguments: str) -> float:
@@ -67,12 +88,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["UNDRIFT_CACHE"] = folder
         time_prediction(Path(folder))
-        for rows in (50_000, 500_000):
-            path = Path(folder, f"{rows}.csv")
-            write_table(path, rows)
-            with ProcessPoolExecutor(1) as fresh:
-                seconds, used, megabytes = fresh.submit(load, path).result()
-            print(f"load {rows:>7,} rows: {seconds:5.1f} s, {used:5.1f} CPU s, {megabytes:4.0f} MB")
+        for rows in (50_000, 500_000, 2_400_000):
+            write_table(path := Path(folder, f"{rows}.csv"), rows)
+            found = load_afresh("task=table", f"task.path={path}")
+            print(f"load {rows:>9,} rows, {path.stat().st_size / 1e6:3.0f} MB: {found}")
+        write_images(path := Path(folder, "images"), 10_000)
+        found = load_afresh("task=image", f"task.path={path}", "task.size=224", "task.channels=3")
+        print(f"load 10,000 images, {10_000 * 3 * 224**2 / 1e6:,.0f} MB decoded: {found}")
 
     train, test = (Examples(np.empty(n), np.arange(n) % 10) for n in (60_000, 10_000))
     for name in ("iid", "dirichlet", "classes", "shards", "quantity"):

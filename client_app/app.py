@@ -13,7 +13,7 @@ from client_app import door
 from client_app.joined_run import JoinedRun
 from client_app.node import Node
 from client_app.surveyed import Surveyed
-from conf.errors import BadInputError, RunFailedError, UndriftError
+from conf.errors import BadInputError, RunFailedError, UndriftError, plain_memory_errors
 from conf.validation import who
 from strategies.privacy.masking import use_strong_masks
 from strategies.privacy.noise_source import OverBudgetError, spending_of
@@ -51,7 +51,8 @@ def client_fn(context: Context) -> Client:
 def plain_errors_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Turn a foreseen failure into a reply that the server can act on."""
     try:
-        return call_next(message, context)
+        with plain_memory_errors():
+            return call_next(message, context)
     except FORESEEN as error:
         code = refusal_for(error)
         is_shown = isinstance(error, UndriftError) and code != Refusal.STATE_LOST

@@ -1,5 +1,13 @@
 """The failures that reach a user as one plain message."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+OUT_OF_MEMORY = (
+    "out of memory; use fewer rows or columns, a smaller model, local.batch_size or workers, or a "
+    "machine with more"
+)
 DIVERGED = "training diverged"
 """How the reason of a diverged run begins. Only that text crosses from Flower's processes."""
 
@@ -26,3 +34,23 @@ class OtherDataError(BadInputError):
 
 class RunFailedError(UndriftError):
     """A run stopped before its last round."""
+
+
+@contextmanager
+def plain_memory_errors() -> Iterator[None]:
+    """Turn running out of memory into one message, whichever library met it or wrapped it."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not _is_out_of_memory(cause):
+            cause = cause.__context__
+        if cause is None:
+            raise
+        raise RunFailedError(OUT_OF_MEMORY) from None
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError):  # as PyTorch's are, on a CPU and on a GPU
+        return "can't allocate memory" in str(error) or type(error).__name__ == "OutOfMemoryError"
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM

@@ -8,7 +8,7 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from conf.errors import BadInputError, RunFailedError, UndriftError
+from conf.errors import BadInputError, RunFailedError, UndriftError, plain_memory_errors
 from conf.groups import own_choices, shipped
 from conf.overrides import as_arguments
 from conf.schema import Config
@@ -56,7 +56,8 @@ def run_federation(
             _announce(setup, run_loop.progress)
             observers = [*observers, *tracking.enter_context(tracked(setup.run, folder))]
             tracking.callback(_state_privacy, setup, folder, run_loop.progress)
-            return run_loop.finish(run_loop.train(observers, stopper))
+            with plain_memory_errors():
+                return run_loop.finish(run_loop.train(observers, stopper))
         except (UndriftError, OSError) as error:
             _record_end(folder, "failed", str(error))
             raise RunFailedError(str(error)) from None

@@ -16,6 +16,7 @@ import xxhash
 
 from conf import migrations
 from conf.errors import BadInputError, RunFailedError
+from task import mapped
 
 Arrays = dict[str, np.ndarray]
 State = dict[str, Any]
@@ -94,7 +95,8 @@ def checksum(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
     digest = xxhash.xxh3_128(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(np.ravel(array).view(np.uint8).data)
+        for piece in mapped.bytes_of(array):
+            digest.update(piece)
     return digest.hexdigest()
 
 

@@ -15,7 +15,7 @@ from client_app.site.policy import RefusedError, kept_here
 from client_app.site.request import Request, Session
 from client_app.site.rules import enforce
 from client_app.site.site_config import SiteConfig
-from conf.errors import BadInputError, RunFailedError, UndriftError
+from conf.errors import BadInputError, RunFailedError, UndriftError, plain_memory_errors
 from conf.schema import Config, Form, schema_of, with_path
 from conf.validation import printable, who
 from strategies.queries.answers import SUPPORT
@@ -46,7 +46,8 @@ class Site:
     def handle(self, message: Message) -> Message:
         entry: dict[str, Any] = {"asked": "unknown"}
         try:
-            reply = self._answer(message, entry)
+            with plain_memory_errors():
+                reply = self._answer(message, entry)
         except Exception as error:  # the server, and a user's code, may cause anything
             reply = Message(self._error_for(error, entry), reply_to=message)
         if reply.has_error():

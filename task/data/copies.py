@@ -8,13 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from conf.validation import counted
+from task import mapped
 from task.data.examples import Corpus, Examples
 from task.data.splitting import FOLDS
 
 COMMON_SHARE, COMMON_ROWS = 0.1, 20
 """More equal rows than both of these are a usual input, such as "none", which new data have too."""
 OVER_CHANCE, SIGNIFICANCE, MOST_MIXED = 3, 1e-3, 0.2
-CUTS, CHUNK_CELLS = 12, 2**18
+CUTS, CHUNK_BYTES = 12, 2**21
 _LABEL = 2**32
 """A place that no feature has."""
 
@@ -34,7 +35,10 @@ def with_copies(corpus: Corpus) -> Corpus:
     is_copied &= len(counts) >= FOLDS  # or they could not fill the folds
     if _is_table(train := splits["train"]) and is_copied.any():
         is_mixed = np.bincount(kinds, labels != labels[first][kinds]) > 0
-        cells = np.concatenate([examples.take().inputs for examples in splits.values()])[first]
+        cells = mapped.joined(block for examples in splits.values() for block in examples.blocks())
+        cells = mapped.joined(
+            mapped.take(cells, first[b]) for b in mapped.blocks(cells, len(first))
+        )
         is_copied &= _are_copies(cells, counts, is_copied, is_mixed)
     alike = kinds
     if _is_table(train):  # where another label shows another person
@@ -77,7 +81,11 @@ def _keys(examples: Examples) -> np.ndarray:
     if _is_table(examples):
         keys = _hashes(inputs)
     else:
-        rows = inputs if offsets is None else (inputs[a:b] for a, b in itertools.pairwise(offsets))
+        rows = (
+            (row for block in mapped.blocks(inputs) for row in inputs[block])
+            if offsets is None
+            else (inputs[a:b] for a, b in itertools.pairwise(offsets))
+        )
         digests = b"".join(hashlib.sha256(row.tobytes()).digest()[:8] for row in rows)
         keys = np.frombuffer(digests, np.uint64)
     return keys if examples.rows is None else keys[examples.rows]
@@ -90,14 +98,14 @@ def _hashes(cells: np.ndarray, start: int = 0) -> np.ndarray:
     """
     places = np.arange(start, start + cells.shape[1], dtype=np.uint64)
     salts, sums = (places + 1) * np.uint64(0x9E3779B97F4A7C15), np.empty(len(cells), np.uint64)
-    for row in range(0, len(cells), size := CHUNK_CELLS // len(places) + 1):
-        values = cells[row : row + size].astype(np.float64) + 0.0  # -0 becomes 0
+    for rows in mapped.blocks(cells, size=CHUNK_BYTES):
+        values = cells[rows].astype(np.float64) + 0.0  # -0 becomes 0
         values[np.isnan(values)] = np.nan
         bits = values.view(np.uint64) + salts
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
             bits ^= bits >> shift
             bits *= np.uint64(factor)
-        sums[row : row + size] = (bits ^ (bits >> 31)).sum(1)
+        sums[rows] = (bits ^ (bits >> 31)).sum(1)
     return sums
 
 

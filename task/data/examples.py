@@ -1,10 +1,12 @@
 """Labelled examples, whose inputs may stay in a memory-mapped file until a batch needs them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
+from task import mapped
 from task.data.people import count_people
 from task.data.signature import Signature
 
@@ -74,6 +76,23 @@ class Examples:
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         positions = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
         return Examples(self.inputs[positions], labels, offsets)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yield the inputs of a table or of images, in blocks of rows that fit in memory."""
+        rows = np.arange(len(self)) if self.rows is None else self.rows
+        for block in mapped.blocks(self.inputs, len(rows)):
+            yield mapped.take(self.inputs, rows[block])
+
+    def cells(self, columns: slice = slice(None)) -> np.ndarray:
+        """Return some of a table's columns, without holding the others in memory."""
+        rows = np.arange(len(self)) if self.rows is None else self.rows
+        return mapped.take(self.inputs[:, columns], rows)
+
+    def columns(self) -> Iterator[np.ndarray]:
+        """Yield each of a table's columns."""
+        step = 2 * mapped.LARGE_BYTES // (8 * len(self) + 1) or 1
+        for start in range(0, self.inputs.shape[1], step):
+            yield from self.cells(slice(start, start + step)).T
 
     def lengths(self) -> np.ndarray:
         """Return each text's number of tokens."""

@@ -3,14 +3,16 @@
 Cells arrive as float64: a number, or a place in the column's categories, with NaN where empty.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from conf.errors import BadInputError
+from task import mapped
 from task.data.signature import Column, Notation, Signature, key
 from task.data.spellings import Spellings, common_spellings
 from task.files import Arrays
@@ -21,9 +23,9 @@ ROUNDING = 1e-14
 """A deviation below this share of the mean is that of a constant column."""
 
 
-def summarise(cells: np.ndarray, columns: Sequence[Column]) -> list[Column]:
+def summarise(by_column: Iterable[np.ndarray], columns: Sequence[Column]) -> list[Column]:
     summaries = []
-    for values, column in zip(cells.T, columns, strict=True):
+    for values, column in zip(by_column, columns, strict=True):
         known = values[~np.isnan(values)]
         summary: dict[str, object] = {"count": len(known)}
         summary["may_be_missing"] = len(known) < len(values)
@@ -173,11 +175,16 @@ def bounds_of(columns: Sequence[Column]) -> np.ndarray:
 
 
 def encode(
-    cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column], standardize: bool
+    cells: np.ndarray,
+    own: Sequence[Column],
+    agreed: Sequence[Column],
+    standardize: bool,
+    total: int = 0,
 ) -> np.ndarray:
     """Return model inputs in the `agreed` order, from cells that are laid out as `own`.
 
     An empty number becomes the mean. So does an empty or unknown category, in its one-hot columns.
+    `total` is the rows of the table, if these are a block of it.
     """
     cells, width = aligned(cells, own, agreed), sum(column.width for column in agreed)
     if any(column.bounds for column in agreed):
@@ -206,17 +213,20 @@ def encode(
     rows = len(cells)
     tables = _table(places, rows, np.int32), _table(values, rows, np.float32)
     sparse = SparseRows(*tables, width, frozenset(gaps))
-    is_large = rows * width > DENSE_CELLS or width > DENSE_WIDTH
+    is_large = max(rows, total) * width > DENSE_CELLS or width > DENSE_WIDTH
     return cast(np.ndarray, sparse) if is_large and width > 4 * len(values) else sparse[:]
 
 
-def concatenated(parts: Sequence[Any]) -> np.ndarray:
+def concatenated(parts: Iterable[Any]) -> np.ndarray:
     """Join encoded tables, or any other arrays, without writing out those that are sparse."""
-    if not all(isinstance(part, SparseRows) for part in parts):
-        return np.concatenate([np.asarray(part) for part in parts])
-    places, values = zip(*((part.places, part.values) for part in parts), strict=True)
-    gaps = frozenset(gap for part in parts for gap in part.gaps)
-    return cast(np.ndarray, SparseRows(np.vstack(places), np.vstack(values), parts[0].width, gaps))
+    if not isinstance(first := next(parts := iter(parts)), SparseRows):
+        return mapped.joined(map(np.asarray, itertools.chain([first], parts)))
+    every = [first, *parts]
+    if not all(isinstance(part, SparseRows) for part in every):
+        return mapped.joined(map(np.asarray, every))
+    places, values = (mapped.joined(getattr(p, f) for p in every) for f in ("places", "values"))
+    gaps = frozenset(gap for part in every for gap in part.gaps)
+    return cast(np.ndarray, SparseRows(places, values, first.width, gaps))
 
 
 def _table(columns: Sequence[np.ndarray | int], rows: int, kind: type) -> np.ndarray:

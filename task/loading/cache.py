@@ -13,6 +13,7 @@ from conf import schema
 from conf.errors import BadInputError
 from conf.formats import NewerFormatError
 from conf.settings import keys
+from task import mapped
 from task.data.copies import with_copies
 from task.data.examples import Corpus, Examples
 from task.data.signature import Signature
@@ -25,12 +26,7 @@ from task.readers.custom import with_site_codes
 from task.readers.locations import Sources, find_sources, format_of
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 9
-
-
-def cache_folder() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("UNDRIFT_CACHE") or user_cache / "undrift").resolve()
+READER_VERSION = 10
 
 
 def load_corpus(settings: schema.DataSettings) -> Corpus:
@@ -42,7 +38,7 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
         return with_site_codes(_with_digest(_screened(settings)))
     try:
         sources = find_sources(settings.task)
-        entry = cache_folder() / f"{settings.task.name}-{_key(settings, sources)}"
+        entry = mapped.cache_folder() / f"{settings.task.name}-{_key(settings, sources)}"
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{entry}.lock"):
             try:
@@ -98,7 +94,8 @@ def _with_digest(corpus: Corpus) -> Corpus:
     digest = hashlib.sha256(corpus.signature.identity().encode())
     for split in sorted(corpus.splits):
         for array in _arrays(corpus.splits[split]).values():
-            digest.update(np.ascontiguousarray(array).data)
+            for piece in mapped.bytes_of(array):
+                digest.update(piece)
     return replace(corpus, digest=digest.hexdigest())
 
 
@@ -112,7 +109,9 @@ def _save(entry: Path, corpus: Corpus) -> None:
     for split, arrays in fields.items():
         for field, array in arrays.items():
             with (entry / f"{split}.{field}.npy").open("wb") as file:
-                np.save(file, array, allow_pickle=False)
+                header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+                np.lib.format.write_array_header_1_0(file, header)
+                file.writelines(mapped.bytes_of(array))
                 file.flush()
                 os.fsync(file.fileno())
     index = {
@@ -132,9 +131,7 @@ def _save(entry: Path, corpus: Corpus) -> None:
 def _load(entry: Path) -> Corpus:
     index = read_document(entry / "index.json", 1)
     splits = {
-        split: Examples(
-            **{f: np.asarray(np.load(entry / f"{split}.{f}.npy", mmap_mode="r")) for f in fields}
-        )
+        split: Examples(**{f: mapped.load(entry / f"{split}.{f}.npy") for f in fields})
         for split, fields in index["splits"].items()
     }
     if index.get("arrays") != _checksum(splits):

@@ -159,8 +159,11 @@ def with_strata(splits: Splits, task: schema.Task, signature: Signature) -> Spli
 def conform(examples: Examples, own: Signature, agreed: Signature, task: schema.Task) -> Examples:
     """Turn examples as their source gave them into what the model reads and predicts."""
     if agreed.columns:
-        cells, standardize = examples.take().inputs, getattr(task, "standardize", False)
-        inputs = features.encode(cells, own.columns, agreed.columns, standardize)
+        standardize = getattr(task, "standardize", False)
+        inputs = features.concatenated(
+            features.encode(cells, own.columns, agreed.columns, standardize, len(examples))
+            for cells in examples.blocks()
+        )
         examples = replace(examples, inputs=inputs, rows=None)
     objective = objective_for(task, agreed)
     if not objective.reads_text:
@@ -176,11 +179,9 @@ def _summarised(signature: Signature, train: Examples, settings: schema.DataSett
         return public.with_schema(signature, settings)
     changes: dict[str, object] = {"classes": objective_kind(task).names(signature.classes)}
     if signature.columns:
-        signature = signature.with_columns(
-            features.summarise(train.take().inputs, signature.columns)
-        )
+        signature = signature.with_columns(features.summarise(train.columns(), signature.columns))
     if signature.targets:
-        changes["targets"] = features.summarise(train.labels, signature.targets)
+        changes["targets"] = features.summarise(train.labels.T, signature.targets)
     return signature.model_copy(update=changes)
 
 

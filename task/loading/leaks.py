@@ -31,10 +31,11 @@ def refuse_leaks(corpus: Corpus, task: schema.Table) -> None:
     most = min(MOST_ROWS, max(1000, MOST_CELLS // len(columns)))
     sites = [] if train.sites is None else [rows[own] for own in Parts(train.sites[rows])]
     for own in (own[:most] for own in [rows, *sites] if len(own) >= FEWEST_ROWS and places):
-        batch = train.take(own)
+        batch = train.select(own)
+        cells = batch.cells()
         labels = np.column_stack([*_labels(corpus, task, batch.labels)])
         for place in places:
-            column, values = columns[place], batch.inputs[:, place]
+            column, values = columns[place], cells[:, place]
             is_number = column.categories is None
             targets = batch.labels.T if is_number and corpus.signature.targets else ()
             if _sorts(values, labels, is_number) or (

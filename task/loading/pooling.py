@@ -81,19 +81,26 @@ def _agreed(settings: schema.DataSettings, sites: Mapping[str, Data]) -> Signatu
 
 
 def _joined(parts: Sequence[Examples]) -> Examples:
-    batches, offsets = [part if part.rows is None else part.take() for part in parts], None
-    if batches[0].offsets is not None:
-        offsets = np.concatenate([[0], *(batch.lengths() for batch in batches)]).cumsum()
+    offsets = None
+    if parts[0].offsets is not None:
+        offsets = np.concatenate([[0], *(part.lengths() for part in parts)]).cumsum()
     is_grouped = any(part.groups is not None for part in parts)
     groups = np.concatenate([*map(units_of, parts)]) if is_grouped else None
     return Examples(
-        features.concatenated([batch.inputs for batch in batches]),
-        np.concatenate([batch.labels for batch in batches]),
+        features.concatenated(block for part in parts for block in _inputs(part)),
+        np.concatenate([part.labels for part in parts]),
         offsets,
         sites=(sites := np.arange(len(parts)).repeat([*map(len, parts)])),
         groups=None if groups is None else groups * len(parts) + sites,
         times=_all_or_none([part.times for part in parts]),
     )
+
+
+def _inputs(part: Examples) -> Iterable[np.ndarray]:
+    if part.rows is None:
+        return [part.inputs]
+    is_plain = part.offsets is None and isinstance(part.inputs, np.ndarray)
+    return part.blocks() if is_plain else [part.take().inputs]
 
 
 def _all_or_none(columns: Sequence[np.ndarray | None]) -> np.ndarray | None:

@@ -72,7 +72,7 @@ def open_texts(task: schema.Generate, source: Any, is_new: bool = False) -> Shee
     if not isinstance(source, Path) or format_of(source) != ".txt" or has_columns:
         return read_sheet(source, reading)
     content, notes = read_utf8(source, task.encoding)
-    lines = [line.decode().strip() for line in content.splitlines()]
+    lines = [line.decode().strip() for line in bytes(content).splitlines()]
     filled = np.flatnonzero([*map(bool, lines)])
     title = named[0] if named else "prompt" if is_new else "text"
     sheet = make_sheet(source, [title], [pa.array(lines).take(filled)], filled + 1, reading)

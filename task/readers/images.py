@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from conf import schema
 from conf.errors import BadInputError
+from task import mapped
 from task.data.examples import Corpus, Examples, unlabelled
 from task.data.signature import Signature, key
 from task.readers.builtin.corruptions import corrupt_corpus
@@ -22,7 +23,7 @@ from task.readers.tables.preparing import read_prepared
 from task.readers.tables.sheet import Reading, Sheet
 
 _WHITE = {"F": 255, "I": 65_535}
-MAX_DECODED_BYTES = 8 * 2**30
+MAX_DECODED_BYTES = 512 * 2**30
 
 
 @dataclass(frozen=True)
@@ -130,20 +131,19 @@ def _decode(files: Iterable[tuple[str, Path | io.BytesIO]], count: int, form: _F
             f"{count:,} images of size {form.size} are over the limit of "
             f"{MAX_DECODED_BYTES >> 30} GiB decoded; lower task.size"
         )
-    pixels = np.empty((count, form.channels, form.size, form.size), np.uint8)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # twice that is an error
-        for place, (where, file) in enumerate(files):
-            try:
-                with Image.open(file) as image:
-                    _check_range(image, where)
-                    plane = np.atleast_3d(np.asarray(_fitted(image, form)))
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                raise BadInputError(
-                    f"{where} is not a readable image ({type(error).__name__})"
-                ) from None
-            pixels[place] = plane.transpose((2, 1, 0) if form.transposed else (2, 0, 1))
-    return pixels
+        return mapped.joined(_pixels(where, file, form)[None] for where, file in files)
+
+
+def _pixels(where: str, file: Path | io.BytesIO, form: _Form) -> np.ndarray:
+    try:
+        with Image.open(file) as image:
+            _check_range(image, where)
+            plane = np.atleast_3d(np.asarray(_fitted(image, form)))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BadInputError(f"{where} is not a readable image ({type(error).__name__})") from None
+    return np.array(plane.transpose((2, 1, 0) if form.transposed else (2, 0, 1)), order="C")
 
 
 def _check_range(image: Image.Image, where: str) -> None:

@@ -19,7 +19,7 @@ import undrift
 from conf.compose import compose
 from conf.groups import shipped
 from strategies.fedamp import FedAmp
-from task.loading.cache import cache_folder
+from task.mapped import cache_folder
 from task.training.sgd import Correction
 from task.training.trainer import Trainer
 from undrift.engines import running

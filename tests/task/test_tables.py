@@ -270,7 +270,7 @@ def test_class_weights_raise_the_recall_of_a_rare_class():
 )
 def test_pooled_summaries_are_those_of_the_pooled_rows(sites):
     cells, pooled = [np.array(values, float).reshape(-1, 1) for values in sites], Column(name="x")
-    [whole] = features.summarise(np.concatenate(cells), [pooled])
+    [whole] = features.summarise(np.concatenate(cells).T, [pooled])
     for _ in range(2):
         [pooled] = features.with_moments(
             [pooled], sum(features.moments(c, pooled.mean) for c in cells)

@@ -117,7 +117,7 @@ def test_real_sites_agree_on_the_shares_and_weights_of_a_simulation(masking):
 @given(st.lists(st.sampled_from([0, 1, 2, np.nan]), min_size=1).filter(lambda c: c[0] >= 0))
 def test_filling_in_leaves_every_features_mean_as_it_is(codes):
     cells, own = np.array(codes, float)[:, None], [Column(name="c", categories=[*"abc"])]
-    agreed = features.summarise(cells, own)
+    agreed = features.summarise(cells.T, own)
     encoded = features.encode(cells, own, agreed, True)
     np.testing.assert_allclose(encoded.mean(0), encoded[cells[:, 0] >= 0].mean(0), atol=1e-6)
     np.testing.assert_allclose(encoded.sum(1), 1, atol=1e-6)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from conf.errors import UndriftError
+from conf.errors import UndriftError, plain_memory_errors
 from conf.groups import import_from_here
 from server_app.observers.console import show_log
 
@@ -30,7 +30,8 @@ class Command(TyperCommand):
         if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a closed terminal, without nohup
             signal.signal(signal.SIGHUP, signal.default_int_handler)
         try:
-            status = super().invoke(ctx) or 0
+            with plain_memory_errors():
+                status = super().invoke(ctx) or 0
             print(end="", flush=True)  # here, where a closed pipe is caught
         except UndriftError as error:
             print(f"error: {error.with_notes()}", file=sys.stderr)

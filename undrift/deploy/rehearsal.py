@@ -11,7 +11,7 @@ from client_app.site.site_config import SiteConfig
 from conf.errors import BadInputError, RunFailedError
 from conf.schema import Config
 from conf.validation import listed
-from task.loading.cache import cache_folder
+from task.mapped import cache_folder
 from undrift.deploy.folder import Deployment
 from undrift.deploy.server.training import train
 from undrift.engines import flower_tools

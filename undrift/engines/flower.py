@@ -16,7 +16,7 @@ from conf.errors import RunFailedError
 from conf.schema import Config
 from server_app.storage.run_folder import RunFolder
 from task.devices import pick_device
-from task.loading.cache import cache_folder
+from task.mapped import cache_folder
 from undrift.engines import flower_tools
 from undrift.engines.cluster import ADDRESS, Cluster, joined, scratch_in
 from undrift.engines.submission import scratch_folder, submit, summarised

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from conf import migrations
 from conf.compose import compose_jobs
-from conf.errors import BadInputError, UndriftError
+from conf.errors import BadInputError, UndriftError, plain_memory_errors
 from conf.overrides import Overrides, as_arguments
 from conf.schema import Config
 from conf.validation import flatten
@@ -88,7 +88,8 @@ def _run_job(jobs: Sequence[Job], import_path: list[str], number: int) -> tuple[
     sys.path += [folder for folder in import_path if folder not in sys.path]
     show_log(logging.WARNING)
     try:
-        status, outcome = 0, describe_summary(run_or_resume(jobs[number].config))
+        with plain_memory_errors():
+            status, outcome = 0, describe_summary(run_or_resume(jobs[number].config))
     except UndriftError as error:
         status, outcome = error.exit_status, f"failed: {error.with_notes()}"
     except Exception as error:  # most likely a fault in a strategy's own code

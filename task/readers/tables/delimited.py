@@ -16,28 +16,31 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from conf.validation import counted
-from task.readers.tables.decoding import read_utf8
+from task import mapped
+from task.readers.tables.decoding import read_utf8, without_last_breaks
 from task.readers.tables.footers import MOST_ROWS, footer_length, footer_note
 from task.readers.tables.grids import Grid
 from task.readers.tables.headers import Header, find_header, likeness
 from task.readers.tables.quotes import Quoting, find_quoting, refuse_swallowed_rows
 from task.readers.tables.rows import HEAD_ROWS, find_delimiter, split_rows
 from task.readers.tables.sheet import Reading, Sheet
+from task.readers.tables.spilling import columns_of, spilled
 
-BLOCK_BYTES, TAIL_BYTES = 2**24, 2**17
+BLOCK_BYTES, TAIL_BYTES = 2**23, 2**17
 
 
 def read_delimited(path: Path, reading: Reading) -> Sheet:
     text, notes = read_utf8(path, reading.encoding)
-    text = text.rstrip(b"\r\n")
+    text = without_last_breaks(text)
     delimiter = _delimiter(text, reading)
     quoting = find_quoting(text, delimiter)
+    mapped.release()
     rows = (row for row in split_rows(path, text, delimiter, quoting) if any(row.cells))
     head = list(itertools.islice(rows, HEAD_ROWS))
     header = find_header(path, head, reading)
     above = header.last.number if header.last else 0
     if footer := _footer(text, delimiter, header):
-        text = text[: len(text) - sum(map(len, footer))].rstrip(b"\r\n")
+        text = without_last_breaks(text[: len(text) - sum(map(len, footer))])
         notes.append(footer_note(_cells(footer, delimiter)))
         rows = (row for row in split_rows(path, text, delimiter, quoting) if any(row.cells))
         head = list(itertools.islice(rows, HEAD_ROWS))
@@ -62,10 +65,11 @@ def read_delimited(path: Path, reading: Reading) -> Sheet:
     return sheet
 
 
-def _footer(text: bytes, delimiter: str, header: Header) -> list[bytes]:
+def _footer(text: memoryview, delimiter: str, header: Header) -> list[bytes]:
     """Return the lines of a note under the table."""
     is_whole, above = len(text) <= TAIL_BYTES, header.last.lines if header.last else 0
-    lines = text[-TAIL_BYTES:].splitlines(keepends=True)[above if is_whole else 1 :][-MOST_ROWS:]
+    lines = bytes(text[-TAIL_BYTES:]).splitlines(keepends=True)
+    lines = lines[above if is_whole else 1 :][-MOST_ROWS:]
     length = footer_length(_cells(lines, delimiter), len(header.titles))
     footer = lines[len(lines) - length :]
     # An odd mark ends a quoted cell of several lines.
@@ -77,7 +81,7 @@ def _cells(lines: list[bytes], delimiter: str) -> list[list[str]]:
     return [[cell.strip() for cell in cells] or [""] for cells in rows]
 
 
-def _delimiter(text: bytes, reading: Reading) -> str:
+def _delimiter(text: memoryview, reading: Reading) -> str:
     if not (names := reading.columns):
         return find_delimiter(
             text, lambda head: max((likeness(cells, reading.sought), len(cells)) for cells in head)
@@ -91,17 +95,17 @@ def _delimiter(text: bytes, reading: Reading) -> str:
 
     # Decimal commas can give a row the right width by chance, and spaces are often within text.
     found = find_delimiter(text, fit, "\t;,|")
-    is_spaced = len(names) > 2 and not any(mark in text[:4096] for mark in b"\t;,|")
+    is_spaced = len(names) > 2 and not any(mark in bytes(text[:4096]) for mark in b"\t;,|")
     return " " if is_spaced else found
 
 
 def _parse(
-    text: bytes, delimiter: str, quoting: Quoting, header: Header, width: int
+    text: memoryview, delimiter: str, quoting: Quoting, header: Header, width: int
 ) -> Grid | None:
     """Return None unless every row has `width` cells, and fits the header."""
     names, last, is_quoted = [*map(str, range(width))], header.last, quoting is Quoting.REGULAR
     try:
-        table = pyarrow.csv.read_csv(
+        batches = pyarrow.csv.open_csv(
             pa.BufferReader(text),
             pyarrow.csv.ReadOptions(
                 column_names=names,
@@ -119,13 +123,10 @@ def _parse(
                 check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())
             ),
         )
+        columns = spilled(map(_stripped, columns_of(batches, width)))
     except pa.ArrowInvalid:
         return None
-    columns, rows = table.columns, len(table)
-    del table  # so that each column's chunks are freed once they are joined
-    for place in range(width):
-        columns[place] = _stripped(columns[place].combine_chunks())
-    count = len(header.titles)
+    count, rows = len(header.titles), len(columns[0])
     if any(header.titles[width:]) or any(
         pc.any(pc.not_equal(c, "")).as_py() for c in columns[count:]
     ):

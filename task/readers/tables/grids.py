@@ -14,6 +14,7 @@ from conf.validation import counted
 from task.readers.tables.headers import Header
 from task.readers.tables.rows import Row, sort_empty_rows
 from task.readers.tables.sheet import Reading, Sheet, fault, make_sheet
+from task.readers.tables.spilling import columns_of, spilled
 
 CHUNK_CELLS = 500_000
 
@@ -28,20 +29,20 @@ class Grid:
     @classmethod
     def of_rows(cls, rows: Iterator[Row], header: Header) -> Self:
         """Refuses a row of another width, unless only empty cells make the difference."""
-        width, numbers = len(header.titles), list[int]()
+        width, numbers = len(header.titles), [np.zeros(0, np.int64)]
         named = max(place for place, title in enumerate(header.titles, start=1) if title)
-        chunks: list[list[Any]] = [[] for _ in range(width)]
-        while chunk := list(itertools.islice(rows, CHUNK_CELLS // width + 1)):
-            for row in (row for row in chunk if len(row.cells) != width):
-                if any(row.cells) and (len(row.cells) < named or any(row.cells[width:])):
-                    raise _ragged(row, width)
-                row.cells.extend([""] * (width - len(row.cells)))
-            numbers += [row.number for row in chunk]
-            cells = zip(*(row.cells for row in chunk), strict=False)
-            for column, part in zip(chunks, cells, strict=False):
-                column.append(pa.array(part, pa.large_string()))
-        columns = [pa.chunked_array(c, pa.large_string()).combine_chunks() for c in chunks]
-        return cls(columns, np.array(numbers, np.int64))
+
+        def batches() -> Iterator[Any]:
+            while chunk := list(itertools.islice(rows, CHUNK_CELLS // width + 1)):
+                for row in (row for row in chunk if len(row.cells) != width):
+                    if any(row.cells) and (len(row.cells) < named or any(row.cells[width:])):
+                        raise _ragged(row, width)
+                    row.cells.extend([""] * (width - len(row.cells)))
+                numbers.append(np.array([row.number for row in chunk], np.int64))
+                cells = itertools.islice(zip(*(row.cells for row in chunk), strict=False), width)
+                yield pa.record_batch([pa.array(c, pa.large_string()) for c in cells], [""] * width)
+
+        return cls(spilled(columns_of(batches(), width)), np.concatenate(numbers))
 
     def rows_like(self, cells: Sequence[str]) -> np.ndarray:
         places = np.flatnonzero(np.asarray(pc.equal(self.columns[0], cells[0])))
@@ -67,7 +68,7 @@ class Grid:
         dropped, notes = sort_empty_rows(numbers, empty) if reading.is_new else (empty, [])
         if len(dropped):
             kept = np.delete(np.arange(len(numbers)), dropped)
-            columns, numbers = [column.take(kept) for column in columns], numbers[kept]
+            columns, numbers = spilled(column.take(kept) for column in columns), numbers[kept]
             typed = [flags[kept] for flags in typed]
         sheet = make_sheet(path, header.titles, columns, numbers, reading, delimiter, typed)
         sheet.notes.extend([*header.notes, *notes])

@@ -33,7 +33,7 @@ def harmonized(sheet: Sheet, rules: Rules, site_column: str | None, is_site: boo
         name: dict(getattr(sheet, name))
         for name in ("columns", "titles", "typed", "scales", "labelled")
     }
-    sheet = replace(sheet, **copies)
+    sheet = replace(sheet, parsed={}, **copies)
     blocks = _blocks(sheet, rules, site_column, is_site)
     for block in blocks:
         _rename(sheet, block)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conf.validation import counted
+from task import mapped
 from task.data.signature import Notation
 from task.readers.tables.decimals import find_styles
 from task.readers.tables.numerals import Numerals
@@ -22,29 +23,35 @@ def read_numbers(
     columns: Sequence[Numerals], trained: Mapping[str, Notation] | None = None
 ) -> dict[str, Numbers]:
     """Read one sheet's columns together, since each helps to show the others' decimal mark."""
-    numbers = {}
+    if not columns:
+        return {}
     styles = find_styles(columns, trained or {})
     marked = {s for column, s in zip(columns, styles, strict=True) if column.marks}
-    for column, style in zip(columns, styles, strict=True):
-        values = column.values(style)
-        if column.unit:
-            _check_bare(column, values)
-        if column.limits:
-            column.sheet.notes.append(
-                f"Column '{column.title}' has {counted(column.limits, 'value')} beyond a limit, "
-                "written with < or >. Each is read as that limit"
-            )
-        if scale := column.sheet.scales.get(column.title):
-            values = values * scale[0] + scale[1]
+    table = mapped.joined(_values(c, s)[None] for c, s in zip(columns, styles, strict=True))
+    numbers = {}
+    for column, style, values in zip(columns, styles, table, strict=True):
         is_comma = style == "comma" or (not column.marks and marked == {"comma"})
         notation = Notation(
             decimal="comma" if is_comma else "point",
             marks=column.marks,
             delimiter=column.sheet.delimiter,
-            unit="" if scale else column.unit,
+            unit="" if column.title in column.sheet.scales else column.unit,
         )
         numbers[column.title] = Numbers(values, notation)
     return numbers
+
+
+def _values(column: Numerals, style: str) -> np.ndarray:
+    values = column.values(style)
+    if column.unit:
+        _check_bare(column, values)
+    if column.limits:
+        column.sheet.notes.append(
+            f"Column '{column.title}' has {counted(column.limits, 'value')} beyond a limit, "
+            "written with < or >. Each is read as that limit"
+        )
+    scale = column.sheet.scales.get(column.title)
+    return values * scale[0] + scale[1] if scale else values
 
 
 def _check_bare(column: Numerals, values: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,22 @@ LIMIT = r"^(?:[<>]=?|[≤≥])\pZ*(-?[.,]?\d)"
 _PLAIN = b"0123456789.,eE+-"
 
 
+@dataclass(frozen=True)
+class _Parsed:
+    cells: Any
+    stored: np.ndarray
+    is_bare: np.ndarray
+    limits: int
+    """How many cells give a limit in place of a value."""
+
+    @functools.cached_property
+    def simple(self) -> np.ndarray | None:
+        with contextlib.suppress(pa.ArrowInvalid):
+            is_comma = b"," in _characters(self.cells)
+            return _floats(pc.replace_substring(self.cells, ",", ".") if is_comma else self.cells)
+        return None
+
+
 class Numerals:
     def __init__(
         self,
@@ -39,62 +56,71 @@ class Numerals:
         With `takes_limits`, a laboratory's `<1.0` is 1.0.
         """
         self.sheet, self.title, self.unit = sheet, title, unit
-        self.is_bare = np.zeros(len(sheet), bool)
-        """Which numbers lack the unit."""
-        self._stored = np.empty(0)
-        cells = self._without_stored(self._without_missing(sheet.texts(title)))
-        characters = _characters(cells)
-        self.limits = 0
-        """How many cells give a limit in place of a value."""
-        if not _is_plain(characters) and any(sign.encode() in characters for sign in "<>≤≥"):
-            self.limits = pc.match_substring_regex(cells, LIMIT).true_count
-            if takes_limits:
-                cells = pc.replace_substring_regex(cells, LIMIT, r"\1")
-        if unit:
-            escaped = re.escape(unit)
-            pattern = rf"(?i)^([-+−]?){escaped}\pZ*|\pZ*{escaped}$"  # noqa: RUF001
-            cells, whole = pc.replace_substring_regex(cells, pattern, r"\1"), cells
-            self.is_bare = np.asarray(pc.equal(cells, whole).fill_null(True))
-        if not _is_plain(characters := _characters(cells)):
-            characters = _characters(cells := _tidied(cells, is_binary))
-        if b"(" in characters:  # as accountants write -3.50
-            cells = pc.replace_substring_regex(cells, r"^\(([\d.,]*[.,]\d+)\)$", r"-\1")
-            characters = _characters(cells)
-        self.cells = cells
-        """Text, or null where a cell is missing or is stored as a number."""
+        self._is_binary, self._takes_limits = is_binary, takes_limits
+        characters, self.limits = _characters(self.cells), self._parsed.limits
         self.marks = "".join(mark for mark in ".," if mark.encode() in characters)
         self._is_plain = _is_plain(characters)
         self.shows = functools.cache(self._shows)
+
+    @property
+    def cells(self) -> Any:
+        """Text, or null where a cell is missing or is stored as a number."""
+        return self._parsed.cells
+
+    @property
+    def is_bare(self) -> np.ndarray:
+        """Which numbers lack the unit."""
+        return self._parsed.is_bare
+
+    @property
+    def _parsed(self) -> _Parsed:
+        if self not in (held := self.sheet.parsed):
+            if self.sheet.is_large:
+                held.clear()
+            held[self] = self._parse()
+        return held[self]
+
+    def _parse(self) -> _Parsed:
+        cells, stored = self._without_stored(self._without_missing(self.sheet.texts(self.title)))
+        is_bare, limits = np.zeros(len(cells), bool), 0
+        is_plain = _is_plain(characters := _characters(cells))
+        if not is_plain and any(sign.encode() in characters for sign in "<>≤≥"):
+            limits = pc.match_substring_regex(cells, LIMIT).true_count
+            if self._takes_limits:
+                cells = pc.replace_substring_regex(cells, LIMIT, r"\1")
+        if self.unit:
+            escaped = re.escape(self.unit)
+            pattern = rf"(?i)^([-+−]?){escaped}\pZ*|\pZ*{escaped}$"  # noqa: RUF001
+            cells, whole = pc.replace_substring_regex(cells, pattern, r"\1"), cells
+            is_bare = np.asarray(pc.equal(cells, whole).fill_null(True))
+        if not (is_plain or _is_plain(_characters(cells))):
+            cells = _tidied(cells, self._is_binary)
+            if b"(" in _characters(cells):  # as accountants write -3.50
+                cells = pc.replace_substring_regex(cells, r"^\(([\d.,]*[.,]\d+)\)$", r"-\1")
+        return _Parsed(cells, stored, is_bare, limits)
 
     def _without_missing(self, cells: Any) -> Any:
         lowered = cells if _is_plain(_characters(cells)) else pc.utf8_lower(cells)
         is_missing = is_among(lowered, self.sheet.reading.marks.numbers)
         return pc.if_else(is_missing, None, cells) if is_missing.true_count else cells
 
-    def _without_stored(self, cells: Any) -> Any:
+    def _without_stored(self, cells: Any) -> tuple[Any, np.ndarray]:
         """Set aside what the file stores as numbers, to which task.decimal does not apply."""
         kind = self.sheet.column(self.title).type
         is_stored = self.sheet.typed.get(self.title, np.zeros(len(cells), bool))
         if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
             is_stored = np.ones(len(cells), bool)
         if not is_stored.any():
-            return cells
-        self._stored = _floats(pc.if_else(is_stored, cells, None))
-        return pc.if_else(is_stored, None, cells)
+            return cells, np.empty(0)
+        return pc.if_else(is_stored, None, cells), _floats(pc.if_else(is_stored, cells, None))
 
-    @functools.cached_property
+    @property
     def simple(self) -> np.ndarray | None:
         """Return the values, if all cells are numbers and any mark in them can be a decimal one."""
-        if self._is_plain and len(self.marks) < 2:
-            with contextlib.suppress(pa.ArrowInvalid):
-                is_comma = self.marks == ","
-                return _floats(
-                    pc.replace_substring(self.cells, ",", ".") if is_comma else self.cells
-                )
-        return None
+        return self._parsed.simple if self._is_plain and len(self.marks) < 2 else None
 
     def stored(self) -> list[float]:
-        return self._stored[~np.isnan(self._stored)].tolist()
+        return self._parsed.stored[~np.isnan(self._parsed.stored)].tolist()
 
     def fitting(self, style: str) -> int:
         return _fits(self.cells, style).true_count
@@ -125,8 +151,8 @@ class Numerals:
                 raise self._refusal(place, style)
             bare = pc.replace_substring(self.cells, group, "")
             values = _floats(pc.replace_substring(bare, mark, "."))
-        if len(self._stored):
-            values = np.where(np.isnan(values), self._stored, values)
+        if len(self._parsed.stored):
+            values = np.where(np.isnan(values), self._parsed.stored, values)
         for huge in np.flatnonzero(np.abs(values) > LARGEST):
             raise self._refusal(int(huge), style)
         for code in self.sheet.reading.marks.numbers:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from conf.schema import Table
 from conf.validation import counted
+from task import mapped
 from task.data.signature import Column, key
 from task.readers.tables.ids import ID, PERSON
 from task.readers.tables.sheet import TOTAL, Sheet, first, is_total
@@ -69,6 +70,7 @@ def ends_in_totals(sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> bool:
     says_so, fits = is_total(column[-1].as_py() for column in sheet.columns.values()), []
     for last, rest in ((values[-1], values[:-1]) for values in numbers.values()):
         rest = rest[~np.isnan(rest)]
+        mapped.release()
         if says_so and (np.isnan(last) or not len(rest)):
             continue
         is_sum = np.isclose(last, rest.sum(), rtol=1e-3) and last > 2 * rest.max(initial=0)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from task import mapped
 from task.readers.tables.sheet import fault
 
 MOST = 0.8
@@ -23,18 +24,20 @@ class Quoting(enum.Enum):
     BROKEN = "a quoted cell does not end, or text follows it"
 
 
-def find_quoting(text: bytes, delimiter: str) -> Quoting:
+def find_quoting(text: memoryview, delimiter: str) -> Quoting:
     """pyarrow takes any quotes without a word, so they are checked before it sees them."""
-    if b'"' not in text:
+    content = np.frombuffer(text, np.uint8)
+    if not any((content[block] == ord('"')).any() for block in mapped.blocks(content)):
         return Quoting.NONE
-    mark, whole = rf"\x{ord(delimiter):02x}", pa.scalar(text, pa.large_binary())
+    mark, ends = rf"\x{ord(delimiter):02x}", pa.py_buffer(np.array([0, len(text)], np.int64))
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, ends, pa.py_buffer(text)])
     inside, padding = '([^"]|"")*', " *"
     if delimiter == "\t":  # which is often written with no quoting at all
         inside, padding = r'(([^"\t]|"")*|([^"\n]|"")*)', ""
     bare = rf' *([^ "{mark}\r\n][^{mark}\r\n]*)?'
     for quoting, before in ((Quoting.REGULAR, ""), (Quoting.PADDED, " *")):
         cell = f'({before}"{inside}"{padding}|{bare})'
-        if pc.match_substring_regex(whole, rf"\A{cell}([{mark}\r\n]{cell})*\z").as_py():
+        if pc.match_substring_regex(whole, rf"\A{cell}([{mark}\r\n]{cell})*\z").true_count:
             return quoting
     return Quoting.NONE if delimiter == "\t" else Quoting.BROKEN
 
@@ -45,6 +48,7 @@ def refuse_swallowed_rows(
     """Refuse a cell whose lines are rows of the table. Return a note if it cannot be told."""
     known = functools.cache(lambda n: set(pc.unique(columns[n]).to_pylist()) - {""})
     for place, cells in enumerate(columns):
+        mapped.release()
         breaks = np.maximum(*(np.asarray(pc.count_substring(cells, end)) for end in "\r\n"))
         if not breaks.any():
             continue

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from conf.errors import BadInputError
 from conf.validation import counted
-from task.readers.tables.decoding import read_utf8
+from task.readers.tables.decoding import read_utf8, without_last_breaks
 from task.readers.tables.quotes import Quoting, find_quoting, refuse_swallowed_rows
 from task.readers.tables.sheet import fault
 
@@ -42,12 +42,12 @@ class Row:
         return [cell for cell in self.cells if cell]
 
 
-def lines_of(text: bytes) -> Iterator[str]:
-    return io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
+def lines_of(text: memoryview) -> Iterator[str]:
+    return io.TextIOWrapper(pa.BufferReader(text), "utf-8", newline="")
 
 
 def find_delimiter(
-    text: bytes, fit: Callable[[list[list[str]]], Any], candidates: str = DELIMITERS
+    text: memoryview, fit: Callable[[list[list[str]]], Any], candidates: str = DELIMITERS
 ) -> str:
     """Return the first of the separators under which the first lines have the highest `fit`.
 
@@ -60,7 +60,7 @@ def find_delimiter(
         return ","  # the pass over the rows names the fault, and its row
 
 
-def split_rows(path: Path, text: bytes, delimiter: str, quoting: Quoting) -> Iterator[Row]:
+def split_rows(path: Path, text: memoryview, delimiter: str, quoting: Quoting) -> Iterator[Row]:
     """Yield every row, even an empty one, with its cells stripped."""
     style = csv.QUOTE_NONE if quoting is Quoting.NONE else csv.QUOTE_MINIMAL
     reader = _reader(lines_of(text), delimiter, quoting=style, strict=quoting is Quoting.BROKEN)
@@ -109,7 +109,7 @@ def headerless_rows(
         text, guesses = read_utf8(path)
         delimiter = find_delimiter(text, functools.partial(_fitting, columns))
         every = list(
-            split_rows(path, text.rstrip(b"\r\n"), delimiter, find_quoting(text, delimiter))
+            split_rows(path, without_last_breaks(text), delimiter, find_quoting(text, delimiter))
         )
         every = [row for row in every if not row.names_delimiter()]
         if not (filled := [row for row in every if any(row.cells)]):

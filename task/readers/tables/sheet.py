@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 
 from conf import schema
 from conf.errors import BadInputError
+from task import mapped
 from task.data.signature import key
 from task.readers.tables import marks
 from task.readers.tables.marks import Marks
+from task.readers.tables.spilling import spilled
 
 MAX_COLUMNS = 20_000
 TOTAL = (
@@ -83,14 +85,23 @@ class Sheet:
     """The rows that were left out for having none, by site."""
     labelled: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     """Columns with value labels: their codes, and their names."""
+    parsed: dict[object, Any] = field(default_factory=dict, repr=False)
+    """What has been made of its columns, and can be made again."""
 
     def __len__(self) -> int:
         return len(self.numbers)
 
+    @property
+    def is_large(self) -> bool:
+        """Whether only one column at a time should be in memory."""
+        return 8 * len(self) * len(self.columns) > mapped.LARGE_BYTES
+
     def select(self, rows: np.ndarray) -> Self:
+        columns = spilled(column.take(rows) for column in self.columns.values())
         return replace(
             self,
-            columns={name: column.take(rows) for name, column in self.columns.items()},
+            columns=dict(zip(self.columns, columns, strict=True)),
+            parsed={},
             numbers=self.numbers[rows],
             labelled={n: (a.take(rows), b.take(rows)) for n, (a, b) in self.labelled.items()},
             typed={name: flags[rows] for name, flags in self.typed.items()},
@@ -100,6 +111,8 @@ class Sheet:
     def column(self, title: str) -> Any:
         if key(title) not in self.columns:
             raise no_column(self.source, title, self.columns)
+        if self.is_large:
+            mapped.release()  # of the column before
         return self.columns[key(title)]
 
     def texts(self, title: str) -> Any:

@@ -1,6 +1,7 @@
 """Read files with named columns, hub data sets and data frames, all as sheets."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from conf.errors import BadInputError
+from task import mapped
 from task.data.signature import key
 from task.readers.locations import STATISTICAL, WORKBOOKS, Sources, format_of
 from task.readers.tables.decoding import read_utf8
 from task.readers.tables.delimited import read_delimited
 from task.readers.tables.rows import lines_of
 from task.readers.tables.sheet import Reading, Sheet, as_text, check_width, fault, make_sheet
+from task.readers.tables.spilling import spilled_batches
 from task.readers.tables.workbooks import read_workbook
 
 _NOT_TEXT = (".parquet", *WORKBOOKS)
@@ -51,9 +54,20 @@ def read_sheet(source: Any, reading: Reading) -> Sheet:
     if suffix != ".parquet":
         return read_delimited(source, reading)
     try:
-        return _from_arrow(str(source), pyarrow.parquet.ParquetFile(source).read(), reading)
+        return _from_arrow(str(source), _read_parquet(source), reading)
     except pa.ArrowException as error:
         raise BadInputError(f"{source} is not a readable {suffix} file: {error}") from None
+
+
+def _read_parquet(path: Path) -> Any:
+    file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20)
+    names = file.schema_arrow.names
+    size = sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups))
+    size = max(size, 8 * file.metadata.num_rows * len(names))
+    if size <= mapped.LARGE_BYTES:
+        return file.read()
+    batches = file.iter_batches(mapped.BLOCK_BYTES * file.metadata.num_rows // size + 1)
+    return pa.Table.from_batches(spilled_batches(batches))
 
 
 def every(sheets: Sheets) -> list[Sheet]:
@@ -135,9 +149,9 @@ def _read_json(path: Path, reading: Reading) -> Sheet:
     """Read an object on each line, or one list of objects."""
     text, notes = read_utf8(path, reading.encoding)
     records: dict[int, Any] = {}
-    if text.lstrip().startswith(b"["):
+    if re.match(rb"\s*\[", text):
         try:
-            records = dict(enumerate(json.loads(text), start=1))
+            records = dict(enumerate(json.loads(bytes(text)), start=1))
         except (ValueError, RecursionError) as error:
             raise BadInputError(f"{path} is not readable JSON: {error}") from None
     else:

@@ -7,6 +7,7 @@ import numpy as np
 from conf import schema
 from conf.errors import BadInputError
 from conf.validation import listed
+from task import mapped
 from task.data import features, public
 from task.data.examples import Corpus, NewRows, unlabelled
 from task.data.signature import Column, Notation, Signature, key
@@ -95,13 +96,11 @@ def from_sheets(
             else c
             for c in columns
         ]
-    cells = iter(
-        [
-            _cells(sheet, columns, own, bool(task.public))
-            for sheet, own in zip(parts, numbers, strict=True)
-        ]
+    cells = (
+        _cells(sheet, columns, own, bool(task.public))
+        for sheet, own in zip(parts, numbers, strict=True)
     )
-    inputs = {s: unlabelled(_joined([next(cells) for _ in own])) for s, own in sheets.items()}
+    inputs = {s: unlabelled(mapped.joined(next(cells) for _ in own)) for s, own in sheets.items()}
     signature = Signature(
         classes=[],
         shape=[len(columns)],
@@ -232,21 +231,18 @@ def _numerals(sheet: Sheet, columns: Sequence[Column]) -> list[Numerals]:
 def _cells(
     sheet: Sheet, columns: Sequence[Column], numbers: dict[str, Numbers], is_declared: bool = False
 ) -> np.ndarray:
-    cells = np.empty((len(columns), len(sheet)))
-    for values, column in zip(cells, columns, strict=True):
+    def values_of(column: Column) -> np.ndarray:
         if column.name not in sheet.columns:
-            values[:] = np.nan
             sheet.notes.append(
                 f"The file has no column '{column.name}', so it is missing in every row"
             )
-        elif column.categories is None:
-            values[:] = numbers[column.name].values
-            if column.bounds:
-                note_outside(sheet, column.name, values, column.bounds)
-        else:
-            values[:] = read_codes(sheet, column.name, column.categories, is_declared)
-    return np.ascontiguousarray(cells.T)
+            return np.full(len(sheet), np.nan)
+        if column.categories is not None:
+            return read_codes(sheet, column.name, column.categories, is_declared)
+        if column.bounds:
+            note_outside(sheet, column.name, numbers[column.name].values, column.bounds)
+        return numbers[column.name].values
 
-
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    by_column = mapped.joined(values_of(column)[None] for column in columns)
+    blocks = mapped.blocks(np.empty((1, len(columns))), len(sheet))
+    return mapped.joined(np.ascontiguousarray(by_column[:, rows].T) for rows in blocks)
