@@ -1,5 +1,6 @@
 """The settings that a run takes from the run folder that `init` names."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,17 @@ def inherited(job: Overrides) -> dict[str, Any]:
     # Another seed would test the model on rows that it was trained on.
     is_pinned = "seed" in keys and job.get("seed", earlier.seed) != earlier.data.seed
     return found | ({"split_seed": earlier.data.seed} if is_pinned else {})
+
+
+def scored_model(config: Config) -> str | None:
+    """Name the model that a run only scores, by the strategy that trained it if known."""
+    if not config.init or config.rounds or config.refit.name != "none":
+        return None
+    with contextlib.suppress(BadInputError):
+        earlier = _config_in(Path(config.init))
+        if earlier and (earlier.rounds or not earlier.init):
+            return earlier.strategy_title
+    return Path(config.init).name
 
 
 def _config_in(folder: Path) -> Config | None:

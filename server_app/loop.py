@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError, RunFailedError, UndriftError, plain_memory_errors
 from conf.groups import own_choices, shipped
+from conf.inheritance import scored_model
 from conf.overrides import as_arguments
 from conf.schema import Config
 from conf.validation import counted, listed
@@ -93,9 +94,11 @@ def _resume(grid: Grid, config: Config, folder: RunFolder) -> tuple[Setup, Check
 
 def _announce(setup: Setup, progress: Progress) -> None:
     config, rows = setup.run.config, setup.run.participants.rows()
+    scored = scored_model(config)
+    title = f"Scoring the {scored} model" if scored else config.strategy_title
     log.info(
         "%s on %s, %s%s: %s",
-        *(config.strategy_title, config.task.name, counted(len(rows), "client")),
+        *(title, config.task.name, counted(len(rows), "client")),
         f", after round {progress.round}" if progress.round else "",
         config.out,
     )

@@ -10,21 +10,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from helpers import REPOSITORY, run_on, write_digits
+from helpers import REPOSITORY, odd_and_even_sites, run_on, write_digits
 from playwright.sync_api import sync_playwright
 from scipy import stats
 
 import undrift
 from conf.compose import compose, compose_jobs
 from conf.overrides import parse
-from undrift.report import plots, sweep_plots, tables
+from undrift.engines.local import LocalGrid
+from undrift.report import drawing, plots, sweep_plots, tables
 from undrift.report.commands import to_settle
 from undrift.report.history import AXES
 from undrift.report.latex import table_latex
+from undrift.report.units import Unit
 from undrift.statistics.gains import RowVariance, mean_gain, paired_tests
 from undrift.statistics.intervals import estimate, holm
 
 HOSTILE = "<img src=x onerror=alert(1)></script><b>&_%$"
+
+
+def drawn(menus, title):
+    return next(menu for menu in menus if menu["title"] == title)["figures"][0]
 
 
 def fake(name, scores, **changes):
@@ -139,6 +145,66 @@ def test_personal_methods_are_ranked_by_personal_accuracy_and_against_local():
         "fedavg": worse,
     }
     assert "no model" in str(undrift.compare("d"))
+    [box] = drawn(plots.site_plots(problem), "What each client gains")["data"]
+    gains = [100 * (own["fedavg"][client] - own["local"][client]) for client in own["fedavg"]]
+    assert box["x"] == pytest.approx(gains, abs=1e-3)
+    assert f"and {worse / 5:.0%} worse" in problem.answer
+    assert (
+        "add the strategy local" in undrift.compare("d/fedavg", metric="personal_accuracy").answer
+    )
+    menus = plots.problem_plots(problem, 0.01)
+    assert (
+        "scored only at"
+        in drawn(menus, "Learning")["data"][problem.methods[0].name != "local"]["name"]
+    )
+    bars = dict(
+        zip(problem.legend, drawn(menus, "Rounds to a target")["data"][0]["x"], strict=True)
+    )
+    assert bars == {"local": None, "fedavg": 1}
+
+
+def test_a_refit_ends_its_learning_curve():
+    final = run_on("rounds=2 clients=3 refit=ridge out=d")["test_accuracy"]
+    line, star = drawn(plots.problem_plots(*undrift.compare("d").problems, None), "Learning")[
+        "data"
+    ]
+    assert (line["x"], star["name"]) == ([1, 2, 2], "fedavg, final fit")
+    assert line["y"][-1:] == star["y"] == [pytest.approx(100 * final, 1e-4)]
+
+
+def test_a_method_keeps_its_colour_and_the_clean_problem_is_named():
+    for attack, scores in (("none", (0.9, 0.8)), ("label_flip", (0.1, 0.7))):
+        changes = {"attack": {"name": attack, "fraction": 0.2}} if attack != "none" else {}
+        for name, score in zip("ab", scores, strict=True):
+            fake(f"{name}@{attack}", [score], **changes)
+    problems = undrift.compare("d").problems
+    one, other = (
+        {
+            t["legendgroup"]: t["line"]
+            for t in drawn(plots.problem_plots(p, None), "Learning")["data"]
+        }
+        for p in problems
+    )
+    assert (one, {p.methods[0].name for p in problems}) == (other, {"a", "b"})
+    assert ["clean" in p.label for p in problems] == ["attack" not in p.label for p in problems]
+
+
+def test_an_unbounded_interval_is_not_drawn():
+    rows = {"a": {"gain": 0.1, "low": -1, "high": 1}, "b": {"gain": 0.1, "low": 0, "high": 0.3}}
+    first, second = drawing.gains(rows, Unit("accuracy"), "gain")["data"]
+    assert (first["text"], first["error_x"]["array"], second["error_x"]["array"]) == (
+        "unbounded",
+        [0],
+        [20],
+    )
+
+
+def test_a_deployed_run_has_no_partition_and_a_scored_model_keeps_its_name(cli):
+    run_on("strategy=scaffold rounds=1 out=d/trained", LocalGrid(odd_and_even_sites()))
+    assert undrift.compare("d").problems[0].label == "task=digits partition=natural clients=2"
+    printed = cli("run", "init=d/trained", "rounds=0", "out=scored")[1]
+    assert "Scoring the scaffold model" in printed
+    assert undrift.compare("scored").problems[0].methods[0].label == "scaffold (scored)"
 
 
 def test_an_error_is_best_when_lowest():
@@ -164,7 +230,7 @@ def test_the_exports_keep_names_as_text(cli):
     assert cli("report", "d")[0] == 0
     [row] = csv.DictReader(Path("d/comparison.csv").read_text().splitlines())
     assert (row["method"], float(row["test_accuracy"])) == ("'=a_1&%", pytest.approx(0.85))
-    assert r"=a\_1\&\% & 2/2 & 0.850 $\pm$ 0.071" in Path("d/comparison.tex").read_text()
+    assert r"=a\_1\&\% & 2/2 & 85.0 $\pm$ 7.1" in Path("d/comparison.tex").read_text()
     assert Path("d/curves.pdf").read_bytes().startswith(b"%PDF")
     assert "=a_1&amp;%" in Path("d/curves.svg").read_text()
     [problem] = json.loads(Path("d/comparison.json").read_text())["problems"]
@@ -182,7 +248,7 @@ def test_the_csv_has_p_values_and_no_impossible_bound():
 
 
 def test_a_damaged_run_is_listed_and_the_next_command_settles_a_tie():
-    fake("fedavg", [0.9, 0.8, 0.7])
+    fake("fedavg", [0.9, 0.8, 0.7], strategy={"_target_": "strategies.fedavg.FedAvg"})
     fake("scaffold", [0.7, 0.85])
     Path("d/fedavg-2/summary.json").write_text('{"status": "completed", "seconds": "x"}')
     comparison = undrift.compare("d")
@@ -264,10 +330,10 @@ def study(alphas, names):
 
 def test_the_papers_table_has_methods_by_setting_with_the_best_in_bold():
     lines = table_latex(study([0.1, 1.0], ["fedavg", "b"]), "fedavg").splitlines()
-    header, baseline, best = (line for line in lines if " & " in line)
+    header, baseline, best, *_ = (line for line in lines if " & " in line)
     assert [cell.count(r"$\alpha$") for cell in header.split(" & ")] == [0, 0, 1, 1]
-    assert (baseline.startswith("fedavg & 4/4 & 0.50"), "textbf" in baseline) == (True, False)
-    assert (best.count(r"\textbf{0.601}"), best.count("dagger")) == (2, 2)
+    assert (baseline.startswith("fedavg & 4/4 & 50."), "textbf" in baseline) == (True, False)
+    assert (best.count(r"\textbf{60.1}"), best.count("dagger")) == (2, 2)
 
 
 @pytest.mark.slow
@@ -339,6 +405,18 @@ def test_the_page_draws_offline_at_any_width_and_labels_stay_text(cli):
         assert plot.evaluate(hidden) == "legendonly"
         for place in ("td", ".legendtext", ".ytick"):
             assert HOSTILE in " ".join(page.locator(place).all_text_contents())
+        with page.expect_download() as plotted:
+            learning.locator(".modebar-btn").first.click()
+        assert plotted.value.suggested_filename == "learning-personal-accuracy-by-bytes.svg"
+        with page.expect_download() as saved:
+            page.get_by_role("link", name="curves.pdf").click()
+        assert saved.value.path().read_bytes() == Path("d/curves.pdf").read_bytes()
+        assert page.locator("table.cards").count()
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
+        widths = page.locator("table").evaluate_all(
+            "a => a.map(t => t.getBoundingClientRect().width)"
+        )
+        assert (page.locator("table.cards").count(), max(widths) <= 681) == (0, True)
         assert (surprises, page.locator("img, b").count()) == ([], 0)
         page.goto("about:blank")
         page.go_back()
@@ -351,3 +429,15 @@ def test_a_run_written_into_a_multiruns_folder_hides_none_of_its_jobs():
         undrift.run(rounds=0, seed=seed, out=out)
     [problem] = undrift.compare("m").problems
     assert problem.methods[0].seeds == [0, 1, 2]
+
+
+def test_a_choices_page_names_its_data_and_methods_and_has_its_tables(cli):
+    words = "choose clients=3 rounds=2 strategy=fedavg_ridge out=c --budget=0.1s --trials=1"
+    assert cli(*words.split())[0] == 0
+    page, choice = Path("c/report.html").read_text(), json.loads(Path("c/choice.json").read_text())
+    for text in (f"undrift {words}", "digits: 1,797 rows at 3", "ridge regression", '"gains.pdf"'):
+        assert text in page
+    rows = csv.DictReader(Path("c/choice.csv").read_text().splitlines())
+    assert {row["method"]: float(row["accuracy"]) for row in rows} == choice["scores"]
+    assert f"{100 * choice['winner']['score']:.1f}" in Path("c/choice.tex").read_text()
+    assert [point[0] for point in choice["curves"]["learning"]["fedavg_ridge"]] == [1, 2, 2]

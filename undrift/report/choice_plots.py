@@ -6,11 +6,12 @@ from undrift.report.drawing import (
     against_epsilon,
     figure,
     gains,
-    line,
+    learning_lines,
     objective_curves,
     plot_menu,
     short,
 )
+from undrift.report.history import ending
 from undrift.report.units import Unit, title
 
 
@@ -51,26 +52,24 @@ def _privacy(choice: Choice, unit: Unit) -> list[PlotMenu]:
     scores, methods = choice["scores"], choice["methods"]
     points = {n: [(m["epsilon"], scores[n])] for n, m in methods.items() if m.get("epsilon")}
     levels = {name: scores[name] for name in methods if name not in points}
-    return against_epsilon(points, levels, unit)
+    styles = [*map([*methods].index, points)], [*map([*methods].index, levels)]
+    return against_epsilon(points, levels, unit, styles)
 
 
 def choice_plots(choice: Choice) -> list[PlotMenu]:
     unit, order = Unit(choice["metric"]), [*choice["methods"]]
-    traces = [
-        line(
-            order.index(name),
-            name,
-            [r for r, _ in curve],
-            short((s for _, s in curve), unit.factor),
-        )
-        for name, curve in choice["curves"]["learning"].items()
-    ]
+    traces = []
+    for name, curve in choice["curves"]["learning"].items():
+        rounds, scores = [r for r, _ in curve], short((s for _, s in curve), unit.factor)
+        traces += learning_lines(order.index(name), name, rounds, scores, ending(rounds))
     learning = figure(traces, "round", f"validation {unit.heading}", showlegend=True)
     return objective_curves(
         choice["curves"]["test"], order, "Each tested row counts once."
     ) + plot_menu(
         "Learning",
         "Each method's best trial on the first split, as a mean over the clients' validation rows. "
-        "In a round, the clients train and the server combines what they learnt.",
+        "In a round, the clients train and the server combines what they learnt. A star is a "
+        "score from after the last round: after a final fit, such as refit=ridge, or of models "
+        "that clients make only then.",
         {(): learning} if traces else {},
     )

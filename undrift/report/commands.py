@@ -1,5 +1,6 @@
 """The commands that a report suggests next."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -76,7 +77,10 @@ def to_settle(configs: Sequence[Config], seeds: int) -> str:
     shared = {k: v for k, v in methods[0].items() if all(m.get(k) == v for m in methods)}
     names = list(dict.fromkeys(str(method["strategy"]) for method in methods))
     differing = {key for method in methods for key in method} - shared.keys()
-    if len(methods) == 1 or len(names) == len(methods):
+    is_by_name = all(is_below(key, ["strategy", "local.lr"]) for key in differing)
+    is_own = any("strategy._target_" in method for method in methods)
+    can_choose = configs[0].clients != 1 and configs[0].task.validation > 0
+    if len(names) == len(methods) and is_by_name and can_choose and not is_own:
         # It tunes the rate, and tests every fold.
         kept = {
             k: v for k, v in shared.items() if not is_below(k, ["fold", "local.lr", "strategy"])
@@ -104,6 +108,7 @@ def to_settle(configs: Sequence[Config], seeds: int) -> str:
 
 def _as_cell(name: str) -> str:
     """`--sites` is read as a line of CSV."""
+    name = re.sub(r"[/\\]", "-", name)  # it names a folder too
     return '"' + name.replace('"', '""') + '"' if {*name} & {*',"'} else name
 
 

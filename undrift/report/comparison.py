@@ -12,7 +12,7 @@ from typing import Any
 from conf import formats
 from conf.errors import BadInputError
 from task.documents import read_document
-from undrift.report import decision
+from undrift.report import choice_files, decision
 from undrift.report.choice_plots import choice_plots, decision_plots
 from undrift.report.findings import Method, Problem
 from undrift.report.gathering import (
@@ -72,8 +72,8 @@ class Comparison:
         blocks = [*map(decision.as_text, self.choices)]
         for problem in self.problems:
             blocks.append(f"{problem.label}\n{problem.answer}\n\n{table_text(problem)}")
-            if problem.next_command:
-                blocks.append(f"Next: {problem.next_command}")
+            if problem.next_command and (line := f"Next: {problem.next_command}") not in blocks:
+                blocks.append(line)
         return "\n\n".join([*blocks, *(f"Left out: {line}" for line in self.left_out)])
 
 
@@ -90,6 +90,8 @@ def compare(*folders: str | os.PathLike[str], metric: str | None = None) -> Comp
     if metric and choices and not problems:
         raise BadInputError("a choice has only the metric that it was made by; choose again")
     compared = [_problem(label, methods, metric) for label, methods in problems.items()]
+    legend = [*dict.fromkeys(method.name for problem in compared for method in problem.methods)]
+    compared = [replace(problem, legend=legend) for problem in compared]
     return Comparison(compared, left_out, sweeps, choices)
 
 
@@ -122,6 +124,7 @@ def _sweep(stored: Any) -> dict[str, Any]:
 
 def _choice(stored: Any) -> dict[str, Any]:
     decision.as_text(stored), decision_plots(stored), choice_plots(stored), {**stored["left_out"]}
+    choice_files.exports(stored)
     return stored | {"answer": decision.sentences(stored)}
 
 
@@ -215,7 +218,8 @@ def _method(
     keys = dict.fromkeys([unit.key, f"test_{unit.run_metric}", *SCORES])
     values = {key: list(_values(done, key).values()) for key in keys}
     others = {run.seed: run.summary for run in alone if run.is_complete}
-    worse = [_worse(run.summary, others[run.seed]) for run in done if run.seed in others]
+    gains = {r.seed: g for r in done if (g := _client_gains(r.summary, others.get(r.seed, {})))}
+    worse = [sum(gain < 0 for gain in each.values()) for each in gains.values()]
     return Method(
         label,
         [run.seed for run in done],
@@ -231,10 +235,11 @@ def _method(
         all(run.summary.get("has_global_model", True) for run in runs),
         {key: _estimate(each, replace(unit, key=key)) for key, each in values.items() if each},
         {key: statistics.fmean(run.summary[key] for run in done) for key in COSTS if done},
-        statistics.fmean(counts) if (counts := [n for n in worse if n is not None]) else None,
+        statistics.fmean(worse) if worse else None,
         runs,
         name,
         _site_gains(done, others, Unit(f"test_{unit.run_metric}")),
+        gains,
     )
 
 
@@ -259,10 +264,7 @@ def _values(runs: Sequence[ReportedRun], key: str) -> dict[int, float]:
     return {seed: score for seed, score in scores.items() if isinstance(score, int | float)}
 
 
-def _worse(summary: Mapping[str, Any], alone: Mapping[str, Any]) -> int | None:
+def _client_gains(summary: Mapping[str, Any], alone: Mapping[str, Any]) -> dict[str, float]:
     own, theirs = (each.get("personal_by_client") or {} for each in (summary, alone))
-    sign, shared = (
-        -1 if _is_error_in(summary, "personal_worst_tenth") else 1,
-        own.keys() & theirs.keys(),
-    )
-    return sum(sign * own[client] < sign * theirs[client] for client in shared) if shared else None
+    sign = -1 if _is_error_in(summary, "personal_worst_tenth") else 1
+    return {client: sign * (own[client] - theirs[client]) for client in own if client in theirs}

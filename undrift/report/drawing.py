@@ -85,6 +85,19 @@ def line(number: int, name: str, x: Sequence[float], y: Sequence[float]) -> dict
     }
 
 
+def learning_lines(
+    number: int, name: str, x: Sequence[float], y: Sequence[float], ending: str
+) -> list[dict[str, Any]]:
+    """A last point that has `ending` words gets a star, and those words in the legend."""
+    if not ending:
+        return [line(number, name, x, y)]
+    star = line(number, f"{name}, {ending}", x[-1:], y[-1:])
+    star |= {"legendgroup": name, "mode": "markers"}
+    star["marker"] = {"symbol": "star-open", "size": 12 + 3 * (number % 4), "line": {"width": 2}}
+    star["marker"]["color"] = colour(number)
+    return [line(number, name, x, y), star] if len(x) > 1 else [star]
+
+
 def guide(x: Sequence[float], y: Sequence[float], **more: Any) -> dict[str, Any]:
     style = {"line": {"color": GREY, "width": 1, "dash": "dot"}, "layer": "below"}
     return {"type": "line", "x0": x[0], "x1": x[1], "y0": y[0], "y1": y[1]} | style | more
@@ -108,8 +121,10 @@ def gains(rows: Mapping[str, Mapping[str, Any]], unit: Unit, x: str, margin: flo
                 "x": short([gain], unit.factor),
                 "y": [place],
                 "mode": "markers+text",
-                "text": "" if is_bounded else "no interval",
+                "text": "" if is_bounded else "unbounded",
                 "textposition": "top center",
+                "textfont": {"size": 10, "color": GREY},
+                "cliponaxis": False,
                 "marker": {"color": shade, "size": 9},
                 "error_x": ends | {"color": shade, "width": 3},
                 "hovertext": f"{unit.number(gain, '+')} ({unit.interval(row['low'], row['high'])})",
@@ -123,19 +138,22 @@ def gains(rows: Mapping[str, Mapping[str, Any]], unit: Unit, x: str, margin: flo
 
 
 def against_epsilon(
-    points: Mapping[str, Sequence[tuple[float, float]]], levels: Mapping[str, float], unit: Unit
+    points: Mapping[str, Sequence[tuple[float, float]]],
+    levels: Mapping[str, float],
+    unit: Unit,
+    styles: tuple[Sequence[int], Sequence[int]],
 ) -> list[PlotMenu]:
-    """Plot private methods' (ε, score) as lines, and the others' scores as levels."""
+    """Plot private methods' (ε, score) as lines, and the others' scores as levels, in `styles`."""
     if not (spent := [epsilon for each in points.values() for epsilon, _ in each]):
         return []
     traces = [
         line(number, name, [e for e, _ in each], short((s for _, s in each), unit.factor))
-        for number, (name, each) in enumerate((n, sorted(e)) for n, e in points.items())
+        for number, name, each in zip(styles[0], points, map(sorted, points.values()), strict=True)
     ]
     ends = [min(spent) / 1.5, max(spent) * 1.5]
     traces += [
         line(number, f"{name}, no privacy", ends, [unit.factor * score] * 2) | {"mode": "lines"}
-        for number, (name, score) in enumerate(levels.items(), len(points))
+        for number, (name, score) in zip(styles[1], levels.items(), strict=True)
     ]
     return plot_menu(
         "What privacy costs",

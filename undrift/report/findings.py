@@ -27,6 +27,8 @@ class Method:
     """A short label, which is the same on every problem."""
     site_gains: dict[str, Gain] = field(default_factory=dict)
     """Over `local`, for each named site, in the runs' own metric."""
+    client_gains: dict[int, dict[str, float]] = field(default_factory=dict)
+    """The same for each seed and client."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Problem:
     """The score that the runs themselves followed."""
     constant: dict[str, Estimate] = field(default_factory=dict)
     """The test scores of a predictor that ignores its input."""
+    legend: list[str] = field(default_factory=list)
+    """The names of the methods of all problems. A place in it fixes a method's colour."""
 
     @property
     def sign(self) -> int:
@@ -51,6 +55,9 @@ class Problem:
 
     def unit(self, key: str | None = None) -> Unit:
         return Unit(key or self.metric, self.run_metric)
+
+    def style(self, method: Method) -> int:
+        return self.legend.index(method.name)
 
     def named(self, name: str | None) -> Method | None:
         return next((method for method in self.methods if method.name == name), None)

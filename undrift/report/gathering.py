@@ -13,6 +13,7 @@ from conf import formats
 from conf.compose import amend
 from conf.defaults import defaults_of
 from conf.errors import BadInputError
+from conf.inheritance import scored_model
 from conf.migrations import OUTDATED_DEFAULTS
 from conf.overrides import as_arguments
 from conf.schema import Config, Is
@@ -66,6 +67,10 @@ class ReportedRun:
     def is_complete(self) -> bool:
         return self.summary.get("status") == "completed"
 
+    @property
+    def is_deployed(self) -> bool:
+        return bool(self.participants.sites)
+
     def part(self, of_problem: bool) -> Flat:
         part = {
             key: value
@@ -118,7 +123,14 @@ def _read(folder: RunFolder) -> ReportedRun:
     except ValueError as error:
         raise unreadable(folder.path, error) from None
     settings = comparable(stored.config, stored.own_code)
-    settings["strategy.name"] = stored.config.strategy_title
+    # A problem's label must tell `fold=0` from the others, though a stored run may omit it.
+    settings["fold"] = stored.config.fold
+    scored = scored_model(stored.config)
+    settings["strategy.name"] = f"{scored} (scored)" if scored else stored.config.strategy_title
+    if stored.participants.site_fingerprints:  # no partition deals out the sites' own rows
+        for key in [k for k in settings if k.startswith("partition.") and k != "partition.name"]:
+            del settings[key]
+        settings["partition.name"] = "natural"
     config = stored.config if stored.first_format == formats.RUN else _renewed(stored.config)
     return ReportedRun(folder.path, settings, stored.participants, summary, records, config)
 
@@ -204,6 +216,8 @@ def _labelled(runs: Sequence[ReportedRun], of_problem: bool, always: Sequence[st
                 if value is not None or "local." not in key
             }
         label = " ".join([part.get("strategy.name", ""), *as_arguments(shown)]).strip()
+        if part.get("attack.name") == "none" and _differs("attack.name", part, parts):
+            label += " clean"
         while label in labelled:  # they differ in a key that only one of them has
             label += "'"
         labelled[label] = members

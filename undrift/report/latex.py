@@ -1,17 +1,19 @@
-"""The table for a paper: methods by setting. It needs no package, and fits the text's width."""
+"""Tables for a paper. They need no package, and fit the text's width."""
 
 import itertools
 import re
 import textwrap
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from undrift.report.findings import Method, Problem, short_settings
+from undrift.report.tables import table
 from undrift.report.units import title
 from undrift.statistics.intervals import LEVEL
 
 MOST_ROWS, LONGEST_WORD = 20, 10
 # In points, at \footnotesize, for the 345 of LaTeX's article class.
-SCORES_WIDTH, CHARACTER_WIDTH, GAPS, RUNS_WIDTH = 244, 4.2, 6, 32
+COLUMNS_WIDTH, CHARACTER_WIDTH, GAPS = 270, 4.4, 6
 
 _ESCAPED = {
     "\\": r"\textbackslash{}",
@@ -22,39 +24,63 @@ _ESCAPED = {
     "|": "$|$",
     "[": "{[}",
     "*": "{*}",
+    "±": r"$\pm$",
     "\N{GREEK SMALL LETTER ALPHA}": r"$\alpha$",
 }
 
 
+class _Cell(NamedTuple):
+    text: str
+    is_best: bool = False
+    differs: bool = False
+
+    def latex(self) -> str:
+        mean, sign, sd = self.text.partition(" ± ")
+        mean = rf"\textbf{{{_escaped(mean)}}}" if self.is_best else _escaped(mean)
+        return mean + _escaped(sign + sd) + (r"\rlap{$^\dagger$}" if self.differs else "")
+
+
 def table_latex(problems: Sequence[Problem], baseline: str | None) -> str:
-    """Settings or methods that one table cannot hold go on in the next."""
+    """Several problems get a table of methods by setting. Each gets its own, with every score."""
     shared, headings = short_settings(problems)
-    names = dict.fromkeys(method.name for problem in problems for method in problem.methods)
-    rows, tables = sorted(names, key=lambda name: name != baseline), []
-    for metric in dict.fromkeys(problem.metric for problem in problems):
+    tables = []
+    for metric in dict.fromkeys(p.metric for p in problems) if len(problems) > 1 else ():
         columns = [(h, p) for h, p in zip(headings, problems, strict=True) if p.metric == metric]
-        longest = max(len(_plain(p, m)) for _, p in columns for m in p.methods)
-        width = max(longest, LONGEST_WORD + 3) * CHARACTER_WIDTH
-        each = max(1, int(SCORES_WIDTH // (width + GAPS)))
-        caption = _caption(columns[0][1], shared, baseline if len(rows) > 1 else None)
-        for top, left in itertools.product(
-            range(0, len(rows), MOST_ROWS), range(0, len(columns), each)
-        ):
-            block = _tabular(
-                rows[top : top + MOST_ROWS], columns[left : left + each], width, baseline
-            )
-            words = "Continued." if top or left else caption
-            tables += [r"\begin{table}", r"\centering", rf"\caption{{{words}}}", r"\smallskip"]
-            tables += [r"\footnotesize", r"\setlength{\tabcolsep}{3pt}", *block, r"\end{table}", ""]
+        tables.append(_by_setting(columns, shared, baseline))
+    for heading, problem in zip(headings, problems, strict=True):
+        where = f"{shared} {heading}" if len(problems) > 1 else shared
+        header, *rows = table(problem)
+        cells = [[*map(_Cell, row)] for row in rows]
+        if (name := problem.unit().heading) in header:
+            for row, method in zip(cells, problem.methods, strict=False):  # a constant may follow
+                row[header.index(name)] = _score(problem, method, baseline)
+        tables.append(_tables(_caption("scores", where, problem, baseline), header, cells))
     return "\n".join(tables)
 
 
-def _caption(problem: Problem, shared: str, baseline: str | None) -> str:
-    words = f"Final {_text(title(problem.metric))}"
-    if shared:
-        words += f" on {_text(shared)}"
-    words += r", as mean $\pm$ standard deviation over seeds. The best mean is in bold."
-    if baseline:
+def plain_latex(caption: str, rows: Sequence[Sequence[str]]) -> str:
+    """The first of the `rows` is the header."""
+    return _tables(_text(caption), rows[0], [[*map(_Cell, row)] for row in rows[1:]])
+
+
+def _by_setting(columns: Sequence[tuple[str, Problem]], shared: str, baseline: str | None) -> str:
+    names, rows = dict.fromkeys(m.name for _, p in columns for m in p.methods), []
+    for name in sorted(names, key=lambda name: name != baseline):
+        methods = [method for _, problem in columns if (method := problem.named(name))]
+        runs = f"{sum(len(m.seeds) for m in methods)}/{sum(len(m.runs) for m in methods)}"
+        scores = [_score(problem, problem.named(name), baseline) for _, problem in columns]
+        rows.append([_Cell(name), _Cell(runs), *scores])
+    first = columns[0][1]
+    caption = _caption(first.unit().heading, shared, first, baseline)
+    return _tables(caption, ["method", "runs", *(heading for heading, _ in columns)], rows)
+
+
+def _caption(what: str, where: str, problem: Problem, baseline: str | None) -> str:
+    words = f"Final {_text(what)} on {_text(where)}" if where else f"Final {_text(what)}"
+    words += r", as mean $\pm$ standard deviation over seeds."
+    if len(problem.legend) > 1:
+        words += f" The best {_text(title(problem.metric))} is in bold."
+    if len(problem.legend) > 1 and baseline:
         words += (
             rf" $\dagger$ marks a difference from {_text(baseline)} at the 5\% level, by a $t$-test"
             " paired by seed, with Holm's correction."
@@ -62,46 +88,51 @@ def _caption(problem: Problem, shared: str, baseline: str | None) -> str:
     return words
 
 
+def _score(problem: Problem, method: Method | None, baseline: str | None) -> _Cell:
+    if method is None or (score := method.scores.get(problem.metric)) is None:
+        return _Cell("--")
+    number, best = problem.unit().number, problem.methods[0].scores[problem.metric]
+    test = problem.test(method, other) if (other := problem.named(baseline)) else None
+    return _Cell(
+        number(score.mean) + ("" if score.sd is None else f" ± {number(score.sd)}"),
+        number(score.mean) == number(best.mean) and len(problem.methods) > 1,
+        bool(test and test.p_corrected < LEVEL),
+    )
+
+
+def _tables(caption: str, header: Sequence[str], rows: Sequence[Sequence[_Cell]]) -> str:
+    """Columns or rows that one table cannot hold go on in the next."""
+    pages: list[dict[int, float]] = [{}]
+    for place, heading in list(enumerate(header))[1:]:
+        words = (min(LONGEST_WORD, len(word)) + 2 for word in heading.split())
+        width = CHARACTER_WIDTH * max([*words, *(len(row[place].text) for row in rows)])
+        if pages[-1] and sum(w + GAPS for w in [*pages[-1].values(), width]) > COLUMNS_WIDTH:
+            pages.append({})
+        pages[-1][place] = width
+    lines = []
+    for top, widths in itertools.product(range(0, len(rows), MOST_ROWS), pages):
+        words_above = "Continued." if lines else caption
+        lines += [r"\begin{table}", r"\centering", rf"\caption{{{words_above}}}", r"\smallskip"]
+        lines += [r"\footnotesize", r"\setlength{\tabcolsep}{3pt}"]
+        lines += [*_tabular(header, rows[top : top + MOST_ROWS], widths), r"\end{table}", ""]
+    return "\n".join(lines)
+
+
 def _tabular(
-    names: Sequence[str], columns: Sequence[tuple[str, Problem]], width: float, baseline: str | None
+    header: Sequence[str], rows: Sequence[Sequence[_Cell]], widths: dict[int, float]
 ) -> list[str]:
-    left = rf"\dimexpr\linewidth-{len(columns) * (width + GAPS) + RUNS_WIDTH + GAPS:.0f}pt\relax"
-    is_short = len(max(names, key=len)) <= LONGEST_WORD
-    heads = [rf"\parbox[b]{{{width:.0f}pt}}{{\centering {_text(h)}}}" for h, _ in columns]
-    lines = [rf"\begin{{tabular}}{{lr{'c' * len(columns)}}}", r"\hline"]
-    lines += [" & ".join(["Method", "Runs", *heads]) + r" \\", r"\hline"]
-    for name in names:
-        found = [(problem, problem.named(name)) for _, problem in columns]
-        if not (methods := [method for _, method in found if method]):
-            continue
-        runs = f"{sum(len(m.seeds) for m in methods)}/{sum(len(m.runs) for m in methods)}"
-        label = (
-            _text(name)
-            if is_short
-            else rf"\parbox[t]{{{left}}}{{\raggedright {_text(name)}\strut}}"
-        )
-        cells = [_cell(problem, method, problem.named(baseline)) for problem, method in found]
-        lines.append(" & ".join([label, runs, *cells]) + r" \\")
+    left = rf"\dimexpr\linewidth-{sum(w + GAPS for w in widths.values()) + GAPS + 1:.0f}pt\relax"
+    is_short = max(len(row[0].text) for row in rows) <= LONGEST_WORD + 2
+    heads = [
+        rf"\parbox[b]{{{w:.0f}pt}}{{\centering {_text(header[n])}}}" for n, w in widths.items()
+    ]
+    lines = [rf"\begin{{tabular}}{{l{'c' * len(widths)}}}", r"\hline"]
+    lines += [" & ".join([_text(header[0]), *heads]) + r" \\", r"\hline"]
+    for row in rows:
+        name = _text(row[0].text)
+        label = name if is_short else rf"\parbox[t]{{{left}}}{{\raggedright {name}\strut}}"
+        lines.append(" & ".join([label, *(row[place].latex() for place in widths)]) + r" \\")
     return [*lines, r"\hline", r"\end{tabular}"]
-
-
-def _plain(problem: Problem, method: Method) -> str:
-    if (score := method.scores.get(problem.metric)) is None:
-        return "--"
-    number = problem.unit().fraction
-    return number(score.mean) + ("" if score.sd is None else f" ± {number(score.sd)}")
-
-
-def _cell(problem: Problem, method: Method | None, baseline: Method | None) -> str:
-    if method is None:
-        return "--"
-    mean, sign, sd = _plain(problem, method).partition(" ± ")
-    best = _plain(problem, problem.methods[0]).partition(" ± ")[0]
-    if mean == best != "--" and len(problem.methods) > 1:
-        mean = rf"\textbf{{{mean}}}"
-    test = problem.test(method, baseline) if baseline else None
-    mark = r"\rlap{$^\dagger$}" if test and test.p_corrected < LEVEL else ""
-    return rf"{mean} $\pm$ {sd}{mark}" if sign else mean + mark
 
 
 def _text(text: str) -> str:

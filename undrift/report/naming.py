@@ -1,13 +1,36 @@
 """Short names for methods, for legends and a paper's table."""
 
+import inspect
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from conf.overrides import as_arguments
+from conf.schema import Config
+from task.targets import find_target, is_ours
 from undrift.report.gathering import DEFAULT_PARTS, Flat, Methods
 
+_PLAIN = {
+    "FedAvg": "FedAvg: in each round the sites train, and the server averages their models.",
+    "Scaffold": "SCAFFOLD: FedAvg, with each site's steps corrected for its drift from the others.",
+}
+"""For those whose first line is only a citation."""
 _HOW_PRIVATE = ("privacy.noise", "privacy.epsilon", "privacy.max_epsilon")
+
+
+def describe_method(config: Config) -> str:
+    """Say what a method does, by the first line of its strategy's documentation, and its parts."""
+    kind = find_target(config.strategy["_target_"])
+    text = (inspect.getmodule(kind) if is_ours(kind) else kind).__doc__ or kind.__name__
+    words = [_PLAIN.get(kind.__name__) or text.strip().partition("\n")[0].rstrip(".") + "."]
+    if config.refit.name == "ridge":
+        words.append(
+            "Its last layer is also solved for exactly, by ridge regression on sums that the sites "
+            "send (refit=ridge)."
+        )
+    if config.personal.finetune:
+        words.append("Each site then goes on training that model on its own rows.")
+    return " ".join(words)
 
 
 def short_names(methods: Methods) -> dict[str, str]:

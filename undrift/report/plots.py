@@ -1,7 +1,7 @@
 """The plots of one problem's runs."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -22,7 +22,7 @@ from undrift.report.drawing import (
     short,
 )
 from undrift.report.findings import Problem
-from undrift.report.history import AXES, MOST_POINTS, History
+from undrift.report.history import AXES, FINAL, MOST_POINTS, History, ending
 from undrift.report.naming import but_for_privacy
 from undrift.report.units import Unit, title
 
@@ -42,7 +42,37 @@ def site_plots(problem: Problem) -> list[PlotMenu]:
         "because they reuse the same rows. If a test file fixes the test rows, it leaves out their "
         "chance; undrift choose includes it."
     )
-    return plot_menu("What each site gains", note, figures)
+    return plot_menu("What each site gains", note, figures) or _client_gains(problem)
+
+
+def _client_gains(problem: Problem) -> list[PlotMenu]:
+    """A simulated client is another in each seed, so its gain has no interval."""
+    boxes, labels, unit = list[dict[str, Any]](), list[str](), Unit(problem.run_metric)
+    for method in (method for method in problem.methods if method.client_gains):
+        gains = {
+            f"client {client}, seed {seed}": gain
+            for seed, each in method.client_gains.items()
+            for client, gain in each.items()
+        }
+        boxes.append(_box(gains, len(boxes), problem.style(method), unit))
+        labels.append(f"{method.name}: {sum(g < 0 for g in gains.values())} of {len(gains)} lose")
+    if not boxes:
+        return []
+    x = f"gain in {title(unit.key)}" + (" (points)" if unit.is_share else "")
+    return plot_menu(
+        "What each client gains",
+        "Against training alone (strategy=local), on the same test rows. A dot is one client in "
+        "one seed, and left of zero it does better alone. A box holds the middle half of them.",
+        {(): by_row(boxes, x, labels, shapes=[drawing.guide([0, 0], [0, 1], yref="paper")])},
+    )
+
+
+def _box(points: Mapping[str, float], row: int, style: int, unit: Unit) -> dict[str, Any]:
+    is_few = len(points) <= 5 * MOST_CLIENTS
+    box = {"type": "box", "y0": row, "x": short(points.values(), unit.factor)}
+    dots = {"boxpoints": "all" if is_few else False, "pointpos": 0, "jitter": 0.6}
+    hover = {"text": [*map(as_label, points)], "hoverinfo": "x+text"} if is_few else {}
+    return box | dots | hover | {"marker": {"color": colour(style), "size": 4}}
 
 
 def privacy_plots(problem: Problem) -> list[PlotMenu]:
@@ -53,15 +83,18 @@ def privacy_plots(problem: Problem) -> list[PlotMenu]:
     levels = {m.name: m.scores[problem.metric].mean for n, m in scored.items() if n not in private}
     if len({*spent.values()}) + bool(levels) < 2:
         return []
+    lines = but_for_privacy({label: method.runs for label, method in private.items()})
     points = {
         name: [(spent[label], private[label].scores[problem.metric].mean) for label in labels]
-        for name, labels in but_for_privacy({n: m.runs for n, m in private.items()}).items()
+        for name, labels in lines.items()
     }
-    return drawing.against_epsilon(points, levels, problem.unit())
+    firsts = [problem.style(private[labels[0]]) for labels in lines.values()]
+    styles = firsts, [*map(problem.legend.index, levels)]
+    return drawing.against_epsilon(points, levels, problem.unit(), styles)
 
 
 def problem_plots(problem: Problem, target: float | None) -> list[PlotMenu]:
-    histories = [History(method) for method in problem.methods]
+    histories = [History(method, problem.style(method)) for method in problem.methods]
     records = (record for history in histories for run in history.records for record in run)
     keys = {key for record in records for key in record if isinstance(record[key], float)}
     scores = sorted(
@@ -84,13 +117,13 @@ def problem_plots(problem: Problem, target: float | None) -> list[PlotMenu]:
         for seed in seeds
     }
     return [
-        *drawing.objective_curves(
-            curves, [h.name for h in histories], "These are of all test rows."
-        ),
+        *drawing.objective_curves(curves, problem.legend, "These are of all test rows."),
         *plot_menu(
             "Learning",
             "The mean over seeds, with a band of one standard deviation. In a round, the clients "
-            "train and the server combines what they learnt. Click a name to hide it.",
+            "train and the server combines what they learnt. A star is a score from after the "
+            "last round: after a final fit, such as refit=ridge, or of models that clients make "
+            "only then. Click a name to hide it.",
             {
                 (title(k), f"by {a}"): _curves(problem, histories, k, a)
                 for k in scores
@@ -100,7 +133,9 @@ def problem_plots(problem: Problem, target: float | None) -> list[PlotMenu]:
         ),
         *plot_menu(
             "Rounds to a target",
-            "The first round in which the score got that far, over the seeds in which it did.",
+            "The first round in which the score got that far, over the seeds in which it did. "
+            "Only rounds in which all were scored count. A method that was scored only at the end "
+            "has no bar.",
             _to_target(problem, histories, target),
         ),
         *plot_menu(
@@ -137,16 +172,17 @@ def problem_plots(problem: Problem, target: float | None) -> list[PlotMenu]:
 
 def _curves(problem: Problem, histories: Sequence[History], key: str, axis: str) -> Figure:
     traces, unit, marks = list[dict[str, Any]](), problem.unit(key), []
-    for number, history in enumerate(histories):
+    for history in histories:
         if not (curve := history.curve(key)).get(axis):
             continue
         x, (mean, sd) = curve[axis], (unit.factor * np.array(curve[n]) for n in ("mean", "sd"))
         if sd.any() and key != "distance":
             band = {"x": short([*x, *x[::-1]]), "y": short([*(mean + sd), *(mean - sd)[::-1]])}
-            style = {"fill": "toself", "fillcolor": f"{colour(number)}22", "mode": "none"}
+            style = {"fill": "toself", "fillcolor": f"{colour(history.style)}22", "mode": "none"}
             quiet = {"legendgroup": history.name, "showlegend": False, "hoverinfo": "skip"}
             traces.append(band | style | quiet)
-        traces.append(drawing.line(number, history.name, x, mean))
+        words = ending(curve["rounds"]) if history.records[0][-1]["round"] > 1 else ""
+        traces += drawing.learning_lines(history.style, history.name, x, mean, words)
     if key in problem.constant:
         level = [unit.factor * problem.constant[key].mean] * 2
         label = {"text": "a constant", "textposition": "end", "font": {"size": 11}}
@@ -162,23 +198,30 @@ def _to_target(problem: Problem, histories: Sequence[History], target: float | N
     best = problem.methods[0].scores[metric].mean
     goal = best - sign * NEAR * abs(best) if target is None else target
     # Clients' own models are scored more rarely, which must not make them look slower.
-    scored = [set(curve) for h in histories if (curve := h.curve(metric, None)["rounds"])]
-    common, rounds, notes = set.intersection(*scored) if scored else set(), [], []
-    for place, history in enumerate(histories):
+    scored = [set(history.curve(metric, None)["rounds"]) for history in histories]
+    followed = [own for own in scored if len(own) > 1]
+    common, rounds, notes = set.intersection(*followed) if followed else set(), [], []
+    for place, (history, own) in enumerate(zip(histories, scored, strict=True)):
+        is_followed = len(own) > 1 or own == {1}
         there = [
             [
                 r["round"]
                 for r in run
-                if r["round"] in common and sign * r.get(metric, np.nan) >= sign * goal
+                if (r["round"] in common or FINAL in r or len(own) == 1)
+                and sign * r.get(metric, np.nan) >= sign * goal
             ]
             for run in history.records
         ]
         reached = [each[0] for each in there if each]
-        rounds.append(statistics.fmean(reached) if reached else None)
+        rounds.append(statistics.fmean(reached) if reached and is_followed else None)
         words = f"{len(reached)} of {len(there)} seeds" if reached else "never reached"
+        if reached and not is_followed:
+            words += " by the end, and scored only then"
+        elif common and min(common) > 1 and min(common) in reached:
+            words += f", perhaps before round {min(common):g}, the first that counts"
         placed = {"x": 0, "xref": "paper", "y": place, "xanchor": "left", "xshift": 4}
         notes.append(placed | {"text": words, "showarrow": False, "bgcolor": "#ffffffdd"})
-    shades = {"color": [*map(colour, range(len(histories)))]}
+    shades = {"color": [colour(history.style) for history in histories]}
     bars = {
         "type": "bar",
         "orientation": "h",
@@ -193,7 +236,7 @@ def _to_target(problem: Problem, histories: Sequence[History], target: float | N
 
 def _per_client(problem: Problem) -> Figures:
     boxes, names, unit = list[dict[str, Any]](), list[str](), Unit(problem.run_metric)
-    for number, method in enumerate(problem.methods):
+    for method in problem.methods:
         own = [(run, run.summary.get("personal_by_client") or {}) for run in method.runs]
         points = {
             f"{r.participants.who(int(c))}, seed {r.seed}": v
@@ -201,11 +244,7 @@ def _per_client(problem: Problem) -> Figures:
             for c, v in each.items()
         }
         if points:
-            is_few = len(points) <= 5 * MOST_CLIENTS
-            box = {"type": "box", "y0": len(names), "x": short(points.values(), unit.factor)}
-            dots = {"boxpoints": "all" if is_few else False, "pointpos": 0, "jitter": 0.6}
-            hover = {"text": [*map(as_label, points)], "hoverinfo": "x+text"} if is_few else {}
-            boxes.append(box | dots | hover | {"marker": {"color": colour(number), "size": 4}})
+            boxes.append(_box(points, len(names), problem.style(method), unit))
             names.append(method.name)
     return {(): by_row(boxes, f"{unit.heading} on its own test rows", names)} if boxes else {}
 

@@ -3,7 +3,7 @@
 import csv
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from task.cells import aligned, as_text
 from undrift.report.findings import Method, Problem
@@ -103,6 +103,10 @@ def table_csv(problems: Sequence[Problem], baseline: str | None) -> str:
                 row[f"p_vs_{name}"] = test and test.p
                 row[f"p_corrected_vs_{name}"] = test and test.p_corrected
             rows.append(row | {f"constant_{k}": v.mean for k, v in problem.constant.items()})
+    return as_csv(rows)
+
+
+def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
     writer = csv.DictWriter(
         text := io.StringIO(), list(dict.fromkeys(k for r in rows for k in r)), lineterminator="\n"
     )

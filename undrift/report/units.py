@@ -1,4 +1,4 @@
-"""How scores are named and written. What people read is in percent, and exports are fractions."""
+"""How scores are named and written. People read percentages, and data files hold fractions."""
 
 import math
 from dataclasses import dataclass
@@ -65,9 +65,6 @@ class Unit:
 
     def number(self, value: float | None, sign: str = "") -> str:
         return "-" if value is None else self._written(value * self.factor, ".1f", sign)
-
-    def fraction(self, value: float) -> str:
-        return self._written(value, ".3f")
 
     def amount(self, value: float) -> str:
         return f"{self.number(value)}%" if self.is_share else self.number(value)

@@ -23,7 +23,8 @@ def answer(problem: Problem) -> str:
         trouble += f" Nor did {len(troubled) - NAMED} others."
     if not scored:
         return f"No run has a {title(problem.metric)} to compare.{trouble}"
-    return _verdict(problem, scored[0], scored[1:]) + _against_constant(problem) + trouble
+    verdict = _verdict(problem, scored[0], scored[1:]) + _against_constant(problem)
+    return verdict + _against_alone(problem, scored) + trouble
 
 
 def next_command(problem: Problem) -> str:
@@ -31,12 +32,16 @@ def next_command(problem: Problem) -> str:
     if problem.metric not in best.scores:
         return ""
     rivals = [method for method in rest if _lead(problem, method) <= 0]
-    if rivals or not rest:
+    run = next(run for run in best.runs if run.is_complete)
+    if (rivals or not rest) and run.config.rounds and not run.is_deployed:
         configs = [method.runs[0].config for method in (best, *rivals[: NAMED - 1])]
         return to_settle(configs, len(best.seeds))
-    run = next(run for run in best.runs if run.is_complete)
-    whose = " --client NAME" if run.summary.get("has_own_models") else ""
-    return command("predict", run.path, "FILE") + whose
+    if not run.summary.get("has_own_models"):
+        return command("predict", run.path, "FILE")
+    if run.is_deployed:  # whose clients' models are at the sites
+        return ""
+    client = next(client for client, rows in run.participants.rows().items() if rows)
+    return command("predict", run.path, "FILE", "--client", client)
 
 
 def _lead(problem: Problem, other: Method) -> float:
@@ -93,6 +98,20 @@ def _gap(problem: Problem, other: Method, test: PairedTest) -> str:
         f"{unit.interval(low, high)}, p = {test.p_corrected:.2g}), winning on {wins} of "
         f"{gap.count} seeds, for {ratio(*traffic)} bytes and {ratio(*seconds)} time"
     )
+
+
+def _against_alone(problem: Problem, scored: Sequence[Method]) -> str:
+    if method := next((method for method in scored if method.client_gains), None):
+        gains = [gain for each in method.client_gains.values() for gain in each.values()]
+        better, worse = (sum(sign * gain > 0 for gain in gains) / len(gains) for sign in (1, -1))
+        return (
+            f" Against training alone, {better:.0%} of clients do better with {method.name}, "
+            f"and {worse:.0%} worse."
+        )
+    has_local = any(m.runs[0].settings["strategy.name"] == "local" for m in problem.methods)
+    if problem.metric.startswith("personal") and not has_local:
+        return " To see which clients gain over training alone, add the strategy local."
+    return ""
 
 
 def _against_constant(problem: Problem) -> str:

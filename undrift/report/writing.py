@@ -10,9 +10,18 @@ from plotly.offline import get_plotlyjs
 from conf import formats
 from conf.errors import BadInputError
 from task.files import as_json, write_atomically, write_json
-from undrift.report import choice_plots, decision, figure_files, plots, sweep_plots, tables, units
+from undrift.report import (
+    choice_files,
+    choice_plots,
+    decision,
+    figure_files,
+    plots,
+    sweep_plots,
+    tables,
+    units,
+)
 from undrift.report.comparison import Comparison
-from undrift.report.findings import Problem
+from undrift.report.findings import Problem, short_settings
 from undrift.report.latex import table_latex
 
 
@@ -20,19 +29,31 @@ def write_report(
     comparison: Comparison, folder: Path, target: float | None = None, baseline: str | None = None
 ) -> Path:
     problems, baseline = comparison.problems, _baseline(comparison, baseline)
-    exports = {
-        "comparison.csv": tables.table_csv(problems, baseline),
-        "comparison.tex": table_latex(problems, baseline),
+    has_runs, texts, figures = bool(problems or comparison.sweeps), {}, {}
+    if has_runs:
+        texts["comparison.csv"] = tables.table_csv(problems, baseline)
+        texts["comparison.tex"] = table_latex(problems, baseline)
+        figures |= figure_files.curves(problems) if problems else {}
+    if len(comparison.choices) == 1:
+        texts |= choice_files.exports(*comparison.choices)
+        figures |= figure_files.gains(*comparison.choices)
+    files = {name: text.encode(errors="replace") for name, text in texts.items()} | figures
+    # Within the page, so that the links work wherever it is sent.
+    downloads = {
+        name: base64.b64encode(content).decode()
+        for name, content in files.items()
+        if name in texts or name.endswith(".pdf")
     }
     templates = jinja2.Environment(loader=jinja2.PackageLoader("undrift"), autoescape=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    modules = (choice_plots, decision, plots, sweep_plots, tables, units)
+    modules = (choice_files, choice_plots, decision, plots, sweep_plots, tables, units)
     page = templates.get_template("report.html").render(
         {module.__name__.rpartition(".")[2]: module for module in modules},
         name=folder.resolve().name,
         comparison=comparison,
+        settings=short_settings(problems)[1],
         target=target,
-        exports={name: base64.b64encode(text.encode()).decode() for name, text in exports.items()},
+        downloads=downloads,
         plotly=get_plotlyjs(),
     )
     described = {
@@ -42,11 +63,7 @@ def write_report(
         "left_out": comparison.left_out,
         "sweeps": comparison.sweeps,
     }
-    has_runs = bool(problems or comparison.sweeps)
-    texts = (exports if has_runs else {}) | {"report.html": page}
-    files = {name: text.encode(errors="replace") for name, text in texts.items()}
-    files |= figure_files.curves(problems) if problems else {}
-    files |= figure_files.gains(*comparison.choices) if len(comparison.choices) == 1 else {}
+    files["report.html"] = page.encode(errors="replace")
     try:
         if has_runs:
             write_json(folder / "comparison.json", as_json(described))

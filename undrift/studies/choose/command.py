@@ -34,6 +34,7 @@ from undrift.engines.workers import usable_cores
 from undrift.experiments.launching import Launcher, split_launcher
 from undrift.experiments.multirun import default_folder, earlier_defaults
 from undrift.experiments.spreading import spread
+from undrift.report.commands import command
 from undrift.report.gathering import CHOICE_FILE, WINNER
 from undrift.report.units import Unit, is_share
 from undrift.statistics.jackknife import Scale, mean_score
@@ -79,6 +80,10 @@ def choose(
         raise BadInputError(f"--trials must be 1 to {MOST_TRIALS:,}")
     if margin is not None and not 0 < margin < math.inf:
         raise BadInputError("--margin must be above 0")
+    typed = ["choose", *arguments, f"--budget={budget.seconds:g}s"]
+    typed += [
+        f"--{flag}={value}" for flag, value in (("trials", trials), ("margin", margin)) if value
+    ]
     arguments, for_launcher = split_launcher(arguments)
     if for_launcher not in ([], ["hydra/launcher=ray"]):
         raise BadInputError("choose uses every core by itself. Its one launcher is ray")
@@ -120,7 +125,7 @@ def choose(
         ledger.note_looks(race.looks)
         (root / CHOICE_FILE).unlink(missing_ok=True)  # it may name a winner that is replaced now
         overrides = _train_winner(race, entrants[standing.winner], root / WINNER)
-        choice = record(race, field, overrides, root / WINNER)
+        choice = record(race, field, overrides, root / WINNER) | {"command": command(*typed)}
         write_document(root / CHOICE_FILE, choice, formats.CHOICE)
     return root
 

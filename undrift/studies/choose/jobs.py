@@ -98,13 +98,17 @@ def _runs(job: Job, failures: list[str]) -> Iterator[_Tried]:
             signature = stored.read().participants.signature
             held_out = held_out or HeldOut(job.on_split(job.problem), signature)
             records = stored.metrics() if job.split == 0 and config.clients != 1 else ()
+            curve = [[r["round"], r[pruner.key]] for r in records if pruner.key in r]
+            final = [summary["rounds"], summary.get(pruner.key)]  # as after a refit
+            if records and final[1] is not None and final not in curve:
+                curve.append(final)
             facts = {
                 "trial": number,
                 "is_personal": summary["has_own_models"],
                 "bytes": summary["bytes_up"] + summary["bytes_down"],
                 "seconds": summary["seconds"],
                 "epsilon": summary.get("epsilon"),
-                "curve": [[r["round"], r[pruner.key]] for r in records if pruner.key in r],
+                "curve": curve,
             }
             scorer = held_out.under(signature.class_weights)
             yield _Tried(scorer, scorer.outputs_of(Path(folder)), facts)

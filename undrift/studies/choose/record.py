@@ -15,6 +15,7 @@ from task.files import Arrays, as_json
 from task.objectives.scoring import curves_of
 from undrift.report.commands import commands_for
 from undrift.report.decision import sentences
+from undrift.report.naming import describe_method
 from undrift.statistics.gains import Gain
 from undrift.statistics.jackknife import Pair, Scored, mean_score, site_means
 from undrift.studies.choose.candidates import CandidateSet
@@ -107,6 +108,7 @@ def _method(
         if facts[0].get(key) is not None
     }
     return {
+        **({} if name in REFERENCES else {"about": describe_method(entrant.trials[0])}),
         "is_candidate": name in field.candidates,
         "is_personal": facts[0].get("is_personal", False),
         "splits": len(outcomes),
