@@ -60,7 +60,7 @@ def read_conversations(
     counts = [np.array([(row >= 0).sum() for row in own], np.float64) for own in rows.values()]
     digest = hashlib.sha256(description.encode()).hexdigest()
     signature = Signature(classes=[], shape=[len(tokenizer)], encoding=digest)
-    corpus = labelled(inputs, sheets, signature, settings, ["tokens"], counts)
+    corpus = labelled(inputs, sheets, signature, settings, ["tokens"], {"tokens": counts})
     return replace(corpus, tokenizer=description)
 
 

@@ -169,6 +169,13 @@ def test_a_numeric_time_is_said_to_only_order_the_split(cli, times, is_noted):
     assert (status, "only orders the split; for a time to an event" in printed) == (0, is_noted)
 
 
+@pytest.mark.parametrize(("cell", "words"), [("", "task.duration"), ("soon", "needs a date")])
+def test_a_gap_in_a_numeric_time_is_one_clear_error(cli, cell, words):
+    Path("t.csv").write_text(f"x,died,days\n5,1,1322\n3,0,{cell}\n4,0,7\n")
+    status, printed = cli("run", *TABLE[:2], "task.time=days", "task.path=t.csv")
+    assert (status, words in printed) == (2, True)
+
+
 def test_several_columns_of_numbers_are_one_label():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)), columns=["x", "z"])
     table.assign(a=table.x + table.z, b=5 - table.x + 2 * table.z).to_csv("t.csv", index=False)

@@ -109,7 +109,7 @@ def _tables(caption: str, header: Sequence[str], rows: Sequence[Sequence[_Cell]]
         if pages[-1] and sum(w + GAPS for w in [*pages[-1].values(), width]) > COLUMNS_WIDTH:
             pages.append({})
         pages[-1][place] = width
-    lines = []
+    lines: list[str] = []
     for top, widths in itertools.product(range(0, len(rows), MOST_ROWS), pages):
         words_above = "Continued." if lines else caption
         lines += [r"\begin{table}", r"\centering", rf"\caption{{{words_above}}}", r"\smallskip"]

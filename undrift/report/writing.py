@@ -29,7 +29,7 @@ def write_report(
     comparison: Comparison, folder: Path, target: float | None = None, baseline: str | None = None
 ) -> Path:
     problems, baseline = comparison.problems, _baseline(comparison, baseline)
-    has_runs, texts, figures = bool(problems or comparison.sweeps), {}, {}
+    has_runs, texts, figures = bool(problems or comparison.sweeps), {}, dict[str, bytes]()
     if has_runs:
         texts["comparison.csv"] = tables.table_csv(problems, baseline)
         texts["comparison.tex"] = table_latex(problems, baseline)

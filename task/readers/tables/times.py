@@ -21,10 +21,9 @@ _HAS_YEAR = r"\d{4}|\d[- ]\pL{3,}[- ]\d\d"
 
 
 def holds_numbers(sheets: Sequence[Sheet], title: str) -> bool:
-    return all(_are_numbers(pc.unique(sheet.texts(title))) for sheet in sheets)
-
-
-def _are_numbers(cells: Any) -> bool:
+    """Whether the cells that are not missing are plain numbers."""
+    cells = pc.unique(pa.chunked_array([sheet.texts(title) for sheet in sheets]))
+    cells = cells.filter(pc.invert(is_among(pc.utf8_lower(cells), sheets[0].reading.marks.numbers)))
     return _all(cells, _NUMBER) and not _all(cells, _MONTH_AND_YEAR)
 
 
@@ -74,13 +73,16 @@ def read_times(sheets: Sequence[Sheet], title: str) -> list[np.ndarray]:
 
     distinct = pc.unique(cells)
     places = np.asarray(pc.index_in(cells, distinct))
-    if _are_numbers(distinct):
+    if is_numeric := holds_numbers(sheets, title):
         columns = [Numerals(sheet, key(title)) for sheet in sheets]
         readings = [np.concatenate([read_numbers([c])[c.title].values for c in columns])]
     else:
         readings = [_seconds(distinct, order)[places] for order in _orders(distinct)]
     keys = min(readings, key=lambda reading: (np.isnan(reading).sum(), _unevenness(reading)))
     for place in np.flatnonzero(np.isnan(keys)):
+        if is_numeric:
+            advice = "for a time to an event, use task.target=survival and task.duration"
+            raise fault(int(place), f"orders the split, so every row needs it; {advice}")
         raise fault(int(place), "needs a date in every row, such as 2024-01-31, or a number")
     if len(readings) > 1 and not np.isnan(readings).any():
         one, other = (np.unique(reading, return_inverse=True)[1] for reading in readings)
@@ -117,9 +119,10 @@ def _seconds(cells: Any, order: str) -> np.ndarray:
         pattern = rf"^(\d{{1,2}}[./-] ?\d{{1,2}}[./-] ?)({short})\b"
         cells = pc.replace_substring_regex(cells, pattern, rf"\1{century}\2")
     cells = pc.replace_substring_regex(cells, _YEAR_LAST, order)
+    epoch = pandas.Timestamp(0, tz="UTC").as_unit("s")  # nanoseconds reach back only to 1677
     texts = pandas.Series(cells.to_pylist(), dtype=object)
     dates = pandas.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
-    seconds = np.array((dates - pandas.Timestamp(0, tz="UTC")).dt.total_seconds())
+    seconds = np.array((dates - epoch).dt.total_seconds())
     # The rest have a month's name or a 12-hour clock. Here a 13th month would become a day.
     is_worded = np.asarray(pc.match_substring_regex(cells, _HAS_YEAR)) & np.isnan(seconds)
     rest = [
@@ -127,5 +130,5 @@ def _seconds(cells: Any, order: str) -> np.ndarray:
     ]
     if rest:
         dates = pandas.to_datetime(texts[rest], format="mixed", utc=True, errors="coerce")
-        seconds[rest] = (dates - pandas.Timestamp(0, tz="UTC")).dt.total_seconds()
+        seconds[rest] = (dates - epoch).dt.total_seconds()
     return seconds
