@@ -196,7 +196,9 @@ def config_of(settings):
 
 @pytest.mark.slow
 def test_a_real_node_that_misses_a_deadline_is_dropped_alone_and_takes_part_again():
-    config = config_of("model=mlp model.hidden=16000 rounds=2 faults.timeout=15")  # 4.8 MB an update
+    config = config_of(
+        "model=mlp model.hidden=16000 rounds=2 faults.timeout=15"
+    )  # 4.8 MB an update
     with real_nodes(2) as (deployment, throttle), ThreadPoolExecutor() as pool:
         throttle.allowance = 3 * MEGABYTE
         run = pool.submit(train, deployment, config)

@@ -244,7 +244,7 @@ assert socket.socket().connect_ex((deployment.host, deployment.control_port))
 @pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
 def test_four_hospitals_lose_nothing_to_kills_and_a_stranger_gets_nowhere(monkeypatch):
     """Set HEART to a folder with the four processed.*.data files to use those."""
-    monkeypatch.setenv("PYTHONPATH", f"{REPOSITORY}:{REPOSITORY / 'tests'}")
+    monkeypatch.setenv("PYTHONPATH", f"{REPOSITORY}:{REPOSITORY / 'tests'}:{Path(__file__).parent}")
     real = os.environ.get("HEART")
     files = site_paths(real or [str(write_table(f"data/{n}.csv", ord(n) % 4)) for n in "abcd"])
     deployment = Deployment.create(Path("fed"), "10.77.0.1", 9092, [*files][::-1])

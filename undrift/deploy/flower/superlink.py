@@ -23,6 +23,7 @@ from undrift.deploy.flower.gateway import Gateway
 from undrift.deploy.flower.registry import match_keys
 from undrift.deploy.flower.routes import OPERATOR
 from undrift.deploy.folder import Deployment
+from undrift.engines.flower_tools import flower_environment
 
 log = logging.getLogger("undrift")
 
@@ -78,7 +79,8 @@ def _superexec(deployment: Deployment, secret: bytes) -> Iterator[None]:
     reader, writer = os.pipe()
     os.write(writer, secret)
     os.close(writer)
-    process = subprocess.Popen(command, stdin=reader, start_new_session=True)
+    env = flower_environment(deployment.server / ".flwr")
+    process = subprocess.Popen(command, stdin=reader, env=env, start_new_session=True)
     os.close(reader)
     try:
         yield

@@ -42,7 +42,7 @@ class Transfers:
     def begin(self, instructions: Iterable[Metadata]) -> None:
         self._expire()
         for each in instructions:
-            self._open[each.message_id] = _Transfer(each, each.created_at + each.ttl)
+            self._open.setdefault(each.message_id, _Transfer(each, each.created_at + each.ttl))
 
     def begin_reply(self, reply: Metadata, tree: ObjectTree, session: str) -> None:
         asked = reply.reply_to_message_id
