@@ -23,6 +23,7 @@ stratify: true
 metric: null
 init: null
 probe_model: true
+site_effect: null
 
 local:
   epochs: 1

@@ -117,7 +117,8 @@ class RunLoop:
         summary = self._folder.finish("completed", reason, final)
         if summary.get("sites") and not all(map(str.isdecimal, summary["sites"])):
             log.info("%s", describe_sites(summary))
-        if (kept := summary["best"]) and (kept["round"] != progress.round or "as_trained" in kept):
+        kept = summary["best"] if strategy.trains_clients else None  # else rounds only approach it
+        if kept and (kept["round"] != progress.round or "as_trained" in kept):
             note = as_trained(self._config) if is_changed else ""
             log.info(
                 "Round %d was best by %s, and is kept too%s: predict with --best",

@@ -7,6 +7,9 @@ The derivatives are those of the Objective's own loss. They travel as queries, i
 
 Where a patient has several rows, clients also send S, the sum of the outer products of each one's
 gradient, for the cluster-robust covariance H^-1 S H^-1 (Liang and Zeger, 1986).
+
+With site_effect=intercept, a client first fits its own intercept at b, and sends the derivatives of
+the loss that is left. The model learns from the training rows, and the table from every row.
 """
 
 import logging
@@ -14,38 +17,59 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from conf import schema
-from conf.errors import BadInputError, RunFailedError
-from conf.validation import listed
+from conf.errors import BadInputError
+from strategies.base.client import Client, Instructions
 from strategies.base.plan import Plan
 from strategies.base.replies import Reply
 from strategies.base.strategy import Strategy
 from strategies.families.terms import Terms
 from strategies.queries.base import Ask
-from strategies.queries.derivatives import Derivatives
+from strategies.queries.derivatives import Derivatives, free_outputs, own_intercepts, rows_of
 from task.cells import Table
-from task.files import Arrays
+from task.files import State
 from task.models.head import LinearHead
+from task.models.weights import Weights
+from task.regression.solver import MOST_COEFFICIENTS, Solver
+from task.regression.sums import Sums
 
 log = logging.getLogger("undrift")
 
-MOST_COEFFICIENTS = 4096
-CONVERGED, NEARLY = 1e-10, 1e-3
+CONVERGED = 1e-10
 """Of the Newton decrement, which is the squared distance to the optimum in standard errors."""
-HALVINGS, ROUNDING = 30, 1e-12
+
+
+class NewtonClient(Client):
+    def starting_weights(self, instructions: Instructions) -> Weights:
+        weights, context = super().starting_weights(instructions), self.context
+        if context.config.site_effect != "intercept":
+            return weights
+        head, objective = (
+            LinearHead.of(context.trainer.layout, "strategy=newton"),
+            context.trainer.objective,
+        )
+        read = head.read(weights).astype(np.float64)
+        read = np.pad(read, [(0, 0), (objective.outputs - read.shape[1], 0)])
+        count, rows = free_outputs(objective), rows_of(self.batches(weights))
+        free = read[:, -count:] - (read[:, :1] if count < objective.outputs else 0)
+        own = own_intercepts(objective, free.T, rows, self.settings.penalty)
+        if not own.are_finite:  # it lacks a class, which must stay possible
+            own = own_intercepts(objective, free.T, rows, 1.0)
+        read[-1, -count:] += own.values
+        return head.written(weights, read)
 
 
 class Newton(Strategy):
-    trains_clients, needs_everyone = False, True
+    client = NewtonClient
+    trains_clients, needs_everyone, fits_site_intercepts = False, True, True
     refuses: ClassVar[Mapping[str, str]] = {"refit": "it solves for the whole model itself"}
 
     class Settings(schema.Settings):
         penalty: schema.NonNegative
         """The summed loss gains `penalty / 2` times the squared coefficients, but for the
-        intercept, as with scikit-learn's `1 / C`. With 0 the fit is maximum likelihood."""
+        intercept, as with scikit-learn's `1 / C`. With 0 the fit is maximum likelihood. It also
+        draws the sites' own intercepts towards the common one."""
 
     @classmethod
     def refuse(cls, config: schema.Config, settings: Any) -> None:
@@ -61,6 +85,10 @@ class Newton(Strategy):
         self._rows = sum(plan.rows.values())
         self._penalty = settings.penalty + self._rows * plan.trainer.local.weight_decay
         self._terms = Terms(plan, head.width, head.has_bias)
+        self._site_penalty = settings.penalty if plan.config.site_effect == "intercept" else None
+        self._of_every_row: State = {}
+        if self._site_penalty is not None and not head.has_bias:
+            raise BadInputError("site_effect=intercept needs a model with an intercept")
         if (count := len(self._terms.outcomes) * (head.width + 1)) > MOST_COEFFICIENTS:
             raise BadInputError(
                 f"strategy=newton can fit {MOST_COEFFICIENTS:,} coefficients, and this model has "
@@ -71,24 +99,31 @@ class Newton(Strategy):
         raise NotImplementedError("its clients never train")
 
     def before_rounds(self, ask: Ask) -> None:
-        zeros = torch.zeros(len(self._terms.outcomes), len(self._terms.names), dtype=torch.float64)
-        sums = self._sums(ask, zeros)
-        if (units := round(sums["units"][0])) < self._rows:
-            self.state["units"] = units
-        products = self._matrix(sums, "hessian")[0, :, 0]
-        self.state["is_fitted"] = self._terms.independent(products, bool(self._penalty))
-        self._accept(zeros, sums)
+        zeros = np.zeros((len(self._terms.outcomes), len(self._terms.names)))
+        solver = self._solver(ask, self.state)
+        solver.move(zeros, self._first_sums(solver, zeros))
+        self._write_weights()
 
     def between_rounds(self, ask: Ask) -> None:
-        start, step = (torch.tensor(self.state[name]) for name in ("coefficients", "step"))
-        for halvings in range(HALVINGS):
-            sums = self._sums(ask, tried := start + step / 2**halvings)
-            if self._cost(tried, sums) <= self.state["cost"] + ROUNDING * abs(self.state["cost"]):
-                self._accept(tried, sums)
-                self.notes["train_loss"] = sums["loss"][0] / self._rows
-                self.notes["decrement"] = self.state["decrement"]
-                return
-        raise RunFailedError("no Newton step lowers the loss, which may not be smooth and convex")
+        self.notes["train_loss"] = self._solver(ask, self.state).step().loss / self._rows
+        self.notes["decrement"] = self.state["decrement"]
+        self._write_weights()
+
+    def after_rounds(self, ask: Ask) -> None:
+        state = self.state
+        if not (self.plan.config.holdout and self.reason_to_stop()):
+            return
+        solver = self._solver(ask, {}, is_of_every_row=True)
+        start = np.where(state["is_separated"].any(), 0, state["coefficients"])
+        try:
+            sums = self._first_sums(solver, start)
+            if "units" in solver.state:
+                sums = solver.sums_at(start)
+            solver.solve(start, sums, max(1, self._noise))
+        except BadInputError as error:  # the model is sound all the same
+            log.warning("The table is of the training rows alone, since %s", error)
+        else:
+            self._of_every_row = solver.state
 
     def reason_to_stop(self) -> str | None:
         if self.round and self.state["is_separated"].any():
@@ -97,83 +132,57 @@ class Newton(Strategy):
         return "converged" if is_close else None
 
     def result_tables(self) -> Mapping[str, Table]:
-        state, terms = self.state, self._terms
-        if not self.reason_to_stop():
+        if not (has_ended := bool(self.reason_to_stop())):
             log.warning("Newton has not converged, so there is no fit yet; resume with more rounds")
-        if aliased := terms.aliased(state["is_fitted"]):
-            log.warning(
-                "Left out, as constant or collinear with earlier terms: %s", listed(aliased)
+        elif self._of_every_row:
+            log.info(
+                "The table is of all %s rows. The model and its scores keep to the %s for training",
+                *(f"{rows:,}" for rows in (self._of_every_row["rows"], self._rows)),
             )
-        if separated := [terms.names[n] for n in np.flatnonzero(state["is_separated"].any(0))]:
-            log.warning(
-                "These terms predict some rows perfectly, so they have no finite estimate: %s. "
-                "strategy.penalty=1 gives one",
-                listed(separated),
-            )
-        return {"coefficients": terms.table(state, self._penalty, bool(self.reason_to_stop()))}
+        remarks = {
+            "penalised": bool(self._penalty),
+            "training rows only": has_ended and self.plan.config.holdout and not self._of_every_row,
+        }
+        fit = self._of_every_row or self.state
+        return {"coefficients": self._terms.table(fit, remarks, has_ended)}
 
     @property
     def _noise(self) -> float:
         """The mean squared slope, which is large for numbers that are not standardised."""
         return float(self.state["squares"].max()) / self._rows
 
-    def _sums(self, ask: Ask, coefficients: Tensor) -> Arrays:
-        query = Derivatives(
-            terms=self._terms.features,
-            coefficients=(coefficients @ self._terms.to_model.T).numpy(),
-            is_clustered="units" in self.state,
-        )
-        return ask.sum(query)
+    def _solver(self, ask: Ask, state: State, is_of_every_row: bool = False) -> Solver:
+        terms = self._terms
 
-    def _matrix(self, sums: Arrays, name: str) -> Tensor:
-        """Return it by outcome and term, twice over."""
-        shape, basis = sums["gradient"].shape, self._terms.to_model
-        lower = torch.zeros(2 * [sums["gradient"].size], dtype=torch.float64)
-        lower[*torch.tril_indices(*lower.shape)] = torch.from_numpy(sums[name])
-        whole = (lower + lower.tril(-1).T).view(*shape, *shape)
-        return torch.einsum("ia,cidj,jb->cadb", basis, whole, basis)
+        def sums_at(coefficients: np.ndarray) -> Sums:
+            query = Derivatives(
+                terms=terms.features,
+                coefficients=coefficients @ terms.to_model.T,
+                is_clustered="units" in state,
+                is_of_every_row=is_of_every_row,
+                site_penalty=self._site_penalty,
+            )
+            found = ask.sum(query)
+            state["rows"], units = map(round, found["counts"])
+            if units < state["rows"]:
+                state["units"] = units
+            if self._site_penalty == 0:
+                state["mean_intercept"] = found["intercepts"][:-1] / max(1, found["intercepts"][-1])
+            return Sums.unpacked(found).in_basis(terms.to_model)
 
-    def _cost(self, coefficients: Tensor, sums: Arrays) -> float:
-        flat = coefficients.ravel()
-        return float(sums["loss"][0] + self._penalty / 2 * flat @ self._terms.stiffness @ flat)
+        penalty = self._penalty * terms.stiffness if self._penalty else None
+        return Solver(sums_at, terms.to_units, penalty, state)
 
-    def _accept(self, coefficients: Tensor, sums: Arrays) -> None:
-        """Move there, and prepare the next step."""
-        terms, state, size = self._terms, self.state, coefficients.numel()
-        stiffness = self._penalty * terms.stiffness
-        gradient = (torch.from_numpy(sums["gradient"]) @ terms.to_model).ravel()
-        gradient += stiffness @ coefficients.ravel()
-        is_fitted = torch.tensor(state["is_fitted"]).repeat(len(coefficients))
-        covariance = _inverse(
-            self._matrix(sums, "hessian").reshape(size, size) + stiffness, is_fitted
-        )
-        step, variances = -covariance @ gradient, terms.variances(covariance)
-        decrement = -float(step @ gradient)
-        # Along a separating direction, every step multiplies the variance by e and gains nothing.
-        is_growing = variances > 2 * state.get("variances", np.inf)
-        state |= {
-            "coefficients": coefficients.numpy(),
-            "step": step.view_as(coefficients).numpy(),
-            "cost": self._cost(coefficients, sums),
-            "decrement": decrement,
-            "variances": variances,
-            "squares": sums["squares"],
-            "is_separated": is_growing & (decrement < NEARLY) & (not self._penalty),
-        }
-        if "spread" in sums:
-            spread = self._matrix(sums, "spread").reshape(size, size)
-            state["cluster_variances"] = terms.variances(covariance @ spread @ covariance)
-        rows = (terms.to_model @ coefficients.T).numpy()
-        rows = np.pad(rows, [(0, 0), (self.plan.objective.outputs - len(coefficients), 0)])
+    def _first_sums(self, solver: Solver, start: np.ndarray) -> Sums:
+        """Also decide which terms are fitted."""
+        sums, count = solver.sums_at(start), start.shape[1]
+        products = sums.hessian[:count, :count]
+        solver.state["is_fitted"] = self._terms.independent(products, bool(self._penalty))
+        return sums
+
+    def _write_weights(self) -> None:
+        """Where the sites' intercepts are free, the global model gets their mean."""
+        rows = self._terms.to_model @ self.state["coefficients"].T
+        rows[-1] += self.state.get("mean_intercept", 0)
+        rows = np.pad(rows, [(0, 0), (self.plan.objective.outputs - rows.shape[1], 0)])
         self.weights = self._head.written(self.weights, rows)
-
-
-def _inverse(matrix: Tensor, is_used: Tensor) -> Tensor:
-    """Return the inverse of the rows and columns that are used, among zeros."""
-    places, inverse = (is_used.nonzero(), is_used.nonzero().T), torch.zeros_like(matrix)
-    used = matrix[places]
-    factor, failure = torch.linalg.cholesky_ex(used + ROUNDING / 100 * used.diag().abs().diag())
-    if failure or not len(used):
-        raise RunFailedError("the loss does not curve upwards, so Newton's method cannot fit it")
-    inverse[places] = torch.cholesky_inverse(factor)
-    return inverse

@@ -165,6 +165,9 @@ class Config(Settings):
     probe_model: bool = True
     """Whether your own model is run on sample rows, to find its head and its constant buffers. With
     false, the head is the last layer that it lists, and every buffer is sent."""
+    site_effect: Literal["intercept", "none"] | None = None
+    """Whether each site has an intercept of its own, under `strategy=newton` or in `undrift
+    regress`, where for survival that is a stratum. With null a run has none, and `regress` has."""
     local: Local
     """How a client trains in a round."""
     eval_every: Annotated[Count, Is.POOLED]
@@ -225,6 +228,11 @@ class Config(Settings):
     def site_files(self) -> str | list[str] | None:
         """What `task.sites` says, where it names files."""
         return site_files_of(self.task)
+
+    @property
+    def adapts_clients(self) -> bool:
+        """Whether settings give each client its own predictor, whatever the strategy's class."""
+        return self.personal.finetune or self.site_effect == "intercept"
 
     @property
     def site_column(self) -> str | None:

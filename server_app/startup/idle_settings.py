@@ -28,7 +28,8 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
     has_own_models = Coordinator.of(strategy).evaluation.has_own_models
     is_on_hub = task.path is not None and schema.is_hub_id(task.path)
     is_table, has_targets = isinstance(task, schema.Table), bool(strategy.plan.objective.targets)
-    is_adapted = has_own_models or personal.new_clients
+    is_adapted = personal.finetune or personal.new_clients
+    is_adapted = is_adapted or (has_own_models and config.site_effect != "intercept")
     idle = {
         "without early_stopping.patience": (
             "early_stopping.metric",

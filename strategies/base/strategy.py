@@ -63,6 +63,8 @@ class Strategy(flwr.server.strategy.Strategy):
     """True refuses any other `local.optimizer`."""
     needs_everyone: ClassVar[bool] = False
     """True refuses `fraction` below 1, and simulated faults."""
+    fits_site_intercepts: ClassVar[bool] = False
+    """False refuses `site_effect=intercept`."""
     refuses: ClassVar[Mapping[str, str]] = {}
     """Why it is unsound with an `aggregator`, `server_opt`, `codec`, `refit` or `privacy.noise`."""
     remedies: ClassVar[Sequence[str]] = ("lower local.lr", "set local.clip")

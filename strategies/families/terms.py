@@ -1,12 +1,10 @@
 """A linear model as a statistician writes it: named terms, reference categories, and intervals."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from strategies.base.plan import Plan
 from task.cells import Table
@@ -14,10 +12,8 @@ from task.data.features import scaling
 from task.data.signature import Column
 from task.files import State
 from task.objectives.capabilities import Likelihood
-
-COLLINEAR = 1e-11
-"""The share of a term's squares that earlier terms leave unexplained, when float32 rounds them."""
-LEVEL = 0.95
+from task.regression.solver import COLLINEAR, across_outcomes, independent
+from task.regression.wald import ALIASED, SEPARATED, wald_table, warn_of_unfitted
 
 
 @dataclass(frozen=True)
@@ -50,105 +46,78 @@ class Terms:
         if sum(column.width for column in columns) != width:
             columns = [Column(name=f"feature {n}") for n in range(width)]
         is_scaled = getattr(plan.config.task, "standardize", False)
-        self._terms = [_Term("(intercept)", {-1: 1})] * has_bias
+        self._sites = len(plan.active) if plan.config.site_effect == "intercept" else 0
+        note = "each site has its own" if self._sites else ""
+        self._terms = [_Term("(intercept)", {-1: 1}, note=note)] if has_bias else []
         self._terms += _terms_of(columns, is_scaled, self._rows)
         self.names, self._width = [term.name for term in self._terms], width
         self.features = [name for column in columns for name in _features_of(column)]
         """The names of the model's inputs, among which every category has its own."""
 
     @functools.cached_property
-    def to_model(self) -> Tensor:
+    def to_model(self) -> np.ndarray:
         """From terms to the model's features and bias."""
         matrix = np.zeros((self._width + 1, len(self._terms)))
         for place, term in enumerate(self._terms):
             matrix[list(term.features), place] = list(term.features.values())
-        return torch.from_numpy(matrix)
+        return matrix
 
     @functools.cached_property
-    def _to_units(self) -> Tensor:
+    def to_units(self) -> np.ndarray:
         matrix = np.diag([1 / term.scale for term in self._terms])
-        matrix[0] -= [self._has_bias * term.shift / term.scale for term in self._terms]
-        return torch.from_numpy(matrix)
+        if self._has_bias:
+            matrix[0] -= [term.shift / term.scale for term in self._terms]
+        return matrix
 
     @functools.cached_property
-    def stiffness(self) -> Tensor:
-        """The penalty's matrix. Of three or more classes, none is special for being the first."""
-        count = len(self.outcomes)
-        across = np.eye(count) - (self._has_reference and count > 1) / (count + 1)
+    def stiffness(self) -> np.ndarray:
+        """The penalty's matrix."""
         within = np.arange(len(self._terms)) >= self._has_bias
-        return torch.from_numpy(np.kron(across, np.diag(within)))
+        return np.kron(across_outcomes(len(self.outcomes), self._has_reference), np.diag(within))
 
-    def independent(self, products: Tensor, is_penalised: bool) -> np.ndarray:
+    def independent(self, products: np.ndarray, is_penalised: bool) -> np.ndarray:
         """Return which terms the earlier ones do not make up, given the sums of their products."""
-        factor, is_kept = torch.zeros_like(products), np.zeros(len(products), bool)
-        # A loss such as Cox's ignores a constant, whose products are then only rounding.
+        sizes = np.where([t.is_gap for t in self._terms], products[0, 0], products.diagonal())
+        # Cox's loss ignores a constant, as do sites' intercepts. Its products are only rounding.
         least = self._rows if products[0, 0] < COLLINEAR * self._rows else 0
-        for n, term in enumerate(self._terms):
-            left = products[:, n] - factor[:, :n] @ factor[n, :n]
-            size = max(least, float(products[0, 0] if term.is_gap else products[n, n]))
-            if left[n] > COLLINEAR * size:
-                factor[:, n], is_kept[n] = left / left[n].sqrt(), True
-            elif is_penalised:
-                is_kept[n] = products[n, n] > COLLINEAR * size
-        return is_kept
+        return independent(products, sizes.clip(least), is_penalised)
 
-    def aliased(self, is_fitted: np.ndarray) -> list[str]:
-        pairs = zip(self._terms, is_fitted, strict=True)
-        return [term.name for term, is_in in pairs if not (is_in or term.is_gap)]
-
-    def variances(self, covariance: Tensor) -> np.ndarray:
-        count, units = len(self.outcomes), self._to_units
-        blocks = covariance.view(count, len(units), count, len(units))
-        return np.array([(units @ blocks[n, :, n] * units).sum(1).numpy() for n in range(count)])
-
-    def table(self, fit: State, penalty: float, has_ended: bool) -> Table:
+    def table(self, fit: State, remarks: Mapping[str, bool], has_ended: bool) -> Table:
         """Wald intervals, from the Student t where the noise is estimated or rows are grouped."""
-        from scipy import stats  # slow to import
-
-        model, is_fitted = self._likelihood, fit["is_fitted"]
+        model, is_fitted, is_separated = self._likelihood, fit["is_fitted"], fit["is_separated"]
         scale = np.reshape(model.scale, (-1, 1))
-        values = (torch.tensor(fit["coefficients"]) @ self._to_units.T).numpy() * scale
-        values[:, 0] += np.multiply(model.shift, self._has_bias)
-        errors, law = np.sqrt(fit["variances"]) * scale, stats.norm
+        values = fit["coefficients"] @ self.to_units.T * scale
+        if self._has_bias:
+            values[:, 0] += model.shift
+        errors, freedom = np.sqrt(fit["variances"]) * scale, np.inf
         if is_clustered := "cluster_variances" in fit:
             freedom = units - 1 if (units := float(fit["units"])) > 1 else np.nan
             errors = np.sqrt(fit["cluster_variances"].clip(0) * units / freedom) * scale
-            law = stats.t(freedom)
         elif model.has_noise:
-            freedom = self._rows - is_fitted.sum() if self._rows > is_fitted.sum() else np.nan
-            errors, law = errors * np.sqrt(fit["squares"][:, None] / freedom), stats.t(freedom)
+            used = is_fitted.sum() + (self._sites - is_fitted[0] if self._sites else 0)
+            freedom = spare if (spare := fit.get("rows", self._rows) - used) > 0 else np.nan
+            errors = errors * np.sqrt(fit["squares"][:, None] / freedom)
         caveats = {
             "not converged": not has_ended,
             "no interval under class weights": self._is_weighted,
             "no interval, since the loss may not be a likelihood": not self._has_likelihood,
         }
-        values[~is_fitted | fit["is_separated"]] = np.nan
+        values[~is_fitted | is_separated] = np.nan
         errors[np.isnan(values) | any(caveats.values())] = np.nan
-        reach = law.ppf((1 + LEVEL) / 2) * errors
-        with np.errstate(all="ignore"):
-            numbers = {"coefficient": values, "std_error": errors}
-            numbers |= {"low": values - reach, "high": values + reach}
-            numbers["p_value"] = 2 * law.sf(np.abs(values / errors))
-            for ending, name in (("", "coefficient"), ("_low", "low"), ("_high", "high")):
-                numbers |= {model.ratio + ending: np.exp(numbers[name])} if model.ratio else {}
-        facts = {"penalised": penalty, "cluster-robust": is_clustered, **caveats}
-        remarks = [text for text, holds in facts.items() if holds]
-        places = [
-            (o, t) for o, t in np.ndindex(values.shape) if is_fitted[t] or not self._terms[t].is_gap
-        ]
+        facts = {**remarks, "cluster-robust": is_clustered, **caveats}
+        shown = [n for n, term in enumerate(self._terms) if is_fitted[n] or not term.is_gap]
+        aliased = [n for n in shown if not is_fitted[n] and (n or not self._sites)]
+        separated = np.flatnonzero(is_separated.any(0))
+        warn_of_unfitted([self.names[n] for n in aliased], [self.names[n] for n in separated])
 
-        def note(outcome: int, term: int) -> str:
-            if not is_fitted[term]:
-                return "left out: constant, or collinear with earlier terms"
-            apart = ["separated: no finite estimate"] if fit["is_separated"][outcome, term] else []
-            return "; ".join(filter(None, [*apart, self._terms[term].note, *remarks]))
+        def note(outcome: int, place: int) -> str:
+            if (term := shown[place]) in aliased:
+                return ALIASED
+            notes = [SEPARATED if is_separated[outcome, term] else "", self._terms[term].note]
+            return "; ".join(filter(None, [*notes, *(text for text in facts if facts[text])]))
 
-        return {
-            "outcome": [self.outcomes[outcome] for outcome, _ in places],
-            "term": [self.names[term] for _, term in places],
-            **{name: [float(array[p]) for p in places] for name, array in numbers.items()},
-            "note": [note(*place) for place in places],
-        }
+        names, numbers = [self.names[n] for n in shown], (values[:, shown], errors[:, shown])
+        return wald_table(self.outcomes, names, *numbers, freedom, model.ratio, note)
 
 
 def _features_of(column: Column) -> list[str]:
@@ -178,7 +147,7 @@ def _category_terms(column: Column, start: int, gaps: int) -> Iterator[_Term]:
     is_mixed = gaps > 0 and any(column.mix) and not column.has_indicator
     for place, (name, share) in enumerate(zip(others, column.mix[1:], strict=True), start + 1):
         features = {place: 1.0} | ({end - 1: -share} if column.has_indicator else {})
-        taken = f"; {gaps:,} missing, taken as {share:.4g}" * is_mixed
+        taken = f"; {gaps:,} missing, taken as {share:.4g}" if is_mixed else ""
         yield _Term(f"{title}={name}", features, note=note + taken)
     none = dict.fromkeys(range(start, end), -1.0) | {-1: 1.0}  # which only format 2 makes 1
     features = {end - 1: 1.0} if column.has_indicator else none

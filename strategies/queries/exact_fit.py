@@ -8,6 +8,7 @@ import numpy as np
 
 from conf.validation import listed
 from strategies.queries.base import Query, Shapes, Site
+from task.data.examples import Examples
 from task.data.people import count_people
 from task.files import Arrays
 
@@ -48,14 +49,7 @@ class ExactFit(Query):
         return {"terms": _people_apart(terms, persons), "people": np.array([people])}
 
     def needs_masking(self, site: Site) -> bool:
-        terms, outcomes, persons = self.design(site)
-        if not (people := count_people(persons, np.ones(len(terms), bool))):
-            return False
-        if PEOPLE_PER_TERM * (1 + np.count_nonzero(np.ptp(terms, axis=0))) > people:
-            return True
-        table = np.column_stack([terms, outcomes])
-        cells = np.append(_people_apart(table, persons), _pair_cells(table, persons))
-        return bool(((cells > 0) & (cells < site.min_rows)).any())
+        return is_thin(self.design(site), site.min_rows)
 
     def refusal(self, thin: Arrays) -> str:
         if "terms" in thin:
@@ -67,10 +61,23 @@ class ExactFit(Query):
         )
 
 
-def design_of(site: Site) -> Design:
-    """Return the features that enter the model's head, for the site's training rows."""
-    batches = [batch.features.cpu().numpy() for batch in site.batches()]
-    examples, labels = site.examples, np.asarray(site.examples.labels)
+def is_thin(design: Design, min_rows: int) -> bool:
+    """Whether its sums may leave only masked."""
+    terms, outcomes, persons = design
+    if not (people := count_people(persons, np.ones(len(terms), bool))):
+        return False
+    if PEOPLE_PER_TERM * (1 + np.count_nonzero(np.ptp(terms, axis=0))) > people:
+        return True
+    table = np.column_stack([terms, outcomes])
+    cells = np.append(_people_apart(table, persons), _pair_cells(table, persons))
+    return bool(((cells > 0) & (cells < min_rows)).any())
+
+
+def design_of(site: Site, examples: Examples | None = None) -> Design:
+    """Return the features that enter the model's head, for the training rows or `examples`."""
+    examples = site.examples if examples is None else examples
+    batches = [batch.features.cpu().numpy() for batch in site.batches(examples)]
+    labels = np.asarray(examples.labels)
     if not batches or batches[0].ndim != 2:  # a sequence's places are no terms of one person
         width = batches[0].shape[-1] if batches else 0
         batches = [np.broadcast_to(np.arange(len(labels))[:, None], (len(labels), width))]

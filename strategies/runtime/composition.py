@@ -226,6 +226,8 @@ def _strategy_clashes(config: Config, strategy: type[Strategy]) -> Iterator[Clas
     for part, reason in {**reasons, **strategy.refuses}.items():
         if part in parts:
             yield name, parts[part], reason
+    if config.site_effect == "intercept" and not strategy.fits_site_intercepts:
+        yield name, "site_effect=intercept", "that is for strategy=newton"
     if strategy.client.is_personal and config.personal.finetune:
         yield name, "personal.finetune", "it personalises by a rule of its own"
     if is_asynchronous:

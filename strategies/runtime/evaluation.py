@@ -44,7 +44,7 @@ class Evaluation:
     def __init__(self, strategy: Strategy, coordinator: Coordination) -> None:
         self._strategy, self._coordinator, self._plan = strategy, coordinator, strategy.plan
         plan, client, keeps = self._plan, strategy.client, bool(coordinator.groups.kept)
-        self.has_own_models = client.is_personal or plan.config.personal.finetune or keeps
+        self.has_own_models = client.is_personal or plan.config.adapts_clients or keeps
         """Whether clients predict with anything but the global model."""
         self.is_closing = False
         """Set for a run's last evaluation, in which clients also save their predictors."""

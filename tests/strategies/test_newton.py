@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from helpers import REPOSITORY, metrics_of, run_on
 from safetensors.numpy import load_file
 from scipy import stats
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
+import undrift
 from undrift.engines.local import LocalGrid
 
 NEWTON = "strategy=newton model=linear task=table task.path=d task.validation=0 clients=3"
@@ -23,9 +25,9 @@ SIGNAL = 0.08 * (AGE - 60) + (WARD == "b") + 1.5 * NOISE
 
 def write(folder="d", rows=slice(None), **columns):
     Path(folder).mkdir()
-    (table := pd.DataFrame(columns)[rows].copy()).to_csv(f"{folder}/train.csv", index=False)
-    table.iloc[:, 0] += 1e-9  # so that the test rows are no copies, and yet score as the fit does
-    table.to_csv(f"{folder}/test.csv", index=False)
+    table = pd.DataFrame(columns)[rows]
+    table[: (cut := len(table) * 4 // 5)].to_csv(f"{folder}/train.csv", index=False)
+    table[cut:].to_csv(f"{folder}/test.csv", index=False)
 
 
 def table():
@@ -56,8 +58,10 @@ def test_logistic_regression_is_the_pooled_fit_with_its_odds_ratios(way):
     np.testing.assert_allclose(found.std_error, errors, rtol=1e-5)
     np.testing.assert_allclose(found.odds_ratio_high, np.exp(fitted + 1.959964 * errors), rtol=1e-4)
     np.testing.assert_allclose(found.p_value, stats.chi2(1).sf((fitted / errors) ** 2), rtol=1e-3)
-    losses = -np.log(np.where(columns["label"], chances, 1 - chances))
-    assert summary["test_loss"] == pytest.approx(losses.mean(), abs=1e-6)
+    if way != "sites":  # the model has not seen the test rows
+        chances = oracle.fit(design[:120], columns["label"][:120]).predict_proba(design[120:])
+        losses = -np.log(chances[np.arange(30), columns["label"][120:]])
+        assert summary["test_loss"] == pytest.approx(losses.mean(), abs=1e-6)
 
 
 def test_linear_regression_takes_one_round_and_leaves_out_collinear_columns(caplog):
@@ -90,7 +94,7 @@ def test_a_penalty_is_scikit_learns_and_a_resume_changes_nothing(classes, weight
     assert table().note.str.contains("not converged").all()
     assert run_on("resume=r rounds=20")["weights_sha256"] == run_on(settings)["weights_sha256"]
     oracle = LogisticRegression(C=1 / 4, class_weight=None if classes == 3 else weights, tol=1e-10)
-    fitted = oracle.fit(inputs, labels).coef_
+    fitted = oracle.fit(inputs[:120], labels[:120]).coef_
     expected = fitted[1:] - fitted[0] if classes == 3 else fitted
     np.testing.assert_allclose(load_file("r/model.safetensors")["weight"][1:], expected, atol=1e-5)
     assert table().low.isna().all() == (weights == "balanced")
@@ -123,3 +127,70 @@ def test_a_users_loss_is_fitted_with_halved_steps():
     )
     np.testing.assert_allclose(table().coefficient, [oracle.intercept_, *oracle.coef_], atol=1e-5)
     assert (np.diff([line["train_loss"] for line in metrics_of("r")]) <= 1e-9).all()
+
+
+SITE = np.repeat([*"wxyz"], [50, 45, 45, 10])
+BY_SITE = (
+    "task=table task.sites=s strategy=newton model=linear site_effect=intercept policy.min_rows=1"
+)
+
+
+def write_sites(labels):
+    Path("s").mkdir()
+    for name, rows in pd.DataFrame({"dose": DOSE, "label": labels}).groupby(SITE):
+        rows.to_csv(f"s/{name}.csv", index=False)
+    return np.c_[DOSE, SITE[:, None] == [*"wxyz"]]
+
+
+def test_a_site_without_events_has_its_own_intercept_and_moves_no_other_term(caplog):
+    labels = np.where(SITE == "z", 0, SIGNAL + DOSE + 2 * (SITE == "x") > 0)
+    design, new = write_sites(labels), pd.DataFrame({"dose": [0.0, 1.0]})
+    run = undrift.run(*BY_SITE.split(), holdout=False, out="r")
+    oracle = sm.Logit(labels[:140], design[:140, :4]).fit(disp=0)
+    found = table().loc["dose"]
+    assert [found.coefficient, found.std_error] == pytest.approx(
+        [oracle.params[0], oracle.bse[0]], abs=1e-6
+    )
+    assert table().note["(intercept)"] == "each site has its own"
+    assert "Left out" not in caplog.text
+    slope, *intercepts = oracle.params
+    for site, intercept in [
+        ("x", intercepts[1]),
+        (None, np.average(intercepts, weights=[50, 45, 45])),
+    ]:
+        risks = run.predict(new, "task.positive=1", client=site).risk
+        np.testing.assert_allclose(risks, expit(intercept + slope * new.dose), atol=1e-5)
+    assert 0.01 < run.predict(new, "task.positive=1", client="z").risk[0] < 0.3
+
+
+def test_a_sites_intercept_is_exported_and_the_table_is_of_every_row(cli, caplog):
+    import onnxruntime
+
+    design = write_sites(labels := 100 + 7 * SIGNAL + 30 * (SITE == "x"))
+    status, printed = cli("run", *BY_SITE.split(), "task.target=number", "out=r")
+    assert (status, "best" in printed, "of all 150 rows" in printed) == (0, False, True)
+    oracle, found = sm.OLS(labels, design).fit(), table().loc["dose"]
+    assert [found.coefficient, found.std_error] == pytest.approx(
+        [oracle.params[0], oracle.bse[0]], abs=1e-6
+    )
+    assert cli("export", "r", "x.onnx", "--site", "x")[0] == 0
+    [[exported], *_] = onnxruntime.InferenceSession("x.onnx").run(
+        None, {"dose": np.zeros(1, np.float32)}
+    )
+    assert exported == pytest.approx(oracle.params[2], abs=3)
+    assert abs(exported - oracle.params[1]) > 20
+
+
+def test_a_penalty_draws_sites_intercepts_together_as_it_would_their_columns():
+    design = write_sites(labels := np.digitize(SIGNAL + 2 * (SITE == "x"), [0, 2]))
+    settings = "holdout=false task.standardize=false strategy.penalty=2 out=r"
+    run = undrift.run(*BY_SITE.split(), *settings.split())
+    oracle = LogisticRegression(C=1 / 2, tol=1e-10, max_iter=1000).fit(design, labels)
+    found = run.predict(pd.DataFrame({"dose": DOSE[50:55]}), client="x", probabilities=True)
+    expected = oracle.predict_proba(design[50:55])
+    np.testing.assert_allclose(found[[f"probability_{n}" for n in range(3)]], expected, atol=1e-5)
+
+
+def test_other_strategies_refuse_a_site_effect(cli):
+    status, printed = cli("run", "site_effect=intercept")
+    assert (status, "that is for strategy=newton" in printed) == (2, True)

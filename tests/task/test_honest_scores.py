@@ -196,9 +196,9 @@ def test_a_choices_interval_counts_patients_and_not_rows():
 @pytest.mark.parametrize("masking", ["false", pytest.param("true", marks=pytest.mark.slow)])
 def test_a_coefficients_interval_counts_patients_too(masking):
     table = visits(60)[["a", "b", "who", "label"]]
-    save(table, "d/train.csv"), save(table.assign(who=table.who + 100), "d/test.csv")
+    save(table, "d.csv")
     run_on(
-        "task=table task.path=d task.id=who task.validation=0 model=linear strategy=newton "
+        "task=table task.path=d.csv task.id=who model=linear strategy=newton "
         f"partition=iid clients=3 privacy.secure_aggregation={masking} out=r"
     )
     fit = pandas.read_csv("r/coefficients.csv")

@@ -201,9 +201,8 @@ def test_newton_fits_a_loss_that_couples_rows_as_a_stratified_cox_model():
     for site in range(3):
         table = patients(120, site).assign(arm=random.choice(["a", "b"], 120))
         table["days"] += (site + np.arange(120)) / 256
-        Path(f"sites/{site}").mkdir(parents=True)
-        table.to_csv(f"sites/{site}/train.csv", index=False)
-        patients(30, 9).assign(arm="a").to_csv(f"sites/{site}/test.csv", index=False)
+        Path("sites").mkdir(exist_ok=True)
+        table.to_csv(f"sites/{site}.csv", index=False)
         tables.append(table.assign(site=site, arm=table.arm == "b"))
     settings = "task=table task.sites=sites task.label=[died,days] task.validation=0 model=linear"
     undrift.run(*settings.split(), f"task.target={__name__}.Cox", strategy="newton", out="r")

@@ -43,9 +43,9 @@ def tuning_metric(studies: Sequence[Study]) -> str:
     is_personal = any(
         (kind := find_strategy(study.config)[0]).client.is_personal
         or "kept" in kind.parameter_groups.values()
-        or study.config.personal.finetune
+        or study.config.adapts_clients
         or study.config.local.own_buffers
-        or study.space.keys() & {"personal.finetune", "local.own_buffers"}
+        or study.space.keys() & {"personal.finetune", "site_effect", "local.own_buffers"}
         for study in studies
     )
     score, *others = dict.fromkeys(_score(study.config) for study in studies)

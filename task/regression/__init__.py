@@ -1,0 +1,1 @@
+"""The mathematics of exact regression, on arrays. `regress` and `strategy=newton` share it."""
