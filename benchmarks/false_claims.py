@@ -18,7 +18,8 @@ import numpy as np
 from scipy import special, stats
 
 from task.cells import aligned
-from undrift.statistics.jackknife import BLOCKS, FOLDS, Pair, Scale, Scored, blocks_of
+from task.data.blocks import BLOCKS, blocks_of
+from undrift.statistics.jackknife import FOLDS, Pair, Scale, Scored
 from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, SequentialComparison
 
 CANDIDATES = ("first", BASELINE, "third", "fourth")

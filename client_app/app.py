@@ -140,7 +140,9 @@ def _join(context: Context, content: RecordDict) -> None:
 def _close(run: JoinedRun, content: RecordDict) -> None:
     close = Close.from_record(content)
     run.store.prune(close.accepted, before=close.round + 1)
-    if run.node.state:
+    if run.node.state and "weights" not in content:
+        run.discard()
+    elif run.node.state:
         packed = content.array_records["weights"].to_numpy_ndarrays()[0]
         run.keep_model(close.round, Outcome.from_sections(unpack(packed.tobytes())))
 

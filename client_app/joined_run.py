@@ -1,6 +1,7 @@
 """A node that has joined a run: its data, its model, its state and its strategy's client."""
 
 import functools
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -153,6 +154,11 @@ class JoinedRun:
             None if node.state else (_home(node, join) / KEY_FILE).read_bytes(),
             node.shares_scores,
         )
+
+    def discard(self) -> None:
+        """Remove what a study's trial has left, but never a run that has left a model."""
+        if not ((home := _home(self.node, self._run.join)) / "model").exists():
+            shutil.rmtree(home, ignore_errors=True)
 
     def keep_model(self, last_round: int, outcome: Outcome) -> None:
         """Leave the site the global model, and its own predictor if it has one."""

@@ -10,6 +10,8 @@ OUT_OF_MEMORY = (
 )
 DIVERGED = "training diverged"
 """How the reason of a diverged run begins. Only that text crosses from Flower's processes."""
+SITE_ABSENT = "a study needs every site"
+"""Likewise, where a study's run has stopped for a site that is absent."""
 
 
 class UndriftError(Exception):

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -37,10 +37,13 @@ def run_federation(
     nodes: int | None = None,
     stopper: Stopper | None = None,
     resume_with: Sequence[str] = (),
+    examine: Callable[[Setup, str | None], None] | None = None,
 ) -> dict[str, Any]:
     """Run or resume `config` on `grid`, and return the summary.
 
     `resume_with` is the command that takes `resume=`, for a run that `undrift resume` cannot.
+    With `examine` the run is a trial, of which the sites keep nothing. It is called before they
+    leave, with any reason why the run ended early.
     """
     find_strategy(config)
     folder = RunFolder(folder_for(config))
@@ -58,7 +61,7 @@ def run_federation(
             observers = [*observers, *tracking.enter_context(tracked(setup.run, folder))]
             tracking.callback(_state_privacy, setup, folder, run_loop.progress)
             with plain_memory_errors():
-                return run_loop.finish(run_loop.train(observers, stopper))
+                return run_loop.finish(run_loop.train(observers, stopper), examine)
         except (UndriftError, OSError) as error:
             _record_end(folder, "failed", str(error))
             raise RunFailedError(str(error)) from None

@@ -86,7 +86,9 @@ class RunLoop:
                 break
         return reason
 
-    def finish(self, reason: str | None) -> dict[str, Any]:
+    def finish(
+        self, reason: str | None, examine: Callable[[Setup, str | None], None] | None = None
+    ) -> dict[str, Any]:
         setup, strategy, progress = self._setup, self._strategy, self.progress
         path = self._folder.path
         if is_changed := bool(self._coordinator.askers("after")):
@@ -107,7 +109,9 @@ class RunLoop:
             write_table(path / f"{name}.csv", table)
         busy = pending_clients(strategy)
         settled = {client: v for client, v in strategy.versions.items() if client not in busy}
-        absences = setup.federation.close(progress.round, settled, outcome)
+        if examine:
+            examine(setup, reason)
+        absences = setup.federation.close(progress.round, settled, None if examine else outcome)
         for client, why in sorted(absences.items()):
             who = setup.run.participants.who(client)
             log.warning("The final model missed %s (%s); resume to send it again", who, why)

@@ -1,6 +1,7 @@
 """Two ways to have a federation up in this process, for `undrift deploy ...` and `conduct`."""
 
 import contextlib
+import functools
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -10,19 +11,26 @@ from guarded import GuardedGrid
 from helpers import wait_for
 from loopback import serving
 
+from client_app import joined_run
 from client_app.site.handler import Site
+from server_app.nodes.discovery import KeyHolder
 from undrift.deploy.flower.fleet import FleetConnection
 from undrift.deploy.flower.registry import connected_clients
 
 
 class StudyGrid(GuardedGrid):
+    is_lost = False
+
     def __init__(self, deployment):
         super().__init__(deployment)
         self._clients = dict(zip(self.folders, deployment.clients(), strict=True))
+        self._names = {client: deployment.name(client) for client in deployment.clients()}
         self.show(deployment.clients())
 
     def show(self, wanted):
         self._shown = [node for node, client in self._clients.items() if client in wanted]
+        holders = {n: KeyHolder(c, self._names[c]) for n, c in self._clients.items()}
+        self.key_holders = {node: holders[node] for node in self._shown}
 
     def get_node_ids(self):
         return self._shown
@@ -36,7 +44,12 @@ def without_network(deployment, kind=StudyGrid):
         (grid := kind(deployment)).show(wanted or deployment.clients())
         return work(grid)
 
-    with mock.patch("undrift.deploy.server.training.in_one_run", in_one_run):
+    # Each site would have a process of its own, and so a model of its own.
+    prepare = functools.lru_cache(len(deployment.clients()))(joined_run._prepare.__wrapped__)
+    with (
+        mock.patch("undrift.deploy.server.training.in_one_run", in_one_run),
+        mock.patch.object(joined_run, "_prepare", prepare),
+    ):
         yield
 
 

@@ -1,5 +1,6 @@
 """Runs from a script or a notebook."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -114,11 +115,13 @@ def choose(
     budget: str | float = "5m",
     trials: int | None = None,
     margin: float | None = None,
+    federation: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Choice:
     """Do what `undrift choose` does: `choose("model=mlp", strategy=["fedavg", "fedper"])`.
 
-    `budget` may be a number of seconds.
+    `budget` may be a number of seconds. With `federation`, the folder of one that is running, it
+    does what `undrift deploy choose` does.
     """
     from undrift.report.comparison import compare
     from undrift.report.gathering import CHOICE_FILE
@@ -126,13 +129,10 @@ def choose(
     from undrift.studies.choose import command
 
     limit = command.Budget.of(budget)
-    import_from_here()
     if listing := settings.pop("strategy", None):
         arguments += (f"strategy={listing if isinstance(listing, str) else ','.join(listing)}",)
-    with preserving_global_state():
-        folder = command.choose(
-            [*arguments, *as_arguments(_plain(settings))], limit, trials, margin
-        )
+    study = functools.partial(command.choose, budget=limit, trials=trials, margin=margin)
+    folder = _conducted(study, arguments, settings, federation)
     write_report(compare(folder), folder)
     return Choice(read_document(folder / CHOICE_FILE, formats.CHOICE))
 

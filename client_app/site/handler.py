@@ -121,7 +121,8 @@ class Site:
         elif request.kind == "update" and (pin := Pin.read(request.home)) and not pin.has_trained:
             pin.model_copy(update={"has_trained": True}).write(request.home)
         elif request.kind == "close":
-            log.info("The run has ended. Its model is in %s", request.home / "model")
+            if (model := request.home / "model").exists():
+                log.info("The run has ended. Its model is in %s", model)
             session.leave()
             forget_runs()
 

@@ -12,21 +12,23 @@ from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes
 from flwr.server import SimpleClientManager
 from flwr.serverapp import Grid
 
-from conf.errors import BadInputError, OtherDataError, RunFailedError
+from conf.errors import SITE_ABSENT, BadInputError, OtherDataError, RunFailedError
 from conf.schema import Config
 from conf.validation import listed
 from server_app.nodes import discovery
 from server_app.nodes.exchange import exchange, reason
-from server_app.nodes.grids import direct_grid, is_simulation
+from server_app.nodes.grids import direct_grid, is_simulation, needs_everyone
 from server_app.nodes.messenger import MOST_RESENDS, Absences, Result
 from server_app.nodes.participants import Participants
 from server_app.nodes.pending_fits import PendingFits
 from server_app.nodes.query_runner import Audience, QueryRunner
 from strategies.privacy.noise_source import OverBudgetError
 from strategies.queries.base import Query
+from strategies.runtime.scores_query import GLOBAL
 from strategies.transport.direct import Call, DirectGrid
 from strategies.transport.flower import ClientProxy, ErrorCode, GridClientProxy, compat
 from strategies.transport.protocol import (
+    KEYS_LOST,
     Close,
     Introduction,
     Invitation,
@@ -41,6 +43,7 @@ from strategies.transport.wire import pack_array, to_parameters
 from task.export import INITIAL, Outcome
 from task.files import Arrays
 from task.models.weights import Weights
+from task.predictor import Predictor
 
 log = logging.getLogger("undrift")
 
@@ -68,7 +71,7 @@ class Federation(SimpleClientManager):
         self._strangers: set[int] = set()
         self._given_up: set[int] = set()
         """Sites that did not return in time, and that nothing waits for until they do."""
-        self._all_answer = True
+        self._all_answer, self._needs_everyone = True, needs_everyone(grid)
         self._is_simulation, self._direct = is_simulation(grid), direct_grid(grid, config)
         self._unjoined: set[str] = set()
         """Simulated clients whose next message must carry their invitation."""
@@ -80,7 +83,7 @@ class Federation(SimpleClientManager):
     def sum(
         self,
         query: Query,
-        weights: Weights | None = None,
+        weights: Weights | Predictor | None = None,
         *,
         masked: bool = False,
         partial: bool = False,
@@ -88,13 +91,16 @@ class Federation(SimpleClientManager):
         """Return the sum of every client's answer, as `Ask.sum` does."""
         return QueryRunner(self, self._config).sum(query, self._audience(weights), masked, partial)
 
-    def each(self, query: Query, weights: Weights | None = None) -> dict[int, Arrays]:
+    def each(self, query: Query, weights: Weights | Predictor | None = None) -> dict[int, Arrays]:
         """Return every client's answer, with NaN for what it withholds."""
         return QueryRunner(self, self._config).each(query, self._audience(weights))
 
-    def _audience(self, weights: Weights | None) -> Audience:
+    def _audience(self, weights: Weights | Predictor | None) -> Audience:
         self.regroup()
-        model = to_parameters(weights.sections()) if weights else None
+        sections = weights.sections() if weights else {}
+        if isinstance(weights, Predictor):
+            sections = {GLOBAL + name: array for name, array in sections.items()}
+        model = to_parameters(sections) if weights else None
         return Audience(self.everyone, len(self.everyone), model)
 
     @property
@@ -177,7 +183,7 @@ class Federation(SimpleClientManager):
         discovery.wait_until(
             ready, seconds, lambda: f"{self._names(self._away()) or 'clients'} to connect"
         )
-        self._given_up = self._away()
+        self._give_up()
 
     def regroup(self) -> None:
         """Give the sites that have left `faults.rejoin_timeout` to come back."""
@@ -191,7 +197,12 @@ class Federation(SimpleClientManager):
 
         if names := awaited():
             discovery.wait_until(lambda: not awaited(), seconds, lambda: f"{names} to come back")
+        self._give_up()
+
+    def _give_up(self) -> None:
         self._given_up = self._away()
+        if self._given_up and self._needs_everyone:
+            raise RunFailedError(f"{SITE_ABSENT}: {self._names(self._given_up)} is not connected")
 
     def _names(self, clients: Collection[int]) -> str:
         return listed([self.who(client) for client in sorted(clients)])
@@ -222,19 +233,21 @@ class Federation(SimpleClientManager):
         contents = {p.cid: compat.evaluateins_to_recorddict(ins, True) for p, ins in instructions}
         return self.ask(contents, MessageType.EVALUATE, compat.recorddict_to_evaluateres)
 
-    def close(self, last_round: int, versions: Mapping[int, int], outcome: Outcome) -> Absences:
-        """Commit the last round everywhere, and leave each site the model."""
+    def close(
+        self, last_round: int, versions: Mapping[int, int], outcome: Outcome | None
+    ) -> Absences:
+        """Commit the last round everywhere, and leave each site the model, or with None nothing."""
         if self._is_simulation:
             for client, version in versions.items():
                 StateStore.of(str(self._config.out), client).prune(version, before=last_round + 1)
             return {}
         self._refresh(strict=False)
         self.regroup()
-        final = ArrayRecord([pack_array(outcome.sections())])
+        final = ArrayRecord([pack_array(outcome.sections())]) if outcome else None
         contents = {}
         for client in self._sites | versions.keys():
             content = Close(round=last_round, accepted=versions.get(client, 0)).to_record()
-            if client in self._sites:
+            if final and client in self._sites:
                 content["weights"] = final
             contents[str(client)] = content
         answers, absences = self.ask(contents, MessageType.QUERY, lambda answer: answer)
@@ -264,6 +277,8 @@ class Federation(SimpleClientManager):
 
         absences = {int(cid): "not connected" for cid in contents if cid not in answers}
         absences |= {int(cid): self.explain(int(cid), error) for cid, error in errors.items()}
+        if absences and self._needs_everyone:
+            raise RunFailedError(f"{SITE_ABSENT}: {self.causes(absences)}")
         results = []
         for cid, (proxy, answer) in answers.items():
             try:
@@ -281,9 +296,13 @@ class Federation(SimpleClientManager):
             lost.client = client
             raise lost
         # Going on without a simulated client would silently change the result.
-        if client not in self._sites and error.code == Refusal.OVER_BUDGET:
+        is_needed = client not in self._sites or self._needs_everyone
+        if is_needed and error.code == Refusal.OVER_BUDGET:
             raise OverBudgetError(why)
-        if client not in self._sites and error.code not in discovery.ABSENCES:
+        has_restarted = client in self._sites and (
+            error.code == Refusal.NOT_JOINED or why == KEYS_LOST
+        )
+        if is_needed and error.code not in discovery.ABSENCES and not has_restarted:
             raise RunFailedError(f"{who} failed: {why}")
         return why
 

@@ -14,6 +14,11 @@ def is_simulation(grid: Grid) -> bool:
     return is_in_memory(grid) or getattr(grid, "is_simulation", False)
 
 
+def needs_everyone(grid: Grid) -> bool:
+    """Whether a run stops for a real site that is absent, as a study's must."""
+    return getattr(grid, "needs_everyone", False)
+
+
 def direct_grid(grid: Grid, config: Config) -> DirectGrid | None:
     """Return the grid if its clients may train without messages. Privacy works on their bytes."""
     needs_messages = not config.egress.is_unrestricted or handles_messages(find_strategy(config)[0])

@@ -38,7 +38,7 @@ class NoisedScores(Query):
     def compute(self, site: Site) -> Arrays:
         client, trainer = site.client, site.trainer
         source, place = client.context.noise_source, client.context.client
-        if not place < self.places <= MAX_SITES or self.cells != _cells(trainer.objective):
+        if not place < self.places <= MAX_SITES or self.cells != cells_of(trainer.objective):
             raise BadInputError("the query for noised scores does not fit this run")
         sums = {name: np.zeros(shape) for name, shape in self.shapes().items()}
         if secret := source.scoring(client.turn.round):
@@ -62,7 +62,7 @@ class NoisedScores(Query):
 
 def ask_for_scores(ask: Ask, objective: Objective, accounts: Accounts) -> dict[str, Any]:
     places, scores = max(accounts.terms) + 1, dict[str, Any]()
-    sums = ask.sum(NoisedScores(cells=_cells(objective), places=places))
+    sums = ask.sum(NoisedScores(cells=cells_of(objective), places=places))
     for client in accounts.terms:
         released = max(0, round(sums["released"][client]))
         accounts.hear_of_scores(client, released if sums["answered"][client] > 0.5 else None)
@@ -73,6 +73,6 @@ def ask_for_scores(ask: Ask, objective: Objective, accounts: Accounts) -> dict[s
     return scores
 
 
-def _cells(objective: Objective) -> tuple[int, ...]:
+def cells_of(objective: Objective) -> tuple[int, ...]:
     labels = dummy_labels(objective)
     return objective.cells(labels, np.zeros((len(labels), objective.outputs), np.float32)).shape

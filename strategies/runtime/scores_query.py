@@ -95,7 +95,7 @@ class Scores(Query):
             tally = constant_tally(objective, held_out["test"].labels, self.constant)
             answer |= _named("constant", tally)
         if self.of_global:
-            shared = _global_predictor(client)
+            shared = global_predictor(client)
             for split, rows in held_out.items():
                 outputs[split] = shared.outputs(trainer, rows)
                 answer |= _named(split, tally_of(objective, rows.labels, outputs[split]))
@@ -133,7 +133,7 @@ def _own_predictor(client: Client, instructions: Instructions) -> Predictor:
     return own
 
 
-def _global_predictor(client: Client) -> Predictor:
+def global_predictor(client: Client) -> Predictor:
     """A global model has nothing trained where clients keep a group, so theirs complete it."""
     sections = {
         k.removeprefix(GLOBAL): v for k, v in client.received.items() if k.startswith(GLOBAL)

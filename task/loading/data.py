@@ -42,6 +42,8 @@ class Data:
     """A digest of the data before the seed divides them."""
     raw: Corpus
     """Each split as its source gave it, for statistics of its columns."""
+    has_fixed_test: bool = False
+    """Whether a file or `task.time` decides the test rows, so that there are no folds."""
 
     @property
     def validation(self) -> Examples:
@@ -148,6 +150,7 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
         digest.hexdigest(),
         source,
         replace(corpus, splits=as_read, notes=notes),
+        "test" in corpus.splits or train.times is not None,
     )
 
 

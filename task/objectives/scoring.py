@@ -36,9 +36,16 @@ def tally_of(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> A
 
 def constant_tally(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> Arrays:
     """Tally a predictor that gives every row the same `outputs`."""
-    same = np.broadcast_to(outputs.astype(np.float32), (len(labels), *outputs.shape))
-    (untrained := copy.copy(objective)).class_weights = ()
+    untrained, same = constant_scored_as(objective, len(labels), outputs)
     return tally_of(untrained, labels, same)
+
+
+def constant_scored_as(
+    objective: Objective, rows: int, outputs: np.ndarray
+) -> tuple[Objective, np.ndarray]:
+    """Return the Objective without the class weights of training, and `outputs` for each row."""
+    (untrained := copy.copy(objective)).class_weights = ()
+    return untrained, np.broadcast_to(outputs.astype(np.float32), (rows, *outputs.shape))
 
 
 def _tally(objective: Objective, labels: np.ndarray, outputs: np.ndarray) -> Arrays:

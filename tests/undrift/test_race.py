@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from conf.errors import RunFailedError
+from task.data.blocks import BLOCKS, blocks_of
 from undrift.statistics.gains import Gain
-from undrift.statistics.jackknife import BLOCKS, Pair, Scale, Scored, blocks_of
+from undrift.statistics.jackknife import Pair, Scale, Scored
 from undrift.studies.choose.sequential import (
     ERROR_RATE,
     LOOKS,

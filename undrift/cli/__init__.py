@@ -30,6 +30,7 @@ DEPLOY_COMMANDS = (
     deploy.check,
     deploy.local,
     deploy.run,
+    deploy.choose,
     deploy.score,
     deploy.status,
     deploy.stop,

@@ -5,7 +5,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from undrift.cli.arguments import Federation, RunFolder, Settings, Sites
+from undrift.cli.arguments import (
+    Federation,
+    Margin,
+    Multirun,
+    RunFolder,
+    Settings,
+    Sites,
+    TimeBudget,
+    Trials,
+)
+from undrift.cli.studies import choose_on
+from undrift.cli.training import report
 
 SiteFolder = Annotated[Path, Argument(metavar="SITE_DIR")]
 EitherFolder = Annotated[Path, Argument(metavar="DIR|SITE_DIR")]
@@ -54,11 +65,37 @@ def local(
     operating.local(directory, settings, serve, may_spend)
 
 
-def run(directory: Federation, settings: Settings, sites: Sites = None) -> None:
-    """Train on the running federation."""
-    from undrift.deploy import operating
+def run(
+    directory: Federation, settings: Settings, sites: Sites = None, multirun: Multirun = False
+) -> int:
+    """Train on the running federation, in one run or a multirun."""
+    if not multirun:
+        from undrift.deploy import operating
 
-    operating.run(directory, settings, sites)
+        operating.run(directory, settings, sites)
+        return 0
+    from undrift.studies.conducting import conduct
+    from undrift.studies.deployed_multirun import run_all
+
+    root, status = conduct(run_all, settings, directory, sites)
+    if any(root.glob("*/config.yaml")):
+        report(root)
+    return status
+
+
+def choose(
+    directory: Federation,
+    settings: Settings,
+    sites: Sites = None,
+    budget: TimeBudget = "5m",
+    trials: Trials = None,
+    margin: Margin = None,
+) -> None:
+    """Find the best method for the sites' data, and what each gains.
+
+    Example: undrift deploy choose federation task=table task.label=outcome
+    """
+    choose_on(directory, sites, settings, budget, trials, margin)
 
 
 def score(

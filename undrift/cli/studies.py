@@ -1,32 +1,40 @@
 """The commands that ask a question of the sites' data."""
 
+import functools
 import time
-from typing import Annotated
-
-from typer import Option
+from pathlib import Path
 
 from undrift.cli import imports
-from undrift.cli.arguments import Settings
+from undrift.cli.arguments import Margin, Settings, TimeBudget, Trials
 from undrift.cli.training import report
 
 
 def choose(
-    settings: Settings,
-    budget: Annotated[str, Option(metavar="TIME", help="Such as 90s or 2h.")] = "5m",
-    trials: Annotated[int | None, Option(help="For each method on a split.  [default: 5]")] = None,
-    margin: Annotated[
-        float | None, Option(help="The gain too small to matter.  [default: 0.01]")
-    ] = None,
+    settings: Settings, budget: TimeBudget = "5m", trials: Trials = None, margin: Margin = None
 ) -> None:
     """Find the best method for your data, and what each site gains.
 
     Example: undrift choose task=table task.sites=hospitals task.label=outcome
     """
+    choose_on(None, None, settings, budget, trials, margin)
+
+
+def choose_on(
+    federation: Path | None,
+    sites: str | None,
+    settings: list[str],
+    budget: str,
+    trials: int | None,
+    margin: float | None,
+) -> None:
     started = time.monotonic()
     imports.load("undrift.engines.running")
     from undrift.studies.choose import command
+    from undrift.studies.conducting import conduct
 
-    report(command.choose(settings, command.Budget.of(budget, started), trials, margin))
+    limit = command.Budget.of(budget, started)
+    study = functools.partial(command.choose, budget=limit, trials=trials, margin=margin)
+    report(conduct(study, settings, federation, sites))
 
 
 def partition(settings: Settings) -> None:

@@ -10,9 +10,10 @@ import re
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from conf import migrations
 from conf.compose import compose_jobs
@@ -22,7 +23,7 @@ from conf.schema import Config
 from conf.validation import flatten
 from server_app.observers.console import describe_summary, show_log
 from server_app.startup.resuming import identity
-from server_app.startup.simulation import check_simulation
+from server_app.startup.simulation import Checked, check_simulation
 from server_app.storage.run_folder import RunFolder
 from strategies.transport.protocol import code_digest
 from task.files import write_atomically
@@ -45,15 +46,10 @@ class Job:
 @loading_once()
 def run_all(jobs: Sequence[Overrides], launcher: Sequence[str] = ()) -> tuple[Path, int]:
     """Return the multirun's folder, and the exit status: 0 if every job completed."""
-    root, planned = _plan(jobs)
+    root, planned = plan(jobs, check_simulation)
     cores = max(job.config.workers * job.config.threads for job in planned)
     launching = Launcher(launcher, cores, root / ".launcher")
-    work, waiting = functools.partial(_run_job, planned, sys.path), []
-    for number, job in enumerate(planned):
-        if (summary := RunFolder(str(job.config.out)).summary() or {}).get("status") == "completed":
-            print(f"{job.title}: done before, {describe_summary(summary)}")
-        else:
-            waiting.append(number)
+    work, waiting = functools.partial(_run_here, planned, sys.path), still_to_run(planned)
     status = 0
     while waiting:
         try:
@@ -84,25 +80,44 @@ def run_all(jobs: Sequence[Overrides], launcher: Sequence[str] = ()) -> tuple[Pa
     return root, status
 
 
-def _run_job(jobs: Sequence[Job], import_path: list[str], number: int) -> tuple[int, str]:
+def still_to_run(jobs: Sequence[Job]) -> list[int]:
+    waiting = []
+    for number, job in enumerate(jobs):
+        if (summary := RunFolder(str(job.config.out)).summary() or {}).get("status") == "completed":
+            print(f"{job.title}: done before, {describe_summary(summary)}")
+        else:
+            waiting.append(number)
+    return waiting
+
+
+def _run_here(jobs: Sequence[Job], import_path: list[str], number: int) -> tuple[int, str]:
     sys.path += [folder for folder in import_path if folder not in sys.path]
     show_log(logging.WARNING)
+    return run_job(jobs[number], run_or_resume)
+
+
+def run_job(
+    job: Job, train: Callable[[Config], dict[str, Any]], *ending_all: type[Exception]
+) -> tuple[int, str]:
+    """Return its exit status, and the line that was printed. Only `ending_all` are raised."""
     try:
         with plain_memory_errors():
-            status, outcome = 0, describe_summary(run_or_resume(jobs[number].config))
+            status, outcome = 0, describe_summary(train(job.config))
+    except ending_all:
+        raise
     except UndriftError as error:
         status, outcome = error.exit_status, f"failed: {error.with_notes()}"
     except Exception as error:  # most likely a fault in a strategy's own code
         traceback.print_exc()
         status, outcome = 1, f"failed: {error!r}"
-    if not (folder := RunFolder(str(jobs[number].config.out))).holds_run():
+    if not (folder := RunFolder(str(job.config.out))).holds_run():
         with contextlib.suppress(OSError):
             write_atomically(folder.path / REFUSAL, outcome)
-    print(line := f"{jobs[number].title}: {outcome}", flush=True)
+    print(line := f"{job.title}: {outcome}", flush=True)
     return status, line
 
 
-def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
+def plan(jobs: Sequence[Overrides], check: Callable[[Config], Checked]) -> tuple[Path, list[Job]]:
     if jobs[0].get("resume"):
         raise BadInputError("resume takes one run; to go on with a multirun, repeat its command")
     keys = dict.fromkeys(key for job in jobs for key in job)
@@ -111,7 +126,7 @@ def _plan(jobs: Sequence[Overrides]) -> tuple[Path, list[Job]]:
     if rules := rules_of_earlier_runs(jobs[0].get("out"), (c for _, c in composed), keys):
         composed = compose_jobs([rules | job for job in jobs])
     for _, config in composed:
-        checked = check_simulation(config.model_copy(update={"out": None}))
+        checked = check(config.model_copy(update={"out": None}))
         counted = config.model_copy(update={"clients": checked.clients})
         identities.append(identity(counted, own_digest(config.code_targets), checked.fingerprint))
     root = Path(composed[0][1].out or default_folder("multirun", identities))

@@ -187,6 +187,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
         picked = [
             name for name, file in ((TRIALS, SWEEP_FILE), (WINNER, CHOICE_FILE)) if file in files
         ]
+        picked += ["splits"] if CHOICE_FILE in files else []
         below[:] = [name for name in below if name[0] != "." and name not in picked]
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from task.data.blocks import BLOCKS
 from undrift.statistics.gains import Gain, RowVariance, mean_gain
 from undrift.statistics.intervals import Variance
 
 FOLDS = 5
-BLOCKS = 30
 
 
 class Scored(NamedTuple):
@@ -49,16 +49,6 @@ class Scale:
         return 1.0 if self.is_share else abs(score)
 
 
-def blocks_of(sites: np.ndarray, units: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Cut each site's rows, sorted by `order`, into even blocks. A unit's rows stay together."""
-    _, first, unit = np.unique(units, return_index=True, return_inverse=True)
-    line, sizes = np.lexsort((order[first], sites[first])), np.bincount(sites[first])
-    home = sites[first]
-    place = line.argsort() - (sizes.cumsum() - sizes)[home]
-    # Shifted by site, or all the small ones would fill the same few blocks.
-    return ((place * BLOCKS // sizes[home] + home) % BLOCKS)[unit]
-
-
 def site_means(splits: Sequence[Scored]) -> np.ndarray:
     return _mean(np.array([split.scores for split in splits]))
 
@@ -78,6 +68,8 @@ class Pair:
         )
         self._gaps = scale.sign * (scores - theirs)
         self._swings = scale.sign * (without - theirs_without) - self._gaps[..., None]
+        # A small site has fewer blocks, since each must be as large as its policy asks.
+        self._blocks = ((without != scores[..., None]) | (self._swings != 0)).sum(2).max(0)
         self._rows, self._unit = rows, scale.unit(mean_score(second[:count]))
         self.sites: list[int] = np.flatnonzero(~np.isnan(self._gaps).all(0)).tolist()
         """Those that have a score."""
@@ -125,7 +117,7 @@ class Pair:
             return Variance(self._unit**2 / 4)
         squares, fourths = ((swings**power).sum(1).mean() for power in (2, 4))
         # Where a few rows decide the score, only those few say how much it varies.
-        freedom = min(BLOCKS - 1, 3 * squares**2 / fourths if fourths else 1)
+        freedom = min(max(1, self._blocks[site] - 1), 3 * squares**2 / fourths if fourths else 1)
         return Variance(squares * (BLOCKS - 1) / BLOCKS, freedom)
 
     def _one_row(self, site: int) -> float:

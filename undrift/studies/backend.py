@@ -1,5 +1,6 @@
 """What a study is written against: sites that it can query, and train on."""
 
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from flwr.serverapp import Grid
 
 from conf.compose import compose_jobs
 from conf.defaults import shipped_block
-from conf.errors import BadInputError
+from conf.errors import BadInputError, RunFailedError
 from conf.overrides import Overrides, parse
 from conf.schema import Config, Table
 from conf.validation import listed
@@ -18,19 +19,25 @@ from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants
 from server_app.run_loop import Stopper
 from server_app.startup.resuming import identity
-from server_app.startup.setup import set_up_new
+from server_app.startup.setup import Setup, set_up_new
 from server_app.startup.survey import set_up_survey
 from server_app.storage.run_folder import RunFolder, new_folder
 from strategies.queries.base import Query
+from strategies.runtime.coordinator import Coordinator
 from strategies.transport.protocol import DataSummary
 from task.data.signature import Signature
 from task.files import Arrays
 from task.models.weights import Weights
+from task.predictor import Predictor
 
 Summary = dict[str, Any]
 Only = Collection[str] | None
 """The names of the sites that take part, or None for all. They keep their numbers, and so their
 random streams, and nothing of the others enters, not even their means."""
+
+
+class CutOffError(RunFailedError):
+    """A site or the server is absent. It says nothing of the run's settings."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +48,11 @@ class Sites:
     participants: Participants
     told: Mapping[str, DataSummary]
     """In a survey, by name: each site's own signature, its rows, and its data's fingerprint."""
-    weights: Weights | None
+    weights: Weights | Predictor | None
     """The model that queries are about, unless they are given another."""
     _federation: Callable[[], Federation]
+    has_own_models: bool = False
+    """Whether the run leaves each site a predictor of its own."""
 
     @property
     def names(self) -> list[str]:
@@ -102,6 +111,10 @@ class Backend(ABC):
         """Return a user's settings with what this back end adds."""
         return overrides
 
+    def command(self, study: str, *words: str) -> str:
+        """Return the command that carries out a study on this back end."""
+        return shlex.join(["undrift", study, *words])
+
     def folder(self, out: str | Path | None, label: str) -> Path:
         """Return the study's folder: `out`, or else a new one. It is made when it is written to."""
         path = self._folders.setdefault(label, Path(out or new_folder(label)))
@@ -128,13 +141,22 @@ class Backend(ABC):
         by_name = {names[client]: summary for client, summary in told.items()}
         return Sites(config, participants, by_name, None, self._while_current(federation))
 
-    def prepare(self, config: Config, only: Only = None) -> Sites:
-        """Have the sites join as for round 1. With `init=RUN`, queries are about that model."""
-        (out := self._scratch / str(self._uses)).mkdir()
+    def prepare(self, config: Config, only: Only = None, checks_ledger: bool = False) -> Sites:
+        """Have the sites join as for round 1. With `init=RUN`, queries are about that model.
+
+        With `checks_ledger`, a site refuses if its lifetime budget has no room for the rounds.
+        """
+        if config.egress.has_ledger and not checks_ledger:
+            config = config.model_copy(update={"rounds": 0})
+        (out := self._scratch / str(self._uses)).mkdir(exist_ok=True)
         grid, config = self._reach(config.model_copy(update={"out": str(out)}), only)
         setup = set_up_new(grid, config, config.clients)
+        return self._sites_of(setup, setup.trainer.initial)
+
+    def _sites_of(self, setup: Setup, model: Weights | Predictor) -> Sites:
         run, current = setup.run, self._while_current(setup.federation)
-        return Sites(run.config, run.participants, {}, setup.trainer.initial, current)
+        is_personal = Coordinator.of(setup.strategy).evaluation.has_own_models
+        return Sites(run.config, run.participants, {}, model, current, is_personal)
 
     def train(self, config: Config, only: Only = None, stopper: Stopper | None = None) -> Summary:
         """Train into `config.out`, or go on with the run that is there. Return its summary."""

@@ -33,6 +33,8 @@ from undrift.engines.flower_tools import write_app
 class DeploymentGrid(HttpGrid):
     """It shows a run only the `wanted` sites, or with None every node."""
 
+    needs_everyone = False
+
     def __init__(
         self,
         deployment: Deployment,

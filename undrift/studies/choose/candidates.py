@@ -2,32 +2,21 @@
 
 import contextlib
 import logging
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from conf.compose import applicable, compose_jobs
 from conf.errors import BadInputError
 from conf.overrides import Overrides, parse
-from conf.schema import Config, Is
+from conf.schema import Is
 from conf.settings import has
 from conf.validation import flatten
 from server_app.startup.resuming import identity
-from server_app.startup.setup import set_up_new
-from server_app.startup.simulation import check_data, check_simulation
-from task.data.partitions import skew
-from task.files import disposable
-from task.loading.pooling import load_all
-from task.models.groups import Group
-from task.training.trainer import Trainer
-from undrift.engines.local import LocalGrid, simulated_nodes
 from undrift.experiments.sweep.space import Study, read_studies
 from undrift.report.commands import is_below
-from undrift.studies.choose.held_out import HeldOut
-from undrift.studies.choose.jobs import constant_outputs
+from undrift.studies.backend import Backend
+from undrift.studies.choose.data_facts import facts_of
 from undrift.studies.choose.preset import Arguments, Candidate, Preset, by_key
 from undrift.studies.choose.references import (
     CONSTANT,
@@ -54,34 +43,26 @@ class Entrant:
 class CandidateSet:
     """Raises `BadInputError` for whatever would stop every candidate."""
 
-    def __init__(self, given: Arguments, preset: Preset, trials: int) -> None:
+    def __init__(
+        self, given: Arguments, preset: Preset, trials: int, backend: Backend | None = None
+    ) -> None:
         self.candidates: dict[str, Entrant] = {}
         self.references: dict[str, Entrant] = {}
         self.left_out: dict[str, str] = {}
         self._given, self._trials = given, trials
         self._shared = {key: a for key, a in given.items() if not is_below(key, ["strategy"])}
         config = _study(self._shared | {"strategy": f"strategy={BASELINE}"}).config
-        checked = check_data(config)
-        self.problem = config.model_copy(update={"clients": checked.clients})
-        self.fingerprint, self.held_out = checked.fingerprint, HeldOut(self.problem)
-        self.is_cross_validated, self.has_fixed_test = _how_tested(self.problem)
-        self._refuse_problem()
-        self.facts = _facts(self.problem, self.held_out)
+        self.data = data = facts_of(config, backend)
+        self.problem, self.fingerprint, self.facts = data.problem, data.fingerprint, data.summary()
+        self.is_cross_validated, self.has_fixed_test = data.is_cross_validated, data.has_fixed_test
+        self.unpooled = 0
+        """How many references are missing only since deployed sites' rows cannot be pooled."""
         self._defaults = flatten(config.model_dump())
         # A pretrained model's rate is for AdamW, which giving a rate would otherwise turn off.
         optimiser = ["local.optimizer=adamw"] * (config.local.optimizer == "adamw")
         self._common = by_key([*optimiser, *preset.arguments], self._defaults)
         self._add_candidates(self._named(preset))
         self._add_references(preset)
-
-    def _refuse_problem(self) -> None:
-        data = self.held_out.data
-        if not len(data.validation):
-            raise BadInputError("choose tunes on validation data; raise task.validation")
-        if not len(data.test):
-            raise BadInputError("there are no test rows to compare methods on")
-        if np.count_nonzero(self.held_out.shares.train.sizes) < 2:
-            raise BadInputError("choose compares federations, which need two clients with data")
 
     def _named(self, preset: Preset) -> dict[str, Candidate]:
         given = self._given
@@ -113,7 +94,7 @@ class CandidateSet:
                 continue
             try:
                 with _recorded() as told[name]:
-                    _set_up(entrant.trials[0])
+                    self.data.set_up(entrant.trials[0])
                 self.candidates[name] = entrant
             except BadInputError as error:
                 refusals.append(error)
@@ -156,27 +137,49 @@ class CandidateSet:
         return Entrant(configs, tuned, study.fixed)
 
     def _add_references(self, preset: Preset) -> None:
-        problem, arguments = self.problem, self._common | self._shared
+        data, arguments = self.data, self._common | self._shared
         if BASELINE not in self.candidates:
             own = {"strategy": f"strategy={BASELINE}"}
             self.references[BASELINE] = self._entrant(BASELINE, arguments | own)
             self.left_out.pop(BASELINE, None)
+        if data.is_private:
+            self.left_out[ALONE] = "under privacy.unit=record, sites score only a shared model"
+            return
         plain = without_federation(arguments)
-        self.references[ALONE] = self._entrant(ALONE, plain | {"strategy": "strategy=local"})
-        pooled = self._entrant(POOLED, plain | {"strategy": f"strategy={BASELINE}"})
-        self.references[POOLED] = replace(
-            pooled, trials=[as_pooled(t, problem) for t in pooled.trials]
-        )
-        if self.held_out.data.signature.columns:
-            if self.held_out.objective.offers("trees"):
-                settings = preset.trees[: self._trials]
-                self.references[TREES] = Entrant(settings, settings)
-            else:
-                self.left_out[TREES] = "the Objective has no `trees`"
-        if constant_outputs(self.held_out) is None:
+        self._add_alone(plain)
+        self._add_pooled(plain, preset)
+        if data.objective.constant(data.label_counts) is None:
             self.left_out[CONSTANT] = "the Objective has no `constant`"
         else:
             self.references[CONSTANT] = Entrant([{}], [{}])
+
+    def _add_alone(self, plain: Arguments) -> None:
+        plain = plain | {"strategy": "strategy=local"}
+        if self.data.federation and self.problem.egress.is_masked:  # for the sake of its scores
+            plain["privacy.secure_aggregation"] = "privacy.secure_aggregation=true"
+        try:
+            alone = self._entrant(ALONE, plain)
+            if self.data.federation:
+                with _recorded():
+                    self.data.set_up(alone.trials[0])
+            self.references[ALONE] = alone
+        except BadInputError as error:
+            self.left_out[ALONE] = error.with_notes()
+
+    def _add_pooled(self, plain: Arguments, preset: Preset) -> None:
+        pooled = self._entrant(POOLED, plain | {"strategy": f"strategy={BASELINE}"})
+        found = {
+            POOLED: replace(pooled, trials=[as_pooled(t, self.problem) for t in pooled.trials])
+        }
+        if self.data.signature.columns:
+            if self.data.objective.offers("trees"):
+                found[TREES] = Entrant(settings := preset.trees[: self._trials], settings)
+            else:
+                self.left_out[TREES] = "the Objective has no `trees`"
+        if self.data.federation:
+            self.unpooled = len(found)
+        else:
+            self.references |= found
 
 
 def _study(arguments: Arguments) -> Study:
@@ -186,39 +189,6 @@ def _study(arguments: Arguments) -> Study:
             f"choose takes one problem at a time, and {first.problem} is one of several"
         )
     return first
-
-
-def _how_tested(problem: Config) -> tuple[bool, bool]:
-    """Return whether the rows have folds, and whether every seed tests the same ones."""
-    first = load_all(problem.data).test.labels
-    try:
-        load_all(replace(problem.data, fold=1))
-    except BadInputError:
-        other = load_all(replace(problem.data, seed=problem.data.seed + 1)).test.labels
-        return False, np.array_equal(first, other)
-    return True, False
-
-
-def _facts(problem: Config, held_out: HeldOut) -> dict[str, float]:
-    kinds, parts = held_out.data.train.kinds(), held_out.shares.train
-    has_rows = parts.sizes > 0
-    counts, sizes = parts.counts(kinds, kinds.max() + 1)[has_rows], parts.sizes[has_rows]
-    layout = Trainer.for_run(problem.training, held_out.data.signature, "cpu").layout
-    body, head = (Group.named(layout, name).size() for name in ("body", "head"))
-    return {
-        "skew": skew(counts),
-        "imbalance": float(sizes.max() / np.median(sizes)),
-        "body": body / (body + head),
-        "clients": len(sizes),
-        "rows": sum(held_out.rows()),
-    }
-
-
-def _set_up(config: Config) -> None:
-    """Do all that comes before round 1, which finds whatever is wrong."""
-    with tempfile.TemporaryDirectory() as folder, disposable():
-        config = config.model_copy(update={"out": folder})
-        set_up_new(LocalGrid(simulated_nodes(check_simulation(config).clients)), config, None)
 
 
 @contextlib.contextmanager

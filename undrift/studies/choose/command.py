@@ -10,7 +10,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -25,19 +25,18 @@ from server_app.startup.resuming import identity
 from server_app.storage.run_folder import RunFolder
 from task.devices import pick_device
 from task.documents import write_document
-from task.loading.data import loading_once
 from task.objectives.scoring import is_error
 from task.targets import own_digest
 from undrift.engines.cluster import Cluster
-from undrift.engines.running import run_or_resume
 from undrift.engines.workers import usable_cores
 from undrift.experiments.launching import Launcher, split_launcher
 from undrift.experiments.multirun import default_folder, earlier_defaults
 from undrift.experiments.spreading import spread
-from undrift.report.commands import command
 from undrift.report.gathering import CHOICE_FILE, WINNER
 from undrift.report.units import Unit, is_share
 from undrift.statistics.jackknife import Scale, mean_score
+from undrift.studies.backend import Backend, CutOffError
+from undrift.studies.choose import private
 from undrift.studies.choose.candidates import CandidateSet, Entrant
 from undrift.studies.choose.jobs import Job, work
 from undrift.studies.choose.ledger import Ledger, first_format
@@ -71,16 +70,19 @@ class Budget:
         return " of ".join(f"{s // 60:.0f}:{s % 60 // 1:02.0f}" for s in (self.spent, self.seconds))
 
 
-@loading_once()
 def choose(
-    arguments: Sequence[str], budget: Budget, trials: int | None, margin: float | None
+    backend: Backend,
+    arguments: Sequence[str],
+    budget: Budget,
+    trials: int | None,
+    margin: float | None,
 ) -> Path:
     """Return the folder that holds choice.json."""
     if trials is not None and not 1 <= trials <= MOST_TRIALS:
         raise BadInputError(f"--trials must be 1 to {MOST_TRIALS:,}")
     if margin is not None and not 0 < margin < math.inf:
         raise BadInputError("--margin must be above 0")
-    typed = ["choose", *arguments, f"--budget={budget.seconds:g}s"]
+    typed = [*arguments, f"--budget={budget.seconds:g}s"]
     typed += [
         f"--{flag}={value}" for flag, value in (("trials", trials), ("margin", margin)) if value
     ]
@@ -88,6 +90,13 @@ def choose(
     if for_launcher not in ([], ["hydra/launcher=ray"]):
         raise BadInputError("choose uses every core by itself. Its one launcher is ray")
     given = by_key(arguments, {})
+    if not backend.is_local:
+        if for_launcher:
+            raise BadInputError("a federation's sites do the work, so it takes no launcher")
+        backend.adapted(dict.fromkeys(given))  # which says that these have no effect
+        given = {key: word for key, word in given.items() if key not in ("engine", "workers")}
+        is_private = "privacy.unit" in given and "record" in given["privacy.unit"]
+        trials = trials or (private.TRIALS if is_private else None)
     for key in given.keys() & {"fold", "resume"}:
         raise BadInputError(
             f"choose takes no {key}: it tests every fold, and goes on when repeated"
@@ -97,35 +106,50 @@ def choose(
     )
     own = parse([given.pop(key) for key in ("out", "workers") if key in given])[0]
     placed = compose_jobs([own])[0][1]
-    field = CandidateSet(given, preset, trials or preset.trials)
+    field = CandidateSet(given, preset, trials or preset.trials, backend)
     if placed.out and first_format(Path(placed.out)) == 1:
         rules = by_key(as_arguments(earlier_defaults(_configs(field), given)), {})
-        field = CandidateSet(rules | given, preset, trials or preset.trials) if rules else field
-    objective, entrants = field.held_out.objective, field.candidates | field.references
+        if rules:
+            field = CandidateSet(rules | given, preset, trials or preset.trials, backend)
+    plan = private.planned(field) if field.data.is_private else None
+    objective, entrants = field.data.objective, field.candidates | field.references
     metric = objective.metric
     scale = Scale(is_error(objective, metric), is_share(metric), field.is_cross_validated)
     if margin and scale.is_share and margin >= 1:
         raise BadInputError(f"--margin is a fraction, so {margin:g} points are {margin / 100:g}")
     described = _identity(entrants, field.fingerprint)
-    root = Path(placed.out or default_folder("choice", described))
-    RunFolder(root).refuse_if_taken()
+    if not backend.is_local:  # the same files simulated have other references
+        described = f"deployed {described}"
+    root = backend.folder(placed.out or default_folder("choice", described), "choice")
+    if plan and not any(root.glob("splits/run-*")):
+        private.check_ledgers(field.data)
     with RunFolder(root).locked():
         ledger = Ledger(root, described, [*entrants])
         race = SequentialComparison(
-            [*field.candidates], [*field.references], scale, margin, ledger.looks
+            [*field.candidates], [*field.references], scale, margin, ledger.looks, field.unpooled
         )
         for stored in ledger.read():
             race.add(*stored)
         _announce(field, root, race.splits)
-        with Launcher(for_launcher, 1, root).cluster(_configs(field), root) as cluster:
-            room = cluster.room_for(field.problem) if cluster else _at_once(field.problem)
-            at_once = placed.workers if "workers" in own else room
-            _run(race, field, ledger, budget, at_once, root / ".scratch", cluster)
+        if plan:
+            _run_privately(race, field, ledger, plan, root)
+        elif field.data.federation:
+            _run(race, field, ledger, budget, 1, root / ".scratch", None)
+        else:
+            with Launcher(for_launcher, 1, root).cluster(_configs(field), root) as cluster:
+                room = cluster.room_for(field.problem) if cluster else _at_once(field.problem)
+                at_once = placed.workers if "workers" in own else room
+                _run(race, field, ledger, budget, at_once, root / ".scratch", cluster)
         standing = race.finish()
         ledger.note_looks(race.looks)
         (root / CHOICE_FILE).unlink(missing_ok=True)  # it may name a winner that is replaced now
-        overrides = _train_winner(race, entrants[standing.winner], root / WINNER)
-        choice = record(race, field, overrides, root / WINNER) | {"command": command(*typed)}
+        more = {"privacy": asdict(plan), "would_help": "data"} if plan else {}
+        more["command"] = backend.command("choose", *typed)
+        if plan:
+            overrides = _keep_winner(race, entrants, root)
+        else:
+            overrides = _train_winner(backend, race, entrants[standing.winner], root / WINNER)
+        choice = record(race, field, overrides, root / WINNER, more)
         write_document(root / CHOICE_FILE, choice, formats.CHOICE)
     return root
 
@@ -153,8 +177,9 @@ def _at_once(problem: Config) -> int:
 def _announce(field: CandidateSet, root: Path, splits: int) -> None:
     facts = field.facts
     log.info(
-        "Choosing for %d clients with %s rows and label skew %.2f%s: %s",
-        *(facts["clients"], f"{facts['rows']:,}", facts["skew"]),
+        "Choosing for %d clients with %s rows%s%s: %s",
+        *(facts["clients"], f"{facts['rows']:,}"),
+        "" if math.isnan(facts["skew"]) else f" and label skew {facts['skew']:.2f}",
         *(f", after {splits} splits" * bool(splits), root),
     )
     log.info("Candidates: %s", ", ".join(field.candidates))
@@ -172,7 +197,7 @@ def _run(
     scratch: Path,
     cluster: Cluster | None,
 ) -> None:
-    progress = _Progress(race, budget, Unit(field.held_out.objective.metric))
+    progress = _Progress(race, budget, Unit(field.data.objective.metric))
 
     def is_enough() -> bool:
         """One split is always finished, since without it there is nothing to say."""
@@ -210,7 +235,15 @@ def _jobs(race: SequentialComparison, field: CandidateSet, scratch: Path) -> Ite
             if not first.scored:
                 continue
             trials = {first.facts["trial"]: trials[first.facts["trial"]]}
-        yield Job(name, split, field.problem, trials, field.is_cross_validated, scratch)
+        yield Job(
+            name,
+            split,
+            field.problem,
+            trials,
+            field.is_cross_validated,
+            scratch,
+            field.data.federation,
+        )
 
 
 class _Progress:
@@ -244,7 +277,31 @@ class _Progress:
         self._has_warned = True
 
 
-def _train_winner(race: SequentialComparison, entrant: Entrant, folder: Path) -> Overrides:
+def _run_privately(
+    race: SequentialComparison, field: CandidateSet, ledger: Ledger, plan: private.Plan, root: Path
+) -> None:
+    private.announce(plan)
+    for place, (name, entrant) in enumerate((field.candidates | field.references).items()):
+        if not race.outcomes[name]:
+            with muted("undrift"):
+                outcome = private.tuned(field.data, entrant, root, place)
+            ledger.add(name, 0, outcome)
+            race.add(name, 0, outcome)
+            log.info("%s: %s", name, outcome.facts.get("failure", "tuned"))
+
+
+def _keep_winner(race: SequentialComparison, entrants: dict[str, Entrant], root: Path) -> Overrides:
+    assert race.standing
+    name = race.standing.winner
+    trial = race.outcomes[name][0].facts["trial"]
+    shutil.rmtree(root / WINNER, ignore_errors=True)
+    shutil.copytree(private.trial_folder(root, [*entrants].index(name), trial), root / WINNER)
+    return entrants[name].fixed | entrants[name].tuned[trial]
+
+
+def _train_winner(
+    backend: Backend, race: SequentialComparison, entrant: Entrant, folder: Path
+) -> Overrides:
     """Use the settings that validation picked most often, or the first split's if those fail."""
     assert race.standing
     outcomes = race.outcomes[race.standing.winner]
@@ -258,9 +315,9 @@ def _train_winner(race: SequentialComparison, entrant: Entrant, folder: Path) ->
                 shutil.rmtree(folder)
         try:
             with muted("undrift"):
-                run_or_resume(config)
+                backend.train(config)
             break
-        except RunFailedError:
-            if trial == picks[0]:
+        except RunFailedError as error:
+            if trial == picks[0] or isinstance(error, CutOffError):
                 raise
     return entrant.fixed | entrant.tuned[trial]

@@ -3,14 +3,16 @@
 import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from conf.schema import Config
 from server_app.storage.run_folder import RunFolder
 from strategies.transport.state_store import StateStore
+from task.data.blocks import BLOCKS, blocks_of, site_blocks
 from task.data.examples import Examples
+from task.data.parts import Parts
 from task.data.signature import Signature
 from task.data.splitting import units_of
 from task.export import import_model
@@ -22,13 +24,22 @@ from task.objectives.scored_rows import ScoredRows
 from task.predictor import Predictor
 from task.seeds import stream
 from task.training.trainer import Trainer
-from undrift.statistics.jackknife import BLOCKS, Scored, blocks_of
+from undrift.statistics.jackknife import Scored
 
 MOST_TALLIED = 2**19
 ALL_ROWS = -1
 
 Outputs = Callable[[str], np.ndarray]
 """A method's outputs for the rows of `val` or `test`."""
+
+
+class Tested(NamedTuple):
+    """One method on the test rows of one split."""
+
+    each: Scored
+    """By site, or by simulated client."""
+    compared: Scored
+    tallies: Arrays
 
 
 class HeldOut:
@@ -64,7 +75,8 @@ class HeldOut:
 
         def outputs(split: str) -> np.ndarray:
             examples, parts = self.data.held_out[split], self.shares.held_out[split]
-            if not summary["has_own_models"]:
+            # A deployed site predicts its own rows, and other batches would round differently.
+            if not (summary["has_own_models"] or self._problem.site_files) or not len(examples):
                 return shared.outputs(trainer, examples)
             each = []
             for client, rows in enumerate(parts):
@@ -79,6 +91,10 @@ class HeldOut:
         """Return what tuning maximises: the validation score, and then the loss for ties."""
         rows, sites = self._scored("val", outputs("val")), self._sites("val")
         return rows.merit(self._combined(self._each(rows, sites), sites))
+
+    def tested(self, outputs: np.ndarray, has_tallies: bool) -> Tested:
+        each = self.by_site(outputs)
+        return Tested(each, self.compared(each), self.tallies(outputs) if has_tallies else {})
 
     def by_site(self, outputs: np.ndarray) -> Scored:
         rows, sites = self._scored("test", outputs), self._sites("test")
@@ -142,5 +158,11 @@ class HeldOut:
 
     def _blocks(self, test: Examples, sites: np.ndarray) -> np.ndarray:
         """Rows of one group, or near in time, are not independent, so they are left out as one."""
+        if (problem := self._problem).site_files:  # as each would cut its own
+            blocks = np.zeros(len(test), np.int64)
+            for site, rows in ((n, rows) for n, rows in enumerate(Parts(sites)) if len(rows)):
+                own = test.select(rows)
+                blocks[rows] = site_blocks(own, problem.seed, site, problem.policy.min_rows)
+            return blocks
         chance = stream(self._problem.seed, "blocks").random(len(test))
         return blocks_of(sites, units_of(test), chance if test.times is None else test.times)

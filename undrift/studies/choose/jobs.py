@@ -1,10 +1,12 @@
 """One job: tune a method on one split's validation rows, and test its best trial there."""
 
+import functools
+import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -17,14 +19,20 @@ from server_app.storage.progress import Record
 from server_app.storage.run_folder import RunFolder
 from task.files import disposable
 from task.loading.data import loading_once
+from task.objectives.base import Objective
 from task.objectives.class_weights import weights_of
-from task.objectives.lookup import objective_kind
+from task.objectives.lookup import objective_for, objective_kind
 from task.objectives.scoring import is_error
 from undrift.engines.running import PRUNED, run
 from undrift.statistics.jackknife import FOLDS
-from undrift.studies.choose.held_out import HeldOut, Outputs
+from undrift.studies.backend import CutOffError, Sites
+from undrift.studies.choose.held_out import HeldOut, Outputs, Tested
 from undrift.studies.choose.references import CONSTANT, TREES
 from undrift.studies.choose.sequential import Outcome
+from undrift.studies.choose.site_scores import SiteScores
+
+if TYPE_CHECKING:  # Flower's server is slow to import
+    from undrift.studies.deployed_backend import DeployedBackend
 
 CURVE_POINTS, POINTS_TO_PRUNE = 10, 3
 FEWEST_TO_BATCH = 8
@@ -41,6 +49,7 @@ class Job:
     """By number: a run's config, or the settings of the trees."""
     is_cross_validated: bool
     scratch: Path
+    federation: "DeployedBackend | None" = None
 
     def on_split(self, config: Config) -> Config:
         """Every split trains with a seed of its own, and each five test every row once."""
@@ -49,75 +58,103 @@ class Job:
         return config.model_copy(update=seeds | {"fold": fold})
 
 
-class _Tried(NamedTuple):
-    held_out: HeldOut
-    outputs: Outputs
-    facts: dict[str, Any]
+class _Best:
+    """The best trial so far on validation. Only such a trial is tested."""
+
+    def __init__(self, job: Job) -> None:
+        self.failures: list[str] = []
+        self._job, self._merit, self._facts = job, (-math.inf, -math.inf), dict[str, Any]()
+        self._tested: Tested | None = None
+
+    def offer(
+        self, merit: tuple[float, float], test: Callable[[bool], Tested], facts: dict[str, Any]
+    ) -> None:
+        """`test` takes whether tallies are wanted. `facts` may be completed later."""
+        if not self._tested or merit > self._merit:
+            has_tallies = self._job.split < (FOLDS if self._job.is_cross_validated else 1)
+            self._tested, self._merit, self._facts = test(has_tallies), merit, facts
+
+    def offer_outputs(self, held_out: HeldOut, outputs: Outputs, facts: dict[str, Any]) -> None:
+        self.offer(
+            held_out.merit(outputs),
+            lambda tallies: held_out.tested(outputs("test"), tallies),
+            facts,
+        )
+
+    def outcome(self) -> Outcome:
+        job = self._job
+        if not self._tested:
+            return Outcome(None, {"failure": self.failures[0]})
+        each, compared, tallies = self._tested
+        if job.split == 0 and np.isnan(each.scores).all():
+            metric = job.problem.metric or objective_kind(job.problem.task).headline
+            return Outcome(None, {"failure": f"no site's test rows give a score for {metric}"})
+        details = {f"tally.{key}": sums for key, sums in tallies.items()}
+        if job.split == 0 and each is not compared:
+            details |= {f"client.{key}": array for key, array in each._asdict().items()}
+        return Outcome(compared, self._facts, details)
 
 
 def work(job: Job) -> Outcome:
-    trials = {TREES: _trees, CONSTANT: _constant}.get(job.name, _runs)
     with loading_once(), disposable(), muted("undrift"):
-        best: tuple[tuple[float, float], HeldOut, np.ndarray, dict[str, Any]] | None = None
-        failures: list[str] = []
-        for held_out, outputs, facts in trials(job, failures):
-            merit = held_out.merit(outputs)
-            if best is None or merit > best[0]:
-                best = merit, held_out, outputs("test"), facts
-        if best is None:
-            return Outcome(None, {"failure": failures[0]})
-        return _tested(job, *best[1:])
+        {TREES: _trees, CONSTANT: _constant}.get(job.name, _runs)(job, best := _Best(job))
+        return best.outcome()
 
 
-def _tested(job: Job, held_out: HeldOut, outputs: np.ndarray, facts: dict[str, Any]) -> Outcome:
-    each, details = held_out.by_site(outputs), dict[str, np.ndarray]()
-    if job.split == 0 and np.isnan(each.scores).all():
-        why = f"no site's test rows give a score for {held_out.objective.metric}"
-        return Outcome(None, {"failure": why})
-    if job.split < (FOLDS if job.is_cross_validated else 1):
-        details |= {f"tally.{key}": sums for key, sums in held_out.tallies(outputs).items()}
-    if job.split == 0 and not held_out.names:
-        details |= {f"client.{key}": array for key, array in each._asdict().items()}
-    return Outcome(held_out.compared(each), facts, details)
-
-
-def _runs(job: Job, failures: list[str]) -> Iterator[_Tried]:
+def _runs(job: Job, best: _Best) -> None:
     held_out, pruner = None, _Pruner(job.problem)
     for number, given in job.trials.items():
         with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
-            config = _as_trial(job.on_split(given), folder, has_curve=job.split == 0)
+            config = _as_trial(job.on_split(given), folder, job.split == 0, bool(job.federation))
+            facts: dict[str, Any] = {"trial": number}
             try:
-                summary = run(config, pruner.for_run(config))
+                if job.federation:
+                    ask = functools.partial(_ask, best, facts)
+                    summary = job.federation.examined(config, pruner.for_run(config), ask)
+                else:
+                    summary = run(config, pruner.for_run(config))
+            except CutOffError:
+                raise
             except Exception as error:  # a user's strategy may raise anything at odd settings
-                failures.append(str(error) if isinstance(error, UndriftError) else repr(error))
+                best.failures.append(str(error) if isinstance(error, UndriftError) else repr(error))
                 continue
             if summary["reason"] == PRUNED:
                 continue
             pruner.completed()
             stored = RunFolder(folder)
-            signature = stored.read().participants.signature
-            held_out = held_out or HeldOut(job.on_split(job.problem), signature)
             records = stored.metrics() if job.split == 0 and config.clients != 1 else ()
             curve = [[r["round"], r[pruner.key]] for r in records if pruner.key in r]
             final = [summary["rounds"], summary.get(pruner.key)]  # as after a refit
             if records and final[1] is not None and final not in curve:
                 curve.append(final)
-            facts = {
-                "trial": number,
+            facts |= {
                 "is_personal": summary["has_own_models"],
                 "bytes": summary["bytes_up"] + summary["bytes_down"],
                 "seconds": summary["seconds"],
                 "epsilon": summary.get("epsilon"),
                 "curve": curve,
             }
-            scorer = held_out.under(signature.class_weights)
-            yield _Tried(scorer, scorer.outputs_of(Path(folder)), facts)
+            if not job.federation:
+                signature = stored.read().participants.signature
+                held_out = held_out or HeldOut(job.on_split(job.problem), signature)
+                scorer = held_out.under(signature.class_weights)
+                best.offer_outputs(scorer, scorer.outputs_of(Path(folder)), facts)
 
 
-def _as_trial(config: Config, folder: str, has_curve: bool) -> Config:
+def _ask(best: _Best, facts: dict[str, Any], sites: Sites, last_round: int) -> None:
+    scores = SiteScores(sites, _objective(sites), last_round if sites.has_own_models else None)
+    best.offer(scores.merit(), scores.tested, facts)
+
+
+def _objective(sites: Sites) -> Objective:
+    return objective_for(sites.config.task, sites.signature, sites.config.metric)
+
+
+def _as_trial(config: Config, folder: str, has_curve: bool, is_deployed: bool) -> Config:
     """These change the rounding at most. Scoring every round would take half of a small run."""
     cohort = (config.clients or DEFAULT_CLIENTS) * config.fraction
     is_batched = config.model.name in ("linear", "mlp") and cohort >= FEWEST_TO_BATCH
+    is_batched &= not (is_deployed or config.site_files)  # which must give the same bits
     engine = "batched" if is_batched or config.engine == "batched" else "local"
     changes = {"out": folder, "engine": engine, "workers": 1, "wandb": Wandb()}
     if not config.early_stopping.patience:
@@ -161,7 +198,7 @@ class _Pruner:
         self._best |= {now: max(s, self._best.get(now, s)) for now, s in self._latest.items()}
 
 
-def _trees(job: Job, failures: list[str]) -> Iterator[_Tried]:
+def _trees(job: Job, best: _Best) -> None:
     import sklearn.ensemble  # noqa: F401  # its threads can be limited only once it is loaded
 
     held_out = HeldOut(config := job.on_split(job.problem))
@@ -177,26 +214,30 @@ def _trees(job: Job, failures: list[str]) -> Iterator[_Tried]:
             try:
                 fitted = objective.trees(inputs["train"], data.train.labels, **given)
             except (TypeError, ValueError) as error:
-                failures.append(str(error))
+                best.failures.append(str(error))
                 continue
-            yield _Tried(held_out, lambda s, fitted=fitted: fitted(inputs[s]), {"trial": number})  # type: ignore[misc]
+            best.offer_outputs(
+                held_out, lambda s, fitted=fitted: fitted(inputs[s]), {"trial": number}
+            )  # type: ignore[misc]
 
 
 def _flat(inputs: np.ndarray) -> np.ndarray:
     return inputs.reshape(len(inputs), -1)
 
 
-def _constant(job: Job, failures: list[str]) -> Iterator[_Tried]:
-    held_out = HeldOut(job.on_split(job.problem))
-    data, same = held_out.data, constant_outputs(held_out)
-    assert same is not None
+def _constant(job: Job, best: _Best) -> None:
+    config = job.on_split(job.problem)
+    if job.federation:
+        objective = _objective(sites := job.federation.prepare(config))
+        same = objective.constant(sites.participants.class_counts())
+        best.offer((0, 0), SiteScores(sites, objective, constant=same).tested, {"trial": 0})
+        return
+    held_out = HeldOut(config)
+    objective, data = held_out.objective, held_out.data
+    constant = objective.constant(objective.label_counts(data.train.labels).tolist())
+    assert constant is not None
 
     def outputs(split: str) -> np.ndarray:
-        return np.repeat(same.astype(np.float32)[None], len(data.held_out[split]), 0)
+        return np.repeat(constant.astype(np.float32)[None], len(data.held_out[split]), 0)
 
-    yield _Tried(held_out, outputs, {"trial": 0})
-
-
-def constant_outputs(held_out: HeldOut) -> np.ndarray | None:
-    objective = held_out.objective
-    return objective.constant(objective.label_counts(held_out.data.train.labels).tolist())
+    best.offer_outputs(held_out, outputs, {"trial": 0})

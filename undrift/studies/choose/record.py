@@ -11,6 +11,7 @@ from conf.overrides import Overrides, as_arguments
 from conf.schema import Is
 from conf.settings import keys
 from conf.validation import flatten
+from server_app.storage.run_folder import RunFolder
 from task.files import Arrays, as_json
 from task.objectives.scoring import curves_of
 from undrift.report.commands import commands_for
@@ -33,9 +34,13 @@ _COSTS: dict[str, Any] = {"bytes": statistics.fmean, "seconds": statistics.fmean
 
 
 def record(
-    race: SequentialComparison, field: CandidateSet, overrides: Overrides, run: Path
+    race: SequentialComparison,
+    field: CandidateSet,
+    overrides: Overrides,
+    run: Path,
+    more: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    standing, held_out = race.standing, field.held_out
+    standing, data = race.standing, field.data
     assert standing
     winner, settings = standing.winner, flatten(field.problem.model_dump())
     # Paths as the run resolved them, so that the overrides work from any folder.
@@ -55,7 +60,7 @@ def record(
     }
     failures = {name: race.failure(name, standing.splits) for name in race.outcomes}
     choice = {
-        "metric": held_out.objective.metric,
+        "metric": data.objective.metric,
         "is_lower_better": race.scale.is_error,
         "winner": {
             "name": winner,
@@ -66,7 +71,7 @@ def record(
         "scores": scores,
         "versus": versus,
         "sites": _sites(race, standing, field),
-        "has_real_sites": bool(held_out.names),
+        "has_real_sites": bool(data.names),
         "margin": standing.margin,
         "is_decided": not standing.unsettled,
         "unsettled": standing.unsettled,
@@ -79,13 +84,22 @@ def record(
         "methods": {name: _method(name, each, standing, field) for name, each in outcomes.items()},
         "left_out": field.left_out
         | {name: why for name, why in failures.items() if why and name not in scores},
-        "commands": commands_for(
-            run, field.problem, overrides, held_out.names, outcomes[winner][0].facts["is_personal"]
-        ),
+        "commands": _commands(field, run, overrides, outcomes[winner][0].facts["is_personal"]),
         "curves": _curves(outcomes, field),
     }
-    choice = as_json(choice)
+    choice = as_json(choice | (more or {}))
     return {"answer": sentences(choice)} | choice
+
+
+def _commands(
+    field: CandidateSet, run: Path, overrides: Overrides, is_personal: bool
+) -> dict[str, str]:
+    if not field.data.federation:
+        return commands_for(run, field.problem, overrides, field.data.names, is_personal)
+    if is_personal:  # each site has its own model, and the server none of them
+        run = Path("SITE_DIR", "state", RunFolder(run).read().run_id, "model")
+    commands = commands_for(run, field.problem, overrides, field.data.names, False)
+    return {name: text for name, text in commands.items() if not name.startswith("deploy")}
 
 
 def _judged(gain: Gain, margin: float) -> dict[str, Any]:
@@ -119,9 +133,9 @@ def _method(
 
 
 def _sites(race: SequentialComparison, standing: Standing, field: CandidateSet) -> dict[str, Any]:
-    if ALONE not in standing.scored:
+    if ALONE not in standing.scored or not field.data.has_site_scores:
         return {}
-    names, rows, both = field.held_out.names, field.held_out.rows(), (standing.winner, ALONE)
+    names, rows, both = field.data.names, field.data.rows, (standing.winner, ALONE)
     if names:
         ours, theirs = (standing.scored[name] for name in both)
     else:  # other splits have other clients
@@ -144,7 +158,7 @@ def _sites(race: SequentialComparison, standing: Standing, field: CandidateSet) 
 
 def _curves(outcomes: dict[str, list[Outcome]], field: CandidateSet) -> dict[str, Any]:
     """The Objective's curves over every tested row, and the first split's learning curves."""
-    held_out, by_site = field.held_out, defaultdict[str, dict[str, Any]](dict)
+    data, by_site = field.data, defaultdict[str, dict[str, Any]](dict)
     for name, each in outcomes.items():
         tallies = defaultdict[int, Arrays](dict)
         for key, sums in (pair for outcome in each for pair in outcome.details.items()):
@@ -152,8 +166,8 @@ def _curves(outcomes: dict[str, list[Outcome]], field: CandidateSet) -> dict[str
                 _, number, part = key.split(".", 2)
                 tallies[int(number)][part] = tallies[int(number)].get(part, 0) + sums
         for site, tally in sorted(tallies.items()):
-            where = "all rows" if site == ALL_ROWS else held_out.names[site]
-            by_site[where][name] = curves_of(held_out.objective, tally)
+            where = "all rows" if site == ALL_ROWS else data.names[site]
+            by_site[where][name] = curves_of(data.objective, tally)
     learning = {
         name: curve for name, each in outcomes.items() if (curve := each[0].facts.get("curve"))
     }

@@ -56,8 +56,14 @@ class SequentialComparison:
         scale: Scale,
         margin: float | None = None,
         earlier_looks: Sequence[int] = (),
+        unpooled: int = 0,
     ) -> None:
-        """`earlier_looks` are those that the end of a budget forced, before a resume."""
+        """`earlier_looks` are those that the end of a budget forced, before a resume.
+
+        `unpooled` references cannot run on a federation. They keep their share of the error rate,
+        so that its intervals are those of a simulation.
+        """
+        self._reference_count = len(references) + unpooled
         self.candidates, self.references, self.scale = candidates, references, scale
         self.outcomes: dict[str, dict[int, Outcome]] = {n: {} for n in (*candidates, *references)}
         self.looks: list[int] = []
@@ -162,7 +168,7 @@ class SequentialComparison:
     def _error_rate(self, look: int) -> float:
         """Share a look's rate among all the pairs that could have been the winner's."""
         count = len(self.candidates)
-        return _spent_at(look) / (math.comb(count, 2) + count * len(self.references))
+        return _spent_at(look) / (math.comb(count, 2) + count * self._reference_count)
 
     def _is_open(self, name: str, gain: Gain, margin: float) -> bool:
         if name in (BASELINE, ALONE):

@@ -1,0 +1,155 @@
+"""All that a choice knows of the data, besides scores. Deployed sites can tell each of these."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from conf.errors import BadInputError
+from conf.schema import Config
+from server_app.startup.setup import set_up_new
+from server_app.startup.simulation import check_data, check_simulation
+from strategies.runtime.comparison_queries import SplitFacts
+from task.data.partitions import skew
+from task.data.signature import Signature
+from task.files import disposable
+from task.loading.pooling import load_all
+from task.models.groups import Group
+from task.objectives.base import Objective
+from task.objectives.lookup import objective_for
+from task.training.trainer import Trainer
+from undrift.engines.local import LocalGrid, simulated_nodes
+from undrift.studies.backend import Backend
+from undrift.studies.choose.held_out import HeldOut
+
+if TYPE_CHECKING:  # Flower's server is slow to import
+    from undrift.studies.deployed_backend import DeployedBackend
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    problem: Config
+    """The settings that all candidates share, with the number of clients."""
+    fingerprint: str
+    signature: Signature
+    objective: Objective
+    names: Sequence[str]
+    """Of real sites. Empty where a partition simulates the clients."""
+    rows: Sequence[int]
+    """Each site's, in all."""
+    training_rows: Sequence[int]
+    validation_rows: int
+    test_rows: int
+    label_counts: Sequence[int]
+    """Of all training rows."""
+    skew: float
+    """NaN if the sites do not tell enough of their labels."""
+    is_cross_validated: bool
+    has_fixed_test: bool
+    """Whether every seed tests the same rows."""
+    federation: "DeployedBackend | None" = None
+    """None where the rows are on this machine, so that they can be pooled."""
+
+    @property
+    def is_private(self) -> bool:
+        """Whether every run is charged to real sites' ledgers."""
+        return bool(self.federation) and self.problem.egress.has_ledger
+
+    @property
+    def has_site_scores(self) -> bool:
+        return not self.federation or self.problem.egress.is_unrestricted
+
+    def summary(self) -> dict[str, float]:
+        """Return what a preset's `at_least` and `at_most` can name."""
+        sizes = [rows for rows in self.training_rows if rows]
+        layout = Trainer.for_run(self.problem.training, self.signature, "cpu").layout
+        body, head = (Group.named(layout, name).size() for name in ("body", "head"))
+        return {
+            "skew": self.skew,
+            "imbalance": float(max(sizes) / np.median(sizes)),
+            "body": body / (body + head),
+            "clients": len(sizes),
+            "rows": sum(self.rows),
+        }
+
+    def set_up(self, config: Config) -> None:
+        """Do all that comes before round 1, which finds whatever is wrong or refused."""
+        if not self.federation:
+            with tempfile.TemporaryDirectory() as folder, disposable():
+                config = config.model_copy(update={"out": folder})
+                nodes = simulated_nodes(check_simulation(config).clients)
+                set_up_new(LocalGrid(nodes), config, None)
+        elif self.federation.prepare(config).has_own_models and self.is_private:
+            raise BadInputError("under privacy.unit=record, sites score only a shared model")
+
+
+def facts_of(config: Config, backend: Backend | None) -> DataFacts:
+    is_deployed = backend and not backend.is_local
+    facts = _asked(config, cast("DeployedBackend", backend)) if is_deployed else _read(config)
+    if not facts.validation_rows:
+        raise BadInputError("choose tunes on validation data; raise task.validation")
+    if not facts.test_rows:
+        raise BadInputError("there are no test rows to compare methods on")
+    if np.count_nonzero(facts.training_rows) < 2:
+        raise BadInputError("choose compares federations, which need two clients with data")
+    return facts
+
+
+def _read(config: Config) -> DataFacts:
+    checked = check_data(config)
+    held_out = HeldOut(problem := config.model_copy(update={"clients": checked.clients}))
+    data, parts, count = held_out.data, held_out.shares.train, held_out.objective.label_counts
+    if problem.site_files:  # as they would tell it
+        counts = np.array([count(data.train.labels[rows]) for rows in parts])
+    else:
+        counts = parts.counts(kinds := data.train.kinds(), kinds.max() + 1)
+    return DataFacts(
+        *(problem, checked.fingerprint, data.signature, held_out.objective, held_out.names),
+        *(held_out.rows(), parts.sizes.tolist(), len(data.validation), len(data.test)),
+        *(count(data.train.labels).tolist(), _skew(counts), *_how_tested(problem)),
+    )
+
+
+def _how_tested(problem: Config) -> tuple[bool, bool]:
+    """Return whether the rows have folds, and whether every seed tests the same ones."""
+    first = load_all(problem.data).test.labels
+    try:
+        load_all(replace(problem.data, fold=1))
+    except BadInputError:
+        other = load_all(replace(problem.data, seed=problem.data.seed + 1)).test.labels
+        return False, np.array_equal(first, other)
+    return True, False
+
+
+def _asked(config: Config, federation: "DeployedBackend") -> DataFacts:
+    if config.privacy.hides_clients:
+        raise BadInputError(
+            "under client-level privacy real sites send no scores, so nothing can be compared; "
+            "use privacy.unit=record"
+        )
+    sites = federation.prepare(config)
+    told, problem = sites.participants, config.model_copy(update={"clients": len(sites.names)})
+    if not told.site_fingerprints:
+        raise BadInputError("these sites have no data of their own; simulate with `undrift choose`")
+    tested = [sum(counts) for counts in told.test_label_counts]
+    rows, fixed = np.add([*sites.rows.values()], tested).tolist(), 0.0
+    if config.egress.is_unrestricted:
+        answers = sites.each(SplitFacts()).values()
+        rows, fixed = [int(a["rows"]) for a in answers], sum(a["has_fixed_test"] for a in answers)
+    else:
+        rows[0] += told.validation_rows  # only the total is shown
+        fixed = sites.sum(SplitFacts())["has_fixed_test"].item() if config.egress.sums else 0
+    objective = objective_for(config.task, sites.signature, config.metric)
+    return DataFacts(
+        *(problem, told.fingerprint, sites.signature, objective, sites.names),
+        *(rows, [*sites.rows.values()], told.validation_rows, sum(tested)),
+        *(told.class_counts(), _skew(np.array(told.label_counts))),
+        *(round(float(fixed)) == 0, round(float(fixed)) == len(rows), federation),
+    )
+
+
+def _skew(counts: np.ndarray) -> float:
+    return skew(counts[counts.any(1)]) if counts.shape[1] > 1 else math.nan
