@@ -1,15 +1,10 @@
 """Write the page that `report` and `choose` share, and the files beside it."""
 
-import base64
 import dataclasses
 from pathlib import Path
 
-import jinja2
-from plotly.offline import get_plotlyjs
-
 from conf import formats
 from conf.errors import BadInputError
-from task.files import as_json, write_atomically, write_json
 from undrift.report import (
     choice_files,
     choice_plots,
@@ -23,6 +18,7 @@ from undrift.report import (
 from undrift.report.comparison import Comparison
 from undrift.report.findings import Problem, short_settings
 from undrift.report.latex import table_latex
+from undrift.report.page import write_page
 
 
 def write_report(
@@ -37,25 +33,6 @@ def write_report(
     if len(comparison.choices) == 1:
         texts |= choice_files.exports(*comparison.choices)
         figures |= figure_files.gains(*comparison.choices)
-    files = {name: text.encode(errors="replace") for name, text in texts.items()} | figures
-    # Within the page, so that the links work wherever it is sent.
-    downloads = {
-        name: base64.b64encode(content).decode()
-        for name, content in files.items()
-        if name in texts or name.endswith(".pdf")
-    }
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("undrift"), autoescape=True)
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    modules = (choice_files, choice_plots, decision, plots, sweep_plots, tables, units)
-    page = templates.get_template("report.html").render(
-        {module.__name__.rpartition(".")[2]: module for module in modules},
-        name=folder.resolve().name,
-        comparison=comparison,
-        settings=short_settings(problems)[1],
-        target=target,
-        downloads=downloads,
-        plotly=get_plotlyjs(),
-    )
     described = {
         "format_version": formats.COMPARISON,
         "answer": comparison.answer,
@@ -63,15 +40,18 @@ def write_report(
         "left_out": comparison.left_out,
         "sweeps": comparison.sweeps,
     }
-    files["report.html"] = page.encode(errors="replace")
-    try:
-        if has_runs:
-            write_json(folder / "comparison.json", as_json(described))
-        for name, content in files.items():
-            write_atomically(folder / name, content)
-    except OSError as error:
-        raise BadInputError(f"cannot write to {folder}: {error.strerror}") from None
-    return folder / "report.html"
+    modules = (choice_files, choice_plots, decision, plots, sweep_plots, tables, units)
+    return write_page(
+        folder,
+        "report.html",
+        downloads=texts | {name: file for name, file in figures.items() if name.endswith(".pdf")},
+        files=figures,
+        documents={"comparison.json": described} if has_runs else {},
+        comparison=comparison,
+        settings=short_settings(problems)[1],
+        target=target,
+        **{module.__name__.rpartition(".")[2]: module for module in modules},
+    )
 
 
 def _baseline(comparison: Comparison, given: str | None) -> str | None:
