@@ -125,7 +125,7 @@ def undrift(
             if own_data:
                 print('data = "own.csv"', file=file)
             if not is_stock:
-                print('policy.modules = "wide"', file=file)
+                print('policy.modules = "wide"\npolicy.tasks = "digits"', file=file)
     sys.path.append(str(deployment.site(0)))
     config = deployed_config(
         parse([*settings.split(), f"clients={sites}", f"out={root / 'run'}"])[0]

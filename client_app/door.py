@@ -143,7 +143,7 @@ class _Site:
 
     @property
     def min_rows(self) -> int:
-        return self._node.within(self.config).min_rows
+        return self._node.within(self.config).threshold(self.config)
 
     @property
     def is_real(self) -> bool:
@@ -168,6 +168,12 @@ class _Site:
     @property
     def held_out(self) -> Mapping[str, Examples]:
         return self._run.rows()[1]
+
+    @property
+    def split_sizes(self) -> tuple[int, int, int]:
+        if self.has_own_data:
+            return self.data.split_sizes
+        return len(self.examples), len(self.held_out["val"]), len(self.held_out["test"])
 
     def batches(self, examples: Examples | None = None) -> Iterator[Batch]:
         rows = self.examples if examples is None else examples

@@ -127,6 +127,8 @@ class JoinedRun:
 
     def client(self) -> Client:
         run, (examples, held_out) = self._run, self.rows()
+        if self.has_own_data:
+            examples = self.data.for_updates
         context = context_for(
             self.node.client,
             self.config,
@@ -138,7 +140,8 @@ class JoinedRun:
         )
         context.held_out = held_out
         if self.config.egress.has_ledger:
-            context.noise_source = self._noise_source(len(examples))
+            rows = self.data.split_sizes[0] if self.has_own_data else len(examples)
+            context.noise_source = self._noise_source(rows)
         return run.strategy.client(context, run.settings)
 
     def _noise_source(self, rows: int) -> NoiseSource:
@@ -153,6 +156,7 @@ class JoinedRun:
             join.run_id,
             None if node.state else (_home(node, join) / KEY_FILE).read_bytes(),
             node.shares_scores,
+            rows,
         )
 
     def discard(self) -> None:

@@ -1,5 +1,7 @@
 """A node's own settings, and what it tells a server of itself."""
 
+import functools
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,8 +11,9 @@ from typing import Self
 from flwr.app import Context
 from flwr.common import Scalar
 
-from conf.errors import BadInputError
-from conf.schema import Config, DataSettings, Form, Part, with_path, with_rules_of
+from client_app.policy import Policy
+from conf.errors import BadInputError, TooSmallError
+from conf.schema import Config, DataSettings, Form, Part, UsersData, with_path, with_rules_of
 from conf.validation import who
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.refusals import missing_schema
@@ -22,6 +25,9 @@ from task.devices import emulated_precisions, pick_device
 from task.files import KEY_BYTES, KEY_FILE, write_atomically
 from task.loading.data import Data, load_data
 from task.loading.sites import site_paths
+from task.training.schedule import step_count, step_size
+
+log = logging.getLogger("undrift")
 
 _BUDGET = ("max_epsilon", "delta")
 
@@ -41,7 +47,8 @@ class Node:
     ledger: Ledger | None = None
     """A real site's. Its own node keeps it beside node.toml, and a stock one in `state`."""
     shares_scores: bool = True
-    min_rows: int = 1
+    policy: Policy | None = None
+    """A stock or simulated node has none, and follows the run's."""
     site_of: int = 0
     """In a study on local files, the number of sites, of which only some may take part."""
 
@@ -71,7 +78,7 @@ class Node:
             **own,
             ledger=ledger,
             shares_scores=shares_scores,
-            min_rows=int(given.get("min_rows", 1)),
+            policy=_policy_of(str(given["own-policy"])) if "own-policy" in given else None,
             site_of=int(given.get("site-of", 0)),
         )
 
@@ -81,10 +88,8 @@ class Node:
 
     def within(self, config: Config) -> Self:
         """A node with no data of its own stands for one of `task.sites`."""
-        if self.data:
+        if self.data or not config.site_files:
             return self
-        if not config.site_files:
-            return replace(self, min_rows=config.policy.min_rows) if self.site_of else self
         paths = site_paths(config.site_files)
         count = self.site_of or config.clients or self.nodes or len(paths)
         if config.clients == count == 1 and len(paths) > 1:
@@ -92,25 +97,47 @@ class Node:
         if len(paths) != count or self.client >= count:
             raise BadInputError(f"task.sites has {len(paths)} sites, so it needs as many nodes")
         name, path = list(paths.items())[self.client]
-        return replace(self, data=str(path), name=name, min_rows=config.policy.min_rows)
+        return replace(self, data=str(path), name=name)
+
+    def min_rows(self, config: Config) -> int:
+        return (self.policy or config.policy).min_rows if self.has_own_data else 1
+
+    def threshold(self, config: Config) -> int:
+        """Return the fewest people behind a value. Noise that hides each row needs no more."""
+        return 1 if config.egress.has_ledger else self.min_rows(config)
 
     def introduce(self, config: Config) -> Introduction:
         device = pick_device(self.device or config.device)
-        summary = None
+        summary: DataSummary | None = None
         if self.state:
             Path(self.state).mkdir(parents=True, exist_ok=True)
-        if self.has_own_data:
-            data = self.own_data(config)
-            show_notes(data.raw.notes if self.data else [], who(self.client, self.name or ""))
-            summary = _summarise(data, config, bool(self.state))
+        name = who(self.client, self.name or "")
+        try:
+            summary = self._summary(config, name) if self.has_own_data else None
+        except TooSmallError as error:
+            if self.state:
+                log.warning("%s sits out: %s", name, error)
         return Introduction(
             client=self.client,
             nodes=self.nodes,
             is_site=bool(self.state),
             data=summary,
+            sits_out=self.has_own_data and not summary,
             name=self.name or "",
             emulates=[] if config.precision == "fp32" else emulated_precisions(device),
         )
+
+    def _summary(self, config: Config, name: str) -> DataSummary:
+        data = self.own_data(config)
+        if data.split_sizes[0] < self.min_rows(config):
+            raise TooSmallError(f"it has fewer than {self.min_rows(config)} rows to train on")
+        if rows_in_update(config, data) < self.threshold(config):
+            raise BadInputError(
+                f"fewer than policy.min_rows={self.threshold(config)} rows would be behind an "
+                "update; raise local.steps or local.batch_size"
+            )
+        show_notes(data.raw.notes if self.data else [], name)
+        return _summarise(data, config)
 
     def names(self, config: Config) -> list[str]:
         """Return the labels and categories that `introduce` has held back."""
@@ -118,25 +145,24 @@ class Node:
 
     def signature(self, config: Config) -> Signature:
         """Return the names in its own data that it may tell, and no statistics."""
-        return _told(self.own_data(config), config)
+        return _told(self.own_data(config))
 
     def own_data(self, config: Config) -> Data:
-        if config.egress.updates == "noised" and (advice := missing_schema(config.task)):
-            raise BadInputError(advice)  # an honest server has refused already
         return load_data(self.data_settings(config))
 
     def data_settings(self, config: Config) -> DataSettings:
+        is_noised = self.has_own_data and config.egress.updates == "noised"
+        if is_noised and (advice := missing_schema(config.task)):
+            raise BadInputError(advice)  # an honest server has refused already
         settings = replace(self.with_own_paths(config).data, is_site=bool(self.data))
+        if self.has_own_data:
+            settings = replace(settings, min_rows=self.threshold(config))
         if self.site_of and not self.data:
             part = Part(config.partition, self.site_of, config.seed, self.client)
             return replace(settings, part=part)
-        if not (self.data and self.ledger and config.egress.has_ledger):
-            return settings
-        if not (path := self.ledger.path.with_name(KEY_FILE)).exists():
-            write_atomically(path, os.urandom(KEY_BYTES), mode=0o600)
-        if len(secret := path.read_bytes()) < KEY_BYTES:
-            raise BadInputError(f"its {KEY_FILE} must hold at least {KEY_BYTES} secret bytes")
-        return replace(settings, secret=secret)
+        if self.data and self.ledger and config.egress.has_ledger:
+            settings = _under_record_privacy(settings, self.ledger.path.with_name(KEY_FILE))
+        return self.policy.applied_to(settings) if self.policy and self.data else settings
 
     def with_own_paths(self, config: Config) -> Config:
         if self.data:
@@ -156,9 +182,27 @@ class Node:
         return config.model_copy(update=changes)
 
 
-def _told(data: Data, config: Config) -> Signature:
-    """Return the names of labels, columns and categories, and no figures."""
-    signature = data.without_lone_names(config.task) if config.data.is_discreet else data.signature
+_policy_of = functools.lru_cache(maxsize=8)(Policy.model_validate_json)
+
+
+def _under_record_privacy(settings: DataSettings, key_file: Path) -> DataSettings:
+    if not key_file.exists():
+        write_atomically(key_file, os.urandom(KEY_BYTES), mode=0o600)
+    if len(secret := key_file.read_bytes()) < KEY_BYTES:
+        raise BadInputError(f"its {KEY_FILE} must hold at least {KEY_BYTES} secret bytes")
+    if isinstance(task := settings.task, UsersData):  # a refusal of a column would tell of the rows
+        task = task.model_copy(update={"accept": [*task.accept, "all"]})
+    return replace(settings, task=task, secret=secret)
+
+
+def rows_in_update(config: Config, data: Data, work: float = 1) -> int:
+    rows = len(data.train)
+    return min(rows, step_count(config.local, rows, work) * step_size(config.local, rows))
+
+
+def _told(data: Data) -> Signature:
+    """Return the names of labels, columns and categories, and no statistics."""
+    signature = data.named
     columns = {
         key: [column.without_statistics() for column in getattr(signature, key)]
         for key in ("columns", "targets")
@@ -166,17 +210,19 @@ def _told(data: Data, config: Config) -> Signature:
     return signature.model_copy(update=columns)
 
 
-def _summarise(data: Data, config: Config, is_real: bool) -> DataSummary:
-    signature = _told(data, config)
-    if is_real and config.egress.updates == "noised":  # that it lacks the event tells of its rows
+def _summarise(data: Data, config: Config) -> DataSummary:
+    signature, (rows, validation, test) = _told(data), data.split_sizes
+    if not data.settings.secret and data.validation.count_people() < data.settings.min_rows:
+        validation = 0
+    if data.settings.secret:  # that it lacks the event tells of its rows
         absent = [setting for setting in signature.absent if "task.positive" not in setting]
         signature = signature.model_copy(update={"absent": absent})
     return DataSummary(
         signature=without_names(signature) if config.egress.names is Form.MASKED else signature,
-        rows=len(data.train),
-        test_rows=len(data.test),
+        rows=rows,
+        test_rows=test,
         tokenizer=data.tokenizer,
-        validation_rows=len(data.validation),
+        validation_rows=validation,
         fingerprint=data.fingerprint,
         source=data.source,
     )

@@ -79,7 +79,7 @@ privacy:
   secure_range: 64.0
 
 policy:
-  min_rows: 1
+  min_rows: 5
 
 personal:
   finetune: false

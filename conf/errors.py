@@ -56,3 +56,11 @@ def _is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, RuntimeError):  # as PyTorch's are, on a CPU and on a GPU
         return "can't allocate memory" in str(error) or type(error).__name__ == "OutOfMemoryError"
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+class TooSmallError(BadInputError):
+    """A site has too few people to take part, and so sits out."""
+
+
+class ColumnError(BadInputError):
+    """A fault of a whole column, found in many rows. A site may tell the server of it."""

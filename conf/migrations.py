@@ -9,6 +9,7 @@ from typing import Any
 
 FORMAT_2_DEFAULTS: dict[str, Any] = {
     "personal.checked": False,
+    "policy.min_rows": 1,
     "strategy.absent": 1e-8,
     "strategy.safeguard": False,
 }

@@ -10,10 +10,12 @@ from flwr.common.serde import message_from_proto, message_to_proto
 
 from client_app.site.handler import Site
 from undrift.deploy.folder import Deployment
+from undrift.deploy.site.allow import allow
 from undrift.engines.flower_tools import free_port
 from undrift.engines.local import FIRST_NODE_ID, LocalGrid
 
 TABLE = "task=table task.label=outcome task.ignore=[patient] model=linear"
+OFFERED = 'policy.features = ["dose", "ward"]\npolicy.labels = ["outcome"]'
 SECRET = "Zebedee"
 FIRST_SERVER = """\
 # The SuperLink starts knowing no keys. Arguments may move it, so then the caller must do this.
@@ -49,7 +51,7 @@ def federation(names, policy="", folder="fed", host="127.0.0.1"):
     deployment = Deployment.create(Path(folder), host, free_port(), names, free_port())
     for client in deployment.clients():
         data = write_table(Path(folder).parent / f"data/{deployment.name(client)}.csv", client)
-        add_lines(deployment.site(client), f'data = "{data}"', policy)
+        add_lines(deployment.site(client), f'data = "{data}"', OFFERED, policy)
     return deployment
 
 
@@ -87,8 +89,21 @@ def older_federation(version, host="127.0.0.1"):
 
 
 def add_lines(site, *lines):
-    with (site / "node.toml").open("a") as file:
-        file.writelines(f"{line}\n" for line in lines)
+    """A key that is there already gets its new value."""
+    new = "\n".join(lines).splitlines()
+    names = [line.partition("=")[0] for line in new]
+    new = [line for n, line in enumerate(new) if names[n] not in names[n + 1 :]]
+    old = (site / "node.toml").read_text().splitlines()
+    kept = [line for line in old if "=" not in line or line.partition("=")[0] not in names]
+    (site / "node.toml").write_text("".join(f"{line}\n" for line in kept + new))
+
+
+def offer(deployment, *settings):
+    """Have each site list the columns that its file in data/ now has."""
+    for client in deployment.clients():
+        [file] = Path("data").glob(f"{deployment.name(client)}*")
+        allow(deployment.site(client), file, settings)
+    return deployment
 
 
 def audit_of(site):

@@ -10,7 +10,7 @@ from task.objectives.lookup import objective_kind
 
 def overspending(request: Request) -> Iterator[str]:
     ledger, config = request.node.ledger, request.config
-    if not (ledger and request.cell_counts.training_rows and request.kind in ("join", "update")):
+    if not (ledger and request.data and request.kind in ("join", "update")):
         return
     what, rounds = "another round", 1
     if request.kind == "join":
@@ -28,5 +28,6 @@ def planned(request: Request, rounds: int) -> list[Releases]:
     """Return the steps of these rounds. Scores that do not fit are left out instead."""
     config = request.config
     has_scores = has_noised_scores(config.privacy, objective_kind(config.task), is_real=True)
-    terms = Terms.of(config.privacy, config.local, request.cell_counts.training_rows, has_scores)
+    rows = request.data.split_sizes[0] if request.data else 0
+    terms = Terms.of(config.privacy, config.local, rows, has_scores)
     return terms.releases(rounds * terms.round_steps)

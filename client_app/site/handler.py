@@ -9,9 +9,9 @@ from flwr.app import Context, Error, Message
 from client_app.app import app
 from client_app.joined_run import forget_runs
 from client_app.node import Node
+from client_app.policy import RefusedError, kept_here
 from client_app.site import audit
 from client_app.site.pins import Pin
-from client_app.site.policy import RefusedError, kept_here
 from client_app.site.request import Request, Session
 from client_app.site.rules import enforce
 from client_app.site.site_config import SiteConfig
@@ -130,7 +130,7 @@ class Site:
         """Free the data that were kept for a study's next run or query, which has not come."""
         for session in self._sessions.values():
             if not session.join or session.join.survey:
-                session.data, session.counted = {}, None
+                session.data = {}
 
     def _error_for(self, error: Exception, entry: dict[str, Any]) -> Error:
         if isinstance(error, RefusedError):

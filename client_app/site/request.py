@@ -10,21 +10,19 @@ from flwr.app import Message, MessageType, RecordDict
 
 from client_app.door import ORDERS, orders_in
 from client_app.node import Node
-from client_app.site.cell_counts import CellCounts
+from client_app.policy import Policy, RefusedError, kept_here
 from client_app.site.code import NamedCode
 from client_app.site.masking import MaskingStep
 from client_app.site.pins import Pin
-from client_app.site.policy import Policy, RefusedError, kept_here
-from conf.errors import BadInputError
-from conf.schema import Config, DataSettings
+from conf.errors import BadInputError, ColumnError, TooSmallError
+from conf.schema import Config, Task, with_rules_of
 from strategies.parts.attacks import FLIP
 from strategies.queries.answers import query_in
 from strategies.queries.base import Query
 from strategies.transport import keys
 from strategies.transport.flower import RECORD_KEY_CONFIGS, Stage
 from strategies.transport.protocol import Close, Hello, Join, Proposal
-from task.loading.data import load_data
-from task.training.schedule import step_count, step_size
+from task.loading.data import Data, load_data
 
 
 @dataclass
@@ -35,7 +33,6 @@ class Session:
     join: Join | None = None
     """As the server sent it."""
     data: dict[Any, Any] = field(default_factory=dict)
-    counted: tuple[DataSettings, CellCounts] | None = None
 
     def leave(self) -> None:
         """End the run that it has joined. Another may follow, on the data as they were read."""
@@ -73,6 +70,11 @@ class Request:
         """As the server sent it."""
         return self.proposal.config
 
+    @functools.cached_property
+    def own_task(self) -> Task:
+        """With only the rules of `task.harmonize` that are for this site."""
+        return with_rules_of(self.config.task, self.node.name or str(self.node.client))
+
     @property
     def home(self) -> Path:
         return Path(str(self.node.state), self.run_id)
@@ -98,29 +100,22 @@ class Request:
         if earlier := Pin.read(self.home):
             yield from earlier.changes(self.pin)
 
-    @property
-    def cell_counts(self) -> CellCounts:
-        """This reads the data, which the session then keeps for the ClientApp."""
+    @functools.cached_property
+    def data(self) -> Data | None:
+        """This reads the data, which the session then keeps. None if it has none, or too few."""
         if not self.node.data:
-            return CellCounts()
+            return None
         settings = self.node.data_settings(self.config)
-        if not self._session.counted or self._session.counted[0] != settings:
-            try:
-                self._session.counted = settings, CellCounts.of(load_data(settings), settings.task)
-            except BadInputError as error:
-                if not (self._policy.limits_columns or self._policy.min_rows > 1):
-                    raise
-                # What is wrong with a file can tell of a column or a row that may not be told of.
-                told = "it cannot read its data with these settings; its log says why"
-                raise kept_here(error, told) from None
-        return self._session.counted[1]
-
-    def rows_behind(self) -> dict[str, int]:
-        """Return the fewest rows behind each thing that this run would learn."""
-        cell_counts, local = self.cell_counts, self.config.local
-        steps = step_count(local, cell_counts.training_rows, float(self.orders.get(keys.WORK, 1)))
-        seen = min(cell_counts.training_rows, steps * step_size(local, cell_counts.training_rows))
-        return cell_counts.fewest | {"an update; see local.steps and local.batch_size": seen}
+        try:
+            return load_data(settings)
+        except TooSmallError:
+            return None
+        except ColumnError:
+            raise
+        except BadInputError as error:
+            # What is wrong with a file can tell of a column or a row that may not be told of.
+            told = "it cannot read its data with these settings; its log says why"
+            raise kept_here(error, told) from None
 
 
 def _note_in(message: Message) -> Hello | Join | Close | None:

@@ -4,14 +4,18 @@ To add one, give `Policy` a field if it needs one, and write a function under `@
 reason for each fault. The reason goes to the server, so it must not quote the data.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from client_app.node import rows_in_update
+from client_app.policy import Policy, RefusedError, among
 from client_app.site.budget import overspending
-from client_app.site.policy import Policy, RefusedError
 from client_app.site.request import Request
 from conf import schema
 from conf.validation import listed
+from strategies.transport import keys
 from task.data.signature import key
+
+_ALLOW = "; its operator lists what it offers with `undrift deploy allow`"
 
 Reasons = Iterator[str]
 Rule = Callable[[Policy, Request], Reasons]
@@ -30,9 +34,9 @@ def rule(name: str) -> Callable[[Rule], None]:
     return lambda faults: _RULES.append((name, faults))
 
 
-def _outside(titles: list[str | None], allowed: list[str] | None) -> str:
-    known = {*map(key, allowed or ())}
-    return "" if allowed is None else listed([t for t in titles if t and key(t) not in known])
+def _outside(request: Request, titles: Iterable[str | None], allowed: Sequence[str]) -> str:
+    rules = schema.rules_of(request.own_task)
+    return listed([title for title in titles if title and not among(rules, title, allowed)])
 
 
 # These look only at the message. Nothing has been imported, read or downloaded yet.
@@ -92,20 +96,26 @@ def _masking(policy: Policy, request: Request) -> Reasons:
     yield from request.masking.weaknesses()
 
 
+@rule("policy.tasks")
+def _unnamed_columns(policy: Policy, request: Request) -> Reasons:
+    task = request.config.task
+    is_checked = isinstance(task, schema.OwnFiles | schema.CustomTask)  # by column, or by module
+    if request.node.data and not is_checked and task.name not in policy.tasks:
+        yield f"task={task.name} has no named columns, and is not listed{_ALLOW}"
+
+
 @rule("policy.columns")
 def _layout(policy: Policy, request: Request) -> Reasons:
     """Other names for the columns would get round the lists, and no line ends would make the
     whole file a column's name."""
     task = request.config.task
-    if policy.limits_columns and not isinstance(task, schema.OwnFiles):
-        yield f"task={task.name} has no named columns to check against the policy"
-    if policy.limits_columns and isinstance(task, schema.Generate) and not _learnt(task):
+    if isinstance(task, schema.Generate) and not learnt_columns(task):
         yield "the run must name its columns, with task.text, task.response or task.messages"
-    if policy.limits_columns or policy.columns:
-        given = getattr(task, "columns", None)
-        if [*map(key, given or ())] != [*map(key, policy.columns or ())]:
-            names = f"[{','.join(policy.columns)}]" if policy.columns else "null"
-            yield f"task.columns must be {names}"
+    given = getattr(task, "columns", policy.columns)
+    is_named = isinstance(task, schema.OwnFiles)
+    if is_named and [*map(key, given or ())] != [*map(key, policy.columns or ())]:
+        names = f"[{','.join(policy.columns)}]" if policy.columns else "null"
+        yield f"task.columns must be {names}"
     encoding = getattr(task, "encoding", None)
     if encoding and b"a,\n".decode(encoding, "replace") != "a,\n":
         yield f"task.encoding={encoding} does not read ASCII as ASCII"
@@ -113,34 +123,70 @@ def _layout(policy: Policy, request: Request) -> Reasons:
 
 @rule("policy.labels")
 def _labels(policy: Policy, request: Request) -> Reasons:
-    if title := _outside(_learnt(request.config.task), policy.labels):
-        yield f"the column {title} may not be a label"
+    if title := _outside(request, learnt_columns(request.config.task), policy.labels):
+        advice = "" if policy.labels else _ALLOW
+        yield f"the column {title} may not be a label{advice}"
 
 
-def _learnt(task: schema.Task) -> list[str | None]:
+def learnt_columns(task: schema.Task) -> list[str]:
     if isinstance(task, schema.Generate):
         return [*filter(None, [*(task.text or ()), task.response, task.messages])]
     return [*task.labels] if isinstance(task, schema.OwnFiles) else []
 
 
+def read_columns(task: schema.Task) -> list[str]:
+    """Return the features that the task cannot do without."""
+    lists = ("text", "prompt", "features")
+    named = [title for setting in lists for title in getattr(task, setting, None) or ()]
+    return [*named, *filter(None, (getattr(task, name, None) for name in ("image", "messages")))]
+
+
 @rule("policy.features")
 def _named_features(policy: Policy, request: Request) -> Reasons:
     task = request.config.task
-    lists = ("text", "prompt", "features", "categories")
-    named = [title for setting in lists for title in getattr(task, setting, None) or ()]
-    named += [getattr(task, setting, None) for setting in ("image", "messages")]
-    if titles := _outside(named, policy.features):
+    if titles := _outside(request, read_columns(task), policy.features):
         yield f"these columns may not be features: {titles}"
+    if isinstance(task, schema.Table) and not policy.features:
+        yield f"no column may be a feature{_ALLOW}"
 
 
 @rule("policy.split_by")
 def _splitting(policy: Policy, request: Request) -> Reasons:
-    task = request.config.task
-    named = [getattr(task, "group", None), getattr(task, "time", None), request.config.site_column]
-    if policy.features is not None and (
-        titles := _outside(named, policy.features + policy.split_by)
-    ):
+    if titles := _outside(request, _splitters(request), policy.splitters):
         yield f"these columns may not decide which rows are held out: {titles}"
+
+
+def _splitters(request: Request) -> list[str | None]:
+    task = request.config.task
+    return [getattr(task, "group", None), getattr(task, "time", None), request.config.site_column]
+
+
+@rule("same roles")
+def _renaming(policy: Policy, request: Request) -> Reasons:
+    """A column keeps its limits under another name."""
+    task = request.own_task
+    if not schema.rules_of(task).blocks:
+        return
+    rules, labels = schema.rules_of(task), {key(title) for title in learnt_columns(task) if title}
+    splitters = {
+        key(t) for t in [*_splitters(request), getattr(task, "id", None), policy.person] if t
+    }
+    features = {*map(key, policy.features)}
+    offered = {*map(key, request.node.data_settings(request.config).offered or ())}
+    names = {name: name for name in offered}
+    for steps in (rules.own, rules.shared):
+        renamed = {key(old): key(new) for old, new in steps.rename.items()}
+        names = {name: renamed.get(now, now) for name, now in names.items()}
+    changed = {key(title) for steps in (rules.own, rules.shared) for title in steps.columns}
+    for name, now in sorted(names.items()):
+        if policy.person and name == key(policy.person) and (now != name or now in changed):
+            yield f"task.harmonize may not change {name}"
+        is_label = name in map(key, policy.labels)
+        if now in labels and not is_label:
+            yield f"the column {name} may not be a label"
+        # It exists for this run only in its role, and must not slip out of that into the features.
+        if name in offered - features and now not in labels | splitters:
+            yield f"the column {name} may not be a feature"
 
 
 @rule("same run")
@@ -160,25 +206,21 @@ def _found_modules(policy: Policy, request: Request) -> Reasons:
 # These read the site's data, once in a run.
 
 
-@rule("policy.features")
-def _read_features(policy: Policy, request: Request) -> Reasons:
-    if titles := _outside([*request.cell_counts.features], policy.features):
-        yield f"these columns may not be features, so add them to task.ignore: {titles}"
-
-
 @rule("policy.split_by")
 def _splitting_by_id(policy: Policy, request: Request) -> Reasons:
-    if policy.features is not None and request.cell_counts.has_repeated_ids:
+    if request.data and request.data.raw.has_repeated_ids and not policy.person:
         named = [getattr(request.config.task, "id", None)]
-        if title := _outside(named, policy.features + policy.split_by):
-            yield f"task.id={title} repeats, and may not decide which rows are held out"
+        if title := _outside(request, named, policy.splitters):
+            yield f"task.id={title} repeats, so the site must name it in policy.person"
 
 
 @rule("policy.min_rows")
 def _rows(policy: Policy, request: Request) -> Reasons:
-    for what, rows in request.rows_behind().items():
-        if 0 < rows < policy.min_rows:
-            yield f"fewer than {policy.min_rows} rows are behind {what}"
+    least, work = request.node.threshold(request.config), float(request.orders.get(keys.WORK, 1))
+    if request.data and rows_in_update(request.config, request.data, work) < least:
+        yield f"fewer than {least} rows are behind an update; see local.steps and local.batch_size"
+    if request.node.data and not request.data and request.kind != "hello":
+        yield "it has too few people to take part"
 
 
 @rule("policy.max_epsilon")

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from client_app.site.policy import Policy
+from client_app.policy import Policy
 from conf.errors import BadInputError
 from conf.schema import Count, Settings, Title
 from conf.validation import flatten, suggestion, validate
@@ -53,7 +53,7 @@ class SiteConfig(Settings):
         policy = self.policy
         given |= {"ledger": str(folder), "ledger.delta": policy.delta}
         given |= {"ledger.max_epsilon": policy.max_epsilon} if policy.max_epsilon else {}
-        given |= {"noised_scores": policy.noised_scores, "min_rows": policy.min_rows}
+        given |= {"noised_scores": policy.noised_scores, "own-policy": policy.model_dump_json()}
         return given | {k: str(folder / Path(given[k]).expanduser()) for k in _PATHS if k in given}
 
 

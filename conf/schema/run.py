@@ -37,7 +37,7 @@ from conf.schema.parts import (
     ServerOpt,
 )
 from conf.schema.personal import Personal
-from conf.schema.policy import SimulatedPolicy
+from conf.schema.policy import RunPolicy
 from conf.schema.privacy import Privacy
 from conf.schema.task import (
     TARGETS,
@@ -88,6 +88,14 @@ class DataSettings:
     no notice of the labels, since one changed label would move many rows across it."""
     is_discreet: bool = False
     """Whether the model must do without needless figures, and names that only one row has."""
+    min_rows: int = 1
+    """The fewest people who may stand behind anything that leaves these data."""
+    person: str | None = None
+    """The column that says whose row it is."""
+    offered: tuple[str, ...] | None = None
+    """The only columns that exist for the run, by the file's own names."""
+    public_rows: int | None = None
+    """With a `secret`, the number of rows that the site's operator has declared."""
 
 
 @dataclass(frozen=True)
@@ -183,8 +191,8 @@ class Config(Settings):
     """How long simulated clients would take."""
     privacy: Privacy = Privacy()
     """Differential privacy and secure aggregation."""
-    policy: Annotated[SimulatedPolicy, Is.SIMULATED] = SimulatedPolicy()
-    """The policy of the sites in `task.sites`. A real site follows its own."""
+    policy: Annotated[RunPolicy, Is.SIMULATED] = RunPolicy()
+    """The policy of the sites in `task.sites`, and of stock nodes. Any other follows its own."""
     personal: Personal = Personal()
     """How clients' own models are made and scored."""
     wandb: Annotated[Wandb, Is.OPERATIONAL] = Wandb()
@@ -248,6 +256,8 @@ class Config(Settings):
         data = DataSettings(
             self.task, self.site_column, seed, self.stratify, self.fold, self.holdout
         )
+        if self.site_files and not self.egress.has_ledger:
+            data = replace(data, min_rows=self.policy.min_rows)
         if not self.egress.shows_lone_names:
             data = replace(data, is_discreet=True)
         model, tokenizer = self.model, getattr(self.task, "tokenizer", None)

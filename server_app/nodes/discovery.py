@@ -151,6 +151,17 @@ def discover(grid: Grid, config: Config, announced: int | None) -> dict[int, Int
     return dict(sorted(found.items(), key=lambda item: item[1].client))
 
 
+def taking_part(nodes: Mapping[int, Introduction]) -> dict[int, Introduction]:
+    """Leave out the sites that are too small."""
+    small = [who.who for who in nodes.values() if who.sits_out]
+    if len(small) == len(nodes):
+        raise BadInputError("every site has too few people to train on, by its policy.min_rows")
+    if small:
+        verb = "sits" if len(small) == 1 else "sit"
+        log.warning("%s %s out, with too few people (policy.min_rows)", listed(small), verb)
+    return {node: who for node, who in nodes.items() if not who.sits_out}
+
+
 def refuse_duplicates(nodes: Iterable[Introduction]) -> None:
     seen = set()
     for node in nodes:

@@ -105,7 +105,8 @@ class Federation(SimpleClientManager):
 
     @property
     def has_thresholds(self) -> bool:
-        return bool(self._participants.site_fingerprints)
+        is_limited = bool(self._sites) or self._config.policy.min_rows > 1
+        return is_limited and bool(self._participants.site_fingerprints)
 
     @property
     def is_simulated(self) -> bool:
@@ -339,7 +340,9 @@ class Federation(SimpleClientManager):
                 self._ignore(node, discovery.describe(node, error))
         returning = {}
         for node, who in introductions.items():
-            if who.client not in self._places:
+            if who.sits_out and who.client not in self._places:
+                self._strangers.add(node)
+            elif who.client not in self._places:
                 self._ignore(node, f"{who.who} is not part of this run")
             # A twin may be the same site under a new node id, so it is asked again next time.
             elif str(who.client) not in self.clients:
@@ -354,6 +357,10 @@ class Federation(SimpleClientManager):
         if who.is_site != (who.client in self._sites):
             home = "the run folder" if who.is_site else "a site; resume it on its deployment"
             raise BadInputError(f"{who.who}: this run keeps its state at {home}")
+        if who.sits_out:
+            raise BadInputError(
+                f"{who.who}: it took part, but is too small for its policy.min_rows"
+            )
         if who.data and who.data.fingerprint != self._fingerprint(who.client):
             raise OtherDataError(f"{who.who}: its data differ from those that the run began with")
 

@@ -22,6 +22,9 @@ from task.objectives.defaults import DECILES
 if TYPE_CHECKING:  # reading a run must not wait for Flower
     from strategies.transport.protocol import Introduction
 
+WITHHELD = "withheld"
+"""Names the last of a site's label counts, if any site has withheld some."""
+
 
 class Participants(Settings):
     """The content of partition.json. The lists are in the order of `clients`."""

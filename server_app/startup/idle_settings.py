@@ -88,6 +88,7 @@ def _of_the_run(config: schema.Config, strategy: Strategy, has_sites: bool) -> d
             "privacy.secure_range",
             not privacy.secure_aggregation,
         ),
+        "where no site has a file of its own": ("policy.min_rows", strategy.plan.score is not None),
         "without client-level privacy": ("privacy.min_signal", not privacy.hides_clients),
         "with client-level privacy": ("privacy.secure_range", privacy.hides_clients),
         "with differential privacy, which withholds the loss": ("max_loss", privacy.is_noised),

@@ -22,8 +22,8 @@ def warn_of_names(config: schema.Config, signature: Signature) -> None:
         names.append(f"the categories of {listed(columns, 5)}")
     if names:
         log.warning(
-            "Outside epsilon, model.json and every site get %s. A name that only one row has is "
-            "left out, with its row if it is a class, but one that two rows have is not%s",
+            "Outside epsilon, model.json and every site get %s. A name that only one row has, or "
+            "fewer than a site's policy.min_rows, is left out, with its rows if it is a class%s",
             " and ".join(names),
             ". To release none, give task.schema" * isinstance(task, schema.UsersData),
         )

@@ -12,9 +12,9 @@ from torch import Tensor
 from conf.errors import BadInputError, OtherDataError
 from conf.schema import Config, CustomModel, EarlyStopping, Form, Ridge, UsersData, rules_of
 from conf.validation import listed
-from server_app.nodes.discovery import discover
+from server_app.nodes.discovery import discover, taking_part
 from server_app.nodes.federation import Federation
-from server_app.nodes.participants import Participants, agree_participants, names_of
+from server_app.nodes.participants import WITHHELD, Participants, agree_participants, names_of
 from server_app.startup.idle_settings import warn_of_idle_settings
 from server_app.startup.naming import with_masked_names
 from server_app.startup.pinning import with_origin
@@ -22,7 +22,7 @@ from server_app.startup.planning import make_plan
 from server_app.startup.precision import with_precision, with_stored_precision
 from server_app.startup.releases import warn_of_names, warn_of_unscaled
 from server_app.startup.simulation import simulated_split
-from server_app.startup.statistics import with_statistics
+from server_app.startup.statistics import with_folding_settled, with_statistics
 from server_app.startup.warm_start import Earlier, check_fit, copy_initial
 from server_app.storage.run_folder import RunFolder, StoredRun
 from strategies.base.plan import Plan
@@ -33,6 +33,7 @@ from strategies.runtime.lookup import find_strategy
 from strategies.transport.protocol import Introduction
 from task.data.overview import show_reading
 from task.data.public import with_schema
+from task.data.signature import OTHER
 from task.export import initial_tensors
 from task.loading.data import Data
 from task.loading.pooling import load_all
@@ -63,12 +64,18 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
     earlier = copy_initial(config.init, config.task, Path(str(config.out))) if config.init else None
     nodes = discover(grid, config, announced)
     config = with_precision(config.model_copy(update={"clients": len(nodes)}), nodes.values())
+    nodes = taking_part(nodes)
+    if config.faults.min_replies == config.clients:  # which means all that take part
+        faults = config.faults.model_copy(update={"min_replies": len(nodes)})
+        config = config.model_copy(update={"faults": faults})
     run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
     shares, participants, tokenizer = _gather(grid, config, run_id, nodes, earlier)
     participants = _with_weights(with_origin(config, participants), config)
     federation = Federation(grid, config, participants, run_id)
     if is_asked := not shares and bool(config.egress.sums):
         federation.admit(nodes)
+        if not earlier:
+            participants = with_folding_settled(participants, federation, nodes)
         participants = with_statistics(participants, federation, config)
     if not shares:
         show_reading(config.data, participants.signature, sum(participants.rows().values()))
@@ -126,6 +133,11 @@ def _gather(
         if participants.sites:
             log.info(
                 "The sites keep their own data, so task.path, task.sites and partition are not used"
+            )
+        if participants.signature.classes == [OTHER]:
+            raise BadInputError(
+                "no label is shared by enough people at any site (policy.min_rows), so none may "
+                "be named"
             )
         if earlier:
             check_fit(participants.signature, earlier.signature)
@@ -189,7 +201,7 @@ def _assemble(run: StoredRun, shares: Shares | None, federation: Federation) -> 
     key = RunFolder(str(config.out)).key_for(config.privacy, run.key_digest)
     run = replace(run, privacy_key=key)
     if config.rounds or not config.init:  # a model may be scored on a site with one class
-        _check_problem(participants, config.data.is_discreet and isinstance(config.task, UsersData))
+        _check_problem(participants, isinstance(config.task, UsersData))
     # A deployment's server need not have the GPU that its sites train on.
     device = "auto" if participants.sites and config.device == "cuda" else config.device
     tensors = initial_tensors(Path(str(config.out)), config)
@@ -246,15 +258,14 @@ def _try_model(trainer: Trainer, data: Data) -> None:
 
 
 def _check_problem(participants: Participants, has_labels: bool) -> None:
-    classes = (
-        participants.signature.classes
-        if participants.class_names() == participants.signature.classes
-        else []
-    )
+    names = [name for name in participants.class_names() if name != WITHHELD]
+    classes = names if names == participants.signature.classes else []
     if not participants.signature.width:
         raise BadInputError("the data have no feature that holds anything")
     if not (participants.signature.classes or participants.signature.targets) and has_labels:
-        raise BadInputError("no site names a label that two rows have; list them in task.schema")
+        raise BadInputError(
+            "no site names a label that enough people share; list them in task.schema"
+        )
     if not classes or len(participants.class_counts()) != len(classes):
         return
     trained, tested = (

@@ -61,7 +61,7 @@ def check_data(config: Config) -> Checked:
     _check_rules(config, [*paths])
     sites = load_sites(config.data, paths).values()
     return Checked(
-        config.clients or len(sites),
+        config.clients or len(paths),
         joint_digest(site.fingerprint for site in sites),
         sum(len(site.validation) for site in sites),
     )
@@ -91,7 +91,7 @@ def simulated_split(
 
 def _discreet(config: Config, data: Data) -> Signature:
     # Pooled sites keep only the first one's rows as they were read.
-    signature = data.signature if config.site_files else data.without_lone_names(config.task)
+    signature = data.signature if config.site_files else data.named
     is_scaled = getattr(config.task, "standardize", True)
     return signature if is_scaled else without_figures(signature)
 

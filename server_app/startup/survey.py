@@ -6,10 +6,11 @@ from flwr.serverapp import Grid
 
 from conf.errors import BadInputError
 from conf.schema import Config, Form
-from server_app.nodes.discovery import discover
+from server_app.nodes.discovery import discover, taking_part
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants, agree_participants
 from server_app.startup.naming import with_masked_names
+from server_app.startup.statistics import with_folding_settled
 from strategies.transport.protocol import DataSummary
 from task.data.public import with_schema
 
@@ -19,10 +20,11 @@ def set_up_survey(
 ) -> tuple[Federation, Participants, dict[int, DataSummary]]:
     """Also return what each site told of itself. Unless `is_agreed`, they need not fit together."""
     nodes = discover(grid, config, announced)
+    config, nodes = config.model_copy(update={"clients": len(nodes)}), taking_part(nodes)
     for node in nodes.values():
         if not node.data:
             raise BadInputError(f"{node.who}: its node config names no data")
-    config, run_id = config.model_copy(update={"clients": len(nodes)}), secrets.token_hex(8)
+    run_id = secrets.token_hex(8)
     participants = agree_participants([*nodes.values()], must_fit=is_agreed)
     if is_agreed:
         signature = with_schema(participants.signature, config.data)
@@ -33,4 +35,6 @@ def set_up_survey(
         grid, config, participants, run_id, survey="agreed" if is_agreed else "own"
     )
     federation.admit(nodes)
+    if is_agreed and config.egress.sums:
+        participants = with_folding_settled(participants, federation, nodes)
     return federation, participants, {n.client: n.data for n in nodes.values() if n.data}

@@ -13,7 +13,7 @@ from conf.settings import keys
 from server_app.nodes.participants import Participants
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, StoredRun
-from task.data.signature import Signature, key
+from task.data.signature import OTHER, Signature, key
 from task.export import INITIAL, described, read_tensors, write_tensors
 from task.loading.pooling import load_all
 from task.loading.shares import GROUPED
@@ -117,7 +117,7 @@ def check_fit(own: Signature, earlier: Signature) -> None:
     """Refuse data that the earlier model cannot read or has no outputs for."""
     if own.encoding != earlier.encoding:
         raise BadInputError("init was trained with another task.tokenizer or task.max_tokens")
-    if unknown := [name for name in own.classes if name not in earlier.classes]:
+    if unknown := [name for name in own.classes if name not in (*earlier.classes, OTHER)]:
         raise BadInputError(
             f"the data have the label {unknown[0][:40]!r}, which init does not know; "
             f"its labels are {', '.join(earlier.classes[:20])}"

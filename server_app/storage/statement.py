@@ -107,12 +107,16 @@ def _spending(releases: list[Releases], delta: float) -> dict[str, Any]:
 
 def _outside(config: schema.Config, is_real: bool) -> Iterator[str]:
     privacy, task = config.privacy, config.task
-    yield "The settings, with any schema, and each site's name and numbers of rows."
+    is_rounded = is_real and config.egress.has_ledger
+    rows = "its size as a round number" if is_rounded else "numbers of rows"
+    yield f"The settings, with any schema, and each site's name and {rows}."
     if not schema.schema_of(task) and isinstance(task, schema.OwnFiles | schema.CustomTask):
         is_spared = config.data.is_discreet and isinstance(task, schema.UsersData)
-        rare = "only two rows have" if is_spared else "a single row has"
+        shared = "even one that " + ("only two rows have" if is_spared else "a single row has")
+        if isinstance(task, schema.UsersData) and (is_real or config.data.min_rows > 1):
+            shared = "but for those that fewer than policy.min_rows people share"
         yield (
-            f"The names of the labels, columns and categories, even one that {rare}. "
+            f"The names of the labels, columns and categories, {shared}. "
             "The server and every site learn them, and model.json holds them."
         )
         if getattr(task, "standardize", False) and not (is_real and privacy.is_noised):

@@ -17,10 +17,11 @@ WITHHELD = "withheld"
 def noised_scores(
     objective: Objective, counts: np.ndarray, rows: float, deviation: float
 ) -> dict[str, Any]:
-    """Each of `counts` has Gaussian noise of `deviation`. The intervals cover that noise alone."""
-    counts = counts + (rows - counts.sum()) / counts.size  # rows are public
-    noise = stream(0, "score intervals").normal(0, deviation, (DRAWS, counts.size))
-    noise = (noise - noise.mean(1, keepdims=True)).reshape(DRAWS, *counts.shape)
+    """Each of `counts` has Gaussian noise of `deviation`. The intervals cover that noise alone.
+
+    `rows` is about their true total.
+    """
+    noise = stream(0, "score intervals").normal(0, deviation, (DRAWS, *counts.shape))
     found, withheld = dict[str, Any](), []
     with np.errstate(all="ignore"):
         # Far outside what is possible, a score stays at its limit and would seem certain. Inside,

@@ -30,6 +30,8 @@ class NoiseSource:
     key: bytes | None = field(repr=False)
     """A simulation's. A real site makes a secret for each release, and keeps none."""
     shares_scores: bool = True
+    rows: int | None = None
+    """The training rows that the site has told of, where the true number is secret."""
     _occasion: bytes = b""
 
     def hear(self, client: int, weights: bytes, orders: Mapping[str, object]) -> None:
@@ -42,11 +44,11 @@ class NoiseSource:
             self._occasion = digest.digest()
 
     def training(self, local: Local, rows: int, turn: Turn) -> DpSgd:
-        terms, steps = self.terms, step_count(local, rows, turn.work)
+        terms, steps = self.terms, step_count(local, self.rows or rows, turn.work)
         scores = terms.releases(0, self.shares_scores)  # for which the run leaves room
         releases = Releases(terms.rate, terms.noise, steps)
         secret = self._charged("steps", turn.round, releases, scores)
-        return DpSgd(terms.rate, self.settings.clip, terms.noise, secret)
+        return DpSgd(terms.rate, self.settings.clip, terms.noise, secret, self.rows)
 
     def scoring(self, server_round: int) -> bytes | None:
         """Return the secret for one release of scores, if the policy and the budgets allow it."""

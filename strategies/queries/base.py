@@ -77,6 +77,10 @@ class Site(Protocol):
     @property
     def has_own_data(self) -> bool: ...
 
+    @property
+    def split_sizes(self) -> tuple[int, int, int]:
+        """The numbers of its training, validation and test rows that it may tell."""
+
     def names(self) -> list[str]: ...
 
 

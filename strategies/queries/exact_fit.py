@@ -9,7 +9,7 @@ import numpy as np
 from conf.validation import listed
 from strategies.queries.base import Query, Shapes, Site
 from task.data.examples import Examples
-from task.data.people import count_people
+from task.data.people import count_people, is_small, people_apart
 from task.files import Arrays
 
 PEOPLE_PER_TERM = 3
@@ -70,7 +70,7 @@ def is_thin(design: Design, min_rows: int) -> bool:
         return True
     table = np.column_stack([terms, outcomes])
     cells = np.append(_people_apart(table, persons), _pair_cells(table, persons))
-    return bool(((cells > 0) & (cells < min_rows)).any())
+    return bool(is_small(cells, min_rows).any())
 
 
 def design_of(site: Site, examples: Examples | None = None) -> Design:
@@ -88,9 +88,7 @@ def design_of(site: Site, examples: Examples | None = None) -> Design:
 
 
 def _people_apart(table: np.ndarray, persons: np.ndarray | None) -> np.ndarray:
-    # A value that all but a few rows have is the median.
-    usual = np.partition(table, len(table) // 2, axis=0)[len(table) // 2] if len(table) else 0
-    return np.array([count_people(persons, rows) for rows in (table != usual).T])
+    return np.array([people_apart(persons, values) for values in table.T])
 
 
 def _pair_cells(table: np.ndarray, persons: np.ndarray | None) -> np.ndarray:

@@ -44,12 +44,13 @@ class NoisedScores(Query):
         if secret := source.scoring(client.turn.round):
             noise = Noise(secret, deviation := source.terms.score_noise or 0)
             for n, split in enumerate(SPLITS):
-                if len(rows := site.held_out[split]):
-                    weights = Weights.from_sections(client.received)
-                    outputs = np.nan_to_num(trainer.predict(weights, rows))
-                    sums[split] += trainer.objective.cells(np.asarray(rows.labels), outputs)
+                if told := site.split_sizes[1 + n]:
+                    if len(rows := site.held_out[split]):
+                        weights = Weights.from_sections(client.received)
+                        outputs = np.nan_to_num(trainer.predict(weights, rows))
+                        sums[split] += trainer.objective.cells(np.asarray(rows.labels), outputs)
                     sums[split] += noise.draw(sums[split].size).numpy().reshape(self.cells)
-                    sums["rows"][n], sums["variance"][n] = len(rows), deviation**2
+                    sums["rows"][n], sums["variance"][n] = told, deviation**2
         sums["answered"][place], sums["released"][place] = 1, source.count("scores")
         return sums
 

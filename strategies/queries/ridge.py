@@ -26,7 +26,7 @@ class RidgeSums(ExactFit):
     def shapes(self) -> Shapes:
         """A 1 follows the features. Their products are symmetric, so one triangle is sent."""
         size = len(self.terms) + 1
-        products = {"products": size * (size + 1) // 2, "cross": (size, self.outputs)}
+        products: Shapes = {"products": size * (size + 1) // 2, "cross": (size, self.outputs)}
         return {**products, "squares": 1, "rows": 2}
 
     def design(self, site: Site) -> Design:

@@ -11,7 +11,7 @@ from conf.validation import listed
 from task.data import features
 from task.data.examples import Examples
 from task.data.people import count_people, people_by
-from task.data.signature import Column, Signature, key
+from task.data.signature import OTHER, Column, Signature, key
 from task.data.spellings import Spellings
 
 
@@ -38,7 +38,8 @@ class Table:
             cells = np.vstack([part.take().inputs for part in parts])
             cells = features.aligned(cells, own.columns, agreed.columns)
         if own.classes:
-            places = [*map(Spellings(agreed.classes).find, own.classes)]
+            find = Spellings(agreed.classes).find
+            places = [find(OTHER) if find(name) is None else find(name) for name in own.classes]
             labels = np.array(places, np.float64)[labels]
         known = [part.people for part in parts if part.people is not None]
         return cls(cells, agreed.columns, labels, np.concatenate(known) if known else None)

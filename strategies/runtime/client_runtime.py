@@ -43,7 +43,8 @@ def _fit(client: Client, parameters: NDArrays, config: dict[str, Scalar]) -> Fit
     sent, metrics = train_round(client, unpack(packed), config)
     if keys.MASKED in sent:
         return [sent[keys.MASKED]], int(config[keys.MASKING_WEIGHT]), metrics
-    return [pack_array(sent)], len(context.examples), metrics
+    told = context.noise_source and context.noise_source.rows
+    return [pack_array(sent)], told or len(context.examples), metrics
 
 
 def train_round(

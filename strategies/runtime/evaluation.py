@@ -11,6 +11,7 @@ import numpy as np
 from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
 
 from conf.schema.egress import Form
+from conf.validation import listed
 from strategies.base.client import Client
 from strategies.base.coordination import Coordination
 from strategies.base.strategy import Strategy
@@ -28,7 +29,7 @@ from task.objectives.scoring import (
     curves_of,
     histograms_of,
     personal_scores,
-    site_scores,
+    score_names,
     split_scores,
 )
 
@@ -117,6 +118,7 @@ class Evaluation:
         return Scores(
             tally=self._tally if is_tallied else {},
             histograms=sorted(histograms_of(self._plan.objective)) if self.is_masked else [],
+            names=score_names(self._plan.objective) if of_own and self._plan.score is None else [],
             of_global=self._wants_tallies,
             of_own=of_own,
             constant=self._constant if has_baseline else None,
@@ -145,7 +147,7 @@ class Evaluation:
         if self.is_masked and results:
             return self._of_sum(queries.read_answers(results, shapes, self._check_tallies))
         total = {name: np.zeros(shape) for name, shape in shapes.items()}
-        answers, self.rejected = {}, {}
+        answers, partial, self.rejected = {}, [], {}
         for result in sorted(dict(results).items()):  # one at a time, since tallies are large
             read = queries.read_answers([result], shapes, self._check)
             self.rejected |= read.rejected
@@ -153,9 +155,12 @@ class Evaluation:
                 answer = {name: np.nan_to_num(sums) for name, sums in told.items()}
                 total = {name: total[name] + answer[name] for name in total}
                 answers[client] = {name: answer[name] for name in (*SPLITS, "digest")}
-                if own := _tallies(answer).get("own"):
-                    rows = answer["rows"].tolist()
-                    self._sites[self._plan.name_of(client)] = site_scores(objective, rows, own)
+                if own := masked_scores.own_scores(objective, answer):
+                    self._sites[self._plan.name_of(client)] = own
+                if answer[masked_scores.PARTIAL].any():
+                    partial.append(self._plan.name_of(client))
+        if partial:
+            self._note_partial(listed(partial))
         pooled = _tallies(total)
         scores = split_scores(objective, {s: pooled[s] for s in SPLITS if s in pooled})
         scores |= self._personal(answers) | self._held_back(total)
@@ -166,6 +171,8 @@ class Evaluation:
         if answers.rejected:
             return {}
         [total] = answers.by_client.values()
+        if count := round(total[masked_scores.PARTIAL].max()):
+            self._note_partial(f"{count} or more sites")
         pooled = _tallies(total)
         scores = split_scores(objective, {s: pooled[s] for s in SPLITS if s in pooled})
         scores |= masked_scores.mean_scores(objective, total) | self._held_back(total)
@@ -177,6 +184,15 @@ class Evaluation:
             if own := masked_scores.kept_scores(StateStore.of(str(plan.config.out), client)):
                 self._sites[plan.name_of(client)] = own
         return scores | {"personal_by_client": {}} | self._details(pooled)
+
+    def _note_partial(self, sites: str) -> None:
+        if self.is_closing:
+            log.info(
+                "Too few people are held out, in all or of one class, at %s (policy.min_rows). "
+                "The scores that need those rows, such as AUROC and the baseline, are of the other "
+                "sites",
+                sites,
+            )
 
     def _held_back(self, total: Arrays) -> dict[str, int]:
         slowed, unadapted = map(round, total.get(masked_scores.HELD_BACK, (0, 0)))

@@ -11,10 +11,14 @@ from task.documents import read_document, write_document
 from task.files import Arrays
 from task.loading.shares import SPLITS
 from task.objectives.base import Objective
-from task.objectives.scoring import site_scores
+from task.objectives.scoring import score_names, site_scores
 
 HELD_BACK = "held back"
 """Two flags in an answer: that the client adapted at a lower rate, and that it did not adapt."""
+PARTIAL = "partial"
+"""A flag for each split: that too few people stand behind some of its scores."""
+EXACT = "exact"
+"""Each of the test scores of the site's own predictor, beside a 1."""
 NEW = "new "
 """Prefixes the splits of the clients that never train."""
 _FILE = "scores.json"
@@ -22,7 +26,7 @@ _FILE = "scores.json"
 
 def summand(answer: Arrays, is_new: bool = False, newcomers: int = 0) -> Arrays:
     """Return the parts of an answer that mean something once they are added to others'."""
-    sums = {name: answer[name] for name in answer.keys() - {"digest", "rows"}}
+    sums = {name: answer[name] for name in answer.keys() - {"digest", "rows", EXACT}}
     for split in SPLITS:
         own, blank = answer[split], np.zeros_like(answer[split])
         sums[split] = blank if is_new else own
@@ -43,10 +47,19 @@ def mean_scores(objective: Objective, sums: Arrays) -> dict[str, float]:
     return scores
 
 
+def own_scores(objective: Objective, answer: Arrays) -> dict[str, Any] | None:
+    """Return a site's line of the summary, if its answer has one."""
+    own = {n.removeprefix("own."): sums for n, sums in answer.items() if n.startswith("own.")}
+    if not own:
+        return None
+    exact = zip(score_names(objective), answer[EXACT].tolist(), strict=False)
+    scores = site_scores(objective, answer["rows"].tolist(), own)
+    return scores | {f"test_{name}": score for name, (score, is_told) in exact if is_told}
+
+
 def keep_own_scores(store: StateStore, objective: Objective, answer: Arrays) -> None:
     """The server cannot list each site's scores, so the site writes them down itself."""
-    if own := {n.removeprefix("own."): sums for n, sums in answer.items() if n.startswith("own.")}:
-        scores = site_scores(objective, answer["rows"].tolist(), own)
+    if scores := own_scores(objective, answer):
         write_document(store.folder / _FILE, scores, formats.RUN)
 
 

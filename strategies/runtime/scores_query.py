@@ -1,5 +1,6 @@
 """The query for scores, whose answer calls the client's hooks for a predictor of its own."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -11,14 +12,16 @@ from strategies.base.client import Client
 from strategies.base.context import Instructions
 from strategies.queries.base import Query, Shapes, Site
 from strategies.runtime import masked_scores
-from strategies.runtime.masked_scores import HELD_BACK
+from strategies.runtime.masked_scores import EXACT, HELD_BACK, PARTIAL
 from strategies.transport import fixed_point
 from strategies.transport.keys import PREFIX
+from task.data.examples import Examples
 from task.files import Arrays
 from task.loading.shares import SPLITS
 from task.models.weights import Weights
+from task.objectives.defaults import TalliedRows
 from task.objectives.scored_rows import ScoredRows
-from task.objectives.scoring import constant_tally, tally_of
+from task.objectives.scoring import constant_tally, scores_of, tally_of
 from task.predictor import Predictor
 
 GLOBAL = f"{PREFIX}global."
@@ -35,6 +38,8 @@ class Scores(Query):
     """The shapes of one tally."""
     histograms: list[str]
     """Its large arrays of counts."""
+    names: list[str] = []  # noqa: RUF012
+    """The scores that the site works out itself, since its tally has only smoothed histograms."""
     of_global: bool
     """Whether to tally the global model on each split."""
     of_own: bool
@@ -55,7 +60,12 @@ class Scores(Query):
         client, config = site.client, site.config
         form = config.egress.scores(site.is_real)
         is_silent = site.has_own_data and not form.allows(site.is_masked)
-        answer = self._score(client, site.instructions, is_silent)
+        held_out = {
+            split: rows
+            for split in SPLITS
+            if not is_silent and (rows := site.held_out[split]).count_people() >= site.min_rows
+        }
+        answer = self._score(site, held_out, is_silent)
         if not self.is_summed:
             return answer
         masked_scores.keep_own_scores(client.context.store, site.trainer.objective, answer)
@@ -81,43 +91,69 @@ class Scores(Query):
             if is_wanted
             for name, shape in self.tally.items()
         }
-        shapes |= dict.fromkeys([*SPLITS, HELD_BACK], 2)
-        shapes |= {"digest": DIGEST_BYTES, "rows": 1 + len(SPLITS)}
+        shapes |= dict.fromkeys([*SPLITS, HELD_BACK, PARTIAL], 2)
+        shapes |= {"digest": DIGEST_BYTES, "rows": 1 + len(SPLITS), EXACT: (len(self.names), 2)}
         return {name: np.zeros(shape) for name, shape in shapes.items()}
 
-    def _score(self, client: Client, instructions: Instructions, is_silent: bool) -> Arrays:
-        context, trainer = client.context, client.context.trainer
-        answer, outputs, shared, objective = self._blank(), {}, None, trainer.objective
-        held_out = {s: rows for s in SPLITS if not is_silent and len(rows := context.held_out[s])}
-        sizes = [len(context.examples), *(len(context.held_out[split]) for split in SPLITS)]
-        answer["rows"] = np.array(sizes)
-        if self.constant is not None and "test" in held_out:
-            tally = constant_tally(objective, held_out["test"].labels, self.constant)
-            answer |= _named("constant", tally)
+    def _score(self, site: Site, held_out: Mapping[str, Examples], is_silent: bool) -> Arrays:
+        client, trainer, objective = site.client, site.trainer, site.trainer.objective
+        answer, outputs, shared = self._blank(), {}, None
+        answer["rows"] = np.array(site.split_sizes)
+        for place, split in enumerate(SPLITS):
+            is_left_out = len(site.held_out[split]) and split not in held_out and not is_silent
+            answer[PARTIAL][place] = bool(is_left_out)
+
+        def protected(split: str, tally: Arrays, found: np.ndarray) -> tuple[Arrays, bool]:
+            if site.min_rows == 1:
+                return tally, False
+            rows = held_out[split]
+            tallied = TalliedRows(rows.labels, found, rows.people, site.min_rows)
+            tally, is_partial = objective.protected(tally, tallied)
+            answer[PARTIAL][SPLITS.index(split)] = is_partial
+            return tally, is_partial
+
+        if self.constant is not None and (test := held_out.get("test")):
+            same = np.tile(self.constant.astype(np.float32), (len(test), 1))
+            tally = constant_tally(objective, test.labels, self.constant)
+            if not protected("test", tally, same)[1]:  # its accuracy would count the small class
+                answer |= _named("constant", tally)
+        told: dict[str, tuple[Arrays, bool]] = {}
         if self.of_global:
             shared = global_predictor(client)
             for split, rows in held_out.items():
-                outputs[split] = shared.outputs(trainer, rows)
-                answer |= _named(split, tally_of(objective, rows.labels, outputs[split]))
-        if self.own == "none" or not len(context.examples):
+                outputs[split] = found = shared.outputs(trainer, rows)
+                told[split] = protected(split, tally_of(objective, rows.labels, found), found)
+                answer |= _named(split, told[split][0])
+        if self.own == "none" or not len(site.examples):
             return answer
-        own = shared if shared and self.own == "global" else _own_predictor(client, instructions)
+        is_global = shared and self.own == "global"
+        own = shared if shared and is_global else _own_predictor(client, site.instructions)
         digest = own.sha256()
         if shared is None or digest != shared.sha256():
-            outputs = {split: own.outputs(trainer, rows) for split, rows in held_out.items()}
+            outputs, told = {s: own.outputs(trainer, rows) for s, rows in held_out.items()}, {}
         if (adaptation := client.adaptation) and not is_silent:
             answer[HELD_BACK] = np.array([0 < adaptation.share < 1, not adaptation.share], float)
-            if adaptation.chose(own):
+            if adaptation.chose(own) and "val" in held_out:
                 outputs["val"] = adaptation.validation_outputs()
         for split, rows in held_out.items():
-            if (metric := ScoredRows(objective, rows.labels, outputs[split]).metric) is not None:
+            scored = ScoredRows(objective, rows.labels, outputs[split])
+            is_detailed = self.of_own and split == "test"
+            if split not in told and (is_detailed or site.min_rows > 1):
+                told[split] = protected(split, scored.tally, outputs[split])
+            is_partial = split in told and told[split][1]
+            allowed = scores_of(objective, told[split][0]) if is_partial else None
+            metric = scored.metric if allowed is None or objective.metric in allowed else None
+            if metric is not None:
                 answer[split] = np.array([metric, 1.0])
-        if self.of_own and "test" in held_out:
-            answer |= _named("own", tally_of(objective, held_out["test"].labels, outputs["test"]))
+            if is_detailed:
+                answer |= _named("own", told[split][0])
+                for place, name in enumerate(self.names):
+                    if name in scored.scores and (allowed is None or name in allowed):
+                        answer[EXACT][place] = scored.scores[name], 1
         if not is_silent:
             answer["digest"] = np.frombuffer(digest, np.uint8)
         if self.keeps_own:
-            context.store.keep_predictor(client.turn.round, own)
+            client.context.store.keep_predictor(client.turn.round, own)
         return answer
 
 

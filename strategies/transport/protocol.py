@@ -101,6 +101,8 @@ class Introduction(Note):
     data: DataSummary | None
     """Its own data, if it has any."""
     name: Annotated[str, Field(max_length=255, pattern=r"^[^\x00-\x1f\x7f]*$")] = ""
+    sits_out: bool = False
+    """Whether its data are of too few people to tell anything of."""
     emulates: list[Precision] = []  # noqa: RUF012
     """The precisions that its device lacks in hardware. It says so only if the run may use one."""
 

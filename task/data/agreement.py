@@ -8,7 +8,15 @@ from typing import TypeVar
 from conf.errors import BadInputError
 from conf.validation import listed
 from task.data import features
-from task.data.signature import Column, Signature, find_twins, key, refuse_absent, sort_classes
+from task.data.signature import (
+    OTHER,
+    Column,
+    Signature,
+    find_twins,
+    key,
+    refuse_absent,
+    sort_classes,
+)
 from task.data.spellings import common_spellings
 
 Held = TypeVar("Held")
@@ -81,6 +89,8 @@ def _classes(sites: Mapping[str, list[str]]) -> list[str]:
 
 
 def common_classes(sites: Sequence[list[str]]) -> list[str]:
+    if any(key(name) == OTHER != name for own in sites for name in own):  # it takes the rare ones
+        sites = [[name for name in own if name != OTHER] for own in sites]
     renamed = common_spellings(sites)
     for name in list(renamed)[:1]:
         logging.getLogger("undrift").warning(

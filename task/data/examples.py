@@ -38,7 +38,7 @@ class Examples:
     copies: np.ndarray | None = None
     """Until the rows are split: a number that a row shares with its copies."""
     people: np.ndarray | None = None
-    """From `policy.person`: a number for each row's person. None if each row is one."""
+    """From `policy.person` or `task.id`: a number for each row's person. None is one each."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -122,6 +122,8 @@ class Corpus:
     """Warnings from reading. They may quote cells, so they never leave a site."""
     has_repeated_ids: bool = False
     """Whether `task.id` has a say in which rows are held out."""
+    lengths: dict[str, int] = field(default_factory=dict)
+    """The rows of each split's files, before any was left out for what it holds."""
     no_outcome: dict[str, int] = field(default_factory=dict)
     """The rows that were left out for having none: by site, or else under an empty name."""
 

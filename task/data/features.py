@@ -64,7 +64,8 @@ def merged(summaries: Sequence[Column]) -> Column:
     names = common_categories([summary.categories or [] for summary in filled])
     categories = None if filled[0].categories is None else names
     changes = {"categories": categories, "notation": _common_notation(filled)}
-    return filled[0].model_copy(update=changes).without_figures()
+    column = filled[0].model_copy(update=changes)
+    return (column.folded() if any(each.is_folded for each in filled) else column).without_figures()
 
 
 def common_categories(sites: Sequence[Sequence[str]]) -> list[str]:
@@ -92,7 +93,7 @@ def _common_notation(columns: Sequence[Column]) -> Notation | None:
 def aligned(cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column]) -> np.ndarray:
     """Return cells that are laid out as `own` in the `agreed` order and codes.
 
-    A column that `own` lacks is empty, and so is a category that is not agreed.
+    A column that `own` lacks is empty, and so is a category that is not agreed, unless folded.
     """
     if [(c.name, c.categories) for c in own] == [(c.name, c.categories) for c in agreed]:
         return cells
@@ -105,7 +106,8 @@ def aligned(cells: np.ndarray, own: Sequence[Column], agreed: Sequence[Column]) 
         if names is None and column.categories is None:
             values[:] = cells[:, place]
         elif names is not None and column.categories is not None:
-            lookup = np.array([*map(Spellings(column.categories).find, names), None], np.float64)
+            found = map(Spellings(column.categories).find, names)
+            lookup = np.array([*(column.other if n is None else n for n in found), None], float)
             values[:] = lookup[np.nan_to_num(cells[:, place], nan=-1).astype(np.int64)]
     return moved
 
@@ -203,6 +205,8 @@ def encode(
             places.append(start)
             values.append((np.nan_to_num(found, nan=column.mean) - shift) / scale)
         elif column.categories:
+            if column.has_untrained_other:
+                found = np.where(found == column.other, np.nan, found)
             gaps += [Gap(len(values), start, tuple(column.mix))] if np.isnan(found).any() else []
             places.append(start + np.nan_to_num(found).astype(np.int32))
             values.append(~np.isnan(found))

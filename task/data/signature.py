@@ -9,6 +9,9 @@ from pydantic import Field
 from conf.errors import BadInputError
 from conf.schema import Settings
 
+OTHER = "other"
+"""Stands for the categories, or labels, that too few people share for any site to name them."""
+
 
 class Notation(Settings):
     """How training's file wrote a column of numbers, so that new rows are read in the same way."""
@@ -42,6 +45,26 @@ class Column(Settings):
     shares: list[float] | None = None
     """Of each category in training, which an unknown cell gets in place of a 1. Empty where they
     are not known, and so equal. None in run formats 1 and 2, where such a cell is all zeros."""
+    is_folded: bool = Field(default=False, exclude_if=lambda is_folded: not is_folded)
+    """Whether its last category is `OTHER`, which then holds every value that it does not list."""
+
+    @property
+    def other(self) -> int | None:
+        """The code of a value that it does not list. None takes it as missing."""
+        return len(self.categories) - 1 if self.is_folded and self.categories else None
+
+    @property
+    def has_untrained_other(self) -> bool:
+        """Whether `OTHER` is itself too small at every site, so that it counts as missing."""
+        return self.is_folded and bool(self.shares) and not self.mix[-1]
+
+    def folded(self) -> Self:
+        names = [name for name in self.categories or [] if name != OTHER]
+        return self.model_copy(update={"categories": [*names, OTHER], "is_folded": True})
+
+    def unfolded(self) -> Self:
+        names = self.categories and [name for name in self.categories if name != OTHER]
+        return self.model_copy(update={"categories": names, "is_folded": False})
 
     @property
     def width(self) -> int:
@@ -128,11 +151,20 @@ class Signature(Settings):
         return self.model_dump_json(include=plain | {"columns": column, "targets": column})
 
 
+def absent_everywhere(setting: str) -> BadInputError:
+    if not setting.startswith("task.positive="):
+        return BadInputError(f"{setting} occurs in no site's data")
+    return BadInputError(
+        f"{setting} occurs in no site's data, or in too few people's for any site to say so. "
+        "If it is that rare, name the label's column in task.accept"
+    )
+
+
 def refuse_absent(sites: Sequence[Signature]) -> None:
     """Refuse a column or label that the settings name, if every site lacks it."""
     for setting in sites[0].absent:
         if all(setting in site.absent for site in sites):
-            raise BadInputError(f"{setting} occurs in no site's data")
+            raise absent_everywhere(setting)
 
 
 def key(name: str) -> str:

@@ -59,4 +59,5 @@ def windows_of(rows: Examples, task: Series) -> Examples:
         cast(np.ndarray, Windows(np.asarray(rows.inputs), starts, window)),
         values[last + 1 + np.arange(horizon)] - values[last],
         sites=None if rows.sites is None else rows.sites[starts],
+        people=None if rows.people is None else rows.people[starts],
     )

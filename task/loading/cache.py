@@ -26,7 +26,7 @@ from task.readers.custom import with_site_codes
 from task.readers.locations import Sources, find_sources, format_of
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 10
+READER_VERSION = 11
 
 
 def load_corpus(settings: schema.DataSettings) -> Corpus:
@@ -67,6 +67,7 @@ def _key(settings: schema.DataSettings, sources: Sources) -> str:
     later = {key.removeprefix("task.") for key in keys(schema.Is.AFTER_CACHE)}
     described = [READER_VERSION, task.model_dump(exclude=later), settings.site_column]
     described += [kind.reads_text, kind.reads_lists, settings.is_site]
+    described += [settings.min_rows, settings.person, settings.offered, bool(settings.secret)]
     digest = hashlib.sha256(json.dumps([*described, sources.hub, settings.revision]).encode())
     files = dict(sources.files)
     if isinstance(task, schema.Tokenised):
@@ -93,7 +94,7 @@ def _arrays(examples: Examples) -> dict[str, np.ndarray]:
 def _with_digest(corpus: Corpus) -> Corpus:
     digest = hashlib.sha256(corpus.signature.identity().encode())
     for split in sorted(corpus.splits):
-        for array in _arrays(corpus.splits[split]).values():
+        for array in _arrays(replace(corpus.splits[split], people=None)).values():
             for piece in mapped.bytes_of(array):
                 digest.update(piece)
     return replace(corpus, digest=digest.hexdigest())
@@ -122,6 +123,7 @@ def _save(entry: Path, corpus: Corpus) -> None:
         "site_names": corpus.site_names,
         "notes": corpus.notes,
         "has_repeated_ids": corpus.has_repeated_ids,
+        "lengths": corpus.lengths,
         "no_outcome": corpus.no_outcome,
         "arrays": _checksum(corpus.splits),
     }
@@ -137,5 +139,5 @@ def _load(entry: Path) -> Corpus:
     if index.get("arrays") != _checksum(splits):
         raise ValueError("the entry is damaged")
     names = ("tokenizer", "digest", "site_names", "notes", "has_repeated_ids", "no_outcome")
-    facts = {name: index[name] for name in names}
+    facts = {name: index[name] for name in (*names, "lengths")}
     return Corpus(splits, Signature(**index["signature"]), **facts)

@@ -1,7 +1,9 @@
 """A run's training, validation and test sets, as the seed fixes them."""
 
+import functools
 import hashlib
 import hmac
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,15 +13,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from conf import schema
-from conf.errors import BadInputError
+from conf.errors import BadInputError, TooSmallError
 from task.data import features, public, splitting
 from task.data.examples import Corpus, Examples
 from task.data.parts import Parts
-from task.data.signature import Signature
+from task.data.people import is_small, people_apart
+from task.data.signature import OTHER, Signature
 from task.data.spellings import spelt_as
 from task.data.windows import require_windows, windows_of
 from task.files import Arrays
-from task.loading import own_rows, suppression
+from task.loading import own_rows, small_cells, suppression
 from task.loading.cache import load_corpus
 from task.objectives.lookup import objective_for, objective_kind
 from task.seeds import stream
@@ -42,6 +45,7 @@ class Data:
     """A digest of the data before the seed divides them."""
     raw: Corpus
     """Each split as its source gave it, for statistics of its columns."""
+    settings: schema.DataSettings
     has_fixed_test: bool = False
     """Whether a file or `task.time` decides the test rows, so that there are no folds."""
 
@@ -53,21 +57,97 @@ class Data:
     def test(self) -> Examples:
         return self.held_out["test"]
 
-    def without_lone_names(self, task: schema.Task) -> Signature:
-        splits = [self.train, *self.held_out.values()]
-        return suppression.without_lone_names(self.signature, self.raw, splits, task)
+    @functools.cached_property
+    def named(self) -> Signature:
+        """Its signature, with only the names that enough people share."""
+        return suppression.without_rare_names(self.signature, self.raw, self.settings)
+
+    @property
+    def split_sizes(self) -> tuple[int, int, int]:
+        """The training, validation and test rows that a site may tell of."""
+        if self.settings.secret:
+            return _public_sizes(self.raw, self.settings)
+        sizes = len(self.train), len(self.validation), len(self.test)
+        if self.test.count_people() < self.settings.min_rows:
+            return sizes[0], sizes[1] + sizes[2], 0
+        return sizes
+
+    @functools.cached_property
+    def for_updates(self) -> Examples:
+        """The training rows, with their small cells merged."""
+        train, task, columns = self.train, self.settings.task, self.signature.columns
+        if edits := self.edits(self.signature):
+            raw = self.raw.splits["train"]
+            cells = small_cells.edited_blocks(raw, self.raw.signature.columns, columns, edits)
+            merged = replace(raw, inputs=features.concatenated(cells), rows=None)
+            layout = self.raw.signature.model_copy(update={"columns": columns})
+            train = replace(train, inputs=conform(merged, layout, self.signature, task).inputs)
+        return small_cells.without_rare_outcomes(train, self.rare_outcomes, self.settings.min_rows)
+
+    @functools.cached_property
+    def rare_outcomes(self) -> np.ndarray:
+        task, train, min_rows = self.settings.task, self.train, self.settings.min_rows
+        kind = objective_kind(task)
+        if min_rows == 1 or isinstance(task, schema.Series | schema.Generate):
+            return np.zeros(len(train), bool)
+        labels = train.labels if kind.reads_text else self.raw.splits["train"].labels
+        are_classes = labels.ndim == 1 and labels.dtype.kind == "i" and labels.min() >= 0
+        if kind.reads_text and not (are_classes or kind.reads_lists):
+            return np.zeros(len(train), bool)
+        return small_cells.rare_outcomes(labels, train.people, min_rows, are_classes)
+
+    def edits(self, agreed: Signature) -> list[small_cells.Edit]:
+        raw, own = self.raw.splits["train"], self.raw.signature.columns
+        return small_cells.find_edits(raw, own, agreed.columns, self.settings.min_rows)
 
     def sums(self, agreed: Signature, centres: np.ndarray) -> Arrays:
-        """Of the training rows, for each of the `agreed` features and targets."""
-        raw, own = self.raw.splits["train"], self.raw.signature.columns
-        cells = [features.aligned(raw.take().inputs, own, agreed.columns)] if own else []
-        cells.append(raw.labels if agreed.targets else np.zeros((len(raw), 0)))
-        moments = features.moments(table := np.hstack(cells), centres)
+        """Of the training rows with their small cells merged, for each feature and target."""
+        raw, own, each, start = self.raw.splits["train"], self.raw.signature.columns, [], 0
+        labels = np.array(raw.labels if agreed.targets else np.zeros((len(raw), 0)), np.float64)
+        for values in labels.T:
+            if is_small(people_apart(raw.people, values), self.settings.min_rows):
+                values[:] = np.nan
+        edits = self.edits(agreed)
+        for cells in small_cells.edited_blocks(raw, own, agreed.columns, edits):
+            table = np.hstack([cells, labels[start : (start := start + len(cells))]])
+            counts = features.category_counts(table, [*agreed.columns, *agreed.targets])
+            each.append((features.moments(table, centres), counts))
+        moments, counts = (np.sum(parts, 0) for parts in zip(*each, strict=True))
         for place, column in enumerate(agreed.columns):
             if column.categories is not None:  # whose codes mean nothing as numbers
                 moments[1:, place] = 0
-        counts = features.category_counts(table, [*agreed.columns, *agreed.targets])
+        for place, rows, _ in edits:  # where every category is small, the cells are still there
+            is_all = not moments[0, place] and len(raw) - len(rows) < self.settings.min_rows
+            if is_all and agreed.columns[place].categories:
+                moments[0, place] = len(raw)
         return {"moments": moments, "categories": counts, "rows": np.array([len(raw)], float)}
+
+    def folded_rows(self, agreed: Signature) -> np.ndarray:
+        """Flag each of the `agreed` columns, and last the label, if any row has `OTHER` there."""
+        flags, own = np.zeros(len(agreed.columns) + 1), self.raw.signature
+        train = self.raw.splits["train"]
+        for place, cells in small_cells.agreed_columns(train, own.columns, agreed.columns):
+            flags[place] = (cells == agreed.columns[place].other).any()
+        flags[-1] = bool({*spelt_as(own.classes, agreed.classes)} - ({*agreed.classes} - {OTHER}))
+        return flags
+
+
+def _public_sizes(raw: Corpus, settings: schema.DataSettings) -> tuple[int, int, int]:
+    """Under record-level privacy they follow from a round number, and from no row's values."""
+    lengths = raw.lengths or {"train": sum(map(len, raw.splits.values()))}
+    rows, test = settings.public_rows or rounded(lengths["train"]), rounded(lengths.get("test", 0))
+    if not settings.holdout:
+        return rows + test, 0, 0
+    if "test" not in lengths:
+        rows -= (test := math.ceil(rows / splitting.FOLDS))
+    validation = min(max(0, rows - 1), round(rows * settings.task.validation))
+    return rows - validation, validation, test
+
+
+def rounded(rows: int) -> int:
+    """To two significant digits, and at least to tens."""
+    step = 10 ** max(1, len(str(rows)) - 2)
+    return (rows + step // 2) // step * step
 
 
 @contextmanager
@@ -109,8 +189,11 @@ def _once(slot: tuple[str, str | None], key: object, load: Callable[[], Loaded])
 def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | None) -> Data:
     task, total = settings.task, len(corpus.splits["train"])
     as_read = _own_splits(corpus, settings)
-    splits = dict(as_read)
-    train = splits.pop("train")
+    if settings.secret and not len(as_read["train"]):  # an error would count the usable rows
+        as_read = own_rows.all_for_training(as_read)
+    train = as_read["train"]
+    if train.count_people() < settings.min_rows > 1:
+        raise TooSmallError(f"it has fewer than {settings.min_rows} people to train on")
     if not len(train):
         raise BadInputError(
             f"none of the {total} rows is left for training; add data or lower task.validation"
@@ -119,19 +202,29 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
     if settings.part:
         source = hashlib.sha256(f"{source}{settings.part}".encode()).hexdigest()
     if settings.secret:
+        # Or equal digests would show that no row has a value which a setting names.
+        source += "".join(str(getattr(task, name, None) or "") for name in ("missing", "harmonize"))
         source = hmac.digest(settings.secret, source.encode(), "sha256").hex()
     digest = hashlib.sha256(source.encode())
-    for examples in (train, splits["val"]):
+    for examples in (train, as_read["val"]):
         digest.update(np.asarray(examples.rows).tobytes())
 
     signature = agreed or _summarised(corpus.signature, train, settings)
+    raw = replace(corpus, splits=as_read)
+    has_rare_names = settings.is_discreet or settings.min_rows > 1
+    if (
+        agreed
+        and corpus.signature.classes
+        and has_rare_names
+        and isinstance(task, schema.UsersData)
+    ):
+        raw = suppression.with_agreed_labels(raw, agreed, task)
+    splits, own = dict(raw.splits), raw.signature
+    train = splits.pop("train")
     # A clipped duration would be an event that came too soon.
     is_timed = getattr(task, "duration", None)
     learnt = train if is_timed else public.with_clipped_labels(train, signature.targets)
     splits = {"train": learnt, **dict(sorted(splits.items()))}
-    own = corpus.signature
-    if agreed and settings.is_discreet and isinstance(task, schema.UsersData):
-        own, splits = suppression.with_known_labels(own, splits, agreed, task)
     ready = {name: conform(rows, own, signature, task) for name, rows in splits.items()}
     notes = corpus.notes
     if isinstance(task, schema.Series):
@@ -142,16 +235,24 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
             if len(splits[name]) and not len(ready[name])
         ]
     ready = with_strata(ready, task, signature)
-    return Data(
+    data = Data(
         ready.pop("train"),
         ready,
         signature,
         corpus.tokenizer,
         digest.hexdigest(),
         source,
-        replace(corpus, splits=as_read, notes=notes),
+        replace(raw, notes=notes),
+        settings,
         "test" in corpus.splits or train.times is not None,
     )
+    if (
+        data.rare_outcomes.all()
+        and not signature.columns
+        and not small_cells.can_average(data.train)
+    ):
+        raise TooSmallError(f"none of its labels has {settings.min_rows} people to train on")
+    return data
 
 
 def with_strata(splits: Splits, task: schema.Task, signature: Signature) -> Splits:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from conf import schema
-from conf.errors import BadInputError
+from conf.errors import ColumnError
 from task.data.examples import Corpus
 from task.data.nested import labels_in
 from task.data.parts import Parts
@@ -42,7 +42,7 @@ def refuse_leaks(corpus: Corpus, task: schema.Table) -> None:
                 any(_follows(values, target) for target in targets)
             ):
                 title = column.title or column.name
-                raise BadInputError(
+                raise ColumnError(
                     f"column '{title}' gives the label away, so the scores would mean nothing. If "
                     f"it is not known when you predict, add \"task.ignore=['{title}']\"; if it "
                     f"is, add \"task.accept=['{title}']\""

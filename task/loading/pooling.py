@@ -2,20 +2,21 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from conf import schema
-from conf.errors import BadInputError
+from conf.errors import BadInputError, TooSmallError
 from task.data import features, public
 from task.data.agreement import agree
 from task.data.examples import Examples
 from task.data.signature import Signature
 from task.data.splitting import units_of
 from task.files import Arrays
+from task.loading import suppression
 from task.loading.data import Data, load_data, with_strata
 from task.loading.sites import site_paths
 
@@ -40,7 +41,7 @@ def load_all(settings: schema.DataSettings, agreed: Signature | None = None) -> 
         held_out=splits,
         fingerprint=joint_digest(part.fingerprint for part in parts),
         source=joint_digest(part.source for part in parts),
-        raw=replace(parts[0].raw, site_names=list(paths), notes=notes, no_outcome=no_outcome),
+        raw=replace(parts[0].raw, site_names=list(sites), notes=notes, no_outcome=no_outcome),
     )
 
 
@@ -49,9 +50,13 @@ def load_sites(
 ) -> dict[str, Data]:
     sites = {}
     for name, path in paths.items():
-        with _at_site(name):
+        with _at_site(name), suppress(TooSmallError):  # it sits out
             task = schema.with_rules_of(schema.with_path(settings.task, str(path)), name)
             sites[name] = load_data(replace(settings, task=task, is_site=True), agreed)
+    if not sites:
+        raise BadInputError(
+            f"every site has fewer than policy.min_rows={settings.min_rows} people to train on"
+        )
     return sites
 
 
@@ -69,7 +74,10 @@ def _at_site(name: str) -> Iterator[None]:
 
 
 def _agreed(settings: schema.DataSettings, sites: Mapping[str, Data]) -> Signature:
-    agreed = agree({f"site {name}": data.signature for name, data in sites.items()})
+    agreed = agree({f"site {name}": data.named for name, data in sites.items()})
+    if suppression.has_other(agreed):
+        folded = np.sum([site.folded_rows(agreed) for site in sites.values()], 0)
+        agreed = suppression.without_empty_other(agreed, folded)
     if schema.schema_of(settings.task):
         return public.with_schema(agreed, settings)
 

@@ -1,6 +1,6 @@
 """A classifier's tally, and the scores and curves that follow from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,33 +15,53 @@ CURVE_POINTS = 100
 CELL_EDGES = np.array([-5, -4, -3, -2.25, -1.5, -0.75, 0, 0.75, 1.5, 2.25, 3, 4, 5])
 """Of the log-odds. They are few, since every cell gets noise."""
 
+Smoothing = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From each row's value and kind, to values that tell of no one row."""
+
 
 def tally(labels: np.ndarray, logits: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
     rows, count = logits.shape
-    bins = min(2048, max(64, RANK_CELLS // count))
     log_p = torch.from_numpy(logits).double().log_softmax(1)
-    log_odds = (
-        (log_p - torch.log1p(-log_p.exp())).nan_to_num().clamp(-LOG_ODDS_LIMIT, LOG_ODDS_LIMIT)
-    )
-    places = ((log_odds.numpy() / LOG_ODDS_LIMIT + 1) / 2 * (bins - 1)).round().astype(np.int64)
-    places += (2 * np.arange(count) + (labels[:, None] == np.arange(count))) * bins
     probabilities, each = log_p.exp().nan_to_num().numpy(), np.arange(rows)
     groups = (labels, predicted, labels[labels == predicted])
-    # Of two classes the second one's probability is judged, and otherwise the likeliest's.
-    judged = np.ones(rows, np.int64) if count == 2 else logits.argmax(1)
-    stated = probabilities[each, judged]
-    binned = np.minimum(stated * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
     return {
         # For each class: examples that have it, were predicted as it, and both.
         "counts": np.array([np.bincount(group, minlength=count) for group in groups]),
+        "correct": len(groups[-1]),
+        **histograms(labels, logits),
+        "squares": np.square(probabilities).sum() - 2 * probabilities[each, labels].sum() + rows,
+        "loss": -log_p.numpy()[each, labels].sum(),
+    }
+
+
+def histograms(
+    labels: np.ndarray, logits: np.ndarray, smooth: Smoothing | None = None
+) -> dict[str, np.ndarray]:
+    rows, count = logits.shape
+    bins = min(2048, max(64, RANK_CELLS // count))
+    log_p = torch.from_numpy(logits).double().log_softmax(1)
+    log_odds = (log_p - torch.log1p(-log_p.exp())).nan_to_num().numpy()
+    log_odds, is_own = (
+        log_odds.clip(-LOG_ODDS_LIMIT, LOG_ODDS_LIMIT),
+        labels[:, None] == np.arange(count),
+    )
+    # Of two classes the second one's probability is judged, and otherwise the likeliest's.
+    judged = np.ones(rows, np.int64) if count == 2 else logits.argmax(1)
+    stated = log_p.exp().nan_to_num().numpy()[np.arange(rows), judged]
+    if smooth:
+        log_odds = np.column_stack([*map(smooth, log_odds.T, is_own.T.astype(np.int64))])
+        log_odds = log_odds.clip(-LOG_ODDS_LIMIT, LOG_ODDS_LIMIT)
+        stated = smooth(stated, labels).clip(0, 1)
+    places = ((log_odds / LOG_ODDS_LIMIT + 1) / 2 * (bins - 1)).round().astype(np.int64)
+    places += (2 * np.arange(count) + is_own) * bins
+    binned = np.minimum(stated * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
+    return {
         # For each class: a histogram of its log-odds, over other examples and over its own.
         "ranks": np.bincount(places.ravel(), minlength=2 * count * bins).reshape(count, 2, -1),
         # For each bin of probability: its examples, their probabilities, and those that held.
         "calibration": np.array(
             [np.bincount(binned, w, CALIBRATION_BINS) for w in (None, stated, labels == judged)]
         ),
-        "squares": np.square(probabilities).sum() - 2 * probabilities[each, labels].sum() + rows,
-        "loss": -log_p.numpy()[each, labels].sum(),
     }
 
 
@@ -58,13 +78,13 @@ def scores(sums: Arrays, classes: Sequence[str], has_event: bool) -> dict[str, A
     found, flagged = (counts[:, ::-1].cumsum(1) for counts in (own, own + others))
     precision = (own[:, ::-1] * found / flagged.clip(1)).sum(1) / own.sum(1)
     return {
-        "accuracy": correct.sum() / rows,
+        "accuracy": sums["correct"] / rows,
         "balanced_accuracy": _mean(recall[actual > 0]),
         "f1": _mean(2 * correct[seen] / (actual + predicted)[seen]),
         "auroc": _mean(ordered[is_ranked]),
         "pr_auc": _mean(precision[is_ranked & judged]),
         "brier": sums["squares"] / rows / (2 if len(classes) == 2 else 1),
-        "calibration_error": np.abs(stated - held).sum() / rows,
+        "calibration_error": np.abs(stated - held).sum() / actual.sum(),
         **({"sensitivity": recall[1], "specificity": recall[0]} if has_event else {}),
         "recall": {classes[c]: recall[c] for c in np.flatnonzero(actual).tolist()},
     }
@@ -72,6 +92,8 @@ def scores(sums: Arrays, classes: Sequence[str], has_event: bool) -> dict[str, A
 
 def curves(sums: Arrays) -> dict[str, Any]:
     count, stated, held = sums["calibration"][:, sums["calibration"][0] > 0]
+    if not len(count):
+        return {}
     found = {"calibration": {"predicted": stated / count, "observed": held / count, "rows": count}}
     others, own = sums["ranks"][-1, :, ::-1]
     if len(sums["ranks"]) == 2 and others.any() and own.any():

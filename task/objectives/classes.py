@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from task.data.people import is_small, people_by, smoothed
 from task.files import Arrays
 from task.objectives import class_scores
 from task.objectives.base import Objective
 from task.objectives.capabilities import Fitted, Likelihood
-from task.objectives.defaults import mean_by_owner
+from task.objectives.defaults import TalliedRows, mean_by_owner
 from task.objectives.events import event_of
 from task.vectors import softmax
 
@@ -99,13 +100,23 @@ class Classes(Objective):
             return nn.functional.pad(outputs, (1, 0))
         return outputs
 
+    def protected(self, tally: Arrays, rows: TalliedRows) -> tuple[Arrays, bool]:
+        labels, outputs, persons, min_rows = rows
+        if is_small(people_by(persons, labels, len(self.classes)), min_rows).any():
+            by_class = tally.keys() & {"counts", "ranks", "calibration"}
+            return tally | {name: np.zeros_like(tally[name]) for name in by_class}, True
+        smooth = functools.partial(smoothed, persons=persons, min_rows=min_rows)
+        found = class_scores.histograms(labels, self.logits(outputs), smooth)
+        return tally | {name: found[name] for name in tally.keys() & found.keys()}, False
+
     def is_possible(self, tally: Arrays) -> bool:
         actual, predicted, correct = tally["counts"]
         return bool(
             ((correct >= 0) & (correct <= np.minimum(actual, predicted))).all()
             and (tally["ranks"] >= 0).all()
             and (tally["ranks"][:, 1].sum(1) == actual).all()
-            and actual.sum() == predicted.sum() == tally["rows"]
+            and actual.sum() == predicted.sum() <= tally["rows"]
+            and 0 <= tally["correct"] - correct.sum() <= tally["rows"] - actual.sum()
         )
 
     def is_possible_score(self, score: float) -> bool:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,14 @@ class PredictionRequest:
     @functools.cached_property
     def outputs(self) -> np.ndarray:
         return self.compute()
+
+
+class TalliedRows(NamedTuple):
+    labels: np.ndarray
+    outputs: np.ndarray
+    persons: np.ndarray | None
+    """A number for each row's person. None if each row is one."""
+    min_rows: int
 
 
 class Defaults:
@@ -92,6 +100,13 @@ class Defaults:
     def constant(self, counts: Sequence[int]) -> np.ndarray | None:
         """Return the best constant predictor's outputs, given all clients' `label_counts`."""
         return None
+
+    def protected(self, tally: Arrays, rows: TalliedRows) -> tuple[Arrays, bool]:
+        """Return a site's tally with no cell of too few people, and whether any score is lost.
+
+        By default every sum is taken to be over all the rows, which are enough.
+        """
+        return tally, False
 
     def is_possible(self, tally: Arrays) -> bool:
         """Whether any rows could give a tally that a site has sent. If not, it is left out."""

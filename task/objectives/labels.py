@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from task.data.nested import labels_in
+from task.data.people import is_small, people_apart
 from task.data.signature import sort_classes
 from task.data.spellings import spelt_as
 from task.files import Arrays
 from task.objectives.base import Objective
 from task.objectives.capabilities import Fitted
+from task.objectives.defaults import TalliedRows
 
 UNSEEN_SHARE = 1e-6
 SCALES, OFFSETS = 2 ** np.arange(0, 7.1, 0.5), (0.0, 0.05, 0.1, 0.2, 0.35)
@@ -69,6 +71,12 @@ class Labels(Objective):
     def columns(self, outputs: np.ndarray) -> Mapping[str, Sequence[Any] | np.ndarray]:
         names = np.array(self.classes)
         return {"labels": [";".join(names[row > 0]) for row in outputs]}
+
+    def protected(self, tally: Arrays, rows: TalliedRows) -> tuple[Arrays, bool]:
+        people = np.array([people_apart(rows.persons, flags) for flags in rows.labels.T])
+        if "counts" not in tally or not (is_thin := is_small(people, rows.min_rows)).any():
+            return tally, False
+        return tally | {"counts": np.where(is_thin, 0, tally["counts"])}, True
 
     def is_possible(self, tally: Arrays) -> bool:
         counts, rows = tally["counts"], tally["rows"]

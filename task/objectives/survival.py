@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from conf.errors import BadInputError
+from task.data.people import count_people, is_small
 from task.files import Arrays
 from task.objectives.base import Objective
 from task.objectives.capabilities import Likelihood
 from task.objectives.concordance import concordance
+from task.objectives.defaults import TalliedRows
 
 INTERVALS, DEGREE = 32, 3
 LOG_IS_LINEAR = -15.0
@@ -105,6 +107,11 @@ class Survival(Objective):
 
     def constant(self, counts: Sequence[int]) -> np.ndarray | None:
         return np.zeros(self.outputs)
+
+    def protected(self, tally: Arrays, rows: TalliedRows) -> tuple[Arrays, bool]:
+        if not is_small(count_people(rows.persons, rows.labels[:, 0] > 0), rows.min_rows):
+            return tally, False
+        return tally | {name: np.zeros(()) for name in tally.keys() & {"concordant", "pairs"}}, True
 
     def is_possible(self, tally: Arrays) -> bool:
         return bool(0 <= tally["concordant"] <= tally["pairs"] <= tally["rows"] ** 2 / 2)

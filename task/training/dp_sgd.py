@@ -21,6 +21,8 @@ class DpSgd:
     clip: float
     noise: float
     secret: bytes = field(repr=False)
+    rows: int | None = None
+    """The public number of rows, where the true one is secret."""
 
     def stream(self, purpose: str) -> np.random.Generator:
         return secret_stream(self.secret, purpose)
@@ -31,7 +33,7 @@ class DpSgd:
         Its divisor is the expected batch, since the real one is secret.
         """
         random, count = self.stream("batches"), len(examples)
-        share = 1 / (self.rate * count)
+        share = 1 / (self.rate * (self.rows or count))
         clipping = Clipping(passes, self.clip, share)
         noise = Noise(self.secret, self.noise * self.clip * share)
         weights = passes.layout.tensors()

@@ -201,14 +201,15 @@ class Trainer:
         self.passes.begin_training(private.stream("dropout"), None, frozen)
         rate = schedule.learning_rate(local, turn.round)
         rule = Rule(rate, local.momentum, local.weight_decay + correction.pull, in_place=True)
-        steps = schedule.step_count(local, len(examples), turn.work)
+        rows = private.rows or len(examples)
+        steps = schedule.step_count(local, rows, turn.work)
         with self._optimiser(
             start, correction, rule, local, steps, has_dense_gradients=True
         ) as optimiser:
             for gradients in itertools.islice(private.gradients(self.passes, examples), steps):
                 optimiser.step(gradients)
         self.layout.restore_constants()
-        end, expected = self.layout.read(), round(steps * private.rate * len(examples))
+        end, expected = self.layout.read(), round(steps * private.rate * rows)
         update = end.trainable - start.trainable
         return Trained(end, update, math.nan, expected, steps, rule.reach(steps))
 

@@ -35,7 +35,7 @@ from undrift.deploy.rehearsal import brought_up
 
 SCORES = Scores(tally={}, histograms=[], of_global=True, of_own=True, constant=None, own="global")
 TRAP = "from pathlib import Path\nPath(__file__).with_name('sprung').touch()\n"
-ALLOWED = "import os\nfrom shutil import rmtree\n\ndef load(path, file=''):\n    raise ValueError('called')\n"
+ALLOWED = "import os\nfrom shutil import rmtree\n\ndef load(path, file=''):\n    open(__file__.replace('allowed.py', 'called'), 'w').close()\n    raise ValueError\n"
 
 
 @functools.cache
@@ -162,27 +162,19 @@ OWN = 'policy.modules = ["allowed"]'
         (LIMITED, "task=generate task.prompt=patient task.response=outcome", "policy.features", "patient"),
         (LIMITED, "task=generate task.prompt=ward task.response=patient", "policy.labels", "patient"),
         (LIMITED, "task=generate task.text=ward", "policy.labels", "ward"),
-        ("policy.min_rows = 3", "task=table task.label=patient task.target=labels", "policy.min_rows", "labels"),
         ("", f"{TABLE} attack=label_flip", "no attacks", ""),
         ("policy.secure_aggregation = true", TABLE, "policy.secure_aggregation", "must set"),
         ("policy.min_noise = 2", f"{TABLE} privacy.noise=1.9 privacy.min_signal=0", "policy.min_noise", "2 or more"),
         ("policy.min_noise = 2", TABLE, "policy.min_noise", "2 or more"),
         (LIMITED, "task=table task.label=patient", "policy.labels", "patient"),
-        (LIMITED, f"{TABLE} task.categories=[patient]", "policy.features", "patient"),
         (LIMITED, TEXT, "policy.features", "patient"),
-        (LIMITED, "task=table task.label=outcome", "policy.features", "task.ignore: patient"),
         (LIMITED, f"{TABLE} task.time=patient", "policy.split_by", "patient"),
         (LIMITED, f"{TABLE} partition=natural partition.column=patient", "policy.split_by", ""),
         (LIMITED, f"{TABLE} task.columns=[ward,dose,patient,outcome]", "policy.columns", "be null"),
-        (LIMITED, "task=digits", "policy.columns", "no named columns"),
+        (LIMITED, "task=digits", "policy.tasks", "no named columns"),
         ('policy.columns = ["a", "outcome"]', TABLE, "policy.columns", "must be [a,outcome]"),
         ("", f"{TABLE} task.encoding=cp037", "policy.columns", "task.encoding"),
-        ("policy.min_rows = 3", "task=table task.label=patient", "policy.min_rows", "labels"),
-        ("policy.min_rows = 3", f"task=table task.label=patient task.positive={SECRET}", "policy.min_rows", "labels"),
-        ("policy.min_rows = 3", "task=table task.label=outcome", "policy.min_rows", "column 'patient'"),
-        ("policy.min_rows = 3", f"{TABLE} task.validation=0.02", "policy.min_rows", "validation"),
         ("policy.min_rows = 3", f"{TABLE} local.steps=1 local.batch_size=1", "policy.min_rows", "an update"),
-        ("policy.min_rows = 50", TABLE, "policy.min_rows", "its training data"),
     ],
 )  # fmt: skip
 def test_a_setting_that_breaks_a_rule_is_refused_by_name(
@@ -212,13 +204,13 @@ def test_a_column_may_split_the_rows_without_being_a_feature(server):
 
 def test_a_listed_loader_is_called(server):
     add_lines(server.site, OWN)
-    assert "called" in server.hello(config_of("task._target_=allowed.load +task.file=b")).reason
+    reply = server.hello(config_of("task._target_=allowed.load +task.file=b"))
+    assert reply.reason.endswith("its log says why")
+    (server.site / "called").unlink()
 
 
-def test_a_limited_site_does_not_say_what_is_wrong_with_its_file(server):
+def test_a_site_does_not_say_what_is_wrong_with_its_file(server):
     wrong = config_of(f"{TABLE} task.target=number")
-    assert "row 2" in server.hello(wrong).reason
-    add_lines(server.site, LIMITED)
     assert server.hello(wrong).reason.endswith("with these settings; its log says why")
 
 
@@ -295,6 +287,7 @@ def test_the_weights_of_init_cannot_be_replaced(server):
 
 def test_orders_within_a_round_are_checked_too(server):
     assert server.fit().code == Refusal.NOT_JOINED
+    add_lines(server.site, "policy.min_rows = 1")
     server.send(server.invitation(config_of(f"{TABLE} local.batch_size=2")))
     assert not isinstance(server.fit({keys.WORK: 0.01}), Error)
     add_lines(server.site, "policy.min_rows = 3")  # in the middle of the run

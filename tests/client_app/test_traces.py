@@ -74,8 +74,10 @@ def files_in(*folders):
         (MASKED, False, True),  # the names are in the model, but not whose they are
     ],
 )
-def test_what_of_a_planted_row_leaves_its_site(settings, in_replies, elsewhere):
-    deployment = federation([*"abc"])
+def test_what_of_a_planted_row_leaves_a_site_that_withholds_nothing(
+    settings, in_replies, elsewhere
+):
+    deployment = federation([*"abc"], "policy.min_rows = 1")
     figures, config = plant("data/a.csv"), deployment.site(0) / "node.toml"
     config.write_text(config.read_text().replace("a.csv", "a"))
     grid = Tapped(deployment)
@@ -111,6 +113,7 @@ def test_a_lone_label_among_several_is_left_out_and_one_that_another_site_names_
         Path("data").mkdir(exist_ok=True)
         Path(f"data/{name}.csv").write_text("\n".join(rows))
     settings = f"task=table task.label=outcome task.target=labels task.sites=data {NOISE} rounds=1"
+    settings += " policy.min_rows=1"
     with pytest.raises(BadInputError, match=r"withholds; give public ranges in task\.schema"):
         run_on(settings, LocalGrid(simulated_nodes(2)))
     run_on(f"{settings} task.standardize=false out=r", LocalGrid(simulated_nodes(2)))

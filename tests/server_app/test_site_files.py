@@ -65,7 +65,7 @@ def test_the_same_files_give_the_same_run_simulated_and_deployed(frames, setting
 
 @pytest.mark.parametrize("settings", ["strategy=fedavg", "strategy=local", "clients=1"])
 def test_each_site_gets_the_scores_of_its_own_test_rows(frames, settings):
-    done, everyone = run(f"{SITES} {settings} rounds=2"), []
+    done, everyone = run(f"{SITES} {settings} policy.min_rows=1 rounds=2"), []
     for name, frame in frames.items():
         test, site = frame.iloc[rows_tested(name)], done.summary["sites"][name]
         risk = done.predict(test, client=None if settings == "clients=1" else name)["risk"]
@@ -84,7 +84,7 @@ def test_pooling_the_sites_keeps_their_scaling(frames):
     pooled, apart = (run(f"{SITES} rounds=0 {more}").path for more in ("clients=1", ""))
     rosters = [json.loads((path / "partition.json").read_text()) for path in (pooled, apart)]
     assert rosters[0]["signature"] == rosters[1]["signature"]
-    assert rosters[0]["label_counts"] == [np.sum(rosters[1]["label_counts"], 0).tolist()]
+    assert [*rosters[0]["label_counts"][0], 0] == np.sum(rosters[1]["label_counts"], 0).tolist()
 
 
 def test_a_client_is_found_by_name_or_number_and_predictions_carry_the_id(frames, cli):

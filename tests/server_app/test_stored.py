@@ -11,8 +11,10 @@ from guarded import GuardedGrid, add_lines
 from helpers import run_on
 
 import undrift
+from client_app.site.site_config import SiteConfig
 from strategies.privacy.ledger import Ledger
 from undrift.deploy.folder import Deployment
+from undrift.deploy.site.allow import allow
 
 STORED = Path(__file__).resolve().parents[1] / "stored/format-2"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -20,6 +22,14 @@ RUNS = ["table", "blanks", "scaffold", "ditto", "finetuned", "private"]
 DEPLOYED = ["deployed", "deployed_private"]
 OTHER_MODELS = ["blanks --best", "ditto --client=east", "personal", "choice/winner"]
 MOVED = {"blanks": "task.path=blanks.csv", "text": "task.path=notes.csv task.tokenizer=tokenizer"}
+
+
+def upgraded():
+    """The stored federation after the changelog's steps for training as before."""
+    deployment = Deployment.open(Path("federation"))
+    for site in map(deployment.site, deployment.clients()):
+        allow(site, site / SiteConfig.read(site).data, ["task.label=outcome", "policy.min_rows=1"])
+    return deployment
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +54,7 @@ def test_a_run_predicts_and_resumes_as_it_did(name):
     assert found == pytest.approx(expected["chances"], abs=1e-6)
 
     if name in DEPLOYED:
-        run_on(f"resume={name} rounds=4", GuardedGrid(Deployment.open(Path("federation"))))
+        run_on(f"resume={name} rounds=4", GuardedGrid(upgraded()))
     else:
         run_on(f"resume={name} rounds=4 {MOVED.get(name, 'task.sites=hospitals')}")
     run = undrift.load_run(name)
@@ -143,7 +153,7 @@ def test_a_federation_keeps_its_sites_their_models_and_their_logs(cli):
 
 
 def test_a_ledger_still_counts_against_the_budget():
-    deployment = Deployment.open(Path("federation"))
+    deployment = upgraded()
     spent = undrift.load_run("deployed_private").summary["epsilon"]
     assert Ledger(deployment.site(0) / "ledger.jsonl").epsilon() == pytest.approx(spent, rel=1e-3)
     add_lines(deployment.site(0), f"policy.max_epsilon = {spent + 0.1}")

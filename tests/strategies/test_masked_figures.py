@@ -83,7 +83,7 @@ def test_squares_of_any_size_and_counts_are_summed_without_loss(clients):
 def test_guarded_sites_scale_weigh_score_and_stop_as_in_the_clear():
     deployment = federation([*"abc"], "policy.secure_aggregation = true")
     with Path("data/b.csv").open("a") as file:
-        file.write("nobody,,attic,gone\n" * 4)
+        file.write("nobody,,attic,gone\n" * 8)
     settings = f"{TABLE} local.class_weights=balanced early_stopping.patience=1 local.lr=2 rounds=9"
     masked = run_on(f"{settings} {MASKED} out=masked", GuardedGrid(deployment))
     plain = run_on(f"{settings} task.sites=data out=plain", LocalGrid(simulated_nodes(3)))
@@ -97,18 +97,19 @@ def test_guarded_sites_scale_weigh_score_and_stop_as_in_the_clear():
     for first, second in zip(*(r["signature"]["columns"] for r in (hidden, clear)), strict=True):
         assert first == second | {k: pytest.approx(second[k], rel=1e-14) for k in ("mean", "sd")}
     assert hidden["label_counts"] == [[sum(own)] for own in clear["label_counts"]]
-    assert hidden["pooled_counts"][0] == np.sum(clear["label_counts"], 0).tolist()
+    assert hidden["pooled_counts"] == clear["pooled_counts"]
 
     assert masked["sites"] == {}
     [own] = deployment.site(1).glob("state/*/clients/1/scores.json")
-    assert json.loads(own.read_text())["test_f1"] == pytest.approx(plain["sites"]["b"]["test_f1"])
+    kept = json.loads(own.read_text())["test_brier"]
+    assert kept == pytest.approx(plain["sites"]["b"]["test_brier"], abs=1e-4)
     kinds = ("names", "statistics", "update", "scores")
     assert {entry["sent"] for entry in audit_of(deployment.site(1))} == {
         *("columns and row counts", "nothing", "masking keys"),
         *(f"{kind}, masked" for kind in kinds),
     }
-    add_lines(deployment.site(1), "policy.min_rows = 5")
-    with pytest.raises(BadInputError, match=r"site b: refused by its rule policy\.min_rows"):
+    add_lines(deployment.site(1), "policy.min_rows = 50")  # so it sits out, and two cannot mask
+    with pytest.raises(BadInputError, match="needs 3 replies"):
         run_on(f"{settings} {MASKED}", GuardedGrid(deployment))
 
 

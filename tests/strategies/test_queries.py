@@ -108,7 +108,8 @@ def test_the_example_runs_at_sites_that_list_its_module(monkeypatch):
     deployment = federation(["a"])
     ages = np.repeat([30, 60, 80], [50, 30, 20]) + np.arange(100) / 100
     pandas.DataFrame({"age": ages, "ill": np.arange(100) % 2}).to_csv("data/a.csv", index=False)
-    add_lines(deployment.site(0), 'policy.modules = ["histogram.Surveyed"]')
+    offered = 'policy.features = "age"\npolicy.labels = "ill"'
+    add_lines(deployment.site(0), offered, 'policy.modules = ["histogram.Surveyed"]')
     settings = f"{RUN} strategy._target_=histogram.Surveyed"
     with pytest.raises(undrift.RunFailedError, match="query=histogram:Histogram is neither"):
         run_on(settings, GuardedGrid(deployment))

@@ -8,13 +8,14 @@ import numpy as np
 import onnxruntime
 import pandas
 import pytest
-from guarded import GuardedGrid, add_lines, free_port
+from guarded import GuardedGrid, free_port
 from helpers import REPOSITORY, run_on
 
 import undrift
 from server_app.storage.models import open_model
 from task.objectives.class_weights import weights_of
 from undrift.deploy.folder import Deployment
+from undrift.deploy.site.allow import allow
 from undrift.inference.predict import predict
 
 FIT = "task=table task.label=outcome model=linear strategy=newton task.validation=0"
@@ -75,7 +76,7 @@ def test_the_risk_and_its_scores_are_those_of_an_unweighted_fit(cli):
 def test_sites_score_and_keep_the_true_risk():
     deployment = Deployment.create(Path("fed"), "127.0.0.1", free_port(), ["a", "b"], free_port())
     for client in deployment.clients():
-        add_lines(deployment.site(client), f'data = "{Path(cohort(f"data/{client}")).resolve()}"')
+        allow(deployment.site(client), Path(cohort(f"data/{client}")), ["policy.min_rows=1"])
     summary = run_on(f"{WEIGHTED} out=r", GuardedGrid(deployment))
     squares = 4 * 0.95**2 + 95 * 0.05**2 + 20 * 0.8**2 + 79 * 0.2**2
     assert summary["test_brier"] == pytest.approx(squares / 198, abs=1e-5)

@@ -232,7 +232,7 @@ def test_sites_teach_answers_that_predict_and_the_exports_all_give(cli, chatty):
     for n in range(2):
         write(PAIRS[n::2] * 10, f"sites/{n}.jsonl")
     settings = f"{chatty} task.sites=sites local.optimizer=adamw local.lr=0.02 local.steps=2"
-    settings += " local.batch_size=16 eval_every=100 task.validation=0"
+    settings += " local.batch_size=16 eval_every=100 task.validation=0 policy.min_rows=1"
     undrift.run(*settings.split(), rounds=2, out="r")
     run = undrift.run(resume="r", rounds=30)
     assert run.summary["test_perplexity"] == pytest.approx(np.exp(run.summary["test_loss"]))

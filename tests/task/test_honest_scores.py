@@ -11,7 +11,7 @@ import onnxruntime
 import openpyxl
 import pandas
 import pytest
-from guarded import GuardedGrid, add_lines, audit_of, federation
+from guarded import GuardedGrid, audit_of, federation, offer
 from helpers import data_for, run_on, summary_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -183,7 +183,9 @@ def test_a_client_gets_whole_groups_and_lone_rows_as_ever(partition, clients, se
 
 def test_a_choices_interval_counts_patients_and_not_rows():
     save(visits(), "s/a.csv"), save(visits(160, 1).assign(who=range(160)), "s/b.csv")
-    held_out = HeldOut(compose(["task=table", "task.sites=s", "task.id=who", "clients=2"]))
+    held_out = HeldOut(
+        compose(["task=table", "task.sites=s", "task.id=who", "clients=2", "policy.min_rows=1"])
+    )
     test = held_out.data.test
     is_right = np.random.default_rng(0).random(len(test)) < 0.5
     is_right = is_right[np.unique(test.groups, return_inverse=True)[1]]
@@ -380,12 +382,12 @@ def test_a_real_site_refuses_as_a_simulated_one_and_guards_its_ids():
     words = "task=table model=linear rounds=1"
     save(patients().assign(x=lambda t: t.label), "data/a.csv"), save(patients(), "data/b.csv")
     with pytest.raises(BadInputError, match="site a: column 'x' gives the label away"):
-        run_on(words, GuardedGrid(deployment))
+        run_on(words, GuardedGrid(offer(deployment)))
     save(visits(), "data/a.csv"), save(pandas.concat([visits(seed=1, each=1)] * 3), "data/b.csv")
-    real = run_on(f"{words} task.id=who", GuardedGrid(deployment))
+    real = run_on(f"{words} task.id=who", GuardedGrid(offer(deployment, "task.id=who")))
     simulated = undrift.run(*f"{words} task.id=who task.sites=data".split())
     assert real["weights_sha256"] == simulated.summary["weights_sha256"]
-    add_lines(deployment.site(0), f"policy.features = {[*'abcdef']}")
+    offer(deployment, "task.ignore=[who]")
     with pytest.raises(BadInputError, match=r"policy\.split_by: task\.id=who repeats"):
         run_on(f"{words} task.id=who", GuardedGrid(deployment))
     assert audit_of(deployment.site(0))[-1]["rule"] == "policy.split_by"

@@ -80,16 +80,13 @@ def test_check_shows_what_would_leave_and_which_rule_would_refuse(cli, monkeypat
     site = federation(["east"]).site(0)
     status, printed = cli("deploy", "check", site)
     assert (status, "read as task=table task.label=outcome" in printed) == (0, True)
-    assert f"Categories of patient: nobody, {SECRET.lower()}" in printed
-    assert "anything: 1, behind a category of column 'patient'" in printed
-    add_lines(site, 'policy.features = ["dose", "ward"]')
     for settings in ([], TABLE.split()):
         status, printed = cli("deploy", "check", site, *settings)
         assert (status, SECRET.lower() in printed) == (0, False)
         assert "Rows: 43 for training, 5 for validation, 12 for test" in printed
         assert "Labels: ill, well" in printed
-    status, printed = cli("deploy", "check", site, "task=table", "task.label=outcome")
-    assert (status, "FAILED: refused by its rule policy.features" in printed) == (2, True)
+    status, printed = cli("deploy", "check", site, "task=table", "task.label=patient")
+    assert (status, "FAILED: refused by its rule policy.labels" in printed) == (2, True)
     assert not (site / "audit.jsonl").exists()
     add_lines(site, "policy.secure_aggregation = true")
     assert "needs the public keys of 3 or more sites" in cli("deploy", "check", site)[1]
@@ -254,7 +251,7 @@ def test_our_nodes_mask_under_their_floor_and_tokenise_with_their_own_files(cli,
     deployment = Deployment.create(Path("fed"), "127.0.0.1", free_port(), ["a", "b", "c"])
     for client in range(3):
         shutil.copytree(news, f"data/{client}")
-        add_lines(deployment.site(client), f'data = "{news}"', own)
+        add_lines(deployment.site(client), f'data = "{news}"', 'policy.tasks = "ag_news"', own)
     settings = "task=ag_news model=bag privacy.secure_aggregation=true clients=3 rounds=2"
     assert cli("deploy", "local", "fed", *settings.split(), "out=r")[0] == 0
     simulated = run_on(f"{settings} task.sites=data task.tokenizer={tokenizer}")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas
 import pytest
 from federated import StudyGrid, without_network
-from guarded import add_lines, audit_of, federation
+from guarded import add_lines, audit_of, federation, offer
 from helpers import summary_of
 
 import undrift
@@ -37,7 +37,7 @@ def sites(policy="", rows=200):
     Path("public.yaml").write_text(
         "{columns: {a: {min: -3, max: 3}, b: {min: -3, max: 3}}, labels: ['no', 'yes']}"
     )
-    return deployment
+    return offer(deployment)
 
 
 def comparable(value, key=""):

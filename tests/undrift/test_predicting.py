@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 import pandas
 import pytest
-from guarded import GuardedGrid, add_lines
+from guarded import GuardedGrid
 from helpers import REPOSITORY, run_on
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +20,7 @@ from task.data import features
 from task.data.signature import Column
 from task.objectives.events import event_of
 from undrift.deploy.folder import Deployment
+from undrift.deploy.site.allow import allow
 
 STORED = REPOSITORY / "tests/stored/format-2"
 TABLE = "task=table task.label=outcome model=linear"
@@ -106,7 +107,7 @@ def test_an_indicator_that_has_learnt_nothing_adds_nothing(cli, source):
 def test_real_sites_agree_on_the_shares_and_weights_of_a_simulation(masking):
     deployment = Deployment.create(Path("fed"), "127.0.0.1", 9092, ["a", "b", "c"])
     for n, name in enumerate("abc"):
-        add_lines(deployment.site(n), f'data = "../../{patients(f"data/{name}.csv", n, 30 * n)}"')
+        allow(deployment.site(n), Path(patients(f"data/{name}.csv", n, 30 * n)), [])
     real = run_on(f"{TABLE} rounds=1 {masking} out=real", GuardedGrid(deployment))
     simulated = run_on(f"{TABLE} rounds=1 {masking} task.sites=data clients=3 out=sim")
     ours, theirs = (sex_of(undrift.load_run(name)) for name in ("real", "sim"))

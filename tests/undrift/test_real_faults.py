@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from guarded import TABLE, add_lines, numbered, use_stock_nodes, write_table
+from guarded import TABLE, numbered, use_stock_nodes, write_table
 from helpers import REPOSITORY, metrics_of, rounds_logged, run_on, summary_of, wait_for
 from test_faults import assert_variates_agree
 
@@ -22,6 +22,7 @@ from task.loading.sites import site_paths
 from undrift.deploy.flower.registry import register_sites
 from undrift.deploy.folder import Deployment
 from undrift.deploy.rehearsal import Rehearsal
+from undrift.deploy.site.allow import allow
 from undrift.engines.flower_tools import flower_environment
 from undrift.engines.local import LocalGrid
 from undrift.engines.processes import supervised
@@ -250,7 +251,7 @@ def test_four_hospitals_lose_nothing_to_kills_and_a_stranger_gets_nowhere(monkey
     deployment = Deployment.create(Path("fed"), "10.77.0.1", 9092, [*files][::-1])
     for name, path in files.items():
         shutil.copy(path, site := Path(f"fed/site-{name}"))
-        add_lines(site, f'data = "{path.name}"')
+        allow(site, site / path.name, (HEART if real else TABLE).split())
     settings = f"{HEART if real else TABLE} strategy=scaffold metric=auroc rounds=60"
     env, log = flower_environment(deployment.path / "flwr"), Path("flower.log").resolve()
 

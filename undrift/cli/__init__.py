@@ -27,6 +27,7 @@ COMMANDS = (
 )
 DEPLOY_COMMANDS = (
     deploy.init,
+    deploy.allow,
     deploy.check,
     deploy.local,
     deploy.run,

@@ -44,6 +44,16 @@ def init(
     commands.init(directory, sites, host, port, control_port)
 
 
+def allow(
+    directory: SiteFolder, file: Annotated[Path, Argument(metavar="FILE")], settings: Settings
+) -> None:
+    """At a site: name its data, and list the columns that it offers."""
+    from undrift.deploy.operating import site_folder
+    from undrift.deploy.site.allow import allow
+
+    allow(site_folder(directory), file, settings)
+
+
 def check(directory: SiteFolder, settings: Settings) -> int:
     """At a site: show what would leave, and test all that it needs."""
     from undrift.deploy import operating

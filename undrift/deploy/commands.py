@@ -28,7 +28,8 @@ def init(directory: Path, sites: str, host: str, port: int, control_port: int | 
     steps.append(("Train:", f"undrift deploy run {folder}"))
     print("\n".join(f"{title:17}{command}" for title, command in steps))
     print(
-        "\nThese train on the built-in digits until each site names its data, and a run its task."
+        "\nThese train on the built-in digits until a run names its task, and each site its data:"
+        "\n`undrift deploy allow SITE_DIR FILE`"
     )
 
 

@@ -13,12 +13,15 @@ SERVER_COMMAND, NODE_COMMAND = "undrift deploy serve ..", "undrift deploy node .
 
 POLICY = """
 # The policy: what the server may ask of this site. An edit holds from the next message.
-# Without these lines it may use any column of `data`, with Undrift's own code and default models.
+# It offers no column that is not listed. `undrift deploy allow` writes the lists.
 # policy.labels = ["outcome"]            # the columns that may be predicted
 # policy.features = ["age", "sex"]       # the columns that a model may read
-# policy.split_by = ["patient_id"]       # further columns for task.group, task.id and task.time
+# policy.person = "patient_id"           # whose row it is, so that people are counted
+# policy.split_by = ["ward"]             # further columns for task.group, task.id and task.time
 # policy.columns = ["age", "sex", "outcome"]  # all their names, if the file has no header
-# policy.min_rows = 10                   # behind any statistic, name of a label, or update
+# policy.min_rows = 10                   # people behind anything that leaves; by default 5
+# policy.rows = 300                      # its size, as record-level runs are told it
+# policy.tasks = ["digits"]              # built-in tasks, whose files have no named columns
 # policy.secure_aggregation = true       # only masked updates leave
 # policy.min_noise = 1.0                 # the least privacy.noise
 # policy.max_epsilon = 3.0               # only record-level runs, and this epsilon for all together

@@ -15,6 +15,7 @@ from task.data.signature import Column, Signature, key
 from task.data.spellings import FALSE, TRUE, Spellings, is_number
 from task.readers import images
 from task.readers.builtin import digits
+from task.readers.tables.marks import Marks
 
 FLOAT32_REACH = 10_000
 """With a mean of more deviations than this, float32 errs by about a thousandth of one."""
@@ -91,12 +92,13 @@ def _table(graph: Graph, task: schema.Table, columns: Sequence[Column]) -> str:
             filled = graph.add("Min", graph.add("Max", filled, low), high)
         shift, scale = features.scaling(numeric, task.standardize)
         parts += [graph.add("Div", graph.add("Sub", filled, shift), scale), is_missing]
+    marks = (Marks() if task.missing is None else Marks.given(task.missing)).numbers
     position = {column.name: place for place, column in enumerate(numeric)}
     for column in columns:
         if column.categories is None:
             places += [position[column.name], len(numeric) + position[column.name]][: column.width]
             continue
-        parts += _one_hot(graph, cells[column.name], column)
+        parts += _one_hot(graph, cells[column.name], column, marks)
         places += range(end, end + column.width)
         end += len(column.categories) + 1
     joined = graph.add(
@@ -117,11 +119,19 @@ def _kind_of(column: Column) -> np.dtype:
     return np.dtype(np.float64 if 0 < FLOAT32_REACH * column.sd < abs(column.mean) else np.float32)
 
 
-def _one_hot(graph: Graph, cells: str, column: Column) -> list[str]:
+def _one_hot(graph: Graph, cells: str, column: Column, marks: Sequence[str]) -> list[str]:
     """Return a column's categories, and whether it has none of them."""
     if not column.categories:
         return [graph.stack([graph.add("RegexFullMatch", cells, pattern="(?s).*")])]
     matches = [graph.add("RegexFullMatch", cells, pattern=p) for p in _patterns(column.categories)]
+    if column.has_untrained_other:
+        matches[-1] = graph.add("And", matches[-1], np.array(False))
+    elif column.is_folded:
+        blank = f"(?i){_SPACE}*({'|'.join(map(_text, marks))}){_SPACE}*"
+        is_listed = graph.add("RegexFullMatch", cells, pattern=blank)
+        for match in matches[:-1]:
+            is_listed = graph.add("Or", is_listed, match)
+        matches[-1] = graph.add("Not", is_listed)
     found = graph.add("Cast", graph.stack(matches), to=TensorProto.FLOAT)
     is_known = graph.add("ReduceMax", found, np.array([1], np.int64))
     is_unknown = graph.add("Sub", np.float32(1), is_known)

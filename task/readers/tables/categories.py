@@ -1,6 +1,7 @@
 """Read a column of names as codes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,12 @@ def read_codes(
             f"such as {found[is_unknown.argmax()][:40]!r}, which the model takes as missing"
         )
     return codes[places]
+
+
+def read_folded_codes(sheet: Sheet, title: str, categories: Sequence[str]) -> np.ndarray:
+    """The last category holds every value that is not listed."""
+    codes = read_codes(replace(sheet, notes=[]), title, categories)
+    return np.where(np.isnan(codes) & is_filled(sheet, title), len(categories) - 1, codes)
 
 
 def is_filled(sheet: Sheet, title: str) -> np.ndarray:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from conf import schema
-from conf.errors import BadInputError
+from conf.errors import BadInputError, ColumnError
 from task.data.examples import Corpus
 from task.data.parts import Parts
 from task.data.signature import Signature, key
@@ -173,7 +173,7 @@ def _alike(
 
 def _refusal(title: str, settings: schema.DataSettings) -> BadInputError:
     setting = "task.group" if getattr(settings.task, "id", None) else "task.id"
-    return BadInputError(
+    return ColumnError(
         f"column '{title}' looks like an id that repeats, so the same person would be trained on "
         f"and tested. To keep each one's rows together, add \"{setting}='{title}'\"; if it is no "
         f"such id, add \"task.accept=['{title}']\""

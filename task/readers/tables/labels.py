@@ -11,6 +11,7 @@ from conf.errors import BadInputError
 from conf.validation import counted
 from task.data import public
 from task.data.examples import UNLABELLED, Corpus, Examples
+from task.data.people import count_people
 from task.data.signature import Column, Signature, key, name_sites
 from task.data.splitting import linked
 from task.objectives.lookup import objective_kind
@@ -20,6 +21,7 @@ from task.readers.tables.ids import read_ids, refuse_named_ids
 from task.readers.tables.kinds import find_numerals
 from task.readers.tables.label_sets import read_label_sets
 from task.readers.tables.numbers import read_numbers
+from task.readers.tables.offering import read_people
 from task.readers.tables.quality_checks import note_outside
 from task.readers.tables.sheet import Sheet
 from task.readers.tables.sheets import Sheets, every, notes_of
@@ -85,6 +87,9 @@ def labelled(
             is_event, lacking = as_event(parts[0], classes, positive, settings.is_site)
             if declared:  # which labels a site has is then its secret
                 parts[0].notes.extend(f"No row has task.positive={name}" for name in lacking)
+            elif settings.min_rows > 1:
+                rare = _rare_events(parts, classes, np.concatenate(fields["labels"]), settings)
+                absent += [f"task.positive={name}" for name in rare]
             else:
                 absent += [f"task.positive={name}" for name in lacking]
             fields["labels"] = [is_event[codes] for codes in fields["labels"]]
@@ -99,6 +104,8 @@ def labelled(
     ids = _ids(sheets, task, row_sites, groups := _groups(sheets, task))
     if (groups := linked(groups, ids)) is not None:
         fields["groups"] = np.split(groups, np.cumsum([*map(len, parts)])[:-1])
+    if (people := read_people(parts, settings.person) if settings.person else ids) is not None:
+        fields["people"] = np.split(people, np.cumsum([*map(len, parts)])[:-1])
     refuse_named_ids(parts, signature, settings, row_sites, groups)
     if time := getattr(task, "time", None):
         fields["times"] = read_times(parts, time)
@@ -123,8 +130,27 @@ def labelled(
         site_names=site_names,
         notes=notes_of(sheets),
         has_repeated_ids=ids is not None,
+        lengths={
+            s: sum(len(n) + sum(n.no_outcome.values()) for n in own) for s, own in sheets.items()
+        },
         no_outcome=dict(sum((Counter(sheet.no_outcome) for sheet in parts), Counter[str]())),
     )
+
+
+def _rare_events(
+    sheets: Sequence[Sheet], classes: list[str], codes: np.ndarray, settings: schema.DataSettings
+) -> list[str]:
+    """A site says that it lacks a label that too few people have, or it would tell of them."""
+    task = settings.task
+    if not isinstance(task, schema.UsersData) or task.accepts(task.labels[0], by_name=True):
+        return []
+    people = read_people(sheets, settings.person) if settings.person else None
+    return [
+        name
+        for name in task.positive or ()
+        if count_people(people, as_event(sheets[0], classes, [name], True)[0][codes] > 0)
+        < settings.min_rows
+    ]
 
 
 def _groups(sheets: Sheets, task: schema.Task) -> np.ndarray | None:

@@ -15,6 +15,7 @@ from task.objectives.lookup import objective_kind
 from task.readers.locations import Sources
 from task.readers.tables.classes import doubtful_marks
 from task.readers.tables.harmonizing import comparable, harmonized
+from task.readers.tables.offering import offered, refuse_too_few_rows, tolerant
 from task.readers.tables.sheet import Reading, Sheet, is_among, is_total
 from task.readers.tables.sheets import read_sheets
 
@@ -25,9 +26,16 @@ def read_prepared(
     task = settings.task
     rules, site, is_site = schema.rules_of(task), settings.site_column, settings.is_site
     sheets = {
-        split: [harmonized(sheet, rules, site, is_site) for sheet in parts]
+        split: [harmonized(offered(sheet, settings), rules, site, is_site) for sheet in parts]
         for split, parts in read_sheets(sources, Reading.of(task, wanted)).items()
     }
+    refuse_too_few_rows(sheets["train"], settings)
+    if (
+        settings.secret
+        and isinstance(task, schema.Table | schema.Text | schema.Image)
+        and task.public
+    ):
+        sheets = {s: [tolerant(sheet, task) for sheet in parts] for s, parts in sheets.items()}
     # In a series a gap has a meaning, and in a list of labels an empty cell has.
     if not isinstance(task, schema.UsersData) or objective_kind(task).reads_lists:
         return sheets

@@ -29,7 +29,7 @@ def row_numbers(
         for column in columns
         if column.name in numbers
         and not task.accepts(column.name, by_name=True)
-        and _is_row_number(column.title, numbers[column.name])
+        and is_row_number(column.title, numbers[column.name])
     ]
     return found if len(found) < len(columns) else []
 
@@ -42,7 +42,7 @@ def note_totals(sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> None:
         )
 
 
-def _is_row_number(title: str, cells: np.ndarray) -> bool:
+def is_row_number(title: str, cells: np.ndarray) -> bool:
     """A measurement at a small site may be distinct by chance, so weaker signs need more rows."""
     start = cells[:100][~np.isnan(cells[:100])]
     if (start != start.round()).any() or len(set(start)) < len(start):

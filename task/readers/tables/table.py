@@ -14,7 +14,7 @@ from task.data.signature import Column, Notation, Signature, key
 from task.data.spellings import is_number
 from task.objectives.lookup import objective_kind
 from task.readers.locations import Sources
-from task.readers.tables.categories import find_categories, read_codes
+from task.readers.tables.categories import find_categories, read_codes, read_folded_codes
 from task.readers.tables.cautions import in_words, table_marks
 from task.readers.tables.ids import refuse_unnamed_ids
 from task.readers.tables.kinds import find_numerals
@@ -238,6 +238,8 @@ def _cells(
             )
             return np.full(len(sheet), np.nan)
         if column.categories is not None:
+            if column.other is not None:
+                return read_folded_codes(sheet, column.name, column.categories)
             return read_codes(sheet, column.name, column.categories, is_declared)
         if column.bounds:
             note_outside(sheet, column.name, numbers[column.name].values, column.bounds)

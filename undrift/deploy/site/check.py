@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -49,9 +50,15 @@ def _policy(folder: Path, own: SiteConfig) -> str:
             f"policy.secure_aggregation needs the public keys of {FEWEST_MASKED} or more sites "
             f"in {folder / PEERS}"
         )
-    given = own.policy.model_dump(exclude_defaults=True)
+    policy = own.policy
+    if own.data and not (policy.labels or policy.tasks or policy.modules):
+        command = shlex.join(["undrift", "deploy", "allow", str(folder), str(folder / own.data)])
+        raise BadInputError(
+            f"it offers no label, so every run is refused; list what it offers with `{command}`"
+        )
+    given = {"min_rows": policy.min_rows} | policy.model_dump(exclude_defaults=True)
     rules = ", ".join(f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in given.items())
-    return rules or "only Undrift's code and default models; any column; no floor"
+    return rules if policy.min_rows > 1 else f"{rules}. One person's values can leave"
 
 
 def _ledger(folder: Path, own: SiteConfig) -> str:

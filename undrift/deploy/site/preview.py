@@ -1,5 +1,6 @@
 """What would leave a site in a run, found by putting a server's first message to its rules."""
 
+import functools
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,8 +9,8 @@ import numpy as np
 from flwr.app import Context, RecordDict
 
 from client_app.node import Node
+from client_app.policy import RefusedError
 from client_app.site.budget import planned
-from client_app.site.policy import RefusedError
 from client_app.site.request import Request, Session
 from client_app.site.rules import enforce
 from client_app.site.site_config import SiteConfig
@@ -19,16 +20,16 @@ from conf.overrides import Overrides
 from conf.schema import Config, Form, schema_of
 from conf.validation import listed, printable
 from strategies.parts.sharing import groups_of
+from strategies.queries.suppression import with_complements
 from strategies.runtime.lookup import find_strategy
 from strategies.runtime.overrides import asks
 from strategies.transport.protocol import Hello
 from task.cells import aligned
+from task.data import features
 from task.data.overview import show_notes
-from task.loading.data import Data, load_data, loading_once
+from task.data.people import is_small
+from task.loading.data import Data, loading_once
 from task.objectives.lookup import objective_for
-from task.readers.locations import find_sources
-from task.readers.tables.sheet import Reading
-from task.readers.tables.sheets import read_sheets
 from task.training.trainer import Trainer
 from undrift.deploy.flower.fleet import unsent_query
 
@@ -48,7 +49,7 @@ def preview(folder: Path, own: SiteConfig, settings: Sequence[str]) -> str:
             "node.toml names no data, so the site can train only on the built-in digits"
         )
     try:
-        config, guess = _guessed(node, own)
+        config, guess = _guessed(own)
         return (
             f"with no settings given, read as {guess}\n{_under(config, node, own, folder)}\n{_HINT}"
         )
@@ -57,16 +58,13 @@ def preview(folder: Path, own: SiteConfig, settings: Sequence[str]) -> str:
         return f"it is there, but as a plain table it {how} ({error.with_notes()}).\n{_HINT}"
 
 
-def _guessed(node: Node, own: SiteConfig) -> tuple[Config, str]:
+def _guessed(own: SiteConfig) -> tuple[Config, str]:
     """Take the data for a table, with all that the policy allows as features."""
     policy = own.policy
-    task = compose_jobs([{"task": "table", "task.path": node.data}])[0][1].task
-    [sheet, *_] = read_sheets(find_sources(task), Reading(columns=policy.columns))["train"]
-    titles = list(sheet.titles.values())
-    label = policy.labels[0] if policy.labels else titles[-1]
-    allowed = {title.casefold() for title in [label, *(policy.features or titles)]}
+    if not policy.labels:
+        raise BadInputError("its policy lists no label")
+    label = policy.labels[-1]
     given: Overrides = {"task": "table", "task.label": label, "task.columns": policy.columns}
-    given["task.ignore"] = [title for title in titles if title.casefold() not in allowed]
     given |= {
         "privacy.secure_aggregation": policy.secure_aggregation,
         "privacy.noise": policy.min_noise,
@@ -80,10 +78,10 @@ def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
         enforce(own.policy, request := Request(hello, Session(), node, own.policy, folder))
         if not node.data:
             return "the site has no data of its own, so nothing of any would leave"
-        config = node.with_own_paths(config)
-        data = load_data(node.data_settings(config))
+        data, config = request.data, node.with_own_paths(config)
+    if not data or data.split_sizes[0] < own.policy.min_rows:
+        return f"the site would sit out, with fewer than {own.policy.min_rows} people to train on"
     show_notes(data.raw.notes)
-    what, rows = min(((w, n) for w, n in request.rows_behind().items() if n), key=lambda p: p[1])
     lines = [*_names(data, config), *_figures(data, config), *_updates(data, config)]
     if config.egress.has_ledger and node.ledger:
         more = planned(request, config.rounds)
@@ -91,18 +89,17 @@ def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
         lines.append(f"Its training would take the site's epsilon from {spent:.4g} to {total:.4g}")
         if reason := node.ledger.shortfall(more):
             raise RefusedError("policy.max_epsilon", f"the run {reason}")
-    lines.append(f"The fewest rows behind anything: {rows}, behind {what}")
     return f"the policy allows this run. From {node.data} would leave:\n" + textwrap.indent(
         "\n".join(lines), "  "
     )
 
 
 def _names(data: Data, config: Config) -> Iterator[str]:
-    signature = data.without_lone_names(config.task) if config.data.is_discreet else data.signature
-    train, validation, test = map(len, (data.train, data.validation, data.test))
+    signature = data.named
+    train, validation, test = data.split_sizes
     yield f"Rows: {train:,} for training, {validation:,} for validation, {test:,} for test"
     yield f"Digests of the data and of its split: {data.source[:12]}..., {data.fingerprint[:12]}..."
-    if signature.absent:
+    if signature.absent and not data.settings.secret:
         yield f"That it lacks: {_all(signature.absent)}"
     if schema_of(config.task):
         yield "No names of labels or categories, since task.schema gives them"
@@ -131,22 +128,35 @@ def _figures(data: Data, config: Config) -> Iterator[str]:
     elif not config.egress.sums:
         yield "No statistics and no scores, since privacy is on"
         return
-    count, signature = objective_for(config.task, data.signature).label_counts, data.signature
+    signature, least = data.named, data.settings.min_rows
     if signature.classes:
-        trained, tested = (
-            np.asarray(count(rows.labels)).tolist() for rows in (data.train, data.test)
-        )
+        count = objective_for(config.task, data.signature).label_counts
+        trained, tested = (_cells(count(rows.labels), least) for rows in (data.train, data.test))
         yield f"Rows of each label: {trained} for training, {tested} for test"
-    table = [["column", "filled", "mean", "deviation"]]
-    for c in [*signature.columns, *signature.targets]:
-        figures = [f"{c.mean:.4g}", f"{c.sd:.4g}"] if c.categories is None else ["", ""]
-        table.append([printable(c.name), f"{c.count:,}", *figures])
-    if len(table) > 1 and not schema_of(config.task):
+    if (signature.columns or signature.targets) and not schema_of(config.task):
+        told = features.with_statistics(signature, functools.partial(data.sums, signature))
+        table = [["column", "filled", "mean", "deviation"]]
+        for c in [*told.columns, *told.targets]:
+            numbers = [f"{c.mean:.4g}", f"{c.sd:.4g}"] if c.count else ["withheld", ""]
+            table.append(
+                [
+                    printable(c.name),
+                    f"{c.count:,}",
+                    *(["", ""] if c.categories is not None else numbers),
+                ]
+            )
         yield textwrap.indent(aligned(table), "  ")
-        for c in (c for c in signature.columns if c.shares):
+        for c in (c for c in told.columns if c.shares):
             rows = [round(share * c.count) for share in c.mix]
             yield f"Rows of each category of {printable(c.name)}: {rows}"
+        if merged := sorted({signature.columns[e.column].name for e in data.edits(signature)}):
+            yield f"Values of fewer than {least} people count as the usual one in: {_all(merged)}"
     yield "At each evaluation: the loss and tallies of the model's outputs on the held-out rows"
+
+
+def _cells(counts: np.ndarray, least: int) -> str:
+    hidden = with_complements(is_small(counts, least), counts / least)
+    return f"[{', '.join(np.where(hidden, 'withheld', counts.astype(str)))}]"
 
 
 def _updates(data: Data, config: Config) -> Iterator[str]:

@@ -19,6 +19,7 @@ from task.export import import_model
 from task.files import Arrays
 from task.loading.pooling import load_all
 from task.loading.shares import Shares
+from task.loading.sites import site_paths
 from task.objectives.lookup import objective_for
 from task.objectives.scored_rows import ScoredRows
 from task.predictor import Predictor
@@ -50,7 +51,11 @@ class HeldOut:
         """
         is_own = problem.init or problem.site_files
         self.data = data = load_all(problem.data, signature if is_own else None)
-        self.shares = Shares(data, problem.partition, problem.clients or 1, problem.seed)
+        self.clients = [*range(problem.clients or 1)]
+        if problem.site_files and problem.clients != 1:  # of which some may sit out
+            names = enumerate(site_paths(problem.site_files))
+            self.clients = [client for client, name in names if name in data.raw.site_names]
+        self.shares = Shares(data, problem.partition, len(self.clients), problem.seed)
         self.objective = objective_for(problem.task, data.signature, problem.metric)
         self.objective.class_weights = ()  # they are one model's, and `under` gives them
         self.names: Sequence[str] = self.shares.site_names
@@ -79,7 +84,7 @@ class HeldOut:
             if not (summary["has_own_models"] or self._problem.site_files) or not len(examples):
                 return shared.outputs(trainer, examples)
             each = []
-            for client, rows in enumerate(parts):
+            for client, rows in zip(self.clients, parts, strict=True):
                 if len(rows):
                     own = StateStore.of(run, client).predictor(max(1, summary["rounds"]))
                     each.append((own or shared).outputs(trainer, examples.select(rows)))
@@ -162,7 +167,9 @@ class HeldOut:
             blocks = np.zeros(len(test), np.int64)
             for site, rows in ((n, rows) for n, rows in enumerate(Parts(sites)) if len(rows)):
                 own = test.select(rows)
-                blocks[rows] = site_blocks(own, problem.seed, site, problem.policy.min_rows)
+                blocks[rows] = site_blocks(
+                    own, problem.seed, self.clients[site], problem.policy.min_rows
+                )
             return blocks
         chance = stream(self._problem.seed, "blocks").random(len(test))
         return blocks_of(sites, units_of(test), chance if test.times is None else test.times)
