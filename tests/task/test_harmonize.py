@@ -90,7 +90,7 @@ def test_a_model_keeps_its_rules_and_applies_a_sites_when_it_predicts():
     ("cells", "rules", "values"),
     [
         (["1", "2", "3"], "recode: {x: {1: 2, 2: 1}}", [2, 1, 3]),
-        (["-9.0", "-9", "-90"], "missing: {x: -9}", [NAN, NAN, -90]),
+        (["-9.0", "-9.00E+00", "-90"], "missing: {x: -9}", [NAN, NAN, -90]),
         (
             ["1,5", "trace", "-9,00"],
             "missing: {x: [-9]}, recode: {x: {trace: 0.25}}",

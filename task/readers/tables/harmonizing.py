@@ -15,6 +15,8 @@ from task.data.signature import key
 from task.data.spellings import is_number
 from task.readers.tables.sheet import Sheet, no_column
 
+_EXPONENT = r"^-?\d+([.,]\d+)?e[-+]?\d{1,2}$"
+
 
 @dataclass(frozen=True)
 class _Block:
@@ -53,9 +55,12 @@ def harmonized(sheet: Sheet, rules: Rules, site_column: str | None, is_site: boo
 
 def comparable(sheet: Sheet, cells: Any) -> Any:
     """Return text in the one form that the spellings of a value share, such as -9 for -9.0."""
-    cells = pc.utf8_lower(pc.utf8_normalize(cells, "NFC"))
+    cells = pc.utf8_lower(pc.utf8_normalize(cells, "NFKC"))
     cells = pc.replace_substring_regex(cells, r"[\s\pZ]+", " ")
     cells = pc.replace_substring_regex(cells, r"^−", "-")  # noqa: RUF001
+    if (has_exponent := pc.match_substring_regex(cells, _EXPONENT)).true_count:
+        numbers = pc.replace_substring(pc.if_else(has_exponent, cells, None), ",", ".")
+        cells = pc.coalesce(numbers.cast(pa.float64()).cast(cells.type), cells)
     # Before three digits, the mark that is not the file's decimal one separates thousands.
     is_comma = sheet.reading.decimal == "comma" or (
         sheet.reading.decimal == "auto" and sheet.delimiter == ";"

@@ -39,6 +39,7 @@ _DATES = (
     rf"{_DAY}[-/.] ?{_DAY}[-/.] ?({_YEAR}|\d\d)",
     rf"({_DAY}\.?[- /]?)?{_MONTH}[- /]?({_YEAR}|\d\d)",
     rf"{_MONTH} {_DAY},? {_YEAR}",
+    r"\d\d?:[0-5]\d:[0-5]\d(\.\d+)?",
 )
 _DATE = rf"(?i)^({'|'.join(_DATES)})([T :,]+\d\d?:\d\d.*)?$"
 SAMPLE, MOST = 1000, 0.9
