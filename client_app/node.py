@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 from flwr.app import Context
 from flwr.common import Scalar
 
@@ -225,4 +226,14 @@ def _summarise(data: Data, config: Config) -> DataSummary:
         validation_rows=validation,
         fingerprint=data.fingerprint,
         source=data.source,
+        no_outcome=_told_without_outcome(data),
     )
+
+
+def _told_without_outcome(data: Data) -> int:
+    rows, people = sum(data.raw.no_outcome.values()), data.train.people
+    rows_each = (
+        1 if people is None else int(np.unique(people, return_counts=True)[1].max(initial=1))
+    )
+    is_told = not data.settings.secret and rows > (data.settings.min_rows - 1) * rows_each
+    return rows if is_told and not data.settings.part else 0

@@ -114,6 +114,11 @@ def _announce(setup: Setup, progress: Progress) -> None:
             "Sites, with their training rows: %s",
             listed([f"{name} ({rows[c]:,})" for c, name in zip(rows, names, strict=True)]),
         )
+    if setup.run.participants.sites and (counts := setup.run.participants.no_outcome):
+        log.warning(
+            "Rows with no outcome are left out: %s. A site with very few does not tell of them",
+            listed([f"{count:,} at {name}" for name, count in counts.items()]),
+        )
     if (mechanism := setup.strategy.plan.privacy) and config.privacy.epsilon:
         log.info("privacy.epsilon=%g needs noise %.3g", config.privacy.epsilon, mechanism.noise)
     if (accounts := Coordinator.of(setup.strategy).accounts) and config.privacy.epsilon:

@@ -47,6 +47,8 @@ class Participants(Settings):
     pooled_counts: list[list[int]] = []  # noqa: RUF012
     """All clients' training rows by label, and their test rows, where the clients' own counts are
     not by label: under secure aggregation, or if the Objective's strata are something else."""
+    no_outcome: dict[str, int] = {}  # noqa: RUF012
+    """The rows that were left out for having none, by the site's name."""
 
     def all_names(self) -> dict[int, str]:
         return dict(zip(self.clients, self.names or map(str, self.clients), strict=True))
@@ -127,6 +129,7 @@ def split_participants(
         source=data.source,
         strata=strata,
         names=shares.client_names(),
+        no_outcome=data.raw.no_outcome,
     )
 
 
@@ -154,6 +157,11 @@ def agree_participants(nodes: Sequence["Introduction"], must_fit: bool = True) -
         sites=[node.client for node in nodes if node.is_site],
         source=joint_digest(site.source for site in sites.values()),
         names=names,
+        no_outcome={
+            node.name or str(node.client): node.data.no_outcome
+            for node in nodes
+            if node.data and node.data.no_outcome
+        },
     )
 
 

@@ -88,6 +88,8 @@ class DataSummary(Settings):
     tokenizer: str | None
     fingerprint: str
     source: str
+    no_outcome: Amount = 0
+    """The rows that it has left out for having none. 0 also stands for too few to tell of."""
 
 
 class Introduction(Note):

@@ -26,7 +26,7 @@ from task.readers.custom import with_site_codes
 from task.readers.locations import Sources, find_sources, format_of
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 11
+READER_VERSION = 12
 
 
 def load_corpus(settings: schema.DataSettings) -> Corpus:
@@ -44,7 +44,7 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
             try:
                 corpus = _load(entry)
             except (FileNotFoundError, EOFError, ValueError, DamagedError, NewerFormatError):
-                _save(entry, _with_digest(_screened(settings)))
+                _save(entry, _with_digest(_screened(settings), _salt(settings)))
                 corpus = _load(entry)
     except OSError as error:
         raise BadInputError(f"cannot load the data: {error}") from None
@@ -91,8 +91,14 @@ def _arrays(examples: Examples) -> dict[str, np.ndarray]:
     return {field: array for field, array in vars(examples).items() if array is not None}
 
 
-def _with_digest(corpus: Corpus) -> Corpus:
-    digest = hashlib.sha256(corpus.signature.identity().encode())
+def _salt(settings: schema.DataSettings) -> str:
+    """Without it, a site's equal digests would show that a rule has found no cell."""
+    rules = schema.rules_of(settings.task)
+    return rules.text() if rules.blocks and settings.min_rows > 1 else ""
+
+
+def _with_digest(corpus: Corpus, salt: str = "") -> Corpus:
+    digest = hashlib.sha256((salt + corpus.signature.identity()).encode())
     for split in sorted(corpus.splits):
         for array in _arrays(replace(corpus.splits[split], people=None)).values():
             for piece in mapped.bytes_of(array):

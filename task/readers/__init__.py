@@ -161,7 +161,7 @@ def _read_new_sheet(
         sheet = conversations.open_texts(task, source, is_new=True)
     else:
         sheet = read_sheet(source, Reading.of(task, wanted, is_new=True))
-        sheet = harmonized(sheet, schema.rules_of(task), site_column, is_site=True)
+        [sheet] = harmonized([sheet], schema.rules_of(task), site_column, None)
     match task:
         case schema.Generate():
             new = NewRows(conversations.read_prompts(task, sheet, str(tokenizer)))

@@ -1,16 +1,25 @@
 """`task.harmonize`, `task.use`, and rows with no outcome."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas
 import pytest
+from guarded import GuardedGrid
+from helpers import run_on
 
 import undrift
 from conf.compose import compose
 from conf.errors import BadInputError
+from server_app.storage.models import open_model
+from task.loading.cache import load_corpus
 from task.loading.pooling import load_all
 from task.readers import read_corpus
+from undrift.deploy.folder import Deployment
+from undrift.deploy.site.allow import allow
+from undrift.inference.predict import predict
 
 NAN = float("nan")
 TABLE = "task=table task.label=outcome"
@@ -64,7 +73,11 @@ def test_the_right_rules_give_the_clean_data(rules):
     write_sites()
     clean = load_all(compose(SITES.split()).data)
     write_sites(FAULTS[rules])
-    assert load_all(compose(with_rules(SITES, rules)).data).fingerprint == clean.fingerprint
+    mended = load_all(compose(with_rules(SITES, rules)).data)
+    assert mended.signature.identity() == clean.signature.identity()
+    for one, other in ((mended.train, clean.train), (mended.test, clean.test)):
+        np.testing.assert_array_equal(one.take().inputs, other.take().inputs)
+        np.testing.assert_array_equal(one.labels, other.labels)
 
 
 def test_in_one_file_a_sites_rules_apply_to_its_rows():
@@ -128,6 +141,97 @@ def test_a_faulty_rule_is_refused(cli, rules, words, message):
     write_sites()
     status, printed = cli("run", *with_rules(f"{SITES} {words}", rules))
     assert (status, message in printed) == (2, True), printed
+
+
+def at_a_site(table, *words):
+    table.to_csv("t.csv", index=False)
+    settings = compose([*TABLE.split(), "task.path=t.csv", *words]).data
+    return load_corpus(replace(settings, is_site=True, min_rows=5))
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "setting"),
+    [
+        ("age", 103, "task.harmonize={all: {recode: {age: {103: 1000000}}}}"),
+        ("age", 103, "task.harmonize={all: {missing: {age: [103]}}}"),
+        ("age", 99, "task.missing=[99]"),
+        ("sex", "X", "task.harmonize={all: {recode: {sex: {X: F}}}}"),
+        ("sex", "X", "task.missing=[X]"),
+        ("outcome", 2, "task.missing=[2]"),
+    ],
+)
+def test_a_rule_changes_a_value_only_if_enough_people_have_it(column, value, setting):
+    for people, is_applied in ((1, False), (4, False), (5, True)):
+        table = patients("a").assign(patient=np.arange(60) // 2)
+        table.loc[: 2 * people - 1, column] = value
+        plain, ruled = (at_a_site(table, "task.id=patient", *given) for given in ([], [setting]))
+        is_same = np.array_equal(
+            *(c.splits["train"].inputs for c in (plain, ruled)), equal_nan=True
+        )
+        is_noted = any("no rule changes" in note for note in ruled.notes)
+        assert (is_same, is_noted) == (not is_applied, not is_applied)
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "rules", "left"),
+    [
+        ("age", -999, "missing: {age: [-999]}", 60),
+        ("age", "pending", "recode: {age: {pending: 50}}", 60),
+        ("outcome", 9, "missing: {outcome: [9]}", 59),
+        ("outcome", 2, "recode: {outcome: {2: relapse}}", 60),
+    ],
+)
+def test_a_usual_code_or_a_new_name_needs_no_more_than_one_person(column, value, rules, left):
+    table = patients("a").astype({column: object})
+    table.loc[0, column] = value
+    corpus = at_a_site(table, f"task.harmonize={{all: {{{rules}}}}}")
+    assert len(rows := corpus.splits["train"]) == left
+    assert np.nanmin(rows.inputs) > -999
+    assert str(value) not in corpus.signature.classes
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["task.harmonize={'': {recode: {age: {50: 103}}}, all: {recode: {age: {103: 1000}}}}"],
+        ["task.harmonize={all: {recode: {age: {50: 103}}}}", "task.missing=[103]"],
+        ["task.harmonize={all: {recode: {sex: {X: lost}}}}", "task.missing=[lost]"],
+        ["task.harmonize={all: {recode: {sex: {X: Y}}}}", "task.missing=[Y]"],
+        ["task.harmonize={all: {recode: {sex: {F: X}}}}"],
+    ],
+)
+def test_no_chain_of_rules_reaches_a_rare_value(words):
+    table = patients("a").assign(age=np.resize([50, 60, 70], 60))
+    table.loc[0, ["age", "sex"]] = 103, "X"
+    cells = at_a_site(table, *words).splits["train"].inputs
+    assert (cells[0, 0], np.sum(cells[:, 1] == cells[0, 1])) == (103, 1)
+
+
+def test_a_sites_digest_does_not_show_whether_a_rule_found_a_cell():
+    rule = "task.harmonize={all: {recode: {sex: {X: Y}}}}"
+    assert at_a_site(patients("a"), rule).digest != at_a_site(patients("a")).digest
+
+
+def test_deployed_sites_apply_their_rules_log_them_and_count_rows_with_no_outcome():
+    write_sites(halved)
+    deployment = Deployment.create(Path("fed"), "127.0.0.1", 1, [*"abc"])
+    for client, (site, unknown) in enumerate({"a": 7, "b": 2, "c": 0}.items()):
+        table = pandas.read_csv(path := Path(f"sites/{site}.csv"))
+        table.assign(outcome=table.outcome.where(table.index >= unknown)).to_csv(path, index=False)
+        allow(deployment.site(client), path, ["task.label=outcome"])
+    words = with_rules(f"{TABLE} rounds=1", HALVED)
+    summary = run_on(" ".join([*words, "out=run"]), GuardedGrid(deployment))
+    simulated = undrift.run(*words, "task.sites=sites")
+    assert summary["weights_sha256"] == simulated.summary["weights_sha256"]
+    assert json.loads(Path("run/partition.json").read_text())["no_outcome"] == {"a": 7}
+    assert "glc" in (deployment.site(2) / "audit.jsonl").read_text().splitlines()[0]
+    expected = simulated.predict(patients("c"))
+    [kept] = deployment.site(2).glob("state/*/model")
+    pandas.testing.assert_frame_equal(
+        undrift.load_run("run").predict("sites/c.csv", client="c"), expected
+    )
+    found = predict(open_model(kept), Path("sites/c.csv"), {}).columns
+    np.testing.assert_array_equal(found["probability"], expected["probability"])
 
 
 def test_using_some_columns_is_ignoring_the_others():

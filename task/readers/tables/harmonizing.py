@@ -1,6 +1,6 @@
 """Apply `task.harmonize` to a sheet: rename columns, blank and recode cells, and scale numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from conf.errors import BadInputError
-from conf.schema import Rules, Steps
+from conf.schema import DataSettings, Rules, Steps
 from conf.validation import counted, listed
 from task.data.signature import key
 from task.data.spellings import is_number
+from task.readers.tables.marks import Marks
+from task.readers.tables.rare_values import RareValues, is_usual_mark
 from task.readers.tables.sheet import Sheet, no_column
-
-_EXPONENT = r"^-?\d+([.,]\d+)?e[-+]?\d{1,2}$"
+from task.readers.tables.values import comparable, comparable_values
 
 
 @dataclass(frozen=True)
@@ -27,48 +28,79 @@ class _Block:
     """Whether the file must have every column that it names."""
 
 
-def harmonized(sheet: Sheet, rules: Rules, site_column: str | None, is_site: bool) -> Sheet:
-    """In each step a site's own rule comes first, and then the one for all sites."""
-    if not rules.blocks:
-        return sheet
-    copies = {
-        name: dict(getattr(sheet, name))
-        for name in ("columns", "titles", "typed", "scales", "labelled")
-    }
-    sheet = replace(sheet, parsed={}, **copies)
-    blocks = _blocks(sheet, rules, site_column, is_site)
-    for block in blocks:
-        _rename(sheet, block)
-    for block in blocks:
-        for title in block.steps.columns:
-            _has(sheet, title, block)
-    for block in blocks:
-        for title, values in block.steps.missing.items():
-            _recode(sheet, title, dict.fromkeys(values, ""), block)
-    for block in blocks:
-        for title, codes in block.steps.recode.items():
-            _recode(sheet, title, codes, block)
-    for block in blocks:
-        _scale(sheet, block)
-    return sheet
+def harmonized(
+    sheets: Sequence[Sheet], rules: Rules, site_column: str | None, settings: DataSettings | None
+) -> list[Sheet]:
+    """In each step a site's own rule comes first, and then the one for all sites.
+
+    Rows to predict have no `settings`.
+    """
+    guarded = settings if settings and settings.min_rows > 1 else None
+    marks = getattr(guarded.task, "missing", None) or () if guarded else ()
+    unusual = [mark for mark in marks if not is_usual_mark(mark)]
+    if not (rules.blocks or unusual):
+        return list(sheets)
+    sheets = [*map(_copy, sheets)]
+    if unusual:  # at a site, each is a rule for every column, and has a rule's limits
+        usual = Marks.given([*filter(is_usual_mark, marks)])
+        sheets = [replace(sheet, reading=replace(sheet.reading, marks=usual)) for sheet in sheets]
+    each = [_blocks(s, rules, site_column, not settings or settings.is_site) for s in sheets]
+    for sheet, blocks in zip(sheets, each, strict=True):
+        for block in blocks:
+            _rename(sheet, block)
+        for block in blocks:
+            for title in block.steps.columns:
+                _has(sheet, title, block)
+            _scale(sheet, block)  # which takes effect when the numbers are read
+    rare = RareValues(sheets, guarded) if guarded else None
+    for step in (_blanks, lambda steps: steps.recode):
+        for alike in zip(*each, strict=True):
+            for title, codes in step(alike[0].steps).items():
+                _recode_all(sheets, title, codes, alike, rare)
+    for name in _columns_of_values(sheets[0], guarded) if guarded and unusual else ():
+        _recode_all(sheets, name, dict.fromkeys(unusual, ""), [own[-1] for own in each], rare)
+    return sheets
 
 
-def comparable(sheet: Sheet, cells: Any) -> Any:
-    """Return text in the one form that the spellings of a value share, such as -9 for -9.0."""
-    cells = pc.utf8_lower(pc.utf8_normalize(cells, "NFKC"))
-    cells = pc.replace_substring_regex(cells, r"[\s\pZ]+", " ")
-    cells = pc.replace_substring_regex(cells, r"^−", "-")  # noqa: RUF001
-    if (has_exponent := pc.match_substring_regex(cells, _EXPONENT)).true_count:
-        numbers = pc.replace_substring(pc.if_else(has_exponent, cells, None), ",", ".")
-        cells = pc.coalesce(numbers.cast(pa.float64()).cast(cells.type), cells)
-    # Before three digits, the mark that is not the file's decimal one separates thousands.
-    is_comma = sheet.reading.decimal == "comma" or (
-        sheet.reading.decimal == "auto" and sheet.delimiter == ";"
-    )
-    decimals = rf"(?:{',' if is_comma else '[.]'}(\d{{3}})|[.,](\d{{1,2}}|\d{{4,}}))"
-    cells = pc.replace_substring_regex(cells, rf"^(-?\d+){decimals}$", r"\1_\2\3")
-    cells = pc.replace_substring_regex(cells, r"^(-?\d+)_0+$", r"\1")
-    return pc.replace_substring_regex(cells, r"^(-?\d+)_(\d*[1-9])0*$", r"\1.\2")
+def _columns_of_values(sheet: Sheet, settings: DataSettings) -> list[str]:
+    """Return those in which `task.missing` marks a cell."""
+    task = settings.task
+    roles = [getattr(task, role, None) for role in ("id", "group", "time")]
+    taken = [*roles, *getattr(task, "text", ()), settings.site_column, settings.person]
+    return [
+        name
+        for name, column in sheet.columns.items()
+        if name not in map(key, filter(None, taken))
+        and not (pa.types.is_nested(column.type) or "binary" in str(column.type))
+    ]
+
+
+def _recode_all(
+    sheets: Sequence[Sheet],
+    title: str,
+    codes: Mapping[str, str],
+    blocks: Sequence[_Block],
+    rare: RareValues | None,
+) -> None:
+    ends = np.cumsum([*map(len, sheets)])
+    flags = rare.limits(title, codes) if rare and codes else [np.zeros(ends[-1], bool)] * 2
+    kept, joined = (np.split(each, ends[:-1]) for each in flags)
+    for sheet, block, is_kept, is_joined in zip(sheets, blocks, kept, joined, strict=True):
+        _recode(sheet, title, codes, replace(block, rows=block.rows & ~is_kept))
+        if is_joined.any():
+            apart = pc.replace_substring_regex(cells := sheet.texts(title), "$", " (rare)")
+            stored = _stored(sheet, key(title)) & ~is_joined
+            _put(sheet, key(title), pc.if_else(is_joined, apart, cells), stored)
+
+
+def _copy(sheet: Sheet) -> Sheet:
+    fields = ("columns", "titles", "typed", "scales", "labelled")
+    copies: dict[str, Any] = {name: dict(getattr(sheet, name)) for name in fields}
+    return replace(sheet, parsed={}, **copies)
+
+
+def _blanks(steps: Steps) -> dict[str, dict[str, str]]:
+    return {title: dict.fromkeys(values, "") for title, values in steps.missing.items()}
 
 
 def _blocks(sheet: Sheet, rules: Rules, site_column: str | None, is_site: bool) -> list[_Block]:
@@ -78,9 +110,11 @@ def _blocks(sheet: Sheet, rules: Rules, site_column: str | None, is_site: bool) 
         coded = pc.dictionary_encode(sheet.texts(site_column))
         names = comparable(sheet, coded.dictionary)
         for site in rules.sites:
-            is_named = np.asarray(pc.equal(names, _values(sheet, [site])[0]))
-            if is_named.any():
-                blocks.append(_Block(rules.blocks[site], is_named[coded.indices], not is_new))
+            is_named = np.asarray(pc.equal(names, comparable_values([site])[0]))
+            is_strict = bool(is_named.any()) and not is_new
+            blocks.append(_Block(rules.blocks[site], is_named[coded.indices], is_strict))
+    elif rules.sites and site_column and not is_new:
+        sheet.column(site_column)
     elif rules.sites:
         advice = "; for one site's file, give --site NAME" if is_new else ""
         sheet.notes.append(
@@ -95,12 +129,14 @@ def _has(sheet: Sheet, title: str, block: _Block) -> bool:
         return True
     if block.is_strict:
         raise no_column(sheet.source, title, sheet.columns, ", which task.harmonize names")
-    if not sheet.reading.is_new:
+    if block.rows.any() and not sheet.reading.is_new:
         sheet.notes.append(f"The file has no column '{title}', which task.harmonize names")
     return False
 
 
 def _rename(sheet: Sheet, block: _Block) -> None:
+    if not block.rows.any():
+        return
     renamed = {
         key(old): new
         for old, new in block.steps.rename.items()
@@ -149,23 +185,24 @@ def _recode(sheet: Sheet, title: str, codes: Mapping[str, str], block: _Block) -
         return
     cells, olds, news = sheet.texts(name), [*codes], [new.strip() for new in codes.values()]
     coded = pc.dictionary_encode(cells)
-    found = pc.index_in(comparable(sheet, coded.dictionary), _values(sheet, olds)).fill_null(-1)
+    found = pc.index_in(comparable(sheet, coded.dictionary), comparable_values(olds)).fill_null(-1)
     entries = np.where(block.rows, np.asarray(found)[coded.indices], -1)
     if block.is_strict and any(news) and (entries < 0).all():
         sheet.notes.append(f"No cell of '{title}' has a value that task.harmonize recodes")
-    is_changed = entries >= 0
+    if not (is_changed := entries >= 0).any():
+        return
     changed = pc.if_else(is_changed, pa.array(news, "large_string").take(entries.clip(0)), cells)
     # A rule's numbers have a decimal point, whatever the file's have.
     has_point = np.array([is_number(new) and "." in new for new in news])
     _put(sheet, name, changed, np.where(is_changed, has_point[entries], _stored(sheet, name)))
-    if sheet.reading.is_new and is_changed.any():
+    if sheet.reading.is_new:
         count = counted(int(is_changed.sum()), "cell")
         sheet.notes.append(f"By task.harmonize, {count} of '{title}' are recoded or missing")
 
 
 def _scale(sheet: Sheet, block: _Block) -> None:
     for title, scale in block.steps.scale.items():
-        if (name := key(title)) in sheet.columns:
+        if (name := key(title)) in sheet.columns and block.rows.any():
             times, plus = sheet.scales.get(name, (np.ones(len(sheet)), np.zeros(len(sheet))))
             sheet.scales[name] = (
                 np.where(block.rows, times * scale.times, times),
@@ -176,12 +213,6 @@ def _scale(sheet: Sheet, block: _Block) -> None:
                     f"By task.harmonize, '{title}' is read as {scale.times:g} times its value"
                     + (f", plus {scale.plus:g}" if scale.plus else "")
                 )
-
-
-def _values(sheet: Sheet, values: list[str]) -> Any:
-    """A rule's own numbers have a decimal point."""
-    plain = replace(sheet, reading=replace(sheet.reading, decimal="point"))
-    return comparable(plain, pa.array([value.strip() for value in values], "large_string"))
 
 
 def _stored(sheet: Sheet, name: str) -> np.ndarray:

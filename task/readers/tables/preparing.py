@@ -14,21 +14,21 @@ from task.data.signature import key, name_sites
 from task.objectives.lookup import objective_kind
 from task.readers.locations import Sources
 from task.readers.tables.classes import doubtful_marks
-from task.readers.tables.harmonizing import comparable, harmonized
+from task.readers.tables.harmonizing import harmonized
 from task.readers.tables.offering import offered, refuse_too_few_rows, tolerant
 from task.readers.tables.sheet import Reading, Sheet, is_among, is_total
-from task.readers.tables.sheets import read_sheets
+from task.readers.tables.sheets import every, read_sheets
+from task.readers.tables.values import comparable
 
 
 def read_prepared(
     sources: Sources, settings: schema.DataSettings, wanted: Sequence[str]
 ) -> dict[str, list[Sheet]]:
     task = settings.task
-    rules, site, is_site = schema.rules_of(task), settings.site_column, settings.is_site
-    sheets = {
-        split: [harmonized(offered(sheet, settings), rules, site, is_site) for sheet in parts]
-        for split, parts in read_sheets(sources, Reading.of(task, wanted)).items()
-    }
+    site, read = settings.site_column, read_sheets(sources, Reading.of(task, wanted))
+    found = [offered(sheet, settings) for sheet in every(read)]
+    mended = iter(harmonized(found, schema.rules_of(task), site, settings))
+    sheets = {split: [next(mended) for _ in parts] for split, parts in read.items()}
     refuse_too_few_rows(sheets["train"], settings)
     if (
         settings.secret
@@ -46,10 +46,12 @@ def read_prepared(
 
 
 def _with_outcome(sheet: Sheet, task: schema.UsersData, site: str | None) -> Sheet:
-    is_unknown = np.zeros(len(sheet), bool)
+    is_unknown, marks = np.zeros(len(sheet), bool), set[str]()
     for place, title in enumerate(task.labels):
         is_event = bool(task.duration) and not place
-        is_unknown |= _is_missing(sheet, title, is_event or objective_kind(task).reads_text)
+        is_missing = _is_missing(sheet, title, is_event or objective_kind(task).reads_text)
+        is_unknown |= is_missing
+        marks |= {*pc.unique(sheet.texts(title).filter(is_missing)).to_pylist()} - {""}
     if not is_unknown.any():
         return sheet
     where = f"column '{listed(task.labels)}'"
@@ -67,8 +69,8 @@ def _with_outcome(sheet: Sheet, task: schema.UsersData, site: str | None) -> She
         note += ": " + listed(
             [f"{count:,} at {name or 'no site'}" for name, count in counts.items()]
         )
-    if marks := sorted(set(pc.unique(sheet.texts(task.labels[0]).take(rows)).to_pylist()) - {""}):
-        note += f". They include {listed([repr(mark[:20]) for mark in marks], 5)}; see task.missing"
+    if shown := [repr(mark[:20]) for mark in sorted(marks)]:
+        note += f". They include {listed(shown, 5)}; see task.missing"
     sheet.notes.append(note)
     return replace(kept, no_outcome=counts)
 
