@@ -79,6 +79,7 @@ class Federation(SimpleClientManager):
         self.spending: dict[int, Spending] = {}
         """What each site's ledger held for this run when the site last joined or closed."""
         self.checked_queries: dict[bytes, Arrays | None] = {}
+        self.masked_unasked: set[str] = set()
 
     def sum(
         self,

@@ -20,6 +20,8 @@ Absences = dict[int, str]
 class Messenger(Protocol):
     checked_queries: dict[bytes, Arrays | None]
     """What the sites' support made of each query that is asked again and again."""
+    masked_unasked: set[str]
+    """The queries that have been masked because a site was thin, which is said once."""
 
     @property
     def has_thresholds(self) -> bool:

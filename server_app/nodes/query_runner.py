@@ -116,7 +116,8 @@ class QueryRunner:
                 f"{self.federation.who(client)}: {query.refusal(flags)}. With {FEWEST_MASKED} or "
                 "more sites its sums would be masked, which allows that"
             )
-        if thin and can_mask:
+        if thin and can_mask and query.describe() not in self.federation.masked_unasked:
+            self.federation.masked_unasked.add(query.describe())
             log.info(
                 "Too few people stand behind part of %s at %s, so all sites mask their sums",
                 query.describe(),

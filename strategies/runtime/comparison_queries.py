@@ -66,7 +66,8 @@ class ComparedScores(Query):
         for block in np.unique(blocks):
             answer["without"][block] = _defined(rows.select(blocks != block).metric)
         answer["units"] = np.array(len(np.unique(units_of(examples))))
-        return answer | {TALLY + name: rows.tally[name] for name in self.tally}
+        tally = rows.told(examples.people, site.min_rows) if self.tally else {}
+        return answer | {TALLY + name: tally[name] for name in self.tally}
 
     def support(self, site: Site) -> dict[str, int]:
         return dict.fromkeys(self.shapes(), site.held_out[self.split].count_people())

@@ -94,12 +94,15 @@ def _joined(parts: Sequence[Examples]) -> Examples:
         offsets = np.concatenate([[0], *(part.lengths() for part in parts)]).cumsum()
     is_grouped = any(part.groups is not None for part in parts)
     groups = np.concatenate([*map(units_of, parts)]) if is_grouped else None
+    people = [np.arange(len(part)) if part.people is None else part.people for part in parts]
+    has_people = any(part.people is not None for part in parts)
     return Examples(
         features.concatenated(block for part in parts for block in _inputs(part)),
         np.concatenate([part.labels for part in parts]),
         offsets,
         sites=(sites := np.arange(len(parts)).repeat([*map(len, parts)])),
         groups=None if groups is None else groups * len(parts) + sites,
+        people=np.concatenate(people) * len(parts) + sites if has_people else None,
         times=_all_or_none([part.times for part in parts]),
     )
 

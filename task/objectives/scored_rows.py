@@ -11,6 +11,7 @@ import numpy as np
 from task.data.parts import Parts
 from task.files import Arrays
 from task.objectives.base import Objective
+from task.objectives.defaults import TalliedRows
 from task.objectives.scoring import is_error, scores_of, tally_of
 
 
@@ -31,6 +32,13 @@ class ScoredRows:
     @functools.cached_property
     def tally(self) -> Arrays:
         return tally_of(self.objective, self.labels, self.outputs)
+
+    def told(self, persons: np.ndarray | None, min_rows: int) -> Arrays:
+        """Return the tally as it may leave a site."""
+        if min_rows == 1:
+            return self.tally
+        rows = TalliedRows(self.labels, self.outputs, persons, min_rows)
+        return self.objective.protected(self.tally, rows)[0]
 
     @functools.cached_property
     def scores(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pandas
 import pytest
 from flwr.app import Message
@@ -272,6 +273,19 @@ def test_a_small_class_leaves_no_histogram_and_a_small_split_no_score():
     assert summary["test_accuracy"] == pytest.approx(
         (8 * a["test_accuracy"] + 20 * b["test_accuracy"]) / 28
     )
+
+
+def test_predict_and_onnx_fold_a_rare_category_as_the_run_did(cli):
+    tables = [patients(0), patients(1)]
+    tables[0].loc[::8, "job"] = [f"mayor of {n}" for n in range(13)]
+    analysed(tables)
+    jobs = np.array(["mayor of 3", "other", ""], object)
+    risks = undrift.load_run("r").predict(pandas.DataFrame({"age": 60, "dose": 0, "job": jobs}))
+    assert risks["risk"][0] == risks["risk"][1] != risks["risk"][2]
+    assert cli("export", "r", "m.onnx")[0] == 0
+    numbers = {"age": np.full(3, 60, np.float32), "dose": np.zeros(3, np.float32)}
+    [found] = onnxruntime.InferenceSession("m.onnx").run(["probabilities"], numbers | {"job": jobs})
+    assert found[:, 1] == pytest.approx(risks["risk"].to_numpy(), abs=1e-5)
 
 
 def test_people_are_counted_where_the_site_names_them():

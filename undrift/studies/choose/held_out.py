@@ -129,7 +129,10 @@ class HeldOut:
         rows = self._scored("test", outputs)
         tallies = {ALL_ROWS: rows.tally}
         if 0 < len(self.names) * sum(a.size for a in rows.tally.values()) <= MOST_TALLIED:
-            tallies = {site: own.tally for site, own in rows.by_site(self._sites("test"))}
+            tallies, least = {}, self._problem.data.min_rows
+            for site, own in enumerate(Parts(self._sites("test"))):
+                if (test := self.data.test.select(own)).count_people() >= least:
+                    tallies[site] = rows.select(own).told(test.people, least)
         return {f"{site}.{k}": v for site, tally in tallies.items() for k, v in tally.items()}
 
     def rows(self) -> list[int]:
