@@ -147,6 +147,8 @@ def test_allow_leaves_out_what_identifies_and_says_why(cli):
         "PostCode": "an address or contact",
     }
     assert cli("deploy", "allow", site, "all.csv", "task.label=name")[0] == 2
+    table.to_csv("bare.csv", index=False, header=False)
+    assert "looks like data" in cli("deploy", "allow", site, "bare.csv")[1]
     cli("deploy", "allow", site, "all.csv", "task=text", "task.text=remark", "task.label=ill")
     policy = tomllib.loads((site / "node.toml").read_text())["policy"]
     assert (policy["features"], policy["labels"]) == (["remark"], ["ill"])

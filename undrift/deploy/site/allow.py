@@ -17,10 +17,11 @@ from conf.errors import BadInputError
 from conf.overrides import Overrides, parse
 from conf.validation import flatten, listed, printable
 from task.data.signature import key
+from task.data.spellings import is_number
 from task.loading.data import rounded
 from task.readers.locations import files_below, find_sources
 from task.readers.tables.identifiers import repeating_id, what_identifies
-from task.readers.tables.sheet import Reading, Sheet
+from task.readers.tables.sheet import Reading, Sheet, is_among
 from task.readers.tables.sheets import read_sheets
 
 _LISTS = ("features", "labels", "split_by", "person", "columns", "tasks", "rows")
@@ -67,6 +68,11 @@ def _offer(
         return found | {"person": person or task.id}, {}
     sheets = read_sheets(find_sources(task), Reading.of(task, labels))["train"]
     sheet = sheets[0]
+    if is_open and sheet.delimiter and not found["columns"] and _lacks_header(sheet):
+        raise BadInputError(
+            f"the first row of {sheet.source} looks like data, which would leave as the columns' "
+            "names. Give task.label, and if there is no header, task.columns=[NAME,NAME,...]"
+        )
     person = str(person or getattr(task, "id", None) or repeating_id(sheet) or "") or None
     for title in filter(None, [*labels, *features, *found["split_by"], person]):
         sheet.column(title)
@@ -84,6 +90,14 @@ def _offer(
             raise BadInputError(f"{sheet.source} has no column that could be offered as a feature")
         found |= {"features": features, "labels": labels or features}
     return found | {"person": person, "rows": rounded(sum(map(len, sheets)))}, left_out
+
+
+def _lacks_header(sheet: Sheet) -> bool:
+    """With a label to look for, the reader tells this itself."""
+    return any(
+        is_number(title) or is_among(sheet.texts(title), [title]).true_count
+        for title in sheet.titles.values()
+    )
 
 
 def _why_not(task: schema.Task, sheet: Sheet, title: str, is_accepted: bool) -> str | None:
