@@ -141,7 +141,7 @@ class _Site:
             return self._node.within(self.config).signature(self.config)
         return self._join.signature
 
-    @property
+    @functools.cached_property
     def min_rows(self) -> int:
         return self._node.within(self.config).threshold(self.config)
 

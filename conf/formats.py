@@ -7,6 +7,7 @@ from typing import Any
 from conf.errors import BadInputError
 
 RUN, SWEEP, CHOICE, COMPARISON, FEDERATION, LEDGER = 3, 3, 2, 1, 3, 2
+DESCRIPTION = 1
 
 
 class NewerFormatError(BadInputError):

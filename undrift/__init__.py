@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from task.training.batch import Batch
     from task.training.sgd import Correction
     from task.training.trainer import Trained
-    from undrift.api import Choice, Run, choose, load_run, run
+    from undrift.api import Choice, Description, Run, choose, describe, load_run, run
     from undrift.conformance import check_conformance
     from undrift.report.comparison import Comparison, compare
 
@@ -37,6 +37,7 @@ __all__ = [
     "Client",
     "Comparison",
     "Correction",
+    "Description",
     "FedAvg",
     "FedAvgClient",
     "Labels",
@@ -58,6 +59,7 @@ __all__ = [
     "check_conformance",
     "choose",
     "compare",
+    "describe",
     "load_run",
     "run",
 ]
@@ -73,6 +75,7 @@ _HOMES = {
     "Client": "strategies.base.client",
     "Comparison": "undrift.report.comparison",
     "Correction": "task.training.sgd",
+    "Description": "undrift.api",
     "FedAvg": "strategies.fedavg",
     "FedAvgClient": "strategies.fedavg",
     "Labels": "task.objectives.labels",
@@ -94,6 +97,7 @@ _HOMES = {
     "check_conformance": "undrift.conformance",
     "choose": "undrift.api",
     "compare": "undrift.report.comparison",
+    "describe": "undrift.api",
     "load_run": "undrift.api",
     "run": "undrift.api",
 }

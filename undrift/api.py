@@ -137,6 +137,35 @@ def choose(
     return Choice(read_document(folder / CHOICE_FILE, formats.CHOICE))
 
 
+class Description(dict[str, Any]):
+    """The contents of description.json. Printing it gives Table 1 and the findings."""
+
+    def __init__(self, content: Mapping[str, Any], path: Path, text: str) -> None:
+        super().__init__(content)
+        self.path = path
+        """The folder with the page and the tables."""
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Description({str(self.path)!r})"
+
+
+def describe(
+    *arguments: str, federation: str | os.PathLike[str] | None = None, **settings: Any
+) -> Description:
+    """Do what `undrift describe` does: `describe("task.sites=hospitals", task="table")`.
+
+    With `federation`, a deployment's folder, it asks the running sites.
+    """
+    from undrift.studies.describe import command
+
+    described = _conducted(command.describe, arguments, settings, federation)
+    return Description(described.description.document(), described.folder, str(described))
+
+
 def _conducted(
     study: Study[Result],
     arguments: Sequence[str],

@@ -34,7 +34,9 @@ class Scale(Settings):
         return self
 
 
-_Scale = Annotated[Scale, BeforeValidator(lambda v: v if isinstance(v, dict) else {"times": v})]
+_Scale = Annotated[
+    Scale, BeforeValidator(lambda v: v if isinstance(v, dict | Scale) else {"times": v})
+]
 
 
 class Steps(Settings):

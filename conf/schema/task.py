@@ -122,8 +122,9 @@ class OwnFiles(_FromFiles):
 
 class _Screened(OwnFiles):
     accept: Annotated[Titles, Is.TEXT | Is.OPERATIONAL] = []  # noqa: RUF012
-    """Columns whose likeness to the label is real, so that they do not stop the run; `all` is every
-    one. A column named here is also not taken for a row number, a date or an id that repeats."""
+    """Columns whose difference between sites, or likeness to the label, is real, so that they do
+    not stop the run; `all` is every one. A column named here is also not taken for a row number, a
+    date or an id that repeats."""
 
     def accepts(self, title: str, by_name: bool = False) -> bool:
         accepted = {*map(plain, self.accept)}
@@ -309,7 +310,7 @@ class Table(Columnar):
         return self
 
 
-class Series(_WithNumbers):
+class Series(_Screened, _WithNumbers):
     name: Literal["series"]
     label: Annotated[Title, Is.TEXT]
     """The column of numbers to forecast."""

@@ -20,6 +20,7 @@ task:
   encoding: null
   missing: null
   harmonize: null
+  accept: []
 
 local:
   lr: 0.01

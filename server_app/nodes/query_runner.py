@@ -61,7 +61,7 @@ class QueryRunner:
     absences: Absences = field(default_factory=dict)
 
     def each(self, query: Query, audience: Audience) -> dict[int, Arrays]:
-        if self.config.egress.is_masked:
+        if self.config.egress.is_masked and not query.is_never_masked:
             raise BadInputError(f"secure aggregation hides each site's {query.describe()}")
         return dict(self._each(query, audience, query.shapes(), {}))
 

@@ -15,6 +15,11 @@ from conf.validation import listed
 from server_app.nodes.discovery import discover, taking_part
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import WITHHELD, Participants, agree_participants, names_of
+from server_app.startup.findings import (
+    refuse_differences,
+    refuse_differences_here,
+    refuse_own_findings,
+)
 from server_app.startup.idle_settings import warn_of_idle_settings
 from server_app.startup.naming import with_masked_names
 from server_app.startup.pinning import with_origin
@@ -77,6 +82,7 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
         if not earlier:
             participants = with_folding_settled(participants, federation, nodes)
         participants = with_statistics(participants, federation, config)
+        refuse_own_findings(federation, config, participants, nodes.values())
     if not shares:
         show_reading(config.data, participants.signature, sum(participants.rows().values()))
     if earlier:
@@ -98,6 +104,8 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
         federation.revise(participants, nodes)
     else:
         federation.admit(nodes)
+        if not shares:
+            refuse_own_findings(federation, config, participants, nodes.values())
     return setup
 
 
@@ -118,6 +126,7 @@ def _gather(
     """Return the server's data if it has any, who takes part, and the tokenizer."""
     nodes = list(found.values())
     if summaries := [node.data for node in nodes if node.data]:
+        refuse_differences(grid, config, run_id, found)
         participants = agree_participants(nodes)
         participants = participants.model_copy(
             update={"signature": with_schema(participants.signature, config.data)}
@@ -143,6 +152,7 @@ def _gather(
             check_fit(participants.signature, earlier.signature)
             participants = participants.model_copy(update={"signature": earlier.signature})
         return None, participants, summaries[0].tokenizer
+    refuse_differences_here(config)
     if earlier:
         check_fit(load_all(config.data).signature, earlier.signature)
     clients, sites = [n.client for n in nodes], [n.client for n in nodes if n.is_site]

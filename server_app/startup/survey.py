@@ -9,6 +9,7 @@ from conf.schema import Config, Form
 from server_app.nodes.discovery import discover, taking_part
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import Participants, agree_participants
+from server_app.startup.findings import refuse_differences, refuse_own_findings
 from server_app.startup.naming import with_masked_names
 from server_app.startup.statistics import with_folding_settled
 from strategies.transport.protocol import DataSummary
@@ -25,6 +26,8 @@ def set_up_survey(
         if not node.data:
             raise BadInputError(f"{node.who}: its node config names no data")
     run_id = secrets.token_hex(8)
+    if is_agreed:
+        refuse_differences(grid, config, run_id, nodes)
     participants = agree_participants([*nodes.values()], must_fit=is_agreed)
     if is_agreed:
         signature = with_schema(participants.signature, config.data)
@@ -37,4 +40,6 @@ def set_up_survey(
     federation.admit(nodes)
     if is_agreed and config.egress.sums:
         participants = with_folding_settled(participants, federation, nodes)
+    if is_agreed:
+        refuse_own_findings(federation, config, participants, nodes.values())
     return federation, participants, {n.client: n.data for n in nodes.values() if n.data}

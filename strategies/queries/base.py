@@ -129,6 +129,7 @@ class Query(Settings):
     # The rest is for Undrift's own queries.
 
     kind: ClassVar[str] = "query"
+    is_never_masked: ClassVar[bool] = False
 
     def support_shapes(self) -> Shapes:
         return self.shapes()

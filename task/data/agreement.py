@@ -70,9 +70,10 @@ def _columns(sites: Mapping[str, Mapping[str, Column]]) -> list[Column]:
         held = {who: own[name] for who, own in sites.items() if name in own}
         kinds = {who: column.categories is None for who, column in held.items() if column.count}
         if odd := _odd_one(kinds, lambda is_numeric: is_numeric):
+            here, there = ("numbers", "text") if kinds[odd[0]] else ("text", "numbers")
             raise BadInputError(
-                f"{odd[0]}: column '{held[odd[0]].name}' holds numbers at one of it and {odd[1]}, "
-                "and text at the other; mend it, or list it in task.categories"
+                f"{odd[0]}: column '{held[odd[0]].name}' holds {here}, and at {odd[1]} {there}; "
+                "recode one side with task.harmonize, or name it in task.ignore"
             )
         columns.append(features.merged([*held.values()]))
     return columns

@@ -126,6 +126,9 @@ class Corpus:
     """The rows of each split's files, before any was left out for what it holds."""
     no_outcome: dict[str, int] = field(default_factory=dict)
     """The rows that were left out for having none: by site, or else under an empty name."""
+    as_written: dict[str, dict[str, int]] = field(default_factory=dict)
+    """Rows by value, for the columns whose values `task.schema` or `task.positive` has replaced. A
+    column that the schema leaves out has none. Like the notes, they stay at the site."""
 
 
 @dataclass(frozen=True)

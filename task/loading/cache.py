@@ -26,7 +26,7 @@ from task.readers.custom import with_site_codes
 from task.readers.locations import Sources, find_sources, format_of
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 12
+READER_VERSION = 14
 
 
 def load_corpus(settings: schema.DataSettings) -> Corpus:
@@ -131,6 +131,7 @@ def _save(entry: Path, corpus: Corpus) -> None:
         "has_repeated_ids": corpus.has_repeated_ids,
         "lengths": corpus.lengths,
         "no_outcome": corpus.no_outcome,
+        "as_written": corpus.as_written,
         "arrays": _checksum(corpus.splits),
     }
     write_document(entry / "index.json", index, 1)  # last, as it marks the entry whole
@@ -145,5 +146,5 @@ def _load(entry: Path) -> Corpus:
     if index.get("arrays") != _checksum(splits):
         raise ValueError("the entry is damaged")
     names = ("tokenizer", "digest", "site_names", "notes", "has_repeated_ids", "no_outcome")
-    facts = {name: index[name] for name in (*names, "lengths")}
+    facts = {name: index[name] for name in (*names, "lengths", "as_written")}
     return Corpus(splits, Signature(**index["signature"]), **facts)

@@ -171,13 +171,13 @@ def load_data(settings: schema.DataSettings, agreed: Signature | None = None) ->
         raise BadInputError("task.path needs a value, or task.sites for a file from each site")
     read = replace(settings, holdout=True, part=None)
     read = read if isinstance(task, schema.Regression) else replace(read, seed=0, fold=0)
-    corpus = _once(("corpus", task.path), read, lambda: load_corpus(settings))
+    corpus = once(("corpus", task.path), read, lambda: load_corpus(settings))
     slot = f"part {settings.part.client}" if settings.part else "data"
-    own = _once((slot, task.path), settings, lambda: _divided(corpus, settings, None))
+    own = once((slot, task.path), settings, lambda: _divided(corpus, settings, None))
     return own if agreed in (None, own.signature) else _divided(corpus, settings, agreed)
 
 
-def _once(slot: tuple[str, str | None], key: object, load: Callable[[], Loaded]) -> Loaded:
+def once(slot: tuple[str, str | None], key: object, load: Callable[[], Loaded]) -> Loaded:
     """A slot holds only its last value, so a multirun does not hold every job's data."""
     if (remembered := _remembered.get()) is None:
         return load()
@@ -301,7 +301,7 @@ def _own_splits(corpus: Corpus, settings: schema.DataSettings) -> Splits:
         splits = _held_out(corpus, held)
         return splits, own_rows.as_dealt(splits, {"train": data.train, **data.held_out}, part)
 
-    dealt = _once(("parts", settings.task.path), (shared, replace(part, client=0)), deal)
+    dealt = once(("parts", settings.task.path), (shared, replace(part, client=0)), deal)
     own = own_rows.rows_of(*dealt, part.client)
     return own if settings.holdout else own_rows.all_for_training(own)
 

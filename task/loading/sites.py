@@ -7,6 +7,7 @@ from pathlib import Path
 from conf.errors import BadInputError
 from conf.schema import MAX_SITES
 from conf.validation import listed
+from task.loading.data import once
 from task.readers.locations import CLUTTER
 
 _PAPERS = (".md", ".rst", ".pdf", ".doc", ".docx", ".html", ".names", ".py", ".ipynb", ".r")
@@ -16,6 +17,10 @@ _PACKED = (".gz", ".bz2", ".xz", ".zst")
 
 def site_paths(given: str | Sequence[str]) -> dict[str, Path]:
     """Return each site's data by its name, in the order of the names, which numbers the sites."""
+    return once(("sites", None), (given, Path.cwd()), lambda: _listed(given))  # each site asks
+
+
+def _listed(given: str | Sequence[str]) -> dict[str, Path]:
     sites: dict[str, Path] = {}
     for path in _matches(given):
         if not _is_paper(path) and sites.setdefault(name := _name(path), path) != path:

@@ -59,7 +59,7 @@ def test_named_sites_give_the_simulations_weights_and_log_what_left(cli):
     )
     logs = [audit_of(deployment.site(client)) for client in range(3)]
     assert [entry["asked"] for entry in logs[0]] == [
-        *("hello", "join", "statistics", "statistics", "join"),
+        *("hello", "join", "summaries", "join", "statistics", "statistics", "join"),
         *["update", "scores"] * 2,
         "close",
     ]

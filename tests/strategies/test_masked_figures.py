@@ -105,7 +105,7 @@ def test_guarded_sites_scale_weigh_score_and_stop_as_in_the_clear():
     assert kept == pytest.approx(plain["sites"]["b"]["test_brier"], abs=1e-4)
     kinds = ("names", "statistics", "update", "scores")
     assert {entry["sent"] for entry in audit_of(deployment.site(1))} == {
-        *("columns and row counts", "nothing", "masking keys"),
+        *("columns and row counts", "nothing", "masking keys", "findings"),
         *(f"{kind}, masked" for kind in kinds),
     }
     add_lines(deployment.site(1), "policy.min_rows = 50")  # so it sits out, and two cannot mask

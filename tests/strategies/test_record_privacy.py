@@ -187,7 +187,7 @@ def test_real_sites_count_every_run_and_round_and_keep_their_noise_to_themselves
     assert (summary["test_accuracy"], "accuracy" in summary["test_withheld"]) == (None, True)
     assert "scores_outside_epsilon" not in summary
     asked = [entry["asked"] for entry in audit_of(deployment.site(0))]
-    assert asked == ["hello", "join", "update", "update", "noised scores", "close"]
+    assert asked == ["hello", "join", "findings", "update", "update", "noised scores", "close"]
     scoring, silent = statement("r")["sites"].values()
     assert (scoring["score_releases"], silent["score_releases"]) == (1, 0)
     assert summary["epsilon"] == scoring["epsilon"] == ledger_of(deployment.site(0)).epsilon()
@@ -237,6 +237,7 @@ def killed_after(grid, replies):
 def test_no_kill_takes_real_sites_past_the_budget(budget, kills, rounds):
     deployment = federation(["a", "b"])
     given = f"{SITES.replace('privacy.noise=2', budget)} local.batch_size=64 local.epochs=2 out=r"
+    given += " task.accept=all"  # or the sites' answers to their own checks would be counted
     for count in kills:
         with pytest.raises(KilledError):
             run_on(given, killed_after(GuardedGrid(deployment), count))

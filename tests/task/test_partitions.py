@@ -134,4 +134,7 @@ def test_the_partition_command_shows_the_split_that_a_run_uses(cli):
     stored = json.loads(Path("p/partition.json").read_text())
     assert (status, stored) == (0, json.loads(Path("r/partition.json").read_text()))
     assert "Label skew 0.800" in printed
-    assert sorted(path.name for path in Path("p").iterdir()) == ["partition.json", "partition.png"]
+    assert sorted(path.name for path in Path("p").iterdir()) == [
+        *("description.json", "partition.json", "partition.png"),
+        *("report.html", "table1.csv", "table1.tex"),
+    ]

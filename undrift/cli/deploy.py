@@ -15,7 +15,7 @@ from undrift.cli.arguments import (
     TimeBudget,
     Trials,
 )
-from undrift.cli.studies import choose_on
+from undrift.cli.studies import choose_on, describe_on
 from undrift.cli.training import report
 
 SiteFolder = Annotated[Path, Argument(metavar="SITE_DIR")]
@@ -91,6 +91,14 @@ def run(
     if any(root.glob("*/config.yaml")):
         report(root)
     return status
+
+
+def describe(directory: Federation, settings: Settings, sites: Sites = None) -> None:
+    """Show the sites side by side, and find where their files differ in meaning.
+
+    Example: undrift deploy describe federation task=table
+    """
+    describe_on(directory, sites, settings)
 
 
 def choose(

@@ -9,6 +9,22 @@ from undrift.cli.arguments import Margin, Settings, TimeBudget, Trials
 from undrift.cli.training import report
 
 
+def describe(settings: Settings) -> None:
+    """Show the sites side by side, and find where their files differ in meaning.
+
+    Example: undrift describe task=table task.sites=hospitals
+    """
+    describe_on(None, None, settings)
+
+
+def describe_on(federation: Path | None, sites: str | None, settings: list[str]) -> None:
+    imports.load("undrift.engines.running")
+    from undrift.studies.conducting import conduct
+    from undrift.studies.describe import command
+
+    print(conduct(command.describe, settings, federation, sites))
+
+
 def choose(
     settings: Settings, budget: TimeBudget = "5m", trials: Trials = None, margin: Margin = None
 ) -> None:
@@ -40,7 +56,7 @@ def choose_on(
 def partition(settings: Settings) -> None:
     """Show and plot a split, and train nothing."""
     from conf.compose import compose
-    from undrift.studies.partition_view import show_partition
+    from undrift.studies.describe.partition import show_partition
 
     show_partition(compose(settings))
 

@@ -24,6 +24,8 @@ _ESCAPED = {
     "|": "$|$",
     "[": "{[}",
     "*": "{*}",
+    "≥": r"$\geq$",
+    "\N{MINUS SIGN}": "$-$",
     "±": r"$\pm$",
     "\N{GREEK SMALL LETTER ALPHA}": r"$\alpha$",
 }

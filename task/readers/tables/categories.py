@@ -1,5 +1,6 @@
 """Read a column of names as codes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -67,6 +68,9 @@ def read_codes(
             f"Column '{title}' has {counted(count, 'cell')} with a value that {unknown}, "
             f"such as {found[is_unknown.argmax()][:40]!r}, which the model takes as missing"
         )
+        if is_declared:
+            rows = np.bincount(places, minlength=len(found))
+            sheet.as_written[title] = commonest(found, np.where(np.isin(found, [*marks]), 0, rows))
     return codes[places]
 
 
@@ -74,6 +78,13 @@ def read_folded_codes(sheet: Sheet, title: str, categories: Sequence[str]) -> np
     """The last category holds every value that is not listed."""
     codes = read_codes(replace(sheet, notes=[]), title, categories)
     return np.where(np.isnan(codes) & is_filled(sheet, title), len(categories) - 1, codes)
+
+
+def commonest(found: Sequence[str], rows: np.ndarray) -> dict[str, int]:
+    counts = Counter[str]()
+    for name, count in zip(found, rows.tolist(), strict=True):
+        counts[name] += count
+    return dict((+counts).most_common(FEW_CATEGORIES))
 
 
 def is_filled(sheet: Sheet, title: str) -> np.ndarray:

@@ -47,6 +47,8 @@ def find_numerals(sheets: Sequence[Sheet], title: str, is_sure: bool = False) ->
     alike = pc.sum(counts.filter(pc.match_substring_regex(cells, _NUMBER_LIKE))).as_py() or 0
     stored = [value for column in columns for value in column.stored()]
     is_numeric = is_sure or 2 * alike + len(stored) >= (pc.sum(counts).as_py() or 0)
+    if not (is_numeric or stored or pc.match_substring_regex(cells, r"\d").true_count):
+        return []  # without compiling _AMOUNT, which takes longer than reading a small file
 
     parts = pc.extract_regex(cells, _AMOUNT)
     amounts, words = parts.drop_null(), cells.filter(parts.is_null())

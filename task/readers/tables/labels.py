@@ -15,6 +15,7 @@ from task.data.people import count_people
 from task.data.signature import Column, Signature, key, name_sites
 from task.data.splitting import linked
 from task.objectives.lookup import objective_kind
+from task.readers.tables.categories import commonest
 from task.readers.tables.classes import Coded, as_event, read_classes, read_names
 from task.readers.tables.events import check_durations, read_events
 from task.readers.tables.ids import read_ids, refuse_named_ids
@@ -80,6 +81,9 @@ def labelled(
     else:
         positive = getattr(task, "positive", None)
         classes, fields["labels"] = read_classes(parts, label, is_event=bool(positive or declared))
+        if positive or declared:
+            found = np.bincount(np.concatenate(fields["labels"]), minlength=len(classes))
+            parts[0].as_written[key(label)] = commonest(classes, found)
         if declared and (declared.label_facts or not positive):
             classes, fields["labels"] = _as_listed(parts, declared, classes, fields["labels"])
             is_listed = [codes >= 0 for codes in fields["labels"]]
@@ -133,6 +137,7 @@ def labelled(
         lengths={
             s: sum(len(n) + sum(n.no_outcome.values()) for n in own) for s, own in sheets.items()
         },
+        as_written={} if site else parts[0].as_written,
         no_outcome=dict(sum((Counter(sheet.no_outcome) for sheet in parts), Counter[str]())),
     )
 

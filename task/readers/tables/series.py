@@ -87,7 +87,7 @@ def read_latest(task: schema.Series, sheet: Sheet, signature: Signature) -> NewR
 
 
 def _as_table(task: schema.Series) -> schema.Table:
-    shared = task.model_dump(include={*schema.Table.model_fields} - {"name", "group"})
+    shared = task.model_dump(include={*schema.Table.model_fields} - {"name", "group", "accept"})
     return schema.Table(
         name="table",
         target="number",

@@ -139,6 +139,7 @@ def _note_unlisted(task: schema.Table, sheet: Sheet, site: str | None) -> None:
         return
     if others := [sheet.titles.get(name, name) for name in sheet.columns if name not in known]:
         sheet.notes.append(f"These columns are not in task.schema, so not used: {listed(others)}")
+        sheet.as_written.update({title: {} for title in others})
 
 
 def _absent(

@@ -8,10 +8,16 @@ from matplotlib.ticker import MaxNLocator
 
 from conf.errors import BadInputError
 from conf.schema import Config
+from server_app.nodes.participants import Participants
 from server_app.startup.simulation import check_data, simulated_split
 from server_app.storage.run_folder import RunFolder, new_folder
 from task.data.partitions import skew
+from task.data.profile import Profile, Variable
 from task.loading.data import loading_once
+from undrift.report.page import PAGE
+from undrift.studies.describe.description import Description
+from undrift.studies.describe.pooling import pooled
+from undrift.studies.describe.writing import skew_in_words, write_description
 
 LISTED_CLIENTS, LISTED_CLASSES, NAMED_CLASSES = 30, 12, 40
 
@@ -29,6 +35,7 @@ def show_partition(config: Config) -> None:
         _plot(counts, classes, folder.path / "partition.png")
     except OSError as error:
         raise BadInputError(f"cannot write to {folder.path}: {error.strerror}") from None
+    write_description(_described(participants), folder.path, {})
 
     rows = [["client", "train", "test", *(name[:12] for name in classes[:LISTED_CLASSES])]]
     for client, (own, test) in enumerate(
@@ -43,10 +50,20 @@ def show_partition(config: Config) -> None:
         print(f"... of {len(counts)} clients and {len(classes)} classes")
     sizes = counts.sum(1)
     print(
-        f"\nLabel skew {skew(counts):.3f} (0: every client has the same mix; near 1: none shares a "
-        f"label)\nSizes from {sizes.min()} to {sizes.max()}; {np.sum(sizes == 0)} clients are empty"
-        f"\nWrote partition.json and partition.png in {folder.path}"
+        f"\n{skew_in_words(skew(counts))}"
+        f"\nSizes from {sizes.min()} to {sizes.max()}; {np.sum(sizes == 0)} clients are empty"
+        f"\nWrote partition.json, partition.png and {PAGE} in {folder.path}"
     )
+
+
+def _described(participants: Participants) -> Description:
+    """Return the clients' training labels, as `describe` has those of sites."""
+    classes, clients = participants.class_names(), {}
+    for name, own in zip(participants.all_names().values(), participants.label_counts, strict=True):
+        counts = {label: float(count) for label, count in zip(classes, own, strict=True) if count}
+        label = Variable("training label", True, sum(own), 0, counts)
+        clients[name] = Profile(sum(own), sum(own), {"label": label})
+    return Description(clients, pooled(clients.values()), len(clients), is_checked=False)
 
 
 def _plot(counts: np.ndarray, classes: list[str], path: Path) -> None:

@@ -1,0 +1,1 @@
+"""Tell differences in how sites write their files from differences in their patients."""

@@ -1,0 +1,1 @@
+"""`undrift describe` and `undrift partition`: the sites side by side."""

@@ -1,0 +1,87 @@
+"""`undrift describe`: ask every site for summaries, compare them, and write the description."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from conf.errors import BadInputError
+from conf.schema import Config, Pictures, Task, rules_of, schema_of
+from conf.validation import printable
+from server_app.startup import findings as checks
+from task.findings.finding import refuse, rules_file
+from undrift.report.page import PAGE
+from undrift.studies.backend import Backend
+from undrift.studies.describe.description import Description
+from undrift.studies.describe.masked import with_quartiles
+from undrift.studies.describe.pooling import pooled
+from undrift.studies.describe.writing import DOCUMENT, RULES, as_printed, write_description
+
+
+@dataclass(frozen=True)
+class Described:
+    description: Description
+    folder: Path
+    has_rules: bool
+
+    def __str__(self) -> str:
+        lines = [as_printed(self.description)]
+        if self.has_rules:
+            setting = shlex.quote(printable(f"task.harmonize={self.folder / RULES}"))
+            lines.append(
+                f"Check the rules, and add {setting}. Name real differences in task.accept."
+            )
+        return "\n".join([*lines, f"Wrote {PAGE}, table1.csv and {DOCUMENT} in {self.folder}"])
+
+
+def describe(backend: Backend, arguments: Sequence[str]) -> Described:
+    config = backend.compose(arguments, needs_label=False)
+    if not config.egress.sums:
+        raise BadInputError(
+            "a description is exact, so differential privacy allows none; leave out the privacy "
+            "settings, or keep only privacy.secure_aggregation=true"
+        )
+    folder = backend.folder(config.out, "description")
+    is_checked = checks.has_findings(config.task) and (
+        not backend.is_local or checks.has_real_sites(config)
+    )
+    build = _masked if config.egress.is_masked else _by_site
+    description = build(backend, _unscreened(config), config.task, is_checked)
+    rules = [finding for finding in description.findings if not finding.setting]
+    more = {RULES: rules_file(rules, rules_of(config.task))} if rules else {}
+    write_description(description, folder, more)
+    return Described(description, folder, bool(rules))
+
+
+def _unscreened(config: Config) -> Config:
+    """What would stop a run must not stop its description."""
+    if (accepted := getattr(config.task, "accept", None)) is None:
+        return config
+    task = config.task.model_copy(update={"accept": [*accepted, "all"]})
+    return config.model_copy(update={"task": task})
+
+
+def _by_site(backend: Backend, config: Config, task: Task, is_checked: bool) -> Description:
+    sites = backend.survey(config, is_agreed=False)
+    profiles = checks.profiles_of(sites.each, sites.told, task, steps=40)
+    found = checks.compared(sites.each, profiles, sites.participants, task) if is_checked else []
+    shape = next(iter(sites.told.values())).signature.shape if isinstance(task, Pictures) else ()
+    total = pooled(profiles.values())
+    small = [name for name in backend.names(config) if name not in profiles]
+    return Description(profiles, total, len(profiles), found, shape, is_checked, small)
+
+
+def _masked(backend: Backend, config: Config, task: Task, is_checked: bool) -> Description:
+    named = checks.profiles_by_names(backend.survey(config, is_agreed=False).told, task)
+    found = checks.between(named, task) if is_checked else []
+    refuse([finding for finding in found if finding.kind != "renamed"])  # they can have no total
+    sites = backend.survey(config)
+    total = checks.masked_total(sites.sum, sites.participants, task)
+    if is_checked:
+        usual = {} if schema_of(task) else total.variables
+        found += checks.self_checks(sites.each, usual, sites.participants, task)
+    shape = sites.signature.shape if isinstance(task, Pictures) else ()
+    small = [name for name in backend.names(config) if name not in named]
+    return Description(
+        {}, with_quartiles(total, sites), len(named), found, shape, is_checked, small
+    )
