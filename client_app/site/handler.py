@@ -110,6 +110,8 @@ class Site:
 
     def _remember(self, request: Request, session: Session) -> None:
         if request.kind == "hello":  # a study begins each of its runs so
+            if session.join:
+                Pin.forget_unused(request.home / session.join.run_id)
             session.leave()
         elif isinstance(request.note, Join):
             earlier = Pin.read(request.home)

@@ -1,6 +1,7 @@
 """What a site remembers of each run, so that no later message can make it another one."""
 
 import hashlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -12,6 +13,7 @@ from conf.schema import Config, Settings
 from conf.settings import forbidden_changes
 from strategies.transport.protocol import Join
 from task.data.signature import Signature
+from task.export import INITIAL
 from task.files import write_atomically
 
 _FILE = "joined.json"
@@ -47,6 +49,14 @@ class Pin(Settings):
             return None
         except ValueError:
             raise BadInputError(f"{home / _FILE} is damaged; restore or delete it") from None
+
+    @classmethod
+    def forget_unused(cls, home: Path) -> None:
+        """Remove the folder of a run that only joined, as a study's check of a config does."""
+        if {path.name for path in home.glob("*")} - {INITIAL} == {_FILE}:
+            pin = cls.read(home)
+            if pin and not pin.has_trained:
+                shutil.rmtree(home)
 
     def write(self, home: Path) -> None:
         write_atomically(home / _FILE, self.model_dump_json())

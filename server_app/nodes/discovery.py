@@ -107,7 +107,8 @@ def wait_until(ready: Callable[[], bool], seconds: float, waiting_for: Callable[
         if waited > seconds:
             return False
         if waited > QUIET_SECONDS and not announced:
-            log.info("Waiting up to %g s for %s", seconds, waiting_for())
+            # By a child, which is heard even while a study mutes its runs.
+            log.getChild("waiting").info("Waiting up to %g s for %s", seconds, waiting_for())
             announced = True
         time.sleep(POLL_SECONDS)
     return True

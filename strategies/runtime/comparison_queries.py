@@ -1,6 +1,6 @@
 """What `undrift deploy choose` asks of a site, so that methods can be compared there."""
 
-from typing import ClassVar, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -9,10 +9,12 @@ from strategies.queries.base import Query, Shapes, Site
 from strategies.runtime.scores_query import global_predictor
 from strategies.transport import fixed_point
 from task.data.blocks import BLOCKS, site_blocks
+from task.data.examples import Examples
 from task.data.splitting import units_of
 from task.files import Arrays
+from task.objectives.base import Objective
 from task.objectives.scored_rows import ScoredRows
-from task.objectives.scoring import constant_scored_as
+from task.objectives.scoring import blank_tally, constant_scored_as, histograms_of, scores_of
 
 TALLY = "tally."
 
@@ -22,7 +24,7 @@ class SplitFacts(Query):
         return {"rows": (), "has_fixed_test": ()}
 
     def compute(self, site: Site) -> Arrays:
-        rows = len(site.examples) + sum(len(site.held_out[split]) for split in ("val", "test"))
+        rows = sum(site.split_sizes)
         return {"rows": np.array(rows), "has_fixed_test": np.array(site.data.has_fixed_test)}
 
     def describe(self) -> str:
@@ -36,8 +38,6 @@ class ComparedScores(Query):
     comes also without each block of them, and no block is smaller than the policy allows.
     """
 
-    kind: ClassVar[str] = "scores"
-
     split: Literal["val", "test"]
     own_round: int | None = None
     """Of its own predictor, if it has one."""
@@ -47,6 +47,11 @@ class ComparedScores(Query):
     """The shapes of the tally, if that is wanted."""
     histograms: list[str] = []  # noqa: RUF012
 
+    @classmethod
+    def of_test(cls, objective: Objective, has_tally: bool, **model: Any) -> Self:
+        tally = {name: s.shape for name, s in blank_tally(objective).items()} if has_tally else {}
+        return cls(split="test", tally=tally, histograms=sorted(histograms_of(objective)), **model)
+
     def shapes(self) -> Shapes:
         tally = {TALLY + name: shape for name, shape in self.tally.items()}
         if self.split == "val":
@@ -54,29 +59,40 @@ class ComparedScores(Query):
         return {"score": 2, "without": (BLOCKS, 2), "units": (), **tally}
 
     def compute(self, site: Site) -> Arrays:
-        answer = {name: np.zeros(shape) for name, shape in self.shapes().items()}
         if not len(examples := site.held_out[self.split]):
+            return self.blank()
+        client, seed = site.client.context.client, site.config.seed
+        return self.answer(self._scored(site), examples, seed, client, site.min_rows)
+
+    def blank(self) -> Arrays:
+        return {name: np.zeros(shape) for name, shape in self.shapes().items()}
+
+    def answer(
+        self, rows: ScoredRows, examples: Examples, seed: int, client: int, min_rows: int
+    ) -> Arrays:
+        """A simulation calls this with each site's rows, and so has the same small cells."""
+        answer, objective = self.blank(), rows.objective
+        if examples.count_people() < min_rows:
             return answer
-        rows = self._scored(site)
-        answer["score"] = _defined(rows.metric)
+        tally, is_partial = rows.told(examples.people, min_rows)
+        is_constant = (rows.outputs == rows.outputs[:1]).all()
+        if is_partial and is_constant:  # whose accuracy would count the small class
+            return answer
+        is_allowed = not is_partial or objective.metric in scores_of(objective, tally)
+        answer["score"] = _defined(rows.metric if is_allowed else None)
         if self.split == "val":
-            return answer | {"loss": np.array([rows.tally["loss"], len(rows)])}
-        blocks = site_blocks(examples, site.config.seed, site.client.context.client, site.min_rows)
+            return answer | {"loss": np.array([tally["loss"], len(rows)])}
+        blocks = site_blocks(examples, seed, client, min_rows)
         answer["without"][:] = answer["score"]
-        for block in np.unique(blocks):
+        for block in np.unique(blocks) if is_allowed else ():
             answer["without"][block] = _defined(rows.select(blocks != block).metric)
         answer["units"] = np.array(len(np.unique(units_of(examples))))
-        tally = rows.told(examples.people, site.min_rows) if self.tally else {}
         return answer | {TALLY + name: tally[name] for name in self.tally}
 
-    def support(self, site: Site) -> dict[str, int]:
-        return dict.fromkeys(self.shapes(), site.held_out[self.split].count_people())
-
-    def support_shapes(self) -> Shapes:
-        return dict.fromkeys(self.shapes(), ())
-
     def describe(self) -> str:
-        return f"{self.split} scores"
+        if self.split == "val":
+            return "a trial's validation score"
+        return "a trial's test score, also without each block of rows"
 
     def form(self, egress: Egress, is_real: bool) -> Form:
         return egress.scores(is_real)

@@ -33,12 +33,12 @@ class ScoredRows:
     def tally(self) -> Arrays:
         return tally_of(self.objective, self.labels, self.outputs)
 
-    def told(self, persons: np.ndarray | None, min_rows: int) -> Arrays:
-        """Return the tally as it may leave a site."""
+    def told(self, persons: np.ndarray | None, min_rows: int) -> tuple[Arrays, bool]:
+        """Return the tally as it may leave a site, and whether any score is lost."""
         if min_rows == 1:
-            return self.tally
+            return self.tally, False
         rows = TalliedRows(self.labels, self.outputs, persons, min_rows)
-        return self.objective.protected(self.tally, rows)[0]
+        return self.objective.protected(self.tally, rows)
 
     @functools.cached_property
     def scores(self) -> dict[str, Any]:

@@ -189,7 +189,7 @@ def test_a_choices_interval_counts_patients_and_not_rows():
     test = held_out.data.test
     is_right = np.random.default_rng(0).random(len(test)) < 0.5
     is_right = is_right[np.unique(test.groups, return_inverse=True)[1]]
-    scored = held_out.by_site(np.eye(2)[test.labels ^ ~is_right].astype(np.float32))
+    scored = held_out.tested(np.eye(2)[test.labels ^ ~is_right].astype(np.float32), False).each
     assert scored.rows.tolist() == [8, 32]
     right = 8 * scored.scores[0]  # a block takes all of a patient's rows, or none
     assert {*scored.without[0].round(6)} == {*np.round([right / 8, right / 7, (right - 1) / 7], 6)}

@@ -27,12 +27,19 @@ def no_page(monkeypatch):
     monkeypatch.setattr("undrift.report.writing.write_report", lambda *_: None)  # takes seconds
 
 
-def sites(policy="", rows=200):
-    """The label follows `a`, and at the site `odd` it mostly goes the other way."""
-    deployment, random = federation(["north", "odd", "south"], policy), np.random.default_rng(0)
-    for name in ("north", "odd", "south"):
-        a, b = random.normal(size=(2, rows)).round(3)
-        y = np.where((a + random.normal(size=rows) > 0) != (name == "odd"), "yes", "no")
+def sites(policy="", rows=200, small=False):
+    """The label follows `a`, and at the site `odd` it mostly goes the other way.
+
+    Of the `small` sites, one has a rare outcome and the other too few people to take part.
+    """
+    sizes = dict.fromkeys(["north", "odd", "south"], rows) | (
+        {"rare": 40, "few": 4} if small else {}
+    )
+    deployment, random = federation(sorted(sizes), policy), np.random.default_rng(0)
+    for name, size in sizes.items():
+        a, b = random.normal(size=(2, size)).round(3)
+        y = np.where((a + random.normal(size=size) > 0) != (name == "odd"), "yes", "no")
+        y = np.where(np.arange(size) < 4, "yes", "no") if name == "rare" else y
         pandas.DataFrame({"a": a, "b": b, "y": y}).to_csv(f"data/{name}.csv", index=False)
     Path("public.yaml").write_text(
         "{columns: {a: {min: -3, max: 3}, b: {min: -3, max: 3}}, labels: ['no', 'yes']}"
@@ -63,7 +70,7 @@ def updates(deployment):
 
 @pytest.mark.parametrize("budget", [0.01, pytest.param(3600, marks=pytest.mark.slow)])
 def test_it_gives_the_simulations_choice_and_leaves_only_the_winner_at_the_sites(budget):
-    deployment = sites("policy.min_rows = 5")
+    deployment = sites(small=True)
     Path("few.yaml").write_text(
         "{arguments: ['local.lr*=1,10'], trees: [{max_iter: 2}], candidates: {"
         "fedavg: {arguments: [strategy=fedavg]}, "
@@ -73,16 +80,17 @@ def test_it_gives_the_simulations_choice_and_leaves_only_the_winner_at_the_sites
         [*TABLE, "metric=auroc", "candidates=few.yaml"],
         {"margin": 0.1, "budget": budget},
     )
-    files = ["task.sites=data", "policy.min_rows=5", "workers=1"]
+    files = ["task.sites=data", "workers=1"]
     simulated = undrift.choose(*arguments, *files, out="s", **options)
     with without_network(deployment):
         real = undrift.choose(*arguments, federation="fed", out="r", **options)
     assert (real["winner"]["name"], real["is_decided"]) == ("tuned", budget > 1)
     assert simulated["scores"].keys() - real["scores"].keys() == {"pooled", "pooled_trees"}
     assert comparable(real) == comparable(simulated)
+    assert (real["sites"]["rare"]["winner"], "few" in real["sites"]) == (None, False)
     assert real.run.summary["weights_sha256"] == simulated.run.summary["weights_sha256"]
-    assert len([*(deployment.site(0) / "state").glob("*/model")]) == 1
-    assert len([*(deployment.site(0) / "state").glob("*/clients")]) == 1
+    assert len([*(deployment.site(1) / "state").glob("*/model")]) == 1
+    assert len([*(deployment.site(1) / "state").iterdir()]) == 1
 
 
 @pytest.mark.parametrize(("people", "fewest", "blocks"), [(4, 5, 1), (23, 5, 4), (400, 5, 30)])

@@ -51,6 +51,8 @@ class Sites:
     weights: Weights | Predictor | None
     """The model that queries are about, unless they are given another."""
     _federation: Callable[[], Federation]
+    invited: Sequence[str]
+    """The `names`, with those of the sites that sit out for having too few people."""
     has_own_models: bool = False
     """Whether the run leaves each site a predictor of its own."""
 
@@ -95,6 +97,7 @@ class Backend(ABC):
 
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._uses, self._folders = scratch, 0, dict[str, Path]()
+        self._invited: list[str] = []
 
     def compose(self, arguments: Sequence[str], needs_label: bool = True) -> Config:
         """Return the config of KEY=VALUE arguments. A table may be left without a label."""
@@ -139,7 +142,9 @@ class Backend(ABC):
         federation, participants, told = set_up_survey(grid, config, config.clients, is_agreed)
         names = participants.all_names()
         by_name = {names[client]: summary for client, summary in told.items()}
-        return Sites(config, participants, by_name, None, self._while_current(federation))
+        return Sites(
+            config, participants, by_name, None, self._while_current(federation), self._invited
+        )
 
     def prepare(self, config: Config, only: Only = None, checks_ledger: bool = False) -> Sites:
         """Have the sites join as for round 1. With `init=RUN`, queries are about that model.
@@ -156,7 +161,7 @@ class Backend(ABC):
     def _sites_of(self, setup: Setup, model: Weights | Predictor) -> Sites:
         run, current = setup.run, self._while_current(setup.federation)
         is_personal = Coordinator.of(setup.strategy).evaluation.has_own_models
-        return Sites(run.config, run.participants, {}, model, current, is_personal)
+        return Sites(run.config, run.participants, {}, model, current, self._invited, is_personal)
 
     def train(self, config: Config, only: Only = None, stopper: Stopper | None = None) -> Summary:
         """Train into `config.out`, or go on with the run that is there. Return its summary."""
@@ -187,6 +192,7 @@ class Backend(ABC):
         for name in {*(only or ())} - clients.keys():
             raise BadInputError(f"there is no site {name}; there are {listed([*clients])}")
         chosen = {name: n for name, n in clients.items() if only is None or name in only}
+        self._invited = [*chosen]
         return self._grid(config, chosen), config.model_copy(update={"clients": len(chosen)})
 
     def _while_current(self, federation: Federation) -> Callable[[], Federation]:

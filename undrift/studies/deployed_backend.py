@@ -93,7 +93,8 @@ class DeployedBackend(Backend):
 
     def _train(self, config: Config, only: Only, stopper: Stopper | None) -> Summary:
         grid, config = self._reach(config, only)
-        self._history.amend(facts_of(config))
+        if not self._examine:  # a trial's folder is soon gone
+            self._history.amend(facts_of(config))
         resume = ["undrift", "deploy", "run", str(self.deployment.path)]
         try:
             return run_federation(grid, config, [log_round], None, stopper, resume, self._examine)

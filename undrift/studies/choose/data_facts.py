@@ -10,7 +10,9 @@ import numpy as np
 
 from conf.errors import BadInputError
 from conf.schema import Config
-from server_app.startup.setup import set_up_new
+from server_app.muting import muted
+from server_app.nodes.participants import Participants
+from server_app.startup.setup import Setup, set_up_new
 from server_app.startup.simulation import check_data, check_simulation
 from strategies.runtime.comparison_queries import SplitFacts
 from task.data.partitions import skew
@@ -39,7 +41,7 @@ class DataFacts:
     names: Sequence[str]
     """Of real sites. Empty where a partition simulates the clients."""
     rows: Sequence[int]
-    """Each site's, in all."""
+    """Each site's, in all. 0 for one that sits out."""
     training_rows: Sequence[int]
     validation_rows: int
     test_rows: int
@@ -78,10 +80,7 @@ class DataFacts:
     def set_up(self, config: Config) -> None:
         """Do all that comes before round 1, which finds whatever is wrong or refused."""
         if not self.federation:
-            with tempfile.TemporaryDirectory() as folder, disposable():
-                config = config.model_copy(update={"out": folder})
-                nodes = simulated_nodes(check_simulation(config).clients)
-                set_up_new(LocalGrid(nodes), config, None)
+            _set_up_here(config)
         elif self.federation.prepare(config).has_own_models and self.is_private:
             raise BadInputError("under privacy.unit=record, sites score only a shared model")
 
@@ -102,15 +101,42 @@ def _read(config: Config) -> DataFacts:
     checked = check_data(config)
     held_out = HeldOut(problem := config.model_copy(update={"clients": checked.clients}))
     data, parts, count = held_out.data, held_out.shares.train, held_out.objective.label_counts
-    if problem.site_files:  # as they would tell it
-        counts = np.array([count(data.train.labels[rows]) for rows in parts])
-    else:
-        counts = parts.counts(kinds := data.train.kinds(), kinds.max() + 1)
+    counts, rows = parts.counts(kinds := data.train.kinds(), kinds.max() + 1), held_out.rows()
+    if problem.site_files:
+        rows = _placed(rows, held_out.names, held_out.invited)
+        if told := _told_here(problem):
+            counts = np.array(told.label_counts)
     return DataFacts(
-        *(problem, checked.fingerprint, data.signature, held_out.objective, held_out.names),
-        *(held_out.rows(), parts.sizes.tolist(), len(data.validation), len(data.test)),
+        *(problem, checked.fingerprint, data.signature, held_out.objective, held_out.invited),
+        *(rows, parts.sizes.tolist(), len(data.validation), len(data.test)),
         *(count(data.train.labels).tolist(), _skew(counts), *_how_tested(problem)),
     )
+
+
+def told_label_counts(config: Config, held_out: HeldOut) -> list[int]:
+    """Return the training rows by label, without those that `task.sites` would withhold."""
+    if told := _told_here(config):
+        return told.class_counts()
+    return held_out.objective.label_counts(held_out.data.train.labels).tolist()
+
+
+def _told_here(config: Config) -> Participants | None:
+    if not (config.site_files and config.egress.is_unrestricted):
+        return None
+    with muted("undrift"):
+        return _set_up_here(config).run.participants
+
+
+def _set_up_here(config: Config) -> Setup:
+    with tempfile.TemporaryDirectory() as folder, disposable():
+        config = config.model_copy(update={"out": folder})
+        nodes = simulated_nodes(check_simulation(config).clients)
+        return set_up_new(LocalGrid(nodes), config, None)
+
+
+def _placed(rows: Sequence[int], names: Sequence[str], invited: Sequence[str]) -> list[int]:
+    by_name = dict(zip(names, rows, strict=True))
+    return [by_name.get(name, 0) for name in invited]
 
 
 def _how_tested(problem: Config) -> tuple[bool, bool]:
@@ -131,7 +157,7 @@ def _asked(config: Config, federation: "DeployedBackend") -> DataFacts:
             "use privacy.unit=record"
         )
     sites = federation.prepare(config)
-    told, problem = sites.participants, config.model_copy(update={"clients": len(sites.names)})
+    told, problem = sites.participants, config.model_copy(update={"clients": len(sites.invited)})
     if not told.site_fingerprints:
         raise BadInputError("these sites have no data of their own; simulate with `undrift choose`")
     tested = [sum(counts) for counts in told.test_label_counts]
@@ -144,8 +170,13 @@ def _asked(config: Config, federation: "DeployedBackend") -> DataFacts:
         fixed = sites.sum(SplitFacts())["has_fixed_test"].item() if config.egress.sums else 0
     objective = objective_for(config.task, sites.signature, config.metric)
     return DataFacts(
-        *(problem, told.fingerprint, sites.signature, objective, sites.names),
-        *(rows, [*sites.rows.values()], told.validation_rows, sum(tested)),
+        *(problem, told.fingerprint, sites.signature, objective, sites.invited),
+        *(
+            _placed(rows, sites.names, sites.invited),
+            [*sites.rows.values()],
+            told.validation_rows,
+            sum(tested),
+        ),
         *(told.class_counts(), _skew(np.array(told.label_counts))),
         *(round(float(fixed)) == 0, round(float(fixed)) == len(rows), federation),
     )

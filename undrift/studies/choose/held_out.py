@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from conf.schema import Config
 from server_app.storage.run_folder import RunFolder
+from strategies.runtime.comparison_queries import ComparedScores
 from strategies.transport.state_store import StateStore
-from task.data.blocks import BLOCKS, blocks_of, site_blocks
+from task.data.blocks import BLOCKS, blocks_of
 from task.data.examples import Examples
 from task.data.parts import Parts
 from task.data.signature import Signature
@@ -26,21 +27,16 @@ from task.predictor import Predictor
 from task.seeds import stream
 from task.training.trainer import Trainer
 from undrift.statistics.jackknife import Scored
-
-MOST_TALLIED = 2**19
-ALL_ROWS = -1
+from undrift.studies.choose.site_answers import (
+    ALL_ROWS,
+    MOST_TALLIED,
+    Tested,
+    merit_from,
+    scores_from,
+)
 
 Outputs = Callable[[str], np.ndarray]
 """A method's outputs for the rows of `val` or `test`."""
-
-
-class Tested(NamedTuple):
-    """One method on the test rows of one split."""
-
-    each: Scored
-    """By site, or by simulated client."""
-    compared: Scored
-    tallies: Arrays
 
 
 class HeldOut:
@@ -60,6 +56,8 @@ class HeldOut:
         self.objective.class_weights = ()  # they are one model's, and `under` gives them
         self.names: Sequence[str] = self.shares.site_names
         """Of real sites. Empty where a partition simulates the clients."""
+        self.invited = [*site_paths(problem.site_files)] if problem.site_files else self.names
+        """The same, with those that sit out."""
         self._problem = problem
 
     def under(self, class_weights: Sequence[float] | None) -> Self:
@@ -94,12 +92,29 @@ class HeldOut:
 
     def merit(self, outputs: Outputs) -> tuple[float, float]:
         """Return what tuning maximises: the validation score, and then the loss for ties."""
+        if self._problem.site_files:
+            answers = self._answers(ComparedScores(split="val"), outputs("val"))
+            return merit_from(answers, self.objective)
         rows, sites = self._scored("val", outputs("val")), self._sites("val")
         return rows.merit(self._combined(self._each(rows, sites), sites))
 
     def tested(self, outputs: np.ndarray, has_tallies: bool) -> Tested:
+        if self._problem.site_files:
+            query = ComparedScores.of_test(self.objective, has_tallies)
+            return scores_from(self._answers(query, outputs))
         each = self.by_site(outputs)
         return Tested(each, self.compared(each), self.tallies(outputs) if has_tallies else {})
+
+    def _answers(self, query: ComparedScores, outputs: np.ndarray) -> list[Arrays]:
+        """Return what each of `task.sites` would answer. One that sits out keeps its place."""
+        problem, scored = self._problem, self._scored(query.split, outputs)
+        examples, answers = self.data.held_out[query.split], [query.blank()] * len(self.invited)
+        min_rows = 1 if problem.egress.has_ledger else problem.policy.min_rows
+        for client, rows in zip(self.clients, Parts(self._sites(query.split)), strict=False):
+            if len(rows):
+                own = scored.select(rows), examples.select(rows)
+                answers[client] = query.answer(*own, problem.seed, client, min_rows)
+        return answers
 
     def by_site(self, outputs: np.ndarray) -> Scored:
         rows, sites = self._scored("test", outputs), self._sites("test")
@@ -129,10 +144,7 @@ class HeldOut:
         rows = self._scored("test", outputs)
         tallies = {ALL_ROWS: rows.tally}
         if 0 < len(self.names) * sum(a.size for a in rows.tally.values()) <= MOST_TALLIED:
-            tallies, least = {}, self._problem.data.min_rows
-            for site, own in enumerate(Parts(self._sites("test"))):
-                if (test := self.data.test.select(own)).count_people() >= least:
-                    tallies[site] = rows.select(own).told(test.people, least)
+            tallies = {site: own.tally for site, own in rows.by_site(self._sites("test"))}
         return {f"{site}.{k}": v for site, tally in tallies.items() for k, v in tally.items()}
 
     def rows(self) -> list[int]:
@@ -166,13 +178,5 @@ class HeldOut:
 
     def _blocks(self, test: Examples, sites: np.ndarray) -> np.ndarray:
         """Rows of one group, or near in time, are not independent, so they are left out as one."""
-        if (problem := self._problem).site_files:  # as each would cut its own
-            blocks = np.zeros(len(test), np.int64)
-            for site, rows in ((n, rows) for n, rows in enumerate(Parts(sites)) if len(rows)):
-                own = test.select(rows)
-                blocks[rows] = site_blocks(
-                    own, problem.seed, self.clients[site], problem.policy.min_rows
-                )
-            return blocks
         chance = stream(self._problem.seed, "blocks").random(len(test))
         return blocks_of(sites, units_of(test), chance if test.times is None else test.times)

@@ -26,9 +26,11 @@ from task.objectives.scoring import is_error
 from undrift.engines.running import PRUNED, run
 from undrift.statistics.jackknife import FOLDS
 from undrift.studies.backend import CutOffError, Sites
-from undrift.studies.choose.held_out import HeldOut, Outputs, Tested
+from undrift.studies.choose.data_facts import told_label_counts
+from undrift.studies.choose.held_out import HeldOut, Outputs
 from undrift.studies.choose.references import CONSTANT, TREES
 from undrift.studies.choose.sequential import Outcome
+from undrift.studies.choose.site_answers import Tested
 from undrift.studies.choose.site_scores import SiteScores
 
 if TYPE_CHECKING:  # Flower's server is slow to import
@@ -234,7 +236,7 @@ def _constant(job: Job, best: _Best) -> None:
         return
     held_out = HeldOut(config)
     objective, data = held_out.objective, held_out.data
-    constant = objective.constant(objective.label_counts(data.train.labels).tolist())
+    constant = objective.constant(told_label_counts(config, held_out))
     assert constant is not None
 
     def outputs(split: str) -> np.ndarray:

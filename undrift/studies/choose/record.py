@@ -20,7 +20,6 @@ from undrift.report.naming import describe_method
 from undrift.statistics.gains import Gain
 from undrift.statistics.jackknife import Pair, Scored, mean_score, site_means
 from undrift.studies.choose.candidates import CandidateSet
-from undrift.studies.choose.held_out import ALL_ROWS
 from undrift.studies.choose.references import REFERENCES
 from undrift.studies.choose.sequential import (
     ALONE,
@@ -29,6 +28,7 @@ from undrift.studies.choose.sequential import (
     SequentialComparison,
     Standing,
 )
+from undrift.studies.choose.site_answers import ALL_ROWS
 
 _COSTS: dict[str, Any] = {"bytes": statistics.fmean, "seconds": statistics.fmean, "epsilon": max}
 
