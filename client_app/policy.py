@@ -65,6 +65,8 @@ class Policy(Settings):
         splitting = [getattr(task, "id", None), task.group, task.time, settings.site_column]
         offered = [*self.features, *filter(None, [self.person, unlisted])]
         offered += [name for title in task.labels for name in among(rules, title, self.labels)]
+        if not task.labels:  # a survey, which reads an outcome as it does any column
+            offered += self.labels
         for title in filter(None, splitting):
             offered += among(rules, title, self.splitters)
         for name in {"ignore", "accept"} & type(task).model_fields.keys():

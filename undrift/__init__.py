@@ -23,7 +23,17 @@ if TYPE_CHECKING:
     from task.training.batch import Batch
     from task.training.sgd import Correction
     from task.training.trainer import Trained
-    from undrift.api import Choice, Description, Run, choose, describe, load_run, run
+    from undrift.api import (
+        Choice,
+        Description,
+        Regression,
+        Run,
+        choose,
+        describe,
+        load_run,
+        regress,
+        run,
+    )
     from undrift.conformance import check_conformance
     from undrift.report.comparison import Comparison, compare
 
@@ -46,6 +56,7 @@ __all__ = [
     "Objective",
     "Predictor",
     "Query",
+    "Regression",
     "Reply",
     "Role",
     "Run",
@@ -61,6 +72,7 @@ __all__ = [
     "compare",
     "describe",
     "load_run",
+    "regress",
     "run",
 ]
 
@@ -84,6 +96,7 @@ _HOMES = {
     "Objective": "task.objectives.base",
     "Predictor": "task.predictor",
     "Query": "strategies.queries.base",
+    "Regression": "undrift.api",
     "Reply": "strategies.base.replies",
     "Role": "strategies.base.replies",
     "Run": "undrift.api",
@@ -99,6 +112,7 @@ _HOMES = {
     "compare": "undrift.report.comparison",
     "describe": "undrift.api",
     "load_run": "undrift.api",
+    "regress": "undrift.api",
     "run": "undrift.api",
 }
 

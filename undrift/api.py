@@ -1,6 +1,7 @@
 """Runs from a script or a notebook."""
 
 import functools
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -164,6 +165,47 @@ def describe(
 
     described = _conducted(command.describe, arguments, settings, federation)
     return Description(described.description.document(), described.folder, str(described))
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The folder of a regression, read. Printing it gives the table."""
+
+    path: Path
+    """The folder, which also has `report.html`."""
+    summary: Mapping[str, Any]
+    """The contents of `summary.json`."""
+
+    @property
+    def coefficients(self) -> "pandas.DataFrame":
+        """The rows of `coefficients.csv`."""
+        import pandas
+
+        return pandas.DataFrame(self.summary["coefficients"]).fillna(float("nan")).infer_objects()
+
+    def __str__(self) -> str:
+        from undrift.studies.regress.page import as_text
+
+        return as_text(self.summary)
+
+    def __repr__(self) -> str:
+        return f"Regression({str(self.path)!r})"
+
+
+def regress(
+    formula: str,
+    *arguments: str,
+    federation: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Regression:
+    """Do what `undrift regress` does: `regress("died ~ age + sex", "task.sites=hospitals")`.
+
+    With `federation`, a deployment's folder, do what `undrift deploy regress` does.
+    """
+    from undrift.studies.regress import page, study
+
+    folder = _conducted(functools.partial(study.regress, formula), arguments, settings, federation)
+    return Regression(folder.resolve(), json.loads((folder / page.SUMMARY).read_bytes()))
 
 
 def _conducted(

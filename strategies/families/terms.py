@@ -121,8 +121,8 @@ class Terms:
 
 
 def _features_of(column: Column) -> list[str]:
-    title, categories = column.title or column.name, column.categories
-    names = [title] if categories is None else [f"{title}={name}" for name in categories]
+    title = column.title or column.name
+    names = [title] if column.categories is None else [f"{title}={name}" for name in column.shown]
     return [*names, f"{title} missing"] if column.has_indicator else names
 
 
@@ -142,7 +142,7 @@ def _terms_of(columns: list[Column], is_scaled: bool, rows: int) -> Iterator[_Te
 
 def _category_terms(column: Column, start: int, gaps: int) -> Iterator[_Term]:
     """With an indicator, a missing cell is a category of its own, with no share in the others."""
-    title, [first, *others] = column.title or column.name, column.categories or []
+    title, [first, *others] = column.title or column.name, column.shown
     note, end = f"against {title}={first}", start + column.width
     is_mixed = gaps > 0 and any(column.mix) and not column.has_indicator
     for place, (name, share) in enumerate(zip(others, column.mix[1:], strict=True), start + 1):

@@ -97,10 +97,14 @@ def _pair_cells(table: np.ndarray, persons: np.ndarray | None) -> np.ndarray:
     between = table[is_between.argmax(0), np.arange(table.shape[1])]
     is_discrete = (~is_between | (table == between)).all(0)
     sides = np.hstack([side[:, is_discrete] for side in (is_low, is_high, is_between)])
-    sides = sides[:, sides.any(0) & ~sides.all(0)]
+    return people_in_both(sides[:, sides.any(0) & ~sides.all(0)], persons).ravel()
+
+
+def people_in_both(sides: np.ndarray, persons: np.ndarray | None) -> np.ndarray:
+    """Count, for each two columns of flags, the people who have a row with both."""
     if persons is None:
-        return (sides.T.astype(np.float32) @ sides.astype(np.float32)).ravel()
+        return (sides.T.astype(np.float32) @ sides.astype(np.float32)).astype(np.int64)
     order = np.argsort(persons, kind="stable")
     starts, sides = np.unique(persons[order], return_index=True)[1], sides[order]
     each = [np.logical_or.reduceat(sides & side[:, None], starts).sum(0) for side in sides.T]
-    return np.ravel(each)
+    return np.array(each, np.int64).reshape(len(each), len(each))

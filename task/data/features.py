@@ -37,7 +37,7 @@ def summarise(by_column: Iterable[np.ndarray], columns: Sequence[Column]) -> lis
             # A constant column's deviation must be exactly 0, or scaling would blow up its noise.
             sd = float(known.std()) if known.min() < known.max() else 0.0
             summary |= {"mean": float(known.mean()) if sd else float(known[0]), "sd": sd}
-        summaries.append(column.model_copy(update=summary))
+        summaries.append(column.model_copy(update=summary).with_case(column.cased))
     return summaries
 
 
@@ -64,7 +64,7 @@ def merged(summaries: Sequence[Column]) -> Column:
     names = common_categories([summary.categories or [] for summary in filled])
     categories = None if filled[0].categories is None else names
     changes = {"categories": categories, "notation": _common_notation(filled)}
-    column = filled[0].model_copy(update=changes)
+    column = filled[0].model_copy(update=changes).with_case(n for c in filled for n in c.cased)
     return (column.folded() if any(each.is_folded for each in filled) else column).without_figures()
 
 

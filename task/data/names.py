@@ -13,13 +13,15 @@ from task.data.agreement import common_classes
 from task.data.signature import Signature, absent_everywhere, find_twins, key, sort_classes
 from task.data.spellings import FALSE, TRUE, Spellings
 
-_Entry = tuple[Literal["labels", "order", "absent", "column", "folded"], str, list[str]]
+_Entry = tuple[Literal["labels", "order", "absent", "column", "folded", "cased"], str, list[str]]
 _LOOSEST = Spellings([TRUE[0], FALSE[0]])
 
 
 def without_names(signature: Signature) -> Signature:
     columns = [
-        column.model_copy(update={"categories": column.categories and [], "is_folded": False})
+        column.model_copy(
+            update={"categories": column.categories and [], "is_folded": False, "cased": []}
+        )
         for column in signature.columns
     ]
     bare = signature.model_copy(update={"classes": [], "absent": []})
@@ -35,6 +37,7 @@ def entries_of(signature: Signature) -> list[str]:
         entries.append(("order", "", classes))
     for column in signature.columns:
         entries += [("column", key(column.name), n) for n in _alike(column.categories or [])]
+        entries += [("cased", key(column.name), [name]) for name in column.cased]
     entries += [("folded", key(c.name), []) for c in signature.columns if c.is_folded]
     return [json.dumps(entry, ensure_ascii=False) for entry in entries]
 
@@ -74,5 +77,6 @@ def with_names(bare: Signature, holders: Mapping[str, int], sites: int) -> Signa
         for column in bare.columns
     ]
     columns = [c.folded() if ("folded", key(c.name)) in groups else c for c in columns]
+    columns = [c.with_case(name for [name] in groups["cased", key(c.name)]) for c in columns]
     named = bare.model_copy(update={"classes": classes})
     return named.with_columns(columns) if columns else named

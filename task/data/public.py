@@ -58,7 +58,7 @@ def _column(title: str, facts: schema.Facts, has_indicator: bool = False) -> Col
         names = [name.lower() for name in _tidied(facts.categories)]
         return Column(
             name=key(title), title=title, categories=names, shares=[], has_indicator=has_indicator
-        )
+        ).with_case(_tidied(facts.categories))
     assert facts.min is not None
     assert facts.max is not None
     mean, sd = facts.scaling

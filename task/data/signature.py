@@ -1,7 +1,7 @@
 """What a model needs to know of its data, and what all clients must agree on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
@@ -48,6 +48,20 @@ class Column(Settings):
     is_folded: bool = Field(default=False, exclude_if=lambda is_folded: not is_folded)
     """Whether its last category is `OTHER`, which then holds every value that it does not list."""
 
+    cased: list[str] = Field(default=[], exclude_if=lambda names: not names)
+    """Those of the categories that were typed with capitals, as they were typed."""
+
+    @property
+    def shown(self) -> list[str]:
+        """The categories as a reader should see them. They are matched in lower case."""
+        cased = {name.lower(): name for name in reversed(self.cased)}
+        return [cased.get(name, name) for name in self.categories or []]
+
+    def with_case(self, names: Iterable[str]) -> Self:
+        """Keep the first in order of the `names` for each category, and none for any other."""
+        shown = self.model_copy(update={"cased": sorted(names)}).shown
+        return self.model_copy(update={"cased": [name for name in shown if name != name.lower()]})
+
     @property
     def other(self) -> int | None:
         """The code of a value that it does not list. None takes it as missing."""
@@ -86,7 +100,7 @@ class Column(Settings):
     def without_figures(self, count: int = 0) -> Self:
         shares: list[float] | None = None if self.categories is None else []
         figures = {"count": count, "mean": 0.0, "sd": 0.0, "may_be_missing": True}
-        return self.model_copy(update=figures | {"shares": shares})
+        return self.model_copy(update=figures | {"shares": shares}).with_case(self.cased)
 
     def without_statistics(self) -> Self:
         """Return what a site tells of it at first, where `count` says only if any cell is full."""

@@ -26,7 +26,7 @@ from task.readers.custom import with_site_codes
 from task.readers.locations import Sources, find_sources, format_of
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 14
+READER_VERSION = 21
 
 
 def load_corpus(settings: schema.DataSettings) -> Corpus:
@@ -54,6 +54,8 @@ def load_corpus(settings: schema.DataSettings) -> Corpus:
 def _screened(settings: schema.DataSettings) -> Corpus:
     """Built-in benchmarks stay as they are published, so that their scores compare with others'."""
     corpus, task = read_corpus(settings), settings.task
+    if isinstance(task, schema.Table) and not task.labels:  # a survey, which holds no row out
+        return corpus
     if isinstance(task, schema.UsersData | schema.Generate | schema.CustomTask):
         corpus = with_copies(corpus)
     if isinstance(task, schema.Table):

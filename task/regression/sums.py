@@ -12,7 +12,9 @@ VAST = 1e30
 """The loss of a step that overshot. Masking can still carry it."""
 FLAT = 1e-13
 """A row's mean curvature, below which an intercept has run off to infinity."""
-STEPS, HALVINGS, SETTLED = 200, 60, 1e-20
+STEPS, HALVINGS, STRAIGHT = 200, 60, 1e-3
+SETTLED, ROUNDED = 1e-20, 1e-12
+"""Of the gain that a step promises, as a share of the loss. Rounding may hide the second."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,13 @@ class Sums:
     """The sum of the outer products of each patient's gradient."""
 
     def __add__(self, other: Self) -> Self:
-        both = zip(vars(self).values(), vars(other).values(), strict=True)
-        return type(self)(*(a if a is None else a + b for a, b in both))
+        return type(self)(
+            self.loss + other.loss,
+            self.gradient + other.gradient,
+            self.hessian + other.hessian,
+            self.squares + other.squares,
+            None if self.spread is None else self.spread + other.spread,
+        )
 
     def in_basis(self, basis: np.ndarray) -> Self:
         """Return them for new terms, each of which is a column of weights on the present ones."""
@@ -107,25 +114,33 @@ def fit_intercepts(
     derivatives: Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]],
     start: np.ndarray,
     rows: int,
+    reach: float = np.inf,
 ) -> Intercepts:
     """Minimise a convex loss, given with its gradient and Hessian, in one number for each output.
 
     Where a site lacks a class, they go on until its rows no longer count towards that class.
+    No step is longer than `reach`.
     """
     values, (loss, gradient, hessian) = start, derivatives(start)
     if not np.isfinite([loss, *hessian.ravel()]).all():
         return Intercepts(start, np.zeros_like(hessian), 0)
+    decrement = np.inf
     for _ in range(STEPS):
         curvatures, directions = np.linalg.eigh(hessian)
         is_curved = curvatures > FLAT * rows
         inverse = directions[:, is_curved] / curvatures[is_curved] @ directions[:, is_curved].T
-        step = -inverse @ gradient
-        if (decrement := -step @ gradient) < SETTLED * max(1, abs(loss)):
+        step, slopes = -inverse @ gradient, gradient @ directions
+        # Where every row is predicted for sure, and some wrongly, the loss is a straight line.
+        is_straight = ~is_curved & (np.abs(slopes) > STRAIGHT)
+        step -= directions[:, is_straight] @ slopes[is_straight] / (FLAT * rows)
+        step /= max(1, np.abs(step).max() / reach)
+        last, decrement = decrement, -step @ gradient / max(1, abs(loss))
+        if decrement < SETTLED or last / 2 < decrement < ROUNDED:
             values = values + step
             break
         for halvings in range(HALVINGS):
             found = derivatives(tried := values + step / 2**halvings)
-            if found[0] <= loss or (decrement < 1e-10 * abs(loss) and np.isfinite(found[0])):
+            if found[0] <= loss or (decrement < ROUNDED and np.isfinite(found[0])):
                 values, (loss, gradient, hessian) = tried, found
                 break
         else:

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from undrift.cli.arguments import (
     Federation,
+    Formula,
     Margin,
     Multirun,
     RunFolder,
@@ -15,7 +16,7 @@ from undrift.cli.arguments import (
     TimeBudget,
     Trials,
 )
-from undrift.cli.studies import choose_on, describe_on
+from undrift.cli.studies import choose_on, describe_on, regress_on
 from undrift.cli.training import report
 
 SiteFolder = Annotated[Path, Argument(metavar="SITE_DIR")]
@@ -114,6 +115,16 @@ def choose(
     Example: undrift deploy choose federation task=table task.label=outcome
     """
     choose_on(directory, sites, settings, budget, trials, margin)
+
+
+def regress(
+    directory: Federation, formula: Formula, settings: Settings, sites: Sites = None
+) -> None:
+    """Fit a regression, or Cox's model, to every row of every site.
+
+    Example: undrift deploy regress federation "died ~ age + sex + log(crp)"
+    """
+    regress_on(directory, sites, formula, settings)
 
 
 def score(

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from undrift.cli import imports
-from undrift.cli.arguments import Margin, Settings, TimeBudget, Trials
+from undrift.cli.arguments import Formula, Margin, Settings, TimeBudget, Trials
 from undrift.cli.training import report
 
 
@@ -51,6 +51,24 @@ def choose_on(
     limit = command.Budget.of(budget, started)
     study = functools.partial(command.choose, budget=limit, trials=trials, margin=margin)
     report(conduct(study, settings, federation, sites))
+
+
+def regress(formula: Formula, settings: Settings) -> None:
+    """Fit a regression, or Cox's model, to every row of every site.
+
+    Example: undrift regress "died ~ age + sex + log(crp)" task.sites=hospitals
+    """
+    regress_on(None, None, formula, settings)
+
+
+def regress_on(
+    federation: Path | None, sites: str | None, formula: str, settings: list[str]
+) -> None:
+    imports.load("undrift.studies.conducting", "undrift.studies.regress.study")
+    from undrift.studies.conducting import conduct
+    from undrift.studies.regress import study
+
+    conduct(functools.partial(study.regress, formula), settings, federation, sites)
 
 
 def partition(settings: Settings) -> None:

@@ -54,6 +54,17 @@ def find_categories(sheets: Sheets, title: str, is_listed: bool) -> list[str]:
     return sorted(found)
 
 
+def as_typed(sheets: Sheets, title: str) -> list[str]:
+    """Return each name in the case that most of its cells have."""
+    rows = Counter[str]()
+    for sheet in every(sheets):
+        counts = pc.value_counts(sheet.texts(title))
+        found = names(counts.field("values")).to_pylist()
+        for name, count in zip(found, counts.field("counts").to_pylist(), strict=True):
+            rows[name] += count
+    return [*{name.lower(): name for name, _ in reversed(rows.most_common())}.values()]
+
+
 def read_codes(
     sheet: Sheet, title: str, categories: Sequence[str], is_declared: bool = False
 ) -> np.ndarray:

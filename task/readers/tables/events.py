@@ -11,7 +11,7 @@ from task.objectives.events import happened
 from task.readers.tables.classes import as_event, read_classes
 from task.readers.tables.sheet import Sheet
 
-_INVERTED = ("cens", "alive", "surviv", "living")
+INVERTED = ("cens", "alive", "surviv", "living")
 """In a column whose name has one of these, a 1 may well mean that there was no event."""
 
 
@@ -28,7 +28,7 @@ def read_events(
         is_event, lacking = as_event(sheets[0], names, task.positive, is_site)
         return [is_event[own].astype(np.float64) for own in codes], lacking
     meanings = [*map(happened, names)]
-    if None in meanings or any(word in key(title) for word in _INVERTED):
+    if None in meanings or any(word in key(title) for word in INVERTED):
         error = BadInputError(
             f"it is not clear which value of column '{title}' is the event; "
             "name it with task.positive=VALUE, and all others count as censored"

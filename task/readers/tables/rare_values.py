@@ -78,7 +78,9 @@ class RareValues:
         is_class = name in map(key, getattr(task, "labels", [])[:1]) and bool(
             objective_kind(task).reads_text or getattr(task, "duration", None)
         )
-        return is_class, is_class or name in map(key, getattr(task, "categories", ()))
+        has_names = is_class or name in map(key, getattr(task, "categories", ()))
+        # In a survey, which has no label, any column may be a regression's outcome.
+        return is_class or not getattr(task, "labels", True), has_names
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from task.data.signature import Column, Notation, Signature, key
 from task.data.spellings import is_number
 from task.objectives.lookup import objective_kind
 from task.readers.locations import Sources
-from task.readers.tables.categories import find_categories, read_codes, read_folded_codes
+from task.readers.tables.categories import as_typed, find_categories, read_codes, read_folded_codes
 from task.readers.tables.cautions import in_words, table_marks
 from task.readers.tables.ids import refuse_unnamed_ids
 from task.readers.tables.kinds import find_numerals
@@ -201,7 +201,9 @@ def _find_columns(
         else:
             categories = find_categories(sheets, name, is_listed)
             columns.append(
-                Column(name=name, title=title, categories=categories, has_indicator=has_indicator)
+                Column(
+                    name=name, title=title, categories=categories, has_indicator=has_indicator
+                ).with_case(as_typed(sheets, name))
             )
     for name in sorted(
         (first.columns.keys() & flagged) - {c.name for c in columns if c.has_indicator}

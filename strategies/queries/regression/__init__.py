@@ -1,0 +1,1 @@
+"""What `undrift regress` asks the sites."""

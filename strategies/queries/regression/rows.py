@@ -1,0 +1,131 @@
+"""A site's rows of a model, and the people behind each term. Both are found once for a study."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from strategies.queries.base import Site
+from strategies.queries.exact_fit import PEOPLE_PER_TERM, people_in_both
+from task.data.people import count_people, is_small, people_apart
+from task.data.splitting import linked
+from task.loading.data import once
+from task.regression.expressions import Expression
+from task.regression.model import Model, Named, SiteRows, ordered_rows, values_of
+
+DOMINANT = 0.99
+"""Too few people stand behind a derived term if they have this share of its variation."""
+FEW_VALUES = 3
+
+
+def checked(model: Model) -> list[Named]:
+    """Return all that enough people must stand behind, with what the model measures first."""
+    named = [*model.measured, *model.references]
+    seen = {each.value.model_dump_json() for each in named}
+    for each in [*named, *model.strata]:
+        for part in (part for part in each.value.parts() if part.is_condition):
+            if (text := part.model_dump_json()) not in seen:
+                seen.add(text)
+                named.append(Named(name=each.name, value=part))
+    return named
+
+
+@dataclass(frozen=True)
+class Support:
+    """People, for each of the `checked`. A count need only be right if it is small."""
+
+    people: int
+    alone: np.ndarray
+    """Those who lack its commonest value."""
+    paired: np.ndarray
+    """The fewest in any of its combinations with another, if both have few values."""
+    by_outcome: np.ndarray
+    """The same for its combinations with the outcomes."""
+    is_crowded: bool
+    """Whether there are too many terms for so few people."""
+
+    @property
+    def least(self) -> np.ndarray:
+        return np.asarray(np.minimum(self.alone, self.paired))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    rows: SiteRows
+    is_invalid: np.ndarray
+    """Whether each of the `checked`, and last any of the strata, is somewhere not a number."""
+    support: Support
+    missing: np.ndarray
+    """The rows that are left out, and those that lack each required column. Below, the people."""
+
+    @classmethod
+    def at(cls, site: Site, model: Model) -> Self:
+        key = model, site.signature, site.min_rows
+        return once(("regression", site.data.fingerprint), key, lambda: cls._read(site, model))
+
+    @classmethod
+    def _read(cls, site: Site, model: Model) -> Self:
+        table, named = site.table(), checked(model)
+        columns = functools.cache(lambda name: np.ascontiguousarray(table[name]))
+        kept, strata = ordered_rows(model, columns, len(table))
+        ones = Expression(operation="number", numbers=[1.0])
+        expressions = [ones, *(each.value for each in [*named, *model.strata])]
+        values = values_of(expressions, columns, kept)
+        if (is_invalid := np.isnan(values[:, 1:]).any(0)).any():
+            values[:] = 0
+        persons = None if table.persons is None else table.persons[kept]
+        cells = _cells(model, named, values[:, 1 : 1 + len(named)], persons, site.min_rows)
+        units = linked(site.examples.groups, table.persons)
+        if units is not None:
+            units = np.unique(units[kept], return_inverse=True)[1]
+        rows = SiteRows(model, values[:, : 1 + len(model.measured)], strata, units)
+
+        is_used = np.zeros(len(kept), bool)
+        for stratum in rows.strata:
+            is_used[stratum.rows] = stratum.is_informative
+        people = count_people(persons, np.ones(len(kept), bool))
+        needed = PEOPLE_PER_TERM * (1 + int(np.count_nonzero(cells[0][: len(model.terms)])))
+        is_crowded = is_small(np.array([people, count_people(persons, is_used)]), needed).any()
+        gaps = [np.isnan(columns(name)) for name in model.required]
+        gaps.insert(0, functools.reduce(np.logical_or, gaps, np.zeros(len(table), bool)))
+        missing = np.reshape([(gap.sum(), table.count_people(gap)) for gap in gaps], (-1, 2)).T
+        return cls(rows, is_invalid, Support(people, *cells, bool(is_crowded)), missing)
+
+
+def _cells(
+    model: Model,
+    named: Sequence[Named],
+    table: np.ndarray,
+    persons: np.ndarray | None,
+    min_rows: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    if min_rows == 1 or not len(table):
+        everyone = np.full(len(named), len(table))
+        return everyone, everyone, everyone
+    alone, sides, owners = np.zeros(len(named), np.int64), [], []
+    for place, (each, values) in enumerate(zip(named, table.T, strict=True)):
+        alone[place] = people_apart(persons, values)
+        if (
+            len(np.unique(values[:100])) <= FEW_VALUES
+            and 1 < len(found := np.unique(values)) <= FEW_VALUES
+        ):
+            sides += [values == value for value in found]
+            owners += [place] * len(found)
+        if alone[place] and each.value.operands and _is_dominated(values, persons, min_rows):
+            alone[place] = 1
+    together = people_in_both(np.reshape(sides, (-1, len(table))).T.astype(bool), persons)
+    counts, owned = np.where(together, together, len(table)), np.array(owners, np.int64)
+    outcomes = np.isin(owned, len(model.terms) + np.arange(len(model.outcomes)))
+    paired, by_outcome = np.full((2, len(named)), len(table))
+    np.minimum.at(paired, owned, counts.min(1, initial=len(table)))
+    np.minimum.at(by_outcome, owned, counts[:, outcomes].min(1, initial=len(table)))
+    return alone, paired, by_outcome
+
+
+def _is_dominated(values: np.ndarray, persons: np.ndarray | None, min_rows: int) -> bool:
+    """As exp(age) is by the oldest few, though everyone has a value of their own."""
+    gaps = np.abs(values - np.median(values))
+    gaps = np.sort(gaps if persons is None else np.bincount(persons, gaps))
+    return bool(gaps[-(min_rows - 1) :].sum() > DOMINANT * gaps.sum())

@@ -1,0 +1,1 @@
+"""`undrift regress`: a regression on every row of every site."""
