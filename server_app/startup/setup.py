@@ -15,6 +15,7 @@ from conf.validation import listed
 from server_app.nodes.discovery import discover, taking_part
 from server_app.nodes.federation import Federation
 from server_app.nodes.participants import WITHHELD, Participants, agree_participants, names_of
+from server_app.startup.agreements import agreement_key, agreements_of
 from server_app.startup.findings import (
     refuse_differences,
     refuse_differences_here,
@@ -74,16 +75,21 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
         faults = config.faults.model_copy(update={"min_replies": len(nodes)})
         config = config.model_copy(update={"faults": faults})
     run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
-    shares, participants, tokenizer = _gather(grid, config, run_id, nodes, earlier)
-    participants = _with_weights(with_origin(config, participants), config)
+    agreements, key, shares = agreements_of(grid), agreement_key(config, nodes.values()), None
+    if is_known := key in agreements and not earlier:
+        participants, tokenizer = agreements[key]
+    else:
+        shares, participants, tokenizer = _gather(grid, config, run_id, nodes, earlier)
+        participants = _with_weights(with_origin(config, participants), config)
+    is_new_at_sites = not (shares or is_known)
     federation = Federation(grid, config, participants, run_id)
-    if is_asked := not shares and bool(config.egress.sums):
+    if is_asked := is_new_at_sites and bool(config.egress.sums):
         federation.admit(nodes)
         if not earlier:
             participants = with_folding_settled(participants, federation, nodes)
         participants = with_statistics(participants, federation, config)
         refuse_own_findings(federation, config, participants, nodes.values())
-    if not shares:
+    if is_new_at_sites:
         show_reading(config.data, participants.signature, sum(participants.rows().values()))
     if earlier:
         signature = earlier.signature.model_copy(update={"origin": participants.signature.origin})
@@ -104,8 +110,10 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
         federation.revise(participants, nodes)
     else:
         federation.admit(nodes)
-        if not shares:
+        if is_new_at_sites:
             refuse_own_findings(federation, config, participants, nodes.values())
+    if is_new_at_sites and not earlier:
+        agreements[key] = participants, tokenizer
     return setup
 
 

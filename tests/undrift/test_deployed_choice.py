@@ -102,13 +102,13 @@ def test_no_block_is_smaller_than_the_policy_allows(people, fewest, blocks):
 
 
 class Failing(StudyGrid):
-    """At the 60th message a site restarts, or goes for good."""
+    """At the 90th message a site restarts, or goes for good."""
 
     count, is_gone = 0, False
 
     def deliver(self, message):
         self.count += 1
-        if self.count == 60:
+        if self.count == 90:
             node = message.metadata.dst_node_id
             self.sites[node] = Site(self.folders[node])
             self.gone = [node] if self.is_gone else []
@@ -198,6 +198,8 @@ def test_a_multirun_equals_the_simulated_one_and_skips_what_is_done(cli):
         assert (status, printed.count("done before"), updates(deployment)) == (0, 2, 4)
         status, printed = cli("deploy", "run", "fed", "-m", *TABLE, "attack=none,label_flip")
         assert (status, "no attacks" in printed, updates(deployment)) == (2, True, 4)
+    asked = [entry["asked"] for entry in audit_of(deployment.site(0))]
+    assert asked.count("statistics") == 2 * 3  # two passes for each command, and not for each job
     for job in ("0-strategy=fedavg", "1-strategy=scaffold"):
         assert summary_of(f"r/{job}")["weights_sha256"] == summary_of(f"s/{job}")["weights_sha256"]
     assert json.loads(max(Path("fed/logs").glob("*.json")).read_text())["status"] == "failed"

@@ -13,6 +13,7 @@ from conf.schema import Config, Faults
 from server_app.loop import run_federation
 from server_app.observers.observer import log_round
 from server_app.run_loop import Stopper
+from server_app.startup.agreements import Agreements
 from server_app.startup.setup import Setup
 from server_app.storage.run_folder import RunFolder
 from undrift.deploy.flower.grid import DeploymentGrid
@@ -41,6 +42,7 @@ class DeployedBackend(Backend):
         super().__init__(scratch)
         self.deployment, self._history = deployment, history
         self._timeouts = faults.model_dump(include=TIMEOUTS)
+        self._agreements: Agreements = {}
         self._examine: Callable[[Setup, str | None], None] | None = None
         self._clients = {deployment.name(client): client for client in sorted(wanted)}
 
@@ -88,7 +90,7 @@ class DeployedBackend(Backend):
 
     def _grid(self, config: Config, chosen: Mapping[str, int]) -> Grid:
         self.grid.show(chosen.values())
-        self.grid.needs_everyone = True
+        self.grid.needs_everyone, self.grid.agreements = True, self._agreements
         return self.grid
 
     def _train(self, config: Config, only: Only, stopper: Stopper | None) -> Summary:

@@ -24,6 +24,7 @@ from flwr.superlink.grid import HttpGrid
 
 from conf.errors import RunFailedError
 from server_app.nodes.discovery import KeyHolder
+from server_app.startup.agreements import Agreements
 from undrift.deploy.flower.connecting import CLAIM_RUN, connect, heartbeats
 from undrift.deploy.flower.registry import control, nodes_by_client
 from undrift.deploy.folder import Deployment
@@ -34,6 +35,8 @@ class DeploymentGrid(HttpGrid):
     """It shows a run only the `wanted` sites, or with None every node."""
 
     needs_everyone = False
+    agreements: Agreements
+    """A study sets these two."""
 
     def __init__(
         self,
