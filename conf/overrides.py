@@ -81,7 +81,7 @@ def _read(argument: str, multirun: bool) -> tuple[str, list[Any]]:
     if override.is_sweep_override() and not multirun:
         raise BadInputError(f"'{argument}' has several values; use `undrift run -m` to run each")
     is_new = (override.is_add() or override.is_force_add()) and key.startswith(_BELOW_GROUPS)
-    return "+" * is_new + key, _values(override)
+    return f"+{key}" if is_new else key, _values(override)
 
 
 def _values(override: Override) -> list[Any]:

@@ -50,7 +50,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def listed(names: Sequence[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def printable(text: str) -> str:

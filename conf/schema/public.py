@@ -87,7 +87,7 @@ class Schema(Settings):
             + ("{min: 0, max: 9} or {categories: [a, b]}" if where else "columns: and labels:"),
             "string_pattern_mismatch": "is empty",
         }.get(fault["type"], fault["msg"].removeprefix("Input "))
-        raise ValueError(f"task.schema{': ' * bool(where)}{where} {why}")
+        raise ValueError(f"task.schema: {where} {why}" if where else f"task.schema {why}")
 
     def text(self) -> str:
         return as_line(self.model_dump(exclude_defaults=True))

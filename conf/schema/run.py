@@ -87,7 +87,7 @@ class DataSettings:
     """A real site's, under record-level privacy. Its digests are then keyed, and its split takes
     no notice of the labels, since one changed label would move many rows across it."""
     is_discreet: bool = False
-    """Whether the model must do without needless figures, and names that only one row has."""
+    """Whether the model must do without needless statistics, and names that only one row has."""
     min_rows: int = 1
     """The fewest people who may stand behind anything that leaves these data."""
     person: str | None = None
@@ -299,7 +299,8 @@ class Config(Settings):
             fitting = ["gru", "bag", "transformer", "custom"]
         elif isinstance(task, Pictures | CustomTask):
             fitting += ["lenet", "cnn", "resnet20", "resnet110", "mobilenet"]
-            fitting += ["transformer"] * isinstance(task, Pictures)
+            if isinstance(task, Pictures):
+                fitting.append("transformer")
         elif isinstance(task, Regression):
             fitting = ["linear"]
         if self.model.name not in fitting:

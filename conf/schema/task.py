@@ -303,9 +303,9 @@ class Table(Columnar):
 
     @model_validator(mode="after")
     def _features_have_no_other_role(self) -> Self:
-        roles = {"label": self.labels, "id": [self.id], "group": [self.group], "time": [self.time]}
-        for setting, titles in roles.items() if self.use else ():
-            for title in (title for title in titles if title and self.uses(title)):
+        roles = [(role, getattr(self, role)) for role in ("duration", "id", "group", "time")]
+        for setting, title in [*roles, *(("label", title) for title in self.labels)]:
+            if self.use and title and self.uses(title):
                 raise ValueError(f"task.use has '{title}', which as task.{setting} is no feature")
         return self
 

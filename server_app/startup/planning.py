@@ -1,4 +1,4 @@
-"""Build a run's strategy from its config and its roster."""
+"""Build a run's strategy from its config and its participants."""
 
 import functools
 from pathlib import Path

@@ -17,7 +17,7 @@ def warn_of_names(config: schema.Config, signature: Signature) -> None:
     if not (config.data.is_discreet and isinstance(task, schema.OwnFiles)):
         return
     is_public = getattr(task, "positive", None) or len(task.labels) > 1
-    names = ["the labels"] * bool(signature.classes and not is_public)
+    names = ["the labels"] if signature.classes and not is_public else []
     if columns := [c.title or c.name for c in signature.columns if c.categories is not None]:
         names.append(f"the categories of {listed(columns, 5)}")
     if names:
@@ -25,7 +25,7 @@ def warn_of_names(config: schema.Config, signature: Signature) -> None:
             "Outside epsilon, model.json and every site get %s. A name that only one row has, or "
             "fewer than a site's policy.min_rows, is left out, with its rows if it is a class%s",
             " and ".join(names),
-            ". To release none, give task.schema" * isinstance(task, schema.UsersData),
+            ". To release none, give task.schema" if isinstance(task, schema.UsersData) else "",
         )
 
 
@@ -40,7 +40,7 @@ def warn_of_unscaled(config: schema.Config, signature: Signature) -> None:
             "nothing. %s",
             "To scale them by public ranges, give task.schema and leave task.standardize on"
             if isinstance(config.task, schema.UsersData)
-            else "Scale them in the files, by public figures",
+            else "Scale them in the files, by public ranges",
         )
     elif large := [c.title or c.name for c in numbers if abs(c.mean) + c.sd > LARGE]:
         log.warning(

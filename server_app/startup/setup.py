@@ -244,7 +244,7 @@ def _check_objective(objective: Objective, metric: str | None, stopping: EarlySt
     except BadInputError:
         raise
     except Exception as error:  # a user's code may raise anything
-        raise BadInputError(f"{name} fails to score two made-up rows: {error!r}") from None
+        raise BadInputError(f"{name} fails to score two sample rows: {error!r}") from None
     if objective.headline not in names:
         raise BadInputError(
             f"{name}.headline is '{objective.headline}', but its scores are {', '.join(names)}"

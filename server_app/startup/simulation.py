@@ -17,7 +17,7 @@ from task.loading.data import Data
 from task.loading.pooling import joint_digest, load_all, load_sites
 from task.loading.shares import Shares
 from task.loading.sites import site_paths, tell_of_papers
-from task.loading.suppression import without_figures
+from task.loading.suppression import without_moments
 from task.objectives.lookup import objective_for
 
 DEFAULT_CLIENTS = 10
@@ -93,7 +93,7 @@ def _discreet(config: Config, data: Data) -> Signature:
     # Pooled sites keep only the first one's rows as they were read.
     signature = data.signature if config.site_files else data.named
     is_scaled = getattr(config.task, "standardize", True)
-    return signature if is_scaled else without_figures(signature)
+    return signature if is_scaled else without_moments(signature)
 
 
 def _client_count(config: Config, data: Data) -> int:

@@ -65,7 +65,7 @@ def merged(summaries: Sequence[Column]) -> Column:
     categories = None if filled[0].categories is None else names
     changes = {"categories": categories, "notation": _common_notation(filled)}
     column = filled[0].model_copy(update=changes).with_case(n for c in filled for n in c.cased)
-    return (column.folded() if any(each.is_folded for each in filled) else column).without_figures()
+    return (column.folded() if any(each.is_folded for each in filled) else column).without_moments()
 
 
 def common_categories(sites: Sequence[Sequence[str]]) -> list[str]:

@@ -46,7 +46,7 @@ def show_notes(notes: Iterable[str], where: object = "") -> None:
 def _table(task: schema.Table, site: str | None, signature: Signature, rows: int) -> str:
     columns = signature.columns
     is_counted = any(column.count for column in columns)  # under privacy, sites tell no counts
-    lines = [("column", "missing" * is_counted, "read as")]
+    lines = [("column", "missing" if is_counted else "", "read as")]
     for column in columns[:LISTED_COLUMNS]:
         missing = _share(rows - column.count, rows) if is_counted else ""
         lines.append((column.title or column.name, missing, _kind(column)))
@@ -86,19 +86,20 @@ def _table(task: schema.Table, site: str | None, signature: Signature, rows: int
 
 def _kind(column: Column) -> str:
     if column.categories is not None:
-        return (
-            f"category{' with an indicator' * column.has_indicator}, {_listed(column.categories)}"
-        )
+        kind = "category with an indicator" if column.has_indicator else "category"
+        return f"{kind}, {_listed(column.categories)}"
     words = ["number" + (" from {:g} to {:g}".format(*column.bounds) if column.bounds else "")]
     if (notation := column.notation) and notation.unit:
         words.append(f"in {_short(notation.unit)}")
     if notation and notation.marks and (notation.decimal == "comma" or "," in notation.marks):
         words.append(f"decimal {notation.decimal}")
-    return ", ".join(words + ["with an indicator"] * column.has_indicator)
+    return ", ".join([*words, "with an indicator"] if column.has_indicator else words)
 
 
 def _listed(names: list[str]) -> str:
-    shown = [*map(_short, names[:LISTED_NAMES]), *["..."] * (len(names) > LISTED_NAMES)]
+    shown = [*map(_short, names[:LISTED_NAMES])]
+    if len(names) > LISTED_NAMES:
+        shown.append("...")
     return f"{counted(len(names), 'value')}: {' / '.join(shown)}".rstrip(": ")
 
 

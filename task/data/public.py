@@ -106,7 +106,7 @@ def label_names(task: schema.UsersData) -> list[str]:
     if not (facts and facts.categories):
         raise BadInputError(
             f"task.schema needs the values of '{task.labels[0]}', as in labels: [ill, well]"
-            + "; to predict a number, set task.target=number" * bool(facts)
+            + ("; to predict a number, set task.target=number" if facts else "")
         )
     return _tidied(facts.categories)
 

@@ -97,14 +97,14 @@ class Column(Settings):
             return self.bounds == [0, 1]
         return math.isclose(self.sd**2, self.mean * (1 - self.mean), abs_tol=1e-9)
 
-    def without_figures(self, count: int = 0) -> Self:
+    def without_moments(self, count: int = 0) -> Self:
         shares: list[float] | None = None if self.categories is None else []
-        figures = {"count": count, "mean": 0.0, "sd": 0.0, "may_be_missing": True}
-        return self.model_copy(update=figures | {"shares": shares}).with_case(self.cased)
+        moments = {"count": count, "mean": 0.0, "sd": 0.0, "may_be_missing": True}
+        return self.model_copy(update=moments | {"shares": shares}).with_case(self.cased)
 
     def without_statistics(self) -> Self:
         """Return what a site tells of it at first, where `count` says only if any cell is full."""
-        return self.without_figures(min(1, self.count))
+        return self.without_moments(min(1, self.count))
 
 
 class Origin(Settings):

@@ -36,7 +36,7 @@ class Shares:
         is_changed = deals_groups(self.partition, self.data.train, self.clients) and any(
             e.groups is not None and len(np.unique(e.groups)) < len(e) for e in splits
         )
-        return self.data.fingerprint + GROUPED * is_changed
+        return self.data.fingerprint + (GROUPED if is_changed else "")
 
     def client_names(self) -> list[str]:
         """Empty unless each client is one named site."""

@@ -16,9 +16,9 @@ from task.data.spellings import spelt_as
 from task.objectives.lookup import objective_kind
 
 
-def without_figures(signature: Signature) -> Signature:
+def without_moments(signature: Signature) -> Signature:
     def blank(columns: Sequence[Column]) -> list[Column]:
-        return [column.without_figures() for column in columns]
+        return [column.without_moments() for column in columns]
 
     changes = {"columns": blank(signature.columns), "targets": blank(signature.targets)}
     return signature.model_copy(update=changes)
@@ -44,7 +44,7 @@ def without_rare_names(
             names = [name for name, n in zip(read.categories, people, strict=True) if n >= least]
             shared = column.model_copy(update={"categories": names})
             shared = shared.folded() if folds and is_small(people, least).any() else shared
-            columns.append(shared.without_figures(column.count))
+            columns.append(shared.without_moments(column.count))
         signature = signature.with_columns(columns)
     if not (signature.classes and isinstance(task, schema.UsersData)):
         return signature

@@ -112,7 +112,7 @@ def _training_rows(task: schema.Generate, sheet: Sheet, tokenizer: Any) -> list[
     if (idle := sum((row < 0).all() for row in cut)) == len(rows):
         raise BadInputError(f"{sheet.source} has no response that begins within {limit}")
     if long := sum(len(row) > task.max_tokens for row in rows):
-        lost = f", which leaves {idle:,} with nothing to learn" * bool(idle)
+        lost = f", which leaves {idle:,} with nothing to learn" if idle else ""
         sheet.notes.append(f"{limit} cuts {counted(long, 'row')} short{lost}")
     return cut
 

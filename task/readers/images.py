@@ -50,7 +50,7 @@ _FORMS = {
 def read_images(task: schema.Pictures, sources: Sources, settings: schema.DataSettings) -> Corpus:
     form = _form(task)
     pixels, sheets = {}, {}
-    reading = Reading.of(task, form.labels)
+    reading = Reading.of(settings.task, form.labels)
     if sources.is_class_folders:
         for split, root in sources.class_roots.items():
             files = sources.files[split]

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from conf.errors import BadInputError
 from task.data.signature import Signature
-from task.loading.suppression import without_figures
+from task.loading.suppression import without_moments
 from undrift.engines.local import LocalGrid, simulated_nodes
 
 NAMES = ["rare_disease", "leper_colony"]
@@ -98,7 +98,7 @@ def test_a_simulations_model_holds_no_figure_and_no_lone_name(settings, caplog):
     assert not traces([path.read_bytes() for path in Path("r").glob("model.*")], figures)
     signature = Signature(**json.loads(Path("r/model.json").read_text())["signature"])
     is_unscaled = "standardize" in settings
-    assert (signature == without_figures(signature)) == is_unscaled
+    assert (signature == without_moments(signature)) == is_unscaled
     for told in ("the labels and the categories of ward", "the model may learn nothing"):
         assert (told in caplog.text) == is_unscaled
     Path("whole").mkdir()

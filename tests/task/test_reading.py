@@ -455,7 +455,7 @@ def test_sites_spellings_of_one_category_are_one():
 def test_a_wide_one_hot_table_is_written_out_a_batch_at_a_time(monkeypatch):
     rows = "".join(f"{n / 7},c{n % 20 if n % 9 else ''},{n % 2}\n" for n in range(100))
     save(f"x,k,label\n{rows}", "a.csv"), save(f"x,k,label\n{rows}", "b.csv")
-    words = "task=table task.sites=*.csv clients=2 rounds=1"
+    words = "task=table task.sites=*.csv clients=2 rounds=1 policy.min_rows=1"
     dense = run_on(words)["weights_sha256"]
     monkeypatch.setattr(features, "DENSE_WIDTH", 0)
     assert isinstance(load_all(compose(words.split()).data).train.inputs, features.SparseRows)

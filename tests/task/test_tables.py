@@ -302,7 +302,7 @@ def test_sites_agree_on_scaling_and_categories_and_a_sites_copy_predicts(cli, ca
     )
 
     save("west.csv", [west[0], *([row[0].upper(), *row[1:]] for row in west[1:])])
-    with pytest.raises(BadInputError, match="client 0: its label 'ill' is 'ILL' at client 1"):
+    with pytest.raises(BadInputError, match="site 1: column 'label' has 'ILL', 'WELL' where"):
         run_on(settings, LocalGrid(sites))
     save("west.csv", [row[:-1] for row in west])
     run_on(f"{settings} rounds=1", LocalGrid(sites))

@@ -54,7 +54,7 @@ def as_event(
     if lacking and not is_site:
         error = BadInputError(
             f"task.positive={lacking[0]} occurs nowhere in column '{sheet.reading.label}'"
-            + "; write several labels as [A,B]" * ("," in lacking[0])
+            + ("; write several labels as [A,B]" if "," in lacking[0] else "")
         )
         error.add_note("it has " + ", ".join(name[:40] for name in classes[:20]))
         raise error

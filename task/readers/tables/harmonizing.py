@@ -153,7 +153,8 @@ def _rename(sheet: Sheet, block: _Block) -> None:
                 "another that name"
             )
     sheet.titles.update(renamed)
-    for held in (sheet.columns, sheet.titles, sheet.typed, sheet.labelled):
+    by_name: list[dict[str, Any]] = [sheet.columns, sheet.titles, sheet.typed, sheet.labelled]
+    for held in by_name:
         entries = {key(renamed.get(name, name)): value for name, value in held.items()}
         held.clear()
         held.update(entries)

@@ -23,7 +23,7 @@ def read_label_sets(sheets: Sequence[Sheet], titles: Sequence[str]) -> Coded:
     rows = [_flagged(s, titles) if len(titles) > 1 else _listed(s, titles[0]) for s in sheets]
     cells = sorted(set().union(*rows))
     names = sorted({name for cell in cells for name in json.loads(cell)})
-    where = f"column '{titles[0]}'" + ", ..." * (len(titles) > 1)
+    where = f"column '{titles[0]}'" + (", ..." if len(titles) > 1 else "")
     if len(names) > MAX_CLASSES or len(names) * sum(map(len, sheets)) > MAX_ROWS_BY_LABELS:
         raise BadInputError(
             f"{where} has {len(names):,} labels; the limits are {MAX_CLASSES:,}, and "

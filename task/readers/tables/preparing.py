@@ -40,16 +40,18 @@ def read_prepared(
     if not isinstance(task, schema.UsersData) or objective_kind(task).reads_lists:
         return sheets
     return {
-        split: [_with_outcome(sheet, task, site) for sheet in parts]
+        split: [
+            _with_outcome(sheet, task, site, objective_kind(task).reads_text) for sheet in parts
+        ]
         for split, parts in sheets.items()
     }
 
 
-def _with_outcome(sheet: Sheet, task: schema.UsersData, site: str | None) -> Sheet:
+def _with_outcome(sheet: Sheet, task: schema.UsersData, site: str | None, is_class: bool) -> Sheet:
     is_unknown, marks = np.zeros(len(sheet), bool), set[str]()
     for place, title in enumerate(task.labels):
         is_event = bool(task.duration) and not place
-        is_missing = _is_missing(sheet, title, is_event or objective_kind(task).reads_text)
+        is_missing = _is_missing(sheet, title, is_event or is_class)
         is_unknown |= is_missing
         marks |= {*pc.unique(sheet.texts(title).filter(is_missing)).to_pylist()} - {""}
     if not is_unknown.any():

@@ -78,7 +78,8 @@ def notes_of(sheets: Sheets) -> list[str]:
     notes = []
     for split, parts in sheets.items():
         for number, sheet in enumerate(parts, start=1):
-            where = f" ({split} file{f' {number}' * (len(parts) > 1)})" * (len(every(sheets)) > 1)
+            name = f"{split} file {number}" if len(parts) > 1 else f"{split} file"
+            where = f" ({name})" if len(every(sheets)) > 1 else ""
             notes += [note + where for note in dict.fromkeys(sheet.notes)]
     return notes
 
