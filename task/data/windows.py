@@ -39,7 +39,7 @@ def require_windows(
     cut: Mapping[str, Examples], splits: Mapping[str, Examples], task: Series, is_site: bool
 ) -> None:
     """One of several sites may have too few rows to be tested."""
-    for name in ("train", *([] if is_site else ["test"])):
+    for name in ["train"] if is_site else ["train", "test"]:
         if not len(cut[name]):
             longest = np.bincount(np.asarray(splits[name].stretches), minlength=1).max()
             raise BadInputError(
