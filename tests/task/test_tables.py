@@ -308,7 +308,7 @@ def test_sites_agree_on_scaling_and_categories_and_a_sites_copy_predicts(cli, ca
     run_on(f"{settings} rounds=1", LocalGrid(sites))
     assert "client 1 lacks the columns age, which count as missing there" in capsys.readouterr().err
     save("west.csv", [west[0], *([*row[:-1], "old"] for row in west[1:])])
-    with pytest.raises(BadInputError, match="client 1: column 'age' holds numbers"):
+    with pytest.raises(BadInputError, match="site 1: column 'age' has text, and numbers"):
         run_on(settings, LocalGrid(sites))
 
 
