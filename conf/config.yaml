@@ -102,5 +102,6 @@ device: auto
 precision: fp32
 auto_precision: null
 
+write_tables: true
 out: null
 resume: null

@@ -105,7 +105,7 @@ class RunLoop:
         signature, tokenizer = setup.run.participants.signature, setup.run.tokenizer
         unshared = self._coordinator.groups.kept.names
         export_model(path, outcome, setup.trainer, self._config, signature, tokenizer, unshared)
-        for name, table in strategy.result_tables().items():
+        for name, table in strategy.result_tables().items() if self._config.write_tables else ():
             write_table(path / f"{name}.csv", table)
         busy = pending_clients(strategy)
         settled = {client: v for client, v in strategy.versions.items() if client not in busy}

@@ -26,7 +26,7 @@ from strategies.base.replies import Reply
 from strategies.base.strategy import Strategy
 from strategies.families.terms import Terms
 from strategies.queries.base import Ask
-from strategies.queries.derivatives import Derivatives, free_outputs, own_intercepts, rows_of
+from strategies.queries.derivatives import Derivatives, with_own_intercepts
 from task.cells import Table
 from task.files import State
 from task.models.head import LinearHead
@@ -45,19 +45,15 @@ class NewtonClient(Client):
         weights, context = super().starting_weights(instructions), self.context
         if context.config.site_effect != "intercept":
             return weights
-        head, objective = (
-            LinearHead.of(context.trainer.layout, "strategy=newton"),
-            context.trainer.objective,
+        return with_own_intercepts(
+            context.trainer, weights, self.batches(weights), self.settings.penalty
         )
-        read = head.read(weights).astype(np.float64)
-        read = np.pad(read, [(0, 0), (objective.outputs - read.shape[1], 0)])
-        count, rows = free_outputs(objective), rows_of(self.batches(weights))
-        free = read[:, -count:] - (read[:, :1] if count < objective.outputs else 0)
-        own = own_intercepts(objective, free.T, rows, self.settings.penalty)
-        if not own.are_finite:  # it lacks a class, which must stay possible
-            own = own_intercepts(objective, free.T, rows, 1.0)
-        read[-1, -count:] += own.values
-        return head.written(weights, read)
+
+    def needs_adapting(self, instructions: Instructions) -> bool:
+        """A new site has its own intercept already, and the slopes are exact."""
+        if self.context.config.site_effect == "intercept":
+            return self.context.config.personal.finetune
+        return super().needs_adapting(instructions)
 
 
 class Newton(Strategy):
@@ -110,8 +106,8 @@ class Newton(Strategy):
         self._write_weights()
 
     def after_rounds(self, ask: Ask) -> None:
-        state = self.state
-        if not (self.plan.config.holdout and self.reason_to_stop()):
+        state, config = self.state, self.plan.config
+        if not (config.write_tables and config.holdout and self.reason_to_stop()):
             return
         solver = self._solver(ask, {}, is_of_every_row=True)
         start = np.where(state["is_separated"].any(), 0, state["coefficients"])

@@ -173,9 +173,10 @@ class Config(Settings):
     probe_model: bool = True
     """Whether your own model is run on sample rows, to find its head and its constant buffers. With
     false, the head is the last layer that it lists, and every buffer is sent."""
-    site_effect: Literal["intercept", "none"] | None = None
+    site_effect: Annotated[Literal["intercept", "none"] | None, Is.FOR_PERSONALIZE] = None
     """Whether each site has an intercept of its own, under `strategy=newton` or in `undrift
-    regress`, where for survival that is a stratum. With null a run has none, and `regress` has."""
+    regress`, where for survival that is a stratum. With null a run has none, and `regress` has.
+    In `undrift personalize` it refits the intercept of any model, and nothing else."""
     local: Local
     """How a client trains in a round."""
     eval_every: Annotated[Count, Is.POOLED]
@@ -214,6 +215,8 @@ class Config(Settings):
     and otherwise `fp32`."""
     auto_precision: Precision | None = None
     """What `precision=auto` stands for. With null a new run decides, and stores it here."""
+    write_tables: Annotated[bool, Is.OPERATIONAL] = True
+    """Whether a strategy's own tables, such as Newton's coefficients, are computed and written."""
     out: Annotated[str | None, Is.PATH | Is.INCIDENTAL | Is.PER_RUN | Is.FOR_PERSONALIZE]
     """The run's folder; for a multirun or sweep, the folder that holds its runs. With null it is a
     new folder under `runs/`."""

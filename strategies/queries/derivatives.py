@@ -18,11 +18,14 @@ from strategies.queries.exact_fit import Design, ExactFit, design_of, is_thin
 from task.data.examples import Examples
 from task.data.splitting import units_of
 from task.loading.own_rows import all_for_training
+from task.models.head import LinearHead
+from task.models.weights import Weights
 from task.objectives.base import Objective
 from task.regression.solver import across_outcomes
 from task.regression.sums import Intercepts, Sums, fit_intercepts
 from task.targets import is_ours
 from task.training.batch import Batch
+from task.training.trainer import Trainer
 
 CHUNK_VALUES = 2**22
 
@@ -122,6 +125,24 @@ def own_intercepts(
         return sums.loss + own @ pull / 2, sums.gradient[:, 0] + pull, sums.hessian + stiffness
 
     return fit_intercepts(derivatives, np.zeros(len(free)), len(labels))
+
+
+def with_own_intercepts(
+    trainer: Trainer, weights: Weights, batches: Iterable[Batch], penalty: float
+) -> Weights:
+    """Return the weights with the head's bias refitted to these rows."""
+    head, objective = LinearHead.of(trainer.layout, "site_effect=intercept"), trainer.objective
+    if not head.has_bias:
+        raise BadInputError("site_effect=intercept needs a model with an intercept")
+    read = head.read(weights).astype(np.float64)
+    read = np.pad(read, [(0, 0), (objective.outputs - read.shape[1], 0)])
+    count, rows = free_outputs(objective), rows_of(batches)
+    free = read[:, -count:] - (read[:, :1] if count < objective.outputs else 0)
+    own = own_intercepts(objective, free.T, rows, penalty)
+    if not own.are_finite:  # it lacks a class, which must stay possible
+        own = own_intercepts(objective, free.T, rows, 1.0)
+    read[-1, -count:] += own.values
+    return head.written(weights, read)
 
 
 def _across(objective: Objective) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Adapting to a client's rows must not harm it, and its scores must not flatter it."""
 
+import io
 import re
 
 import numpy as np
 import pandas
 import pytest
 from helpers import half_squared_error, one_weight, quadratic, run_on, with_loss
+from scipy import special
 
 from conf.compose import compose
 from task.adaptation import Adaptation
@@ -82,6 +84,31 @@ def test_personalize_does_not_overshoot_the_mean_risk(cli, seed):
     assert (status, observed) == (0, 40)
     assert observed - 2.5 < after < before
     assert re.search(r"accuracy on 40 held-out examples +0\.\d+ +0\.\d+", printed)
+
+
+@pytest.mark.parametrize(
+    ("trained", "asked"),
+    [
+        ("rounds=2", ["site_effect=intercept"]),
+        ("model=linear strategy=newton strategy.penalty=1 site_effect=intercept", []),
+    ],
+)
+def test_a_new_sites_intercept_gives_its_observed_risk_and_changes_nothing_else(
+    cli, trained, asked
+):
+    write_patients("all.csv", 0.7, 0)
+    write_patients("mine.csv", 0.4, 1)
+    run_on(f"task=table task.path=all.csv task.label=y clients=2 partition=iid {trained} out=r")
+    status, printed = cli("personalize", "r", "mine.csv", "out=mine", *asked)
+    assert (status, "intercept to 200 examples" in printed) == (0, True), printed
+    before, after = (
+        pandas.read_csv(
+            io.StringIO(cli("predict", run, "mine.csv", "--probabilities")[1]), nrows=200
+        )["probability_1"]
+        for run in ("r", "mine")
+    )
+    assert (before.mean() > 0.6, after.mean()) == (True, pytest.approx(0.4, abs=1e-4))
+    assert np.ptp(special.logit(after) - special.logit(before)) < 0.01
 
 
 def test_personalize_gives_no_score_from_a_few_rows(cli):

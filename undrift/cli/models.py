@@ -74,7 +74,10 @@ def personalize(
     file: Annotated[Path, Argument(help="Labelled examples.")],
     settings: Settings,
 ) -> None:
-    """Adapt a run to a new user's data."""
+    """Adapt a run to a new user's data.
+
+    With site_effect=intercept, only the intercept is refitted, which sets the mean risk right.
+    """
     from conf.overrides import parse
     from undrift.inference.personalize import personalize
 

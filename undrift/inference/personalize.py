@@ -16,11 +16,12 @@ from conf.settings import keys
 from server_app.startup.planning import make_plan
 from server_app.storage.checkpoint import load_checkpoint
 from server_app.storage.run_folder import RunFolder, StoredRun
-from strategies.base.client import Client
+from strategies.queries.derivatives import with_own_intercepts
 from strategies.runtime.client_runtime import context_for, open_message
 from strategies.runtime.coordinator import Coordinator, coordinated
 from strategies.runtime.lookup import find_strategy
 from strategies.transport.state_store import StateStore
+from task.adaptation import Adaptation
 from task.cells import aligned
 from task.data.examples import Examples
 from task.data.splitting import held_for_validation
@@ -54,8 +55,10 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, str
     config = amend(run.config, defaults | overrides)
     if (out := Path(str(config.out))).joinpath("model.json").exists():
         raise BadInputError(f"{out} already holds a model; choose another out")
+    is_intercept = config.site_effect == "intercept"
+    config = config.model_copy(update={"site_effect": run.config.site_effect})
     run = replace(run, config=config.model_copy(update={"out": str(folder.path)}))
-    examples, held_out = _read(run, file)
+    whole, examples, held_out = _read(run, file)
 
     signature, kind, settings = run.participants.signature, *find_strategy(config)
     counts, tensors = run.participants.class_counts(), initial_tensors(folder.path, config)
@@ -63,25 +66,40 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, str
         signature = with_class_weights(signature, config, counts)
     trainer = Trainer.for_run(config.training, signature, config.device, counts, tensors=tensors)
     plan = replace(make_plan(run, trainer, None), server_examples=lambda _: examples)
-    strategy, client = coordinated(kind(plan, settings)), max(run.participants.clients) + 1
+    strategy = coordinated(kind(plan, settings))
     (checkpoint.final or checkpoint).restore(strategy)
-    parameters = strategy.initialize_parameters(SimpleClientManager())
-    Coordinator.of(strategy).evaluation.is_closing = True
-    message = Coordinator.of(strategy).evaluation.query(
-        checkpoint.progress.round, client, parameters
-    )
-    with tempfile.TemporaryDirectory() as empty:
-        groups, store = strategy.coordinator.groups, StateStore(Path(empty))
-        context = context_for(client, config, kind.sends, trainer, groups, examples, store)
-        context.held_out = {"val": held_out}
-        user = kind.client(context, settings)
-        arrays = parameters_to_ndarrays(message.parameters)
-        predictor = user.personalise(open_message(user, arrays, message.config))
+    shared = strategy.coordinator.predictor() if strategy.has_global_model else None
+    if is_intercept:
+        predictor, tested = (_with_intercept(trainer, shared, rows) for rows in (whole, examples))
+        lines, examples, adaptation = (
+            [f"Refitted the intercept to {len(whole):,} examples."],
+            whole,
+            None,
+        )
+    else:
+        client = max(run.participants.clients) + 1
+        parameters = strategy.initialize_parameters(SimpleClientManager())
+        (evaluation := Coordinator.of(strategy).evaluation).is_closing = True
+        message = evaluation.query(checkpoint.progress.round, client, parameters)
+        with tempfile.TemporaryDirectory() as empty:
+            groups, store = strategy.coordinator.groups, StateStore(Path(empty))
+            context = context_for(client, config, kind.sends, trainer, groups, examples, store)
+            context.held_out = {"val": held_out}
+            user = kind.client(context, settings)
+            arrays = parameters_to_ndarrays(message.parameters)
+            predictor = tested = user.personalise(open_message(user, arrays, message.config))
+        lines = [_how_adapted(len(examples), adaptation := user.adaptation)]
     if not predictor.is_finite():
         raise RunFailedError("the adaptation diverged; lower personal.lr")
 
-    shared = strategy.coordinator.predictor() if strategy.has_global_model else None
-    account = _account(user, shared, predictor)
+    before = {"before": shared} if shared else {}
+    table = [["", *before, "after"]]
+    if len(held_out):
+        table += _scores(trainer, held_out, [*before.values(), tested], adaptation)
+    else:
+        lines.append("They are too few to hold any out, so there is no score.")
+    table += _risks(trainer, examples, [*before.values(), predictor])
+    account = "\n".join([*lines, aligned(table)] if table[1:] else lines)
     outcome = Outcome.of(predictor.models[-1], predictor)
     try:
         export_model(out, outcome, trainer, config, signature, run.tokenizer)
@@ -90,44 +108,47 @@ def personalize(path: Path, file: Path, overrides: Overrides) -> tuple[Path, str
     return out, account
 
 
-def _account(user: Client, shared: Predictor | None, own: Predictor) -> str:
-    trainer, examples = user.context.trainer, user.context.examples
-    held_out = user.context.held_out["val"]
-    objective, adaptation = trainer.objective, user.adaptation
-    lines = [f"Adapted to {len(examples):,} examples."]
+def _with_intercept(trainer: Trainer, shared: Predictor | None, rows: Examples) -> Predictor:
+    if not shared or len(shared.models) > 1:
+        raise BadInputError("site_effect=intercept needs a run with one model for all sites")
+    [weights] = shared.models
+    return Predictor([with_own_intercepts(trainer, weights, trainer.batches(weights, rows), 0)])
+
+
+def _how_adapted(rows: int, adaptation: Adaptation | None) -> str:
     if adaptation and not adaptation.share:
-        lines = [f"Adapting to {len(examples):,} examples did not help, so the model is unchanged."]
-    elif adaptation and adaptation.share < 1:
-        lines[0] += (
-            f" The full rate failed its checks, so it took 1/{1 / adaptation.share:g} of it."
-        )
-    models = {"before": shared, "after": own} if shared else {"after": own}
-    table = [["", *models]]
-    if len(held_out):
-        outputs = {name: model.outputs(trainer, held_out) for name, model in models.items()}
-        if adaptation and adaptation.chose(own):
-            outputs["after"] = adaptation.validation_outputs()
-        scores = [ScoredRows(objective, held_out.labels, o).scores for o in outputs.values()]
-        table += [
-            [f"{name} on {len(held_out):,} held-out examples", *(f"{s[name]:.3f}" for s in scores)]
-            for name in dict.fromkeys([objective.metric, "loss"])
-            if all(name in each for each in scores)
-        ]
-    else:
-        lines.append("They are too few to hold any out, so there is no score.")
-    if isinstance(objective, Classes) and len(objective.classes) == 2:
-        event, observed = objective.classes[1][:20], examples.labels.mean()
-        title = f"mean risk of {event!r} ({observed:.1%} observed)"
-        each = (
-            objective.class_probabilities(model.outputs(trainer, examples))
-            for model in models.values()
-        )
-        table.append([title, *(f"{chances[:, 1].mean():.1%}" for chances in each)])
-    return "\n".join([*lines, aligned(table)] if table[1:] else lines)
+        return f"Adapting to {rows:,} examples did not help, so the model is unchanged."
+    words = f"Adapted to {rows:,} examples."
+    if adaptation and adaptation.share < 1:
+        words += f" The full rate failed its checks, so it took 1/{1 / adaptation.share:g} of it."
+    return words
 
 
-def _read(run: StoredRun, file: Path) -> tuple[Examples, Examples]:
-    """Return the examples to learn from, and those to check and score on."""
+def _scores(
+    trainer: Trainer, rows: Examples, models: list[Predictor], adaptation: Adaptation | None
+) -> list[list[str]]:
+    outputs = [model.outputs(trainer, rows) for model in models]
+    if adaptation and adaptation.chose(models[-1]):
+        outputs[-1] = adaptation.validation_outputs()
+    scores = [ScoredRows(trainer.objective, rows.labels, each).scores for each in outputs]
+    return [
+        [f"{name} on {len(rows):,} held-out examples", *(f"{s[name]:.3f}" for s in scores)]
+        for name in dict.fromkeys([trainer.objective.metric, "loss"])
+        if all(name in each for each in scores)
+    ]
+
+
+def _risks(trainer: Trainer, rows: Examples, models: list[Predictor]) -> list[list[str]]:
+    objective = trainer.objective
+    if not (isinstance(objective, Classes) and len(objective.classes) == 2):
+        return []
+    title = f"mean risk of {objective.classes[1][:20]!r} ({rows.labels.mean():.1%} observed)"
+    each = (objective.class_probabilities(model.outputs(trainer, rows)) for model in models)
+    return [[title, *(f"{chances[:, 1].mean():.1%}" for chances in each)]]
+
+
+def _read(run: StoredRun, file: Path) -> tuple[Examples, Examples, Examples]:
+    """Return all the examples, those to learn from, and those to check and score on."""
     config, agreed = run.config, run.participants.signature
     examples, own = read_labelled(config.data, file, agreed, run.tokenizer)
     if unknown := [
@@ -139,12 +160,12 @@ def _read(run: StoredRun, file: Path) -> tuple[Examples, Examples]:
         )
     has_classes, random = objective_kind(config.task).reads_text, stream(config.seed, "validation")
     is_held = held_for_validation(examples, HELD_OUT, has_classes, random)
+    whole = conform(examples, own, agreed, config.task)
     if len(examples) >= FEWEST_TO_SPLIT and is_held.any():
         learnt, held_out = (
             conform(examples.select(np.flatnonzero(side)), own, agreed, config.task)
             for side in (~is_held, is_held)
         )
         if len(learnt) and len(held_out):  # a short series may hold no window
-            return learnt, held_out
-    whole = conform(examples, own, agreed, config.task)
-    return whole, whole.select(np.arange(0))
+            return whole, learnt, held_out
+    return whole, whole, whole.select(np.arange(0))
