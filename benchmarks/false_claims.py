@@ -2,9 +2,9 @@
 
     python benchmarks/false_claims.py [--studies 200] [--only WORD]
 
-Each study draws new patients for four hospitals, and puts them through the command's own race and
-intervals. Only the training is replaced, by ridge classifiers that take microseconds. They are
-tuned and tested on overlapping folds, as the real runs are.
+Each study draws new patients for four hospitals, and puts them through the command's own rules
+and intervals. Only the training is replaced, by ridge classifiers that take microseconds. They are
+tuned until their settings are settled, and tested on overlapping folds, as the real runs are.
 
 Every method reads the shared features and one of its own. Those are all equally telling, so that
 no method is truly better, unless the first candidate's is made stronger.
@@ -21,6 +21,7 @@ from task.cells import aligned
 from task.data.blocks import BLOCKS, blocks_of
 from undrift.statistics.jackknife import FOLDS, Pair, Scale, Scored
 from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, SequentialComparison
+from undrift.studies.choose.tuning import is_settled, usual
 
 CANDIDATES = ("first", BASELINE, "third", "fourth")
 REFERENCES = (ALONE, "pooled", "pooled_trees")
@@ -69,6 +70,7 @@ REAL = [
         ("AUROC", "auroc", 1, (0.6, 1.0, 1.4)),
         ("accuracy", "accuracy", 1, (0.6, 1.0, 1.4)),
         ("accuracy, ten times the rows", "accuracy", 10, (0.3, 0.5)),
+        ("accuracy, just over the margin", "accuracy", 10, (0.18,)),
     )
     for lead in leads
 ]
@@ -84,11 +86,13 @@ class Study:
         noise = self.random.normal(size=(len(self.sites), len(self.gaps)))
         self.inputs = noise + np.outer(self.is_sick - 0.5, self.gaps)
         self.true_scores: dict[str, list[float]] = {name: [] for name in METHODS}
-        self._split = -1
+        self._picks: dict[str, list[dict[str, int]]] = {name: [] for name in METHODS}
+        self._splits: list[tuple[np.ndarray, ...]] = []
 
     def outcome(self, name: str, split: int) -> Outcome:
-        if split != self._split:
-            self._divide(split)
+        while len(self._splits) <= split:
+            self._divide(len(self._splits))
+        self.train, self.validation, self.test, self.blocks = self._splits[split]
         columns = [
             *range(len(SHARED)),
             *range(len(SHARED) + METHODS.index(name), len(self.gaps), len(METHODS)),
@@ -102,22 +106,25 @@ class Study:
         trials /= np.linalg.norm(trials, axis=1, keepdims=True)
         trials += self.random.normal(0, self.world.noise, trials.shape)
         hits = (inputs[self.validation] @ trials.T > 0) == self.is_sick[self.validation, None]
-        weights = trials[hits.mean(0).argmax()]
+        picks, rows = self._picks[name], np.inf if self.world.has_test_file else len(hits)
+        is_done = is_settled([each["trial"] for each in picks], rows)
+        picks += [] if is_done else [{"trial": hits.mean(0).argmax()}]
+        weights = trials[(usual(picks) if is_done else picks[-1])["trial"]]
         distance = weights @ self.gaps[columns] / np.linalg.norm(weights)
         is_auroc = self.world.metric == "auroc"
         self.true_scores[name].append(special.ndtr(distance / (2**0.5 if is_auroc else 2)))
         return Outcome(self._scored(inputs[self.test] @ weights))
 
     def _divide(self, split: int) -> None:
-        self._split, count, is_fixed = split, len(self.sites), self.world.has_test_file
+        count, is_fixed = len(self.sites), self.world.has_test_file
         if split == 0 or not (is_fixed or split % FOLDS):
             line = np.lexsort((self.random.random(count), self.is_sick, self.sites))
             self.folds = line.argsort() % FOLDS
-        self.test = self.folds == (0 if is_fixed else split % FOLDS)
-        self.validation = ~self.test & (self.random.random(count) < 0.1)
-        self.train = ~self.test & ~self.validation
-        rows = np.arange(self.test.sum())
-        self.blocks = blocks_of(self.sites[self.test], rows, self.random.random(len(rows)))
+        test = self.folds == (0 if is_fixed else split % FOLDS)
+        validation = ~test & (self.random.random(count) < 0.1)
+        rows = np.arange(test.sum())
+        blocks = blocks_of(self.sites[test], rows, self.random.random(len(rows)))
+        self._splits.append((~test & ~validation, validation, test, blocks))
 
     def _scored(self, outputs: np.ndarray) -> Scored:
         sites, is_sick, found = self.sites[self.test], self.is_sick[self.test], []
@@ -139,10 +146,8 @@ class Study:
 def simulate(world: World, seed: int) -> dict[str, float]:
     study, scale = Study(world, seed), Scale(False, True, not world.has_test_file)
     race = SequentialComparison(CANDIDATES, REFERENCES, scale)
-    for name, split in race.wanted():
-        if split == world.budget:
-            break
-        race.add(name, split, study.outcome(name, split))
+    while job := next((each for each in race.wanted() if each[1] < world.budget), None):
+        race.add(*job, study.outcome(*job))
     end = race.finish()
     alone = Pair(end.scored[end.winner], end.scored[ALONE], scale)
     sites = [alone.at(site, end.error_rate / len(alone.sites)) for site in alone.sites]
@@ -153,7 +158,8 @@ def simulate(world: World, seed: int) -> dict[str, float]:
         np.array([np.nanmean(each.scores) for each in end.scored[name]])
         for name in (end.leader, BASELINE)
     )
-    looks = range(min(FOLDS, len(best)), len(best) + 1, FOLDS) if end.leader != BASELINE else ()
+    count = min(len(best), len(plain))
+    looks = range(min(FOLDS, count), count + 1, FOLDS) if end.leader != BASELINE else ()
     truth = {name: float(np.mean(scores)) for name, scores in study.true_scores.items()}
     return {
         "method": of_method,
@@ -164,6 +170,7 @@ def simulate(world: World, seed: int) -> dict[str, float]:
         "picked": end.winner == "first",
         "shown": end.winner == "first" and end.gains[BASELINE].verdict(end.margin) == "better",
         "decided": not end.unsettled,
+        "wrong": not end.unsettled and truth["first"] - truth[end.winner] > end.margin,
     }
 
 
@@ -179,7 +186,7 @@ def table(worlds: list[World], studies: int, columns: dict[str, str]) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--studies", type=int, default=200, help="a quarter as many for power")
+    parser.add_argument("--studies", type=int, default=200, help="for each row")
     parser.add_argument("--only", default="", help="the rows whose name has this word")
     arguments = parser.parse_args()
     nulls, real = ([w for w in worlds if arguments.only in w.name] for worlds in (NULLS, REAL))
@@ -187,5 +194,6 @@ if __name__ == "__main__":
     print("No true difference: the percentage of studies with a false claim")
     print(table(nulls, arguments.studies, claims), flush=True)
     found = {"gap": "true gain", "picked": "chosen", "shown": "shown better", "decided": "decided"}
+    found["wrong"] = "decided for another"
     print("\nOne candidate is better: its gain in points, and the percentage of studies")
-    print(table(real, arguments.studies // 4, found))
+    print(table(real, arguments.studies, found))

@@ -24,6 +24,14 @@ def shipped_root() -> dict[str, Any]:
     return _read("config")
 
 
+def has_default_model(config: Config) -> bool:
+    """Return whether the model is just what the task brings."""
+    groups = _read(f"task/{config.task.name}").get("defaults", ())
+    block = shipped_block("model", config.model.name)
+    is_unchanged = block.items() <= config.model.model_dump().items()
+    return {"override /model": config.model.name} in groups and is_unchanged
+
+
 def defaults_of(config: Config) -> dict[str, Any]:
     """Return, by dotted key, the defaults for the groups that `config` has chosen."""
     blocks = config.model_dump()

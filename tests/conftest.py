@@ -114,3 +114,14 @@ def pictures(tmp_path_factory):
             pixels[..., channel] += 120
             Image.fromarray(pixels).save(folder / name / f"{n}.{'png' if n % 2 else 'jpg'}")
     return folder
+
+
+@pytest.fixture
+def one_split(monkeypatch):
+    """End a choice after every method's first split, as a budget might."""
+    from undrift.studies.choose.sequential import SequentialComparison
+
+    wanted = SequentialComparison.wanted
+    monkeypatch.setattr(
+        SequentialComparison, "wanted", lambda self: (job for job in wanted(self) if not job[1])
+    )

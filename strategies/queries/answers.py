@@ -118,7 +118,10 @@ def as_arrays(answer: Mapping[str, Any]) -> Arrays:
 
 def as_result(answer: Mapping[str, Any]) -> EvaluateRes:
     """An evaluation's reply has no place for arrays, so they are packed into one of its metrics."""
-    packed = zlib.compress(pack(as_arrays(answer)), 1)  # a tally is mostly zeros
+    arrays = as_arrays(answer)
+    # A tally is mostly zeros, while a Hessian takes longer to compress than to compute.
+    is_sparse = 2 * sum(map(np.count_nonzero, arrays.values())) < sum(map(np.size, arrays.values()))
+    packed = zlib.compress(pack(arrays), 1 if is_sparse else 0)
     return EvaluateRes(Status(Code.OK, ""), 0.0, 0, {_ANSWER: packed})
 
 

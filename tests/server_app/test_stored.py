@@ -99,12 +99,12 @@ def test_a_sweep_is_reported_and_goes_on(cli):
     assert [method.seeds for method in problem.methods] == [[1, 2]]
 
 
-@pytest.mark.usefixtures("_no_page")
+@pytest.mark.usefixtures("_no_page", "one_split")
 def test_a_choice_is_reported_and_goes_on(cli):
     before = json.loads(Path("choice/choice.json").read_text())
     assert undrift.compare("choice").answer == " ".join(before["answer"])
     Path("choice/splits/0-1.npz").unlink()
-    status, printed = cli(*EXPECTED["choice"], "--budget=0.1s")
+    status, printed = cli(*EXPECTED["choice"])
     assert (status, "tuned scaffold" in printed, "tuned fedavg" in printed) == (0, True, False)
     assert "fedavg 58.3%, scaffold 58.3%" in printed
 

@@ -4,6 +4,7 @@ import copy
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,7 @@ def test_a_site_whose_labels_conflict_makes_the_personal_method_win(chosen):
         assert versus[name]["gain"] == pytest.approx(scores["tuned"] - scores[name])
     assert "the number of clients is 3" in choice["left_out"]["for_many"]
     assert [trial["picked"] for trial in choice["methods"]["alone"]["trials"]] == [0, 5]
+    assert len(choice["answer"]) == 3
     assert (versus["alone"]["verdict"], choice["is_decided"]) == ("equivalent", True)
     assert choice.answer.startswith("Federating gains you little")
 
@@ -81,6 +83,10 @@ def test_a_score_is_the_mean_over_sites_and_each_has_its_gain(chosen):
     for site in sites.values():
         assert site["low"] < site["gain"] < site["high"]
         assert site["gain"] == pytest.approx(site["winner"] - site["alone"])
+    for name, site in sites.items():
+        share = (pandas.read_csv(chosen[2].parent / "sites" / f"{name}.csv").y == "yes").mean()
+        assert site["observed"] == pytest.approx(share)
+        assert 0 < abs(site["expected"] - share) < 0.1
 
 
 def test_the_winner_is_what_its_overrides_train_and_its_commands_work(chosen, cli):
@@ -114,12 +120,12 @@ def test_repeating_the_command_reruns_only_what_is_lost(chosen, cli, monkeypatch
     ("name", "change", "words"),
     [
         ("constant", {"verdict": "equivalent"}, "Nothing beats a constant"),
-        ("alone", {"high": 0.004}, "Federating gains you little: at most 0.4 points"),
+        ("alone", {"high": 0.004}, "Federating gains you little; if you federate, use tuned"),
         ("alone", {"verdict": "worse"}, "the sites do better alone"),
         (
-            "pooled",
+            "alone",
             {"gain": -0.02, "low": -0.03, "high": -0.01, "verdict": "worse"},
-            "It loses to pooling the rows by 2.0 (1.0 to 3.0)",
+            "and loses to training alone by 2.0 (1.0 to 3.0)",
         ),
     ],
 )
@@ -135,7 +141,8 @@ def test_a_private_choice_shows_its_epsilon_beside_references_without_privacy(ch
     choice = copy.deepcopy(dict(chosen[0]))
     for name in ("fedavg", "tuned"):
         choice["methods"][name]["epsilon"] = 2.5
-    words = " ".join(decision.sentences(choice))
+    assert "training alone without privacy" in decision.sentences(choice)[1]
+    words = " ".join(decision.notes(choice))
     assert ("ε = 2.5" in words, "pooled rows are without privacy" in words) == (True, True)
     traces = {t["name"]: t for t in choice_plots.decision_plots(choice)[-1]["figures"][0]["data"]}
     assert (traces["tuned"]["x"], len(traces["pooled, no privacy"]["x"])) == ([2.5], 2)
@@ -156,8 +163,11 @@ def test_a_candidate_that_names_no_strategy_can_be_picked_by_its_own_name():
 
 
 def first_split(field, name):
-    given = dict(enumerate((field.candidates | field.references)[name].trials))
-    return work(Job(name, 0, field.problem, given, field.is_cross_validated, Path()))
+    entrant = (field.candidates | field.references)[name]
+    job = Job(
+        name, 0, field.problem, dict(enumerate(entrant.trials)), field.is_cross_validated, Path()
+    )
+    return work(replace(job, most_rounds=entrant.most_rounds))
 
 
 @pytest.mark.parametrize(
@@ -223,11 +233,50 @@ def test_the_candidates_suit_the_data_and_the_fixed_settings():
     assert {t.codec.name for each in skewed.candidates.values() for t in each.trials} == {
         "quantize"
     }
-    assert "outside its head" in skewed.left_out["newton"]
+    assert skewed.left_out["newton"] == "it needs model=linear, and yours is mlp"
     assert "rows" in skewed.left_out["feddyn_ridge"]
     alike = field_of("partition=iid", "privacy.noise=1")
     assert "label skew" in alike.left_out["scaffold"]
     assert "privacy.noise" in alike.left_out["newton"]
+
+
+def test_the_model_is_a_candidate_unless_it_is_fixed():
+    table = ["task=table", "task.label=y", write_sites("s"), "strategy=fedavg,newton_intercepts"]
+    field = field_of(*table)
+    exact, alone = field.candidates["newton_intercepts"].trials[0], field.references["alone"].trials
+    assert (exact.model.name, exact.site_effect) == ("linear", "intercept")
+    assert [trial.model.name for trial in alone] == ["mlp", "linear"]
+    assert [*field_of(*table, "model.hidden=4").candidates] == ["fedavg"]
+
+
+def test_a_baseline_trains_until_validation_stops_improving_unless_the_rounds_are_given():
+    slow = ["clients=2", "strategy=fedavg", "local.steps=1", "local.lr=0.1", "partition=iid"]
+    short, long = (first_split(field_of(*slow, *more), "fedavg") for more in (["rounds=20"], []))
+    assert (short.facts["rounds"], short.facts["is_improving"]) == (20, True)
+    assert 40 < long.facts["rounds"] <= 100
+    assert long.scored.scores > short.scored.scores + 0.05
+
+
+def test_a_spent_budget_leaves_one_trial_of_what_an_answer_needs(monkeypatch):
+    monkeypatch.setattr("undrift.report.writing.write_report", lambda *_: None)  # takes seconds
+    arguments = [*TABLE, write_sites("s"), "strategy=fedavg,scaffold", "out=out"]
+    choice = undrift.choose(*arguments, budget=0.01, workers=1)
+    assert choice["scores"].keys() == {"fedavg", "alone", "constant"}
+    assert choice["left_out"]["scaffold"] == "the budget ended first"
+    assert choice["methods"]["fedavg"]["trials"][0]["picked"] == 1
+    assert (choice["is_decided"], str(choice).endswith(choice["command"])) == (False, True)
+    assert len([*Path("out/splits").glob("*.npz")]) == 1  # a repeat tunes the others in full
+
+
+def test_a_refit_of_the_shared_run_is_the_refit_of_its_own(tmp_path):
+    field = field_of(*TABLE, write_sites("s"), "metric=loss", "strategy=fedavg,fedavg_ridge")
+    [plain], [refit] = (each.trials for each in field.candidates.values())
+    assert field.candidates["fedavg_ridge"].follows == "fedavg"
+    job = Job("fedavg_ridge", 1, field.problem, {0: refit}, True, tmp_path)
+    own, shared = work(job), work(replace(job, kept=tmp_path / "kept", shared=plain))
+    assert shared.scored.scores == pytest.approx(own.scored.scores)
+    assert shared.facts["bytes"] == pytest.approx(own.facts["bytes"], 0.1)
+    assert shared.facts["rounds"] == 2
 
 
 @pytest.mark.parametrize(
@@ -268,11 +317,10 @@ def test_workers_change_nothing(chosen):
         ("generate", "perplexity", set()),
     ],
 )
-def test_every_kind_of_target_gets_an_answer_however_short_the_budget(
-    tokenizer, kind, metric, references
-):
+@pytest.mark.usefixtures("one_split")
+def test_every_kind_of_target_gets_an_answer(tokenizer, kind, metric, references):
     settings = f"{sites_for(kind, tokenizer)} task.sites=sites rounds=2 personal.epochs=1"
-    choice = undrift.choose(*settings.split(), budget=0.1, trials=1, workers=1)
+    choice = undrift.choose(*settings.split(), trials=1, workers=1)
     assert (choice["metric"], choice["splits"], len(choice["sites"])) == (metric, 1, 4)
     assert {"fedavg", "fedavg_finetuned", "alone", "pooled", *references} <= choice["scores"].keys()
     assert ("huggingface" in choice["commands"]["export"]) == (kind == "generate")
@@ -280,13 +328,14 @@ def test_every_kind_of_target_gets_an_answer_however_short_the_budget(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("unit", ["client", "record"])
+@pytest.mark.usefixtures("one_split")
 def test_only_the_candidates_are_private(unit):
     Path("public.yaml").write_text(
         "{columns: {a: {min: 0, max: 6}, b: {min: -3, max: 3}}, labels: ['no', 'yes']}"
     )
     private = [f"privacy.unit={unit}", "privacy.epsilon=2", "task.schema=public.yaml"]
     private += ["privacy.min_signal=0"] * (unit == "client")
-    choice = undrift.choose(*TABLE, write_sites("s"), *private, budget=0.1, trials=1, workers=1)
+    choice = undrift.choose(*TABLE, write_sites("s"), *private, trials=1, workers=1)
     assert {"fedavg", "alone", "pooled", "pooled_trees"} <= choice["methods"].keys()
     for method in choice["methods"].values():
         assert method.get("epsilon") == (pytest.approx(2, 0.2) if method["is_candidate"] else None)
@@ -300,5 +349,6 @@ def test_make_run_is_decided(cli):
     [line] = (x for x in (REPOSITORY / "Makefile").read_text().splitlines() if "choose" in x)
     assert cli(*shlex.split(line)[1:], "--budget", "1h", "out=out")[0] == 0
     choice = json.loads(Path("out/choice.json").read_text())
-    assert (choice["is_decided"], choice["versus"]["alone"]["verdict"]) == (True, "better")
+    assert (choice["is_decided"], choice["versus"]["fedavg"]["verdict"]) == (True, "better")
+    assert not choice["methods"]["fedavg"]["is_improving"]
     assert f"Use {choice['winner']['name']}," in (REPOSITORY / "README.md").read_text()

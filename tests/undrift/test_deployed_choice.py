@@ -68,23 +68,25 @@ def updates(deployment):
     return sum(entry["asked"] == "update" for entry in audit_of(deployment.site(0)))
 
 
-@pytest.mark.parametrize("budget", [0.01, pytest.param(3600, marks=pytest.mark.slow)])
-def test_it_gives_the_simulations_choice_and_leaves_only_the_winner_at_the_sites(budget):
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_it_gives_the_simulations_choice_and_leaves_only_the_winner_at_the_sites(is_whole, request):
+    if not is_whole:
+        request.getfixturevalue("one_split")
     deployment = sites(small=True)
     Path("few.yaml").write_text(
         "{arguments: ['local.lr*=1,10'], trees: [{max_iter: 2}], candidates: {"
         "fedavg: {arguments: [strategy=fedavg]}, "
-        "tuned: {arguments: [strategy=fedavg, personal.finetune=true], without: [local.lr]}}}"
+        "tuned: {arguments: [strategy=fedavg, personal.finetune=true], follows: fedavg}}}"
     )
     arguments, options = (
         [*TABLE, "metric=auroc", "candidates=few.yaml"],
-        {"margin": 0.1, "budget": budget},
+        {"margin": 0.1, "budget": "1h"},
     )
     files = ["task.sites=data", "workers=1"]
     simulated = undrift.choose(*arguments, *files, out="s", **options)
     with without_network(deployment):
         real = undrift.choose(*arguments, federation="fed", out="r", **options)
-    assert (real["winner"]["name"], real["is_decided"]) == ("tuned", budget > 1)
+    assert (real["winner"]["name"], real["is_decided"]) == ("tuned", is_whole)
     assert simulated["scores"].keys() - real["scores"].keys() == {"pooled", "pooled_trees"}
     assert comparable(real) == comparable(simulated)
     assert (real["sites"]["rare"]["winner"], "few" in real["sites"]) == (None, False)

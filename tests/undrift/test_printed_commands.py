@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -125,13 +126,16 @@ def test_an_interrupted_run_goes_on(paste, caplog):
 @pytest.mark.slow
 def test_a_choices_commands_take_any_site_name(paste):
     commands = paste(f"choose {TABLE} strategy=ditto", lambda words: words[:2] == ["deploy", "run"])
-    assert {"predict", "export", "deploy"} <= {words[0] for words in commands}
+    assert {"choose", "export", "deploy"} <= {words[0] for words in commands}
+    [choice] = Path("runs").glob("*/choice.json")
+    paste.run(commands_in(json.loads(choice.read_text())["commands"]["predict"])[0])
     assert all(Path("federation", f"site-{name}").is_dir() for name in NAMES)
 
 
 @pytest.mark.slow
 def test_a_choice_is_deployed_by_the_printed_scripts(paste):
-    *_, init, train = commands_in(paste.run(["choose", "clients=3", "rounds=1", "strategy=fedavg"]))
+    printed = paste.run(["choose", "clients=3", "rounds=1", "strategy=fedavg"])
+    init, train = (words for words in commands_in(printed) if words[0] == "deploy")
     printed = paste.run([*init[:-1], "Hospital (north),b's"])
     scripts = [shlex.split(line[17:]) for line in printed.splitlines() if "start.sh" in line]
     assert len(scripts) == 3

@@ -1,4 +1,4 @@
-"""The intervals of `undrift choose` against closed forms, and its race on made-up scores."""
+"""The intervals of `undrift choose` against closed forms, and its decisions on given scores."""
 
 import math
 import runpy
@@ -14,12 +14,13 @@ from conf.errors import RunFailedError
 from task.data.blocks import BLOCKS, blocks_of
 from undrift.statistics.gains import Gain
 from undrift.statistics.jackknife import Pair, Scale, Scored
+from undrift.studies.choose.calibration import miscalibrated, risks
 from undrift.studies.choose.sequential import (
     ERROR_RATE,
     LOOKS,
     Outcome,
     SequentialComparison,
-    _spent_at,
+    spent_at,
 )
 
 FOLDED, FIXED = Scale(False, True, True), Scale(False, True, False)
@@ -94,15 +95,30 @@ def test_blocks_are_even_within_a_site_and_keep_a_group_whole(units):
 
 
 def test_any_number_of_looks_spends_no_more_than_the_error_rate():
-    assert sum(map(_spent_at, range(1, LOOKS[-1] + 1))) == pytest.approx(ERROR_RATE)
+    assert sum(map(spent_at, range(1, LOOKS[-1] + 1))) == pytest.approx(ERROR_RATE)
 
 
-def raced(means, spread=0.0, noise=0.0, budget=LOOKS[-1], facts=None):
+def tally(expected, rows=300, site=0):
+    """Of a site where 40% have the event."""
+    sums = {"counts": np.zeros((3, 2)), "calibration": rows * np.array([[1], [expected], [0.4]])}
+    return {f"tally.{site}.{name}": each for name, each in sums.items()}
+
+
+@pytest.mark.parametrize(
+    ("expected", "rows", "off"),
+    [(0.65, 300, [1]), (0.65, 10, []), (0.425, 10**6, []), (0.65, 0, [])],
+)
+def test_a_gap_in_risk_counts_if_it_is_large_and_beyond_chance(expected, rows, off):
+    sites = risks([tally(0.3) | tally(expected, rows, 1), tally(0.5)])
+    assert sites[0] == pytest.approx((600, 0.4, 0.4))
+    assert miscalibrated(sites) == off
+
+
+def raced(means, spread=0.0, noise=0.0, budget=LOOKS[-1], facts=None, risks=None):
     """`spread` is from row to row and `noise` from run to run. A mean of None always fails."""
     race = SequentialComparison([name for name in means if name != "alone"], ["alone"], FOLDED)
-    for name, split in race.wanted():
-        if split == budget:
-            break
+    while job := next((each for each in race.wanted() if each[1] < budget), None):
+        name, split = job
         if means[name] is None:
             race.add(name, split, Outcome(None, {"failure": "it diverged"}))
             continue
@@ -110,7 +126,11 @@ def raced(means, spread=0.0, noise=0.0, budget=LOOKS[-1], facts=None):
         rows = np.random.default_rng(number).permutation(np.linspace(-spread, spread, 300))
         luck = noise * (-1) ** split * (number == 1)
         own = (facts or {}).get(name, {})
-        race.add(name, split, Outcome(scored(means[name] + rows + luck), own))
+        race.add(
+            name,
+            split,
+            Outcome(scored(means[name] + rows + luck), own, tally((risks or {}).get(name, 0.4))),
+        )
     return race, race.finish()
 
 
@@ -128,10 +148,42 @@ def test_among_equals_the_simplest_and_then_the_cheapest_wins():
     assert raced(means | {"fedavg": 0.9}, facts=facts)[1].winner == "fedavg"
 
 
-def test_a_clear_loser_is_dropped_and_few_rows_ask_for_data():
-    race, end = raced({"fedavg": 0.7, "near": 0.72, "bad": 0.3, "alone": 0.4}, spread=0.3)
-    assert (race.dropped, len(race.outcomes["bad"]), race.looks) == ({"bad": 5}, 5, [*LOOKS])
+def test_among_equals_one_that_is_badly_calibrated_does_not_win():
+    means, facts = {"fedavg": 0.803, "own": 0.8, "alone": 0.6}, {"own": {"is_personal": True}}
+    _, end = raced(means, facts=facts, risks={"fedavg": 0.65})
+    assert (end.leader, end.winner, end.unsettled) == ("fedavg", "own", [])
+    assert raced(means | {"own": 0.7}, facts=facts, risks={"fedavg": 0.65})[1].winner == "fedavg"
+    assert raced(means, facts=facts, risks={"fedavg": 0.65, "own": 0.1})[1].winner == "fedavg"
+
+
+def test_only_the_open_question_gets_more_splits_and_few_rows_ask_for_data():
+    race, end = raced({"fedavg": 0.7, "near": 0.712, "bad": 0.3, "alone": 0.4}, spread=0.3)
+    splits = {name: len(outcomes) for name, outcomes in race.outcomes.items()}
+    assert (splits, race.set_aside) == ({"fedavg": 10, "near": 10, "bad": 2, "alone": 5}, ["bad"])
     assert (end.winner, end.unsettled, end.would_help) == ("near", ["fedavg"], "data")
+
+
+@pytest.mark.parametrize(
+    ("alone", "verdict", "unsettled"),
+    [(0.794, "undecided", []), (0.808, "undecided", ["alone"]), (0.9, "worse", [])],
+)
+def test_it_is_open_while_training_alone_may_be_more_than_the_margin_ahead(
+    alone, verdict, unsettled
+):
+    _, end = raced({"fedavg": 0.8, "alone": alone}, spread=0.17)
+    assert (end.gains["alone"].verdict(end.margin), end.unsettled) == (verdict, unsettled)
+
+
+def test_a_candidate_that_has_not_run_keeps_the_question_open():
+    race = SequentialComparison(["fedavg", "late"], ["pooled"], FOLDED)
+    race.add("fedavg", 0, Outcome(scored(np.ones(300))))
+    end = race.finish()
+    assert (end.winner, end.unsettled, end.would_help, end.gains) == (
+        "fedavg",
+        ["late"],
+        "time",
+        {},
+    )
 
 
 def test_noisy_runs_ask_for_time_and_then_get_their_answer():

@@ -125,7 +125,7 @@ def _sweep(stored: Any) -> dict[str, Any]:
 def _choice(stored: Any) -> dict[str, Any]:
     decision.as_text(stored), decision_plots(stored), choice_plots(stored), {**stored["left_out"]}
     choice_files.exports(stored)
-    return stored | {"answer": decision.sentences(stored)}
+    return stored | {"answer": [*map(str, stored["answer"])]}
 
 
 def _problem(label: str, groups: Methods, metric: str | None) -> Problem:

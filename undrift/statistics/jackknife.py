@@ -9,7 +9,7 @@ import numpy as np
 
 from task.data.blocks import BLOCKS
 from undrift.statistics.gains import Gain, RowVariance, mean_gain
-from undrift.statistics.intervals import Variance
+from undrift.statistics.intervals import Variance, summed
 
 FOLDS = 5
 
@@ -71,12 +71,19 @@ class Pair:
         # A small site has fewer blocks, since each must be as large as its policy asks.
         self._blocks = ((without != scores[..., None]) | (self._swings != 0)).sum(2).max(0)
         self._rows, self._unit = rows, scale.unit(mean_score(second[:count]))
+        self.splits = count
         self.sites: list[int] = np.flatnonzero(~np.isnan(self._gaps).all(0)).tolist()
         """Those that have a score."""
 
     def overall(self, error_rate: float, splits: int | None = None) -> Gain:
         """Return the mean gain over sites; with `splits`, as it would be after that many."""
         return self._over(self.sites, error_rate, splits or len(self._gaps))
+
+    def is_always_ahead(self, margin: float, error_rate: float) -> bool:
+        """Whether each split's gain is over `margin`, and their mean beyond the rows' chance."""
+        gains = _mean(self._gaps.T)
+        chance = summed(self._row_variance(self.sites, self.splits).parts).margin(error_rate)
+        return bool((gains > margin).all() and gains.mean() > chance)
 
     def at(self, site: int, error_rate: float) -> Gain:
         return self._over([site], error_rate, len(self._gaps))

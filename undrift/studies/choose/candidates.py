@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conf.compose import applicable, compose_jobs
+from conf.defaults import has_default_model
 from conf.errors import BadInputError
 from conf.overrides import Overrides, parse
 from conf.schema import Is
 from conf.settings import has
 from conf.validation import flatten
 from server_app.startup.resuming import identity
+from task.targets import find_target
 from undrift.experiments.sweep.space import Study, read_studies
 from undrift.report.commands import is_below
 from undrift.studies.backend import Backend
@@ -30,6 +32,9 @@ from undrift.studies.choose.sequential import ALONE, BASELINE
 
 log = logging.getLogger("undrift")
 
+FLAT_MODELS = ("linear", "mlp")
+"""Either can read what the other does."""
+
 
 @dataclass(frozen=True)
 class Entrant:
@@ -38,6 +43,23 @@ class Entrant:
     tuned: list[Overrides]
     """What each trial varies."""
     fixed: Overrides = field(default_factory=dict)
+    most_rounds: int | None = None
+    """If set, it trains until validation stops improving, for at most so many rounds."""
+    follows: str | None = None
+    """The candidate whose model it refits or fine-tunes."""
+    is_exact: bool = False
+    """Whether it solves for its model, which takes few rounds."""
+
+    def trial(self, facts: Mapping[str, Any]) -> Any:
+        """Return the trial that a split picked, with the rounds that validation asked for."""
+        trial, rounds = self.trials[facts["trial"]], self._rounds(facts)
+        return trial.model_copy(update=rounds) if rounds else trial
+
+    def settings(self, facts: Mapping[str, Any]) -> Overrides:
+        return self.tuned[facts["trial"]] | self._rounds(facts)
+
+    def _rounds(self, facts: Mapping[str, Any]) -> Overrides:
+        return {"rounds": facts["rounds"]} if self.most_rounds and "rounds" in facts else {}
 
 
 class CandidateSet:
@@ -49,14 +71,16 @@ class CandidateSet:
         self.candidates: dict[str, Entrant] = {}
         self.references: dict[str, Entrant] = {}
         self.left_out: dict[str, str] = {}
-        self._given, self._trials = given, trials
+        self._given, self._trials, self._most_rounds = given, trials, preset.most_rounds
         self._shared = {key: a for key, a in given.items() if not is_below(key, ["strategy"])}
         config = _study(self._shared | {"strategy": f"strategy={BASELINE}"}).config
         self.data = data = facts_of(config, backend)
         self.problem, self.fingerprint, self.facts = data.problem, data.fingerprint, data.summary()
         self.is_cross_validated, self.has_fixed_test = data.is_cross_validated, data.has_fixed_test
-        self.unpooled = 0
-        """How many references are missing only since deployed sites' rows cannot be pooled."""
+        is_typed = any(is_below(key, ["model", "init"]) for key in given)
+        is_usual = config.model.name in FLAT_MODELS and has_default_model(config)
+        has_models = any(each.model for each in preset.candidates.values())
+        self._is_model_open = has_models and is_usual and not is_typed
         self._defaults = flatten(config.model_dump())
         # A pretrained model's rate is for AdamW, which giving a rate would otherwise turn off.
         optimiser = ["local.optimizer=adamw"] * (config.local.optimizer == "adamw")
@@ -84,6 +108,11 @@ class CandidateSet:
             own = by_key(candidate.arguments, self._defaults)
             if name in (*REFERENCES, "runner_up") or any(has(key, Is.PROBLEM) for key in own):
                 raise BadInputError(f"the candidate {name} has a reference's name or other data")
+            if candidate.model not in (None, model := self.problem.model.name):
+                if not self._is_model_open:
+                    self.left_out[name] = f"it needs model={candidate.model}, and yours is {model}"
+                    continue
+                own["model"] = f"model={candidate.model}"
             if why := candidate.why_not(self.facts) or self._conflict(own):
                 self.left_out[name] = why
                 continue
@@ -95,7 +124,7 @@ class CandidateSet:
             try:
                 with _recorded() as told[name]:
                     self.data.set_up(entrant.trials[0])
-                self.candidates[name] = entrant
+                self.candidates[name] = self._following(entrant, candidate.follows)
             except BadInputError as error:
                 refusals.append(error)
                 self.left_out[name] = error.with_notes()
@@ -106,6 +135,17 @@ class CandidateSet:
             why = "; ".join(f"{name}: {why}" for name, why in self.left_out.items())
             raise refusals[0] if refusals else BadInputError(f"no candidate suits: {why}")
         _tell({name: told[name] for name in self.candidates})
+
+    def _following(self, entrant: Entrant, name: str | None) -> Entrant:
+        """It trains by itself where the user's settings make the two differ, or under privacy."""
+        if not (source := self.candidates.get(name or "")) or source.follows:
+            return entrant
+        own, theirs = entrant.trials[0], source.trials[0]
+        plain = own.model_copy(update={"refit": theirs.refit, "personal": theirs.personal})
+        is_same = (plain, entrant.tuned) == (theirs, source.tuned) and theirs.refit.name == "none"
+        is_after = getattr(own.refit, "when", "after") == "after" and not own.local.own_buffers
+        is_plain = own.egress.is_unrestricted and own.local.schedule == "constant"
+        return replace(entrant, follows=name) if is_same and is_after and is_plain else entrant
 
     def _conflict(self, own: Arguments) -> str | None:
         for key in own.keys() & self._shared.keys():
@@ -134,7 +174,13 @@ class CandidateSet:
         jobs = [study.overrides(draw) for draw in draws]
         configs = [compose_jobs([job])[0][1] for job in jobs]
         tuned = [{key: job[key] for key in study.space if key in job} for job in jobs]
-        return Entrant(configs, tuned, study.fixed)
+        first = configs[0]
+        is_exact = not getattr(find_target(first.strategy["_target_"]), "trains_clients", True)
+        # Under privacy and schedules, the number of rounds is part of the plan.
+        is_free = first.egress.updates == "exact" and first.local.schedule == "constant"
+        is_free &= not ("rounds" in arguments or first.early_stopping.patience or is_exact)
+        most = first.rounds * self._most_rounds if is_free and self._most_rounds > 1 else None
+        return Entrant(configs, tuned, study.fixed, most, is_exact=is_exact)
 
     def _add_references(self, preset: Preset) -> None:
         data, arguments = self.data, self._common | self._shared
@@ -159,6 +205,13 @@ class CandidateSet:
             plain["privacy.secure_aggregation"] = "privacy.secure_aggregation=true"
         try:
             alone = self._entrant(ALONE, plain)
+            models = {each.trials[0].model.name for each in self.candidates.values()}
+            # Or a site's gain over training alone might be that of another model.
+            if self._is_model_open:
+                for model in sorted(models - {self.problem.model.name}):
+                    other = self._entrant(ALONE, plain | {"model": f"model={model}"})
+                    tuned = [*alone.tuned, *({"model": model} | each for each in other.tuned)]
+                    alone = replace(alone, trials=alone.trials + other.trials, tuned=tuned)
             if self.data.federation:
                 with _recorded():
                     self.data.set_up(alone.trials[0])
@@ -176,9 +229,7 @@ class CandidateSet:
                 found[TREES] = Entrant(settings := preset.trees[: self._trials], settings)
             else:
                 self.left_out[TREES] = "the Objective has no `trees`"
-        if self.data.federation:
-            self.unpooled = len(found)
-        else:
+        if not self.data.federation:
             self.references |= found
 
 

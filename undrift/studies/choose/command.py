@@ -1,16 +1,13 @@
-"""`undrift choose` from start to end: the field, the race, the winner's run and choice.json."""
+"""`undrift choose`: the candidates, their comparison, the winner's run and choice.json."""
 
 import contextlib
 import functools
 import hashlib
 import logging
 import math
-import re
 import shutil
-import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -42,32 +39,11 @@ from undrift.studies.choose.jobs import Job, work
 from undrift.studies.choose.ledger import Ledger, first_format
 from undrift.studies.choose.preset import MOST_TRIALS, by_key, read_preset
 from undrift.studies.choose.record import record
-from undrift.studies.choose.sequential import SequentialComparison
+from undrift.studies.choose.schedule import Budget, Schedule
+from undrift.studies.choose.sequential import Outcome, SequentialComparison
+from undrift.studies.choose.tuning import usual
 
 log = logging.getLogger("undrift")
-
-PAGE_SECONDS = 3
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
-
-
-@dataclass(frozen=True)
-class Budget:
-    seconds: float
-    started: float
-
-    @classmethod
-    def of(cls, given: str | float, started: float | None = None) -> "Budget":
-        found = re.fullmatch(r"(\d*\.?\d+) ?([smh]?)", str(given))
-        if not found or not float(found[1]):
-            raise BadInputError(f"the budget {given} should be a time such as 90s, 5m or 2h")
-        return cls(float(found[1]) * _SECONDS_IN[found[2]], started or time.monotonic())
-
-    @property
-    def spent(self) -> float:
-        return time.monotonic() - self.started
-
-    def __str__(self) -> str:
-        return " of ".join(f"{s // 60:.0f}:{s % 60 // 1:02.0f}" for s in (self.spent, self.seconds))
 
 
 def choose(
@@ -101,16 +77,16 @@ def choose(
         raise BadInputError(
             f"choose takes no {key}: it tests every fold, and goes on when repeated"
         )
-    preset = read_preset(
-        str(parse([given.pop("candidates", "candidates=default")])[0]["candidates"])
-    )
+    named = parse([given.pop("candidates", "candidates=default")])[0]["candidates"]
     own = parse([given.pop(key) for key in ("out", "workers") if key in given])[0]
     placed = compose_jobs([own])[0][1]
+    is_format_1 = bool(placed.out) and first_format(Path(str(placed.out))) == 1
+    preset = read_preset("format_1" if is_format_1 and named == "default" else str(named))
+    preset = preset.model_copy(update={"most_rounds": 1}) if is_format_1 else preset
     field = CandidateSet(given, preset, trials or preset.trials, backend)
-    if placed.out and first_format(Path(placed.out)) == 1:
-        rules = by_key(as_arguments(earlier_defaults(_configs(field), given)), {})
-        if rules:
-            field = CandidateSet(rules | given, preset, trials or preset.trials, backend)
+    if is_format_1 and (rules := earlier_defaults(_configs(field), given)):
+        given = by_key(as_arguments(rules), {}) | given
+        field = CandidateSet(given, preset, trials or preset.trials, backend)
     plan = private.planned(field) if field.data.is_private else None
     objective, entrants = field.data.objective, field.candidates | field.references
     metric = objective.metric
@@ -126,7 +102,7 @@ def choose(
     with RunFolder(root).locked():
         ledger = Ledger(root, described, [*entrants])
         race = SequentialComparison(
-            [*field.candidates], [*field.references], scale, margin, ledger.looks, field.unpooled
+            [*field.candidates], [*field.references], scale, margin, ledger.looks
         )
         for stored in ledger.read():
             race.add(*stored)
@@ -165,6 +141,7 @@ def _identity(entrants: dict[str, Entrant], fingerprint: str) -> str:
         for name, entrant in entrants.items()
         for t in entrant.trials
     ]
+    described += [(name, e.most_rounds) for name, e in entrants.items() if e.most_rounds]
     return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
@@ -197,26 +174,21 @@ def _run(
     scratch: Path,
     cluster: Cluster | None,
 ) -> None:
+    schedule = Schedule(race, field, budget, scratch)
     progress = _Progress(race, budget, Unit(field.data.objective.metric))
-
-    def is_enough() -> bool:
-        """One split is always finished, since without it there is nothing to say."""
-        firsts = (race.outcomes[name].get(0) for name in race.candidates)
-        closing = PAGE_SECONDS + max(o.facts.get("seconds", 0) if o else 0 for o in firsts)
-        is_late = budget.spent + closing > budget.seconds
-        if is_late and not race.splits:
-            progress.warn_of_overrun()
-        return race.is_over or (is_late and race.splits > 0)
-
     scratch.mkdir(exist_ok=True)
     try:
-        jobs = _jobs(race, field, scratch)
         elsewhere = functools.partial(cluster.submit, config=field.problem) if cluster else None
-        with contextlib.closing(spread(work, jobs, at_once, is_enough, elsewhere)) as results:
+        results = spread(work, schedule.jobs(), at_once, schedule.is_enough, elsewhere)
+        with contextlib.closing(results):
             for job, outcome in results:
-                ledger.add(job.name, job.split, outcome)
-                race.add(job.name, job.split, outcome)
-                progress.show(job)
+                if outcome.facts.get("is_cut"):  # a repeat of the command does it in full
+                    schedule.is_cut = True
+                else:
+                    ledger.add(job.name, job.split, outcome)
+                if job.is_needed or not outcome.facts.get("is_cut"):
+                    race.add(job.name, job.split, outcome)
+                    progress.show(job, outcome)
     except KeyboardInterrupt:
         log.warning("Interrupted. To go on, repeat the command")
         raise
@@ -224,57 +196,30 @@ def _run(
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _jobs(race: SequentialComparison, field: CandidateSet, scratch: Path) -> Iterator[Job | None]:
-    """Folds test each other's validation rows, so each tunes anew. A test file needs it once."""
-    entrants = field.candidates | field.references
-    for name, split in race.wanted():
-        trials = dict(enumerate(entrants[name].trials))
-        if split and field.has_fixed_test:
-            while not (first := race.outcomes[name].get(0)):
-                yield None
-            if not first.scored:
-                continue
-            trials = {first.facts["trial"]: trials[first.facts["trial"]]}
-        yield Job(
-            name,
-            split,
-            field.problem,
-            trials,
-            field.is_cross_validated,
-            scratch,
-            field.data.federation,
-        )
-
-
 class _Progress:
     def __init__(self, race: SequentialComparison, budget: Budget, unit: Unit) -> None:
         self._race, self._budget, self._unit = race, budget, unit
-        self._splits, self._dropped, self._has_warned = race.splits, {*race.dropped}, False
+        self._splits, self._paused = race.splits, {*race.paused}
 
-    def show(self, job: Job) -> None:
-        race = self._race
-        if failure := race.outcomes[job.name][job.split].facts.get("failure"):
-            log.warning(
-                "[%s] %s failed on split %d: %s", self._budget, job.name, job.split + 1, failure
-            )
+    def show(self, job: Job, outcome: Outcome) -> None:
+        race, budget = self._race, self._budget
+        if failure := outcome.facts.get("failure"):
+            log.warning("[%s] %s failed on split %d: %s", budget, job.name, job.split + 1, failure)
+        elif outcome.facts.get("is_cut"):
+            log.warning("[%s] the budget is too short to tune %s in full", budget, job.name)
         elif job.split == 0:
-            log.info("[%s] tuned %s", self._budget, job.name)
-        if race.splits > self._splits:
-            self._splits = count = race.splits
+            log.info("[%s] tuned %s", budget, job.name)
+        if self._splits < (count := race.splits):
+            self._splits = count
             scores = [
                 f"{name} {self._unit.amount(mean_score(race.scored(name, count)))}"
                 for name in race.candidates
-                if name not in self._dropped and not race.failure(name, count)
+                if name not in self._paused and race.has_scores(name, count)
             ]
-            log.info("[%s] split %d: %s", self._budget, count, ", ".join(scores))
-        for name in sorted(race.dropped.keys() - self._dropped):
-            log.info("[%s] %s is clearly behind, and is dropped", self._budget, name)
-            self._dropped.add(name)
-
-    def warn_of_overrun(self) -> None:
-        if not self._has_warned:
-            log.warning("The budget is too short, but the first split is always finished")
-        self._has_warned = True
+            log.info("[%s] split %d: %s", budget, count, ", ".join(scores))
+        if (paused := sorted(race.paused.keys() - self._paused)) and not race.is_over:
+            log.info("[%s] no more splits are needed of %s", budget, ", ".join(paused))
+        self._paused = {*race.paused}
 
 
 def _run_privately(
@@ -305,10 +250,9 @@ def _train_winner(
     """Use the settings that validation picked most often, or the first split's if those fail."""
     assert race.standing
     outcomes = race.outcomes[race.standing.winner]
-    picks = [outcomes[split].facts["trial"] for split in range(race.standing.splits)]
-    usual = Counter(picks).most_common(1)[0][0]
-    for trial in dict.fromkeys([usual, picks[0]]):
-        config = entrant.trials[trial].model_copy(update={"out": str(folder)})
+    facts = [outcomes[n].facts for n in range(len(race.standing.scored[race.standing.winner]))]
+    for picked in (usual(facts), facts[0]):
+        config = entrant.trial(picked).model_copy(update={"out": str(folder)})
         if (earlier := RunFolder(folder)).holds_run():
             stored = earlier.read().config
             if identity(stored) != identity(config.model_copy(update={"clients": stored.clients})):
@@ -318,6 +262,8 @@ def _train_winner(
                 backend.train(config)
             break
         except RunFailedError as error:
-            if trial == picks[0] or isinstance(error, CutOffError):
+            if entrant.settings(picked) == entrant.settings(facts[0]) or isinstance(
+                error, CutOffError
+            ):
                 raise
-    return entrant.fixed | entrant.tuned[trial]
+    return entrant.fixed | entrant.settings(picked)

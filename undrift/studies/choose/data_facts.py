@@ -73,6 +73,7 @@ class DataFacts:
             "skew": self.skew,
             "imbalance": float(max(sizes) / np.median(sizes)),
             "body": body / (body + head),
+            "classes": len(self.signature.classes),
             "clients": len(sizes),
             "rows": sum(self.rows),
         }

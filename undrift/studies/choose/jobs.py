@@ -1,17 +1,21 @@
 """One job: tune a method on one split's validation rows, and test its best trial there."""
 
+import contextlib
 import functools
 import math
+import shutil
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from conf.errors import UndriftError
+from conf.overrides import Overrides
 from conf.schema import Config, Wandb
 from server_app.muting import muted
 from server_app.startup.simulation import DEFAULT_CLIENTS
@@ -32,14 +36,17 @@ from undrift.studies.choose.references import CONSTANT, TREES
 from undrift.studies.choose.sequential import Outcome
 from undrift.studies.choose.site_answers import Tested
 from undrift.studies.choose.site_scores import SiteScores
+from undrift.studies.choose.tuning import CHECKS, PATIENCE, Curve, is_past_the_peak
 
 if TYPE_CHECKING:  # Flower's server is slow to import
     from undrift.studies.deployed_backend import DeployedBackend
 
-CURVE_POINTS, POINTS_TO_PRUNE = 10, 3
-FEWEST_TO_BATCH = 8
-CLEARLY_BEHIND = 0.02
-"""A trial ends early if it trails an earlier one by this share of that one's score."""
+FEWEST_TO_BATCH, NEVER = 4, 10**6
+STALLED = "stopped early: validation stalled"
+_ADDED = ("rounds", "bytes_up", "bytes_down", "seconds")
+FAILED = (-math.inf, -math.inf)
+
+Merit = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,18 @@ class Job:
     is_cross_validated: bool
     scratch: Path
     federation: "DeployedBackend | None" = None
+    tuned: Sequence[Overrides] = ()
+    """By number, what each trial varies."""
+    most_rounds: int | None = None
+    """If set, the job finds how many rounds to train for."""
+    deadline: float = math.inf
+    """By `time.time()`. An outcome that it cut short has the fact `is_cut`."""
+    is_needed: bool = False
+    """Whether to finish one trial even after the deadline."""
+    kept: Path | None = None
+    """Where the model lies that several methods share on this split."""
+    shared: Config | None = None
+    """What trains that model, if this method only refits or fine-tunes it."""
 
     def on_split(self, config: Config) -> Config:
         """Every split trains with a seed of its own, and each five test every row once."""
@@ -65,16 +84,19 @@ class _Best:
 
     def __init__(self, job: Job) -> None:
         self.failures: list[str] = []
-        self._job, self._merit, self._facts = job, (-math.inf, -math.inf), dict[str, Any]()
+        self.facts: dict[str, Any] = {}
+        self.offered = FAILED
+        """The last trial's merit."""
+        self.is_cut = self.takes_any = False
+        self._job, self._merit = job, FAILED
         self._tested: Tested | None = None
 
-    def offer(
-        self, merit: tuple[float, float], test: Callable[[bool], Tested], facts: dict[str, Any]
-    ) -> None:
+    def offer(self, merit: Merit, test: Callable[[bool], Tested], facts: dict[str, Any]) -> None:
         """`test` takes whether tallies are wanted. `facts` may be completed later."""
-        if not self._tested or merit > self._merit:
+        self.offered = merit
+        if not self._tested or self.takes_any or merit > self._merit:
             has_tallies = self._job.split < (FOLDS if self._job.is_cross_validated else 1)
-            self._tested, self._merit, self._facts = test(has_tallies), merit, facts
+            self._tested, self._merit, self.facts = test(has_tallies), merit, facts
 
     def offer_outputs(self, held_out: HeldOut, outputs: Outputs, facts: dict[str, Any]) -> None:
         self.offer(
@@ -84,9 +106,9 @@ class _Best:
         )
 
     def outcome(self) -> Outcome:
-        job = self._job
+        job, cut = self._job, {"is_cut": True} if self.is_cut else {}
         if not self._tested:
-            return Outcome(None, {"failure": self.failures[0]})
+            return Outcome(None, cut or {"failure": self.failures[0]})
         each, compared, tallies = self._tested
         if job.split == 0 and np.isnan(each.scores).all():
             metric = job.problem.metric or objective_kind(job.problem.task).headline
@@ -94,7 +116,7 @@ class _Best:
         details = {f"tally.{key}": sums for key, sums in tallies.items()}
         if job.split == 0 and each is not compared:
             details |= {f"client.{key}": array for key, array in each._asdict().items()}
-        return Outcome(compared, self._facts, details)
+        return Outcome(compared, self.facts | cut, details)
 
 
 def work(job: Job) -> Outcome:
@@ -104,43 +126,131 @@ def work(job: Job) -> Outcome:
 
 
 def _runs(job: Job, best: _Best) -> None:
-    held_out, pruner = None, _Pruner(job.problem)
-    for number, given in job.trials.items():
+    """Pick a trial in the usual rounds, and then find how long it is worth training."""
+    if job.shared and job.kept and not job.kept.exists():
+        first = replace(job, trials=dict.fromkeys(job.trials, job.shared), shared=None)
+        _runs(first, trained := _Best(first))
+        if not trained.facts:
+            best.failures, best.is_cut = trained.failures, trained.is_cut
+            return
+    runner, tried = _Runner(job, best), list[tuple[Overrides, Merit]]()
+    for number, config in job.trials.items():
+        varied = job.tuned[number] if job.tuned else {}
+        if not is_past_the_peak(varied, tried):
+            best.offered = FAILED
+            runner.run(number, config, may_stall=bool(job.most_rounds))
+            tried.append((varied, best.offered))
+    if not (job.most_rounds and best.facts):
+        return
+    best.takes_any, number = True, best.facts["trial"]
+    curve, runner.curves = runner.curves[number], {}  # so that none is pruned
+    if not curve.has_stalled:
+        runner.run(number, job.trials[number], job.most_rounds, may_stall=True)
+        curve = runner.curves.pop(number, curve)
+    rounds = curve.rounds or best.facts["rounds"]
+    if job.kept:  # which the others take, so it must have the rounds that later splits will
+        runner.run(number, job.trials[number], rounds)
+    best.facts |= {"rounds": rounds, "is_improving": curve.is_improving}
+
+
+class _Runner:
+    """Trains a job's trials, and offers each that it does not stop."""
+
+    def __init__(self, job: Job, best: _Best) -> None:
+        self.curves: dict[int, Curve] = {}
+        """Of the trials that were complete."""
+        self._job, self._best, self._held_out = job, best, cast(HeldOut | None, None)
+        kind = objective_kind(job.problem.task)
+        self._metric = job.problem.metric or kind.headline
+        self._sign = -1 if is_error(kind, self._metric) else 1
+
+    def run(
+        self, number: int, given: Config, rounds: int | None = None, may_stall: bool = False
+    ) -> None:
+        job, best, curve = self._job, self._best, Curve(max(1, given.rounds // CHECKS))
+        if self._is_late():
+            return
+        is_watched = may_stall or job.split == 0 or len(job.trials) > 1
+        is_kept = job.kept and not (job.shared or may_stall) and (rounds or len(job.trials) == 1)
+        start = {"init": str(job.kept), "rounds": 0} if job.shared else {}
+        given = given.model_copy(update={"rounds": rounds or given.rounds} | start)
         with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
-            config = _as_trial(job.on_split(given), folder, job.split == 0, bool(job.federation))
+            config = _as_trial(job, given, folder, curve.step if is_watched else NEVER)
+            stopper = functools.partial(self._reason_to_stop, config, curve, may_stall)
             facts: dict[str, Any] = {"trial": number}
             try:
                 if job.federation:
                     ask = functools.partial(_ask, best, facts)
-                    summary = job.federation.examined(config, pruner.for_run(config), ask)
+                    summary = job.federation.examined(config, stopper, ask)
                 else:
-                    summary = run(config, pruner.for_run(config))
+                    summary = run(config, stopper)
             except CutOffError:
                 raise
             except Exception as error:  # a user's strategy may raise anything at odd settings
                 best.failures.append(str(error) if isinstance(error, UndriftError) else repr(error))
-                continue
+                return
             if summary["reason"] == PRUNED:
-                continue
-            pruner.completed()
-            stored = RunFolder(folder)
-            records = stored.metrics() if job.split == 0 and config.clients != 1 else ()
-            curve = [[r["round"], r[pruner.key]] for r in records if pruner.key in r]
-            final = [summary["rounds"], summary.get(pruner.key)]  # as after a refit
-            if records and final[1] is not None and final not in curve:
-                curve.append(final)
+                return
+            self.curves[number], stored = curve, RunFolder(folder)
+            if job.kept and is_kept:
+                _keep(stored, job.kept)
+            elif job.kept and job.shared:
+                before = RunFolder(job.kept).summary() or {}
+                summary |= {key: summary[key] + before[key] for key in _ADDED}
             facts |= {
                 "is_personal": summary["has_own_models"],
                 "bytes": summary["bytes_up"] + summary["bytes_down"],
                 "seconds": summary["seconds"],
                 "epsilon": summary.get("epsilon"),
-                "curve": curve,
+                "rounds": summary["rounds"],
+                "is_improving": curve.is_improving and not summary["reason"],
+                "curve": self._learning(
+                    RunFolder(job.kept) if job.kept and job.shared else stored, summary
+                )
+                if config.clients != 1
+                else [],
             }
             if not job.federation:
                 signature = stored.read().participants.signature
-                held_out = held_out or HeldOut(job.on_split(job.problem), signature)
-                scorer = held_out.under(signature.class_weights)
+                self._held_out = self._held_out or HeldOut(job.on_split(job.problem), signature)
+                scorer = self._held_out.under(signature.class_weights)
                 best.offer_outputs(scorer, scorer.outputs_of(Path(folder)), facts)
+
+    def _is_late(self) -> bool:
+        """The best trial so far may be the winner, and would be trained once more."""
+        job, best = self._job, self._best
+        if best.facts or not job.is_needed:
+            best.is_cut |= time.time() + best.facts.get("seconds", 0) > job.deadline
+        return best.is_cut
+
+    def _reason_to_stop(
+        self, config: Config, curve: Curve, may_stall: bool, record: Record
+    ) -> str | None:
+        now, keys = record["round"], (f"val_personal_{self._metric}", f"val_{self._metric}")
+        if self._is_late():
+            return PRUNED
+        score = next((record[key] for key in keys if record.get(key) is not None), None)
+        if score is None or now % curve.step:
+            return None
+        curve.add(now, self._sign * score, record.get("val_loss"))
+        every = PATIENCE * curve.step
+        is_due = not now % every and now + every <= config.rounds
+        if is_due and any(map(curve.is_behind, self.curves.values())):
+            return PRUNED
+        return STALLED if may_stall and curve.has_stalled else None
+
+    def _learning(self, stored: RunFolder, summary: dict[str, Any]) -> list[list[float]]:
+        key, records = f"val_personal_{self._metric}", () if self._job.split else stored.metrics()
+        curve = [[record["round"], record[key]] for record in records if key in record]
+        final = [summary["rounds"], summary.get(key)]  # as after a refit
+        return [*curve, final] if records and final[1] is not None and final not in curve else curve
+
+
+def _keep(run: RunFolder, place: Path) -> None:
+    copy = Path(tempfile.mkdtemp(dir=place.parent), "run")
+    shutil.copytree(run.path, copy, ignore=shutil.ignore_patterns("best.*", "clients"))
+    with contextlib.suppress(OSError):  # another job has just kept the same
+        copy.rename(place)
 
 
 def _ask(best: _Best, facts: dict[str, Any], sites: Sites, last_round: int) -> None:
@@ -152,52 +262,22 @@ def _objective(sites: Sites) -> Objective:
     return objective_for(sites.config.task, sites.signature, sites.config.metric)
 
 
-def _as_trial(config: Config, folder: str, has_curve: bool, is_deployed: bool) -> Config:
+def _as_trial(job: Job, config: Config, folder: str, every: int) -> Config:
     """These change the rounding at most. Scoring every round would take half of a small run."""
+    config = job.on_split(config)
     cohort = (config.clients or DEFAULT_CLIENTS) * config.fraction
     is_batched = config.model.name in ("linear", "mlp") and cohort >= FEWEST_TO_BATCH
-    is_batched &= not (is_deployed or config.site_files)  # which must give the same bits
+    is_batched &= not (job.federation or config.site_files)  # which must give the same bits
     engine = "batched" if is_batched or config.engine == "batched" else "local"
     changes = {"out": folder, "engine": engine, "workers": 1, "wandb": Wandb()}
     if not config.early_stopping.patience:
-        every = _step(config) * (1 if has_curve else POINTS_TO_PRUNE)
-        personal = config.personal.model_copy(update={"every": every})
-        changes |= {"eval_every": every, "personal": personal}
-    return config.model_copy(update=changes)
-
-
-def _step(config: Config) -> int:
-    return max(1, config.rounds // CURVE_POINTS)
-
-
-@dataclass
-class _Pruner:
-    """Ends a trial that is clearly behind a complete one, at about a third or two of its rounds."""
-
-    problem: Config
-    _best: dict[int, float] = field(default_factory=dict)
-    _latest: dict[int, float] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        kind = objective_kind(self.problem.task)
-        metric = self.problem.metric or kind.headline
-        self.key, self._sign = f"val_personal_{metric}", -1 if is_error(kind, metric) else 1
-
-    def for_run(self, config: Config) -> Any:
-        self._latest, every = {}, _step(config) * POINTS_TO_PRUNE
-
-        def reason_to_stop(record: Record) -> str | None:
-            now = record["round"]
-            if self.key not in record or now % every or now + every > config.rounds:
-                return None
-            self._latest[now] = score = self._sign * record[self.key]
-            best = self._best.get(now, score)
-            return PRUNED if best - score > CLEARLY_BEHIND * abs(best) else None
-
-        return reason_to_stop
-
-    def completed(self) -> None:
-        self._best |= {now: max(s, self._best.get(now, s)) for now, s in self._latest.items()}
+        # Fine-tuning at each check would take many times the run, so the shared model is watched.
+        own = NEVER if config.personal.finetune else every
+        changes |= {
+            "eval_every": every,
+            "personal": config.personal.model_copy(update={"every": own}),
+        }
+    return config.model_copy(update=changes | {"write_tables": False})
 
 
 def _trees(job: Job, best: _Best) -> None:

@@ -16,11 +16,12 @@ from conf.validation import validate
 MOST_TRIALS, MOST_CANDIDATES = 1000, 100
 _NUMBER = re.compile(r"\d*\.?\d+(e[-+]?\d+)?")
 
-Fact = Literal["skew", "imbalance", "body", "clients", "rows"]
+Fact = Literal["skew", "imbalance", "body", "classes", "clients", "rows"]
 FACTS = {
     "skew": "the label skew",
     "imbalance": "the largest client's size over the median's",
     "body": "the share of the model's weights outside its head",
+    "classes": "the number of classes",
     "clients": "the number of clients",
     "rows": "the number of rows",
 }
@@ -32,6 +33,10 @@ class Candidate(Settings):
     arguments: list[str]
     without: list[str] = Field(default_factory=list)
     """Keys of the preset's own `arguments` that mean nothing to it."""
+    model: str | None = None
+    """The one that it needs. Unlike an argument, it gives way to a model that the user fixed."""
+    follows: str | None = None
+    """An earlier candidate whose model it only refits or fine-tunes, which saves a run."""
     at_least: dict[Fact, float] = Field(default_factory=dict)
     at_most: dict[Fact, float] = Field(default_factory=dict)
 
@@ -46,6 +51,8 @@ class Candidate(Settings):
 
 class Preset(Settings):
     trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)] = 5
+    most_rounds: Annotated[int, Field(ge=1, le=1000)] = 5
+    """As a multiple of the usual. With 1, every run has just its `rounds`."""
     arguments: list[str] = Field(default_factory=list)
     candidates: Annotated[dict[str, Candidate], Field(min_length=1, max_length=MOST_CANDIDATES)]
     trees: Annotated[list[dict[str, Any]], Field(min_length=1)] = Field(default=[{}])

@@ -12,23 +12,26 @@ from conf.schema import Is
 from conf.settings import keys
 from conf.validation import flatten
 from server_app.storage.run_folder import RunFolder
-from task.files import Arrays, as_json
+from task.files import as_json
 from task.objectives.scoring import curves_of
 from undrift.report.commands import commands_for
 from undrift.report.decision import sentences
 from undrift.report.naming import describe_method
 from undrift.statistics.gains import Gain
 from undrift.statistics.jackknife import Pair, Scored, mean_score, site_means
-from undrift.studies.choose.candidates import CandidateSet
+from undrift.studies.choose.calibration import miscalibrated, risks, tallies_of
+from undrift.studies.choose.candidates import CandidateSet, Entrant
 from undrift.studies.choose.references import REFERENCES
 from undrift.studies.choose.sequential import (
     ALONE,
     BASELINE,
+    LOOKS,
     Outcome,
     SequentialComparison,
     Standing,
 )
 from undrift.studies.choose.site_answers import ALL_ROWS
+from undrift.studies.choose.tuning import usual
 
 _COSTS: dict[str, Any] = {"bytes": statistics.fmean, "seconds": statistics.fmean, "epsilon": max}
 
@@ -49,7 +52,7 @@ def record(
         if isinstance(path := overrides.get(key), str) and os.path.isfile(path):
             overrides[key] = os.path.abspath(path)  # the run holds only its content
     scores = {name: mean_score(scored) for name, scored in standing.scored.items()}
-    rivals = [name for name in race.candidates if name in standing.gains]
+    rivals = [n for n in race.candidates if n in standing.gains and n not in race.set_aside]
     versus = {name: _versus(standing, name) for name in (BASELINE, *REFERENCES) if name in scores}
     if rivals:
         runner_up = min(rivals, key=lambda name: standing.gains[name].gain)
@@ -58,7 +61,11 @@ def record(
         name: [race.outcomes[name][split] for split in range(len(scored))]
         for name, scored in standing.scored.items()
     }
-    failures = {name: race.failure(name, standing.splits) for name in race.outcomes}
+    absent = {
+        name: race.failure(name, LOOKS[-1]) or "the budget ended first"
+        for name in race.outcomes
+        if name not in scores
+    }
     choice = {
         "metric": data.objective.metric,
         "is_lower_better": race.scale.is_error,
@@ -82,8 +89,8 @@ def record(
         "is_cross_validated": field.is_cross_validated,
         "data": field.facts,
         "methods": {name: _method(name, each, standing, field) for name, each in outcomes.items()},
-        "left_out": field.left_out
-        | {name: why for name, why in failures.items() if why and name not in scores},
+        "left_out": field.left_out | absent,
+        "set_aside": race.set_aside,
         "commands": _commands(field, run, overrides, outcomes[winner][0].facts["is_personal"]),
         "curves": _curves(outcomes, field),
     }
@@ -128,8 +135,28 @@ def _method(
         "splits": len(outcomes),
         "trials": [{"settings": s, "picked": picks[n]} for n, s in enumerate(entrant.tuned)],
         **costs,
+        **_training(entrant, facts),
+        **_calibration(outcomes, field),
         **_versus(standing, name),
     }
+
+
+def _training(entrant: Entrant, facts: list[dict[str, Any]]) -> dict[str, Any]:
+    if "rounds" not in (picked := usual(facts)):
+        return {}
+    is_improving = facts[0].get("is_improving", False) and not entrant.follows
+    return {"rounds": picked["rounds"], "is_improving": is_improving}
+
+
+def _calibration(outcomes: list[Outcome], field: CandidateSet) -> dict[str, Any]:
+    """Name the site where it is worst."""
+    if not (sites := risks(outcome.details for outcome in outcomes)):
+        return {}
+    off = miscalibrated(sites)
+    worst = off[0] if off else max(sites, key=lambda site: sites[site].gap)
+    risk, name = sites[worst], None if worst == ALL_ROWS else field.data.names[worst]
+    found = {"site": name, "observed": risk.observed, "expected": risk.expected}
+    return {"calibration": found | {"is_off": bool(off)}}
 
 
 def _sites(race: SequentialComparison, standing: Standing, field: CandidateSet) -> dict[str, Any]:
@@ -141,14 +168,18 @@ def _sites(race: SequentialComparison, standing: Standing, field: CandidateSet) 
     else:  # other splits have other clients
         details = (race.outcomes[name][0].details for name in both)
         ours, theirs = ([Scored(*(d[f"client.{key}"] for key in Scored._fields))] for d in details)
-    pair, winner, alone = Pair(ours, theirs, race.scale), site_means(ours), site_means(theirs)
+    pair = Pair(ours, theirs, race.scale)
+    winner, alone = site_means(ours[: pair.splits]), site_means(theirs[: pair.splits])
     interval, rate = pair.at if names else pair.in_this_run, standing.error_rate / len(pair.sites)
+    risk = risks(race.outcomes[standing.winner][n].details for n in range(len(ours)))
     unscored = dict.fromkeys(("gain", "low", "high")) | {"verdict": "undecided"}
     return {
         names[site] if names else str(site): {
             "rows": count,
             "winner": winner[site],
             "alone": alone[site],
+            "observed": risk[site].observed if site in risk else None,
+            "expected": risk[site].expected if site in risk else None,
         }
         | (_judged(interval(site, rate), standing.margin) if site in pair.sites else unscored)
         for site, count in enumerate(rows)
@@ -160,12 +191,7 @@ def _curves(outcomes: dict[str, list[Outcome]], field: CandidateSet) -> dict[str
     """The Objective's curves over every tested row, and the first split's learning curves."""
     data, by_site = field.data, defaultdict[str, dict[str, Any]](dict)
     for name, each in outcomes.items():
-        tallies = defaultdict[int, Arrays](dict)
-        for key, sums in (pair for outcome in each for pair in outcome.details.items()):
-            if key.startswith("tally."):
-                _, number, part = key.split(".", 2)
-                tallies[int(number)][part] = tallies[int(number)].get(part, 0) + sums
-        for site, tally in sorted(tallies.items()):
+        for site, tally in tallies_of(outcome.details for outcome in each).items():
             where = "all rows" if site == ALL_ROWS else data.names[site]
             by_site[where][name] = curves_of(data.objective, tally)
     learning = {
