@@ -43,6 +43,7 @@ nav:
   - docs/tutorial.md
   - Train and predict:
       - docs/guides/own-data.md
+      - docs/guides/describe.md
       - docs/guides/harmonize.md
       - docs/guides/predict.md
       - docs/guides/pretrained.md

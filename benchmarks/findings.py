@@ -15,7 +15,6 @@ from conf.compose import compose
 from conf.schema.policy import MIN_ROWS
 from strategies.queries.columns import Columns
 from strategies.queries.summaries import Summaries, exact_profile
-from strategies.queries.suppression import withheld
 from task.cells import aligned
 from task.data.examples import Corpus, Examples
 from task.data.profile import Profile
@@ -90,11 +89,7 @@ def columns_of(table: Table, titles: Mapping[str, str]) -> Columns:
 
 
 def told(columns: Columns) -> Profile:
-    query = Summaries.covering([columns.signature], TASK)
-    answer, support = query.summarise(columns, MIN_ROWS)
-    for name, is_out in withheld(query, {n: s / MIN_ROWS for n, s in support.items()}).items():
-        answer[name] = np.where(is_out, np.nan, answer[name])
-    return query.profile(answer, columns.signature, TASK, len(columns))
+    return Summaries.covering([columns.signature], TASK).told_profile(columns, MIN_ROWS)
 
 
 def findings(tables: Sequence[Table], titles: Mapping[str, str]) -> tuple[list[Finding], ...]:

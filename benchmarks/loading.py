@@ -1,4 +1,4 @@
-"""The time and memory that loading takes, and the time of a split and of a small prediction.
+"""The time and memory that loading takes, and the time of many sites, a split and a prediction.
 
 python benchmarks/loading.py
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+import undrift
 from conf.compose import compose
 from task.data.examples import Examples
 from task.data.partitions import split_alike, split_rows
@@ -84,9 +85,27 @@ def time_prediction(folder: Path) -> None:
     print(f"undrift predict, 300 rows: {whole:.2f} CPU s; importing PyTorch: {least:.2f} CPU s")
 
 
+def time_sites(folder: Path) -> None:
+    """Each is a first load. Imports are not counted, since they would flatter the ratio."""
+    for count in (3, 40, 400):
+        random = np.random.default_rng(count)
+        (sites := folder / f"{count} sites").mkdir()
+        for site in range(count):
+            table = np.column_stack([random.normal(size=(100, 5)), random.integers(2, size=100)])
+            np.savetxt(sites / f"{site}.csv", table, "%.3g", ",", header="a,b,c,d,e,y", comments="")
+        settings, seconds = ["task=table", f"task.sites={sites}", "task.label=y"], []
+        for name, work in (("seen", undrift.describe), ("run", undrift.run)):
+            os.environ["UNDRIFT_CACHE"], began = f"{sites} {name} cache", time.process_time()
+            work(*settings, rounds=0, out=f"{sites} {name}")
+            seconds.append(time.process_time() - began)
+        if count > 3:
+            print("{} sites: describe {:.2f} CPU s, a run's start {:.2f}".format(count, *seconds))
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["UNDRIFT_CACHE"] = folder
+        time_sites(Path(folder))
         time_prediction(Path(folder))
         for rows in (50_000, 500_000, 2_400_000):
             write_table(path := Path(folder, f"{rows}.csv"), rows)

@@ -23,7 +23,7 @@ FASHION = "task=fashion_mnist task.path={fashion} model=mlp local.steps=30 local
 HEART = (
     "task=table task.sites={heart} task.label=num task.positive=[1,2,3,4] metric=auroc "
     "task.columns=[age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num] "
-    "task.categories=[cp,restecg,slope,thal]"
+    "task.categories=[cp,restecg,slope,thal] task.accept=chol"
 )
 ROUNDS = "rounds=15 eval_every=15 personal.every=15 personal.epochs=1 personal.checked=false"
 RATES = ("local.lr=0.03", "local.lr=0.1", "local.lr=0.3")

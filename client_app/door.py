@@ -150,6 +150,14 @@ class _Site:
         return bool(self._node.state)
 
     @property
+    def name(self) -> str:
+        return self._node.name or str(self._node.client)
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self._node.policy and self._node.policy.max_epsilon)
+
+    @property
     def has_own_data(self) -> bool:
         return self._run.has_own_data
 

@@ -1,5 +1,6 @@
 """A site's own findings, for runs in which its summaries may not leave."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from conf.errors import BadInputError
-from conf.schema import Facts, Settings, UsersData
+from conf.schema import Settings, UsersData, schema_of
 from conf.schema.egress import Egress, Form
 from strategies.queries.base import Query, Shapes, Site
 from strategies.queries.columns import LENGTH, Columns
@@ -18,7 +19,7 @@ from task.data.profile import Variable
 from task.data.signature import key
 from task.files import Arrays, as_json
 from task.findings.codings import COMMON_NAMES
-from task.findings.finding import Finding, unaccepted
+from task.findings.finding import Finding, as_text, unaccepted
 from task.findings.self_check import against_schema, against_total
 
 MOST_BYTES = 8192
@@ -75,33 +76,17 @@ class SelfCheck(Query):
         return Form.PLAIN
 
     def compute(self, site: Site) -> Arrays:
-        found = [finding.model_copy(update={"evidence": ""}) for finding in self._findings(site)]
+        total = {name: each.variable() for name, each in self.total.items()}
+        found = own_findings(Columns.at(site), site.config.egress, site.min_rows, total)
+        found = unaccepted(found, self.accepted)
+        if found and site.has_budget:  # whose promise is that nothing else tells of the rows
+            named = [finding.model_copy(update={"site": site.name}) for finding in found]
+            logging.getLogger("undrift").warning("Not told to the server:\n%s", as_text(named))
+            found = []
+        found = [finding.model_copy(update={"evidence": ""}) for finding in found]
         while len(text := _FINDINGS.dump_json(found, exclude_defaults=True)) > MOST_BYTES:
             found.pop()
         return {"findings": np.frombuffer(text.ljust(MOST_BYTES), np.uint8)}
-
-    def _findings(self, site: Site) -> list[Finding]:
-        task, is_noised = site.config.task, site.config.egress.updates != "exact"
-        fewest = max(site.min_rows, FEWEST_UNDER_NOISE if is_noised else 1)
-        columns = Columns.at(site)
-        own = exact_profile(columns, fewest)
-        written = columns.corpus.as_written
-        has_schema = isinstance(task, UsersData) and task.public
-        variables = {
-            name: _without_rare(v, written.get(name) if has_schema else None, fewest, is_noised)
-            for name, v in own.variables.items()
-            if name != LENGTH and v.filled not in range(1, fewest)
-        }
-        own = replace(own, variables=variables)
-        if not (isinstance(task, UsersData) and task.public):
-            found = against_total(own, {name: t.variable() for name, t in self.total.items()})
-        else:
-            schema: dict[str, Facts] = {key(t): facts for t, facts in task.public.columns.items()}
-            if task.label_facts:
-                schema[key(task.labels[0])] = task.label_facts
-            found = against_schema(own, schema, [t for t, rows in written.items() if not rows])
-            found = [*map(_with_public_names, found)] if is_noised else found
-        return unaccepted(found, self.accepted)
 
     @staticmethod
     def read(answer: Arrays, site: str) -> list[Finding]:
@@ -112,6 +97,28 @@ class SelfCheck(Query):
         except ValidationError:
             raise BadInputError(f"site {site}: its findings are unreadable") from None
         return [finding.model_copy(update={"site": site}) for finding in found]
+
+
+def own_findings(
+    columns: Columns, egress: Egress, min_rows: int, total: Mapping[str, Variable]
+) -> list[Finding]:
+    task, is_noised = columns.task, not egress.sums
+    fewest = max(min_rows, FEWEST_UNDER_NOISE if is_noised else 1)
+    own = exact_profile(columns, fewest)
+    written = columns.corpus.as_written if schema_of(task) else {}
+    variables = {
+        name: _without_rare(variable, written.get(name), fewest, is_noised)
+        for name, variable in own.variables.items()
+        if name != LENGTH and not 0 < variable.filled < fewest
+    }
+    own = replace(own, variables=variables)
+    if not (isinstance(task, UsersData) and task.public):
+        return against_total(own, {} if is_noised else total)
+    schema = {key(title): facts for title, facts in task.public.columns.items()}
+    if task.label_facts:
+        schema[key(task.labels[0])] = task.label_facts
+    found = against_schema(own, schema, [title for title, rows in written.items() if not rows])
+    return [*map(_with_public_names, found)] if is_noised else found
 
 
 def _without_rare(

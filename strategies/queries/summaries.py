@@ -11,6 +11,7 @@ from conf.schema import Task
 from conf.schema.public import MAX_COLUMNS, MAX_LABELS
 from strategies.queries.base import Query, Shapes, Site
 from strategies.queries.columns import Columns, Heading, headings_of
+from strategies.queries.suppression import withheld
 from strategies.transport import fixed_point
 from task.data.profile import LEVELS, STEPS, Profile, Variable
 from task.data.signature import Signature, key
@@ -172,6 +173,13 @@ class Summaries(Query):
         }
         people, no_outcome = answer["sizes"].tolist()
         return Profile(rows, people, variables, no_outcome)
+
+    def told_profile(self, columns: Columns, min_rows: int) -> Profile:
+        """Return what the server would read of these rows."""
+        answer, support = self.summarise(columns, min_rows)
+        flags = withheld(self, {name: people / min_rows for name, people in support.items()})
+        answer |= {name: np.where(is_out, np.nan, answer[name]) for name, is_out in flags.items()}
+        return self.profile(answer, columns.signature, columns.task, len(columns))
 
     def _number(self, answer: Arrays, heading: Heading, place: int, rows: float) -> Variable:
         (filled, missing), (mean, sd) = answer[f"filled {place}"], answer["averages"][place]

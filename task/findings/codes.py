@@ -57,9 +57,8 @@ def missing_codes(own: Variable, zero_is_rare: bool) -> Finding | None:
         setting = f"task.missing=[{','.join(names)}]"
         return Finding(kind="missing_code", column=own.title, why=why, setting=setting)
     rule = Steps(missing={own.title: names})
-    return Finding(
-        kind="missing_code", column=own.title, why=why, rule=rule, evidence=f"{rows:,.0f} rows"
-    )
+    evidence = f"{100 * rows / own.filled:.2g}% of its values"
+    return Finding(kind="missing_code", column=own.title, why=why, rule=rule, evidence=evidence)
 
 
 def varies(variable: Variable) -> bool:

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pandas
 import pytest
+from guarded import GuardedGrid, add_lines, federation, offer
+from helpers import run_on
 from hospitals import ARGUMENTS, FAULTS, write_sites
 
 import undrift
@@ -28,7 +30,7 @@ def test_a_run_stops_before_round_1_with_the_site_the_column_and_the_fix(cli, ki
     assert not Path("run/metrics.jsonl").exists()
     if privacy:
         assert "median" not in text
-        assert "20 rows" not in text
+        assert "% of its values" not in text
 
 
 @pytest.mark.parametrize("privacy", [[], MASKED, PRIVATE], ids=["plain", "masked", "private"])
@@ -56,6 +58,22 @@ def test_an_accepted_difference_runs_and_a_begun_run_resumes_unchecked(privacy):
     assert len(undrift.run("task.accept=[]", resume="run", rounds=2).metrics) > 1
 
 
+def test_a_site_with_a_privacy_budget_keeps_its_findings_and_shows_them_to_its_operator(
+    cli, caplog
+):
+    deployment = federation([*"abc"])
+    write_sites(FAULTS["units"][0])
+    offer(deployment, "task.label=outcome")
+    Path("schema.yaml").write_text(SCHEMA)
+    settings = ["task=table", "task.label=outcome", *PRIVATE, "rounds=1"]
+    with pytest.raises(undrift.BadInputError, match="site c: column 'glucose'"):
+        run_on(" ".join(settings) + " out=stopped", GuardedGrid(deployment))
+    add_lines(deployment.site(2), "policy.max_epsilon = 20")
+    assert run_on(" ".join(settings) + " out=r", GuardedGrid(deployment))["status"] == "completed"
+    assert "c: {scale: {glucose: 18}}" in caplog.text
+    assert "c: {scale: {glucose: 18}}" in cli("deploy", "check", deployment.site(2), *settings)[1]
+
+
 def test_an_event_that_one_site_codes_the_other_way_stops():
     write_sites(FAULTS["label_coding"][0])
     with pytest.raises(undrift.BadInputError, match=r"c: \{recode: \{outcome: \{1: 0, 2: 1"):
@@ -66,7 +84,7 @@ def test_a_code_in_too_few_rows_for_a_rule_is_named_without_their_number():
     write_sites(lambda table: table.assign(age=table.age.mask(table.index < 3, -999)))
     with pytest.raises(undrift.BadInputError, match=r"task.missing=\[-999\]") as stop:
         undrift.run(*ARGUMENTS)
-    assert "3 rows" not in str(stop.value)
+    assert "% of its values" not in str(stop.value)
     undrift.run(*ARGUMENTS, "task.missing=[-999]", rounds=1)
 
 

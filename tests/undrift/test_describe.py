@@ -20,10 +20,6 @@ def table1(folder):
         return {row[0]: row[1:] for row in csv.reader(file)}
 
 
-def counts(column):
-    return {name.lower(): count for name, count in column["counts"].items()}
-
-
 def test_each_site_and_the_total_are_what_pandas_gives():
     tables = write_sites(lambda t: t.assign(age=t.age.mask(t.index < 40) + 9), rows=400)
     found = undrift.describe("task=table", "task.sites=data", out="seen")
@@ -39,7 +35,7 @@ def test_each_site_and_the_total_are_what_pandas_gives():
         assert [age["mean"], age["sd"]] == pytest.approx([table.age.mean(), table.age.std()])
         quartiles = table.age.quantile([0.25, 0.5, 0.75]).tolist()
         assert age["quartiles"] == pytest.approx(quartiles, abs=1 if table is everyone else 1e-9)
-        assert counts(own["columns"]["sex"]) == table.sex.str.lower().value_counts().to_dict()
+        assert own["columns"]["sex"]["counts"] == table.sex.value_counts().to_dict()
     own, rest = tables["c"].age, pandas.concat([tables["a"], tables["b"]]).age
     gap = (own.mean() - rest.mean()) / np.sqrt((own.var() + rest.var()) / 2)
     assert found["sites"]["c"]["columns"]["age"]["standardised_difference"] == pytest.approx(gap)
@@ -105,6 +101,14 @@ def test_a_site_of_two_people_tells_nothing_and_a_rare_name_stays():
         "other": None,
     }
     assert "mayor" not in Path("seen/report.html").read_text()
+
+
+def test_spellings_that_a_run_reads_alike_are_one_category():
+    for name, table in write_sites().items():
+        smoker = ["Y", "N"] if name == "c" else ["yes", "no"]
+        table.assign(smoker=smoker * 50).to_csv(f"data/{name}.csv", index=False)
+    found = undrift.describe(*ARGUMENTS)
+    assert found["pooled"]["columns"]["smoker"]["counts"] == {"N": 150, "Y": 150}
 
 
 def test_noise_allows_no_description(cli):

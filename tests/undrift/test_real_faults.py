@@ -230,7 +230,8 @@ def test_the_gru_on_three_hosts_that_each_read_their_own_file(news, tokenizer):
 
 HEART = (
     "task=table task.label=num task.positive=[1,2,3,4] task.categories=[cp,restecg,slope,thal] "
-    "task.columns=[age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num]"
+    "task.columns=[age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num] "
+    "task.accept=chol"
 )
 STRANGER = """
 import socket, sys

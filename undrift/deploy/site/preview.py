@@ -19,7 +19,11 @@ from conf.errors import BadInputError
 from conf.overrides import Overrides
 from conf.schema import Config, Form, schema_of
 from conf.validation import listed, printable
+from server_app.startup.findings import has_findings
 from strategies.parts.sharing import groups_of
+from strategies.queries.columns import Columns
+from strategies.queries.self_check import own_findings
+from strategies.queries.summaries import Summaries
 from strategies.queries.suppression import with_complements
 from strategies.runtime.lookup import find_strategy
 from strategies.runtime.overrides import asks
@@ -28,6 +32,7 @@ from task.cells import aligned
 from task.data import features
 from task.data.overview import show_notes
 from task.data.people import is_small
+from task.findings.finding import as_text, unaccepted
 from task.loading.data import Data, loading_once
 from task.objectives.lookup import objective_for
 from task.training.trainer import Trainer
@@ -82,7 +87,8 @@ def _under(config: Config, node: Node, own: SiteConfig, folder: Path) -> str:
     if not data or data.split_sizes[0] < own.policy.min_rows:
         return f"the site would sit out, with fewer than {own.policy.min_rows} people to train on"
     show_notes(data.raw.notes)
-    lines = [*_names(data, config), *_figures(data, config), *_updates(data, config)]
+    lines = [*_names(data, config), *_figures(data, config), *_checks(data, config, own)]
+    lines += _updates(data, config)
     if config.egress.has_ledger and node.ledger:
         more = planned(request, config.rounds)
         spent, total = node.ledger.epsilon(), node.ledger.epsilon(more)
@@ -152,6 +158,29 @@ def _figures(data: Data, config: Config) -> Iterator[str]:
         if merged := sorted({signature.columns[e.column].name for e in data.edits(signature)}):
             yield f"Values of fewer than {least} people count as the usual one in: {_all(merged)}"
     yield "At each evaluation: the loss and tallies of the model's outputs on the held-out rows"
+
+
+def _checks(data: Data, config: Config, own: SiteConfig) -> Iterator[str]:
+    """What would leave so that differences in writing are found, and those that it finds alone."""
+    if not has_findings(config.task):
+        return
+    columns = Columns(data.raw.splits["train"], data.raw, data.named, config.task)
+    if config.egress.is_unrestricted:
+        query = Summaries.covering([data.named], config.task)
+        told = query.told_profile(columns, data.settings.min_rows).variables.values()
+        yield "To compare the sites: those counts and means, unmerged but without small cells, and"
+        for variable in (each for each in told if each.counts is None and each.filled != 0):
+            quartiles = ", ".join(
+                "withheld" if np.isnan(q) else f"{q:.4g}" for q in variable.quartiles
+            )
+            yield f"  the quartiles of {printable(variable.title)}: {quartiles}"
+        yield "  the values of a column that has six or fewer, and the rows with codes such as -999"
+    elif not own.policy.max_epsilon:
+        yield "The columns that it seems to write differently, if any, and their rules"
+    found = own_findings(columns, config.egress, data.settings.min_rows, {})
+    if found := unaccepted(found, getattr(config.task, "accept", [])):
+        name = own.name or str(own.client)
+        yield "Mend these first:\n" + as_text([f.model_copy(update={"site": name}) for f in found])
 
 
 def _cells(counts: np.ndarray, least: int) -> str:

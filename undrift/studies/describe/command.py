@@ -8,12 +8,14 @@ from pathlib import Path
 from conf.errors import BadInputError
 from conf.schema import Config, Pictures, Task, rules_of, schema_of
 from conf.validation import printable
+from server_app.muting import muted
 from server_app.startup import findings as checks
 from task.findings.finding import refuse, rules_file
 from undrift.report.page import PAGE
 from undrift.studies.backend import Backend
 from undrift.studies.describe.description import Description
 from undrift.studies.describe.masked import with_quartiles
+from undrift.studies.describe.naming import with_shown_names
 from undrift.studies.describe.pooling import pooled
 from undrift.studies.describe.writing import DOCUMENT, RULES, as_printed, write_description
 
@@ -66,13 +68,15 @@ def _by_site(backend: Backend, config: Config, task: Task, is_checked: bool) -> 
     profiles = checks.profiles_of(sites.each, sites.told, task, steps=40)
     found = checks.compared(sites.each, profiles, sites.participants, task) if is_checked else []
     shape = next(iter(sites.told.values())).signature.shape if isinstance(task, Pictures) else ()
+    profiles = with_shown_names(profiles, (site.signature for site in sites.told.values()))
     total = pooled(profiles.values())
     small = [name for name in backend.names(config) if name not in profiles]
     return Description(profiles, total, len(profiles), found, shape, is_checked, small)
 
 
 def _masked(backend: Backend, config: Config, task: Task, is_checked: bool) -> Description:
-    named = checks.profiles_by_names(backend.survey(config, is_agreed=False).told, task)
+    with muted("undrift"):  # the second survey shows the same notes
+        named = checks.profiles_by_names(backend.survey(config, is_agreed=False).told, task)
     found = checks.between(named, task) if is_checked else []
     refuse([finding for finding in found if finding.kind != "renamed"])  # they can have no total
     sites = backend.survey(config)
@@ -80,6 +84,7 @@ def _masked(backend: Backend, config: Config, task: Task, is_checked: bool) -> D
     if is_checked:
         usual = {} if schema_of(task) else total.variables
         found += checks.self_checks(sites.each, usual, sites.participants, task)
+    [total] = with_shown_names({"": total}, [sites.signature]).values()
     shape = sites.signature.shape if isinstance(task, Pictures) else ()
     small = [name for name in backend.names(config) if name not in named]
     return Description(

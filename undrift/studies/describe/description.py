@@ -16,6 +16,9 @@ from task.findings.codes import MANY
 from task.findings.finding import Finding
 from undrift.studies.describe.pooling import standardised_difference
 
+_LARGE = 0.8
+"""Of a standardised difference, by Cohen's convention."""
+
 
 @dataclass(frozen=True)
 class Description:
@@ -61,6 +64,7 @@ class Description:
         for name, total in self.total.variables.items():
             large = {site: own for site, own in self.column(name).items() if own.filled >= MANY}
             alone = [s for s, own in large.items() if own.sd == 0 or len(own.counts or ()) == 1]
+            alone = [site for site in alone if abs(self.differences[name][site]) > _LARGE]
             if 2 * len(alone) <= len(large) and not total.is_label:
                 places += [f"{total.title} at {s}" for s in alone if (s, total.title) not in found]
         return places

@@ -97,9 +97,12 @@ def _map(
     trace |= {"hovertemplate": "%{text}: %{z}<extra></extra>", "hoverongaps": False}
     if len(across) <= 10:
         trace["texttemplate"] = "%{z:.2f}" if limits[0] else "%{z:.3~r}"
-    ticks = {"tickvals": [*range(len(across))], "ticktext": [*map(as_label, across)]}
+    ticks = {"tickvals": [*range(len(across))], "ticktext": [as_label(a, 40) for a in across]}
+    is_flat = sum(map(len, across)) <= 36 and len(across) <= 8
     plain = {"showgrid": False, "zeroline": False, "ticks": ""}
-    figure = drawing.by_row([trace], "", down, xaxis=ticks | plain | {"side": "top"})
+    figure = drawing.by_row(
+        [trace], "", down, xaxis=ticks | plain | {"side": "top", "tickangle": 0 if is_flat else -60}
+    )
     figure["layout"]["yaxis"] |= plain
     figure["layout"]["plot_bgcolor"] = "#c9ced6"
     return as_json(figure)

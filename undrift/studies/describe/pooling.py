@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from task.data.profile import PROBABILITIES, QUARTILES, Profile, Variable
+from task.data.signature import OTHER
 
 COVERED = 0.9
 """The share of a column's values whose sites must tell quantiles, for the total to have any."""
@@ -51,6 +52,9 @@ def _pooled_counts(sites: Sequence[Variable], missing: float) -> Variable:
         for name, count in (site.counts or {}).items():
             cells[name].append(count)
             untold[name] += np.nan_to_num(site.filled) if math.isnan(count) else 0
+    for site in (site for site in sites if (site.counts or {}).get(OTHER)):
+        for name in cells.keys() - (site.counts or {}).keys():  # it may be among the rare ones
+            untold[name] += np.nan_to_num(site.filled)
     filled = _sum([site.filled for site in sites])
     return Variable(
         sites[0].title,

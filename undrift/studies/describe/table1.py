@@ -20,7 +20,8 @@ CAPTION = (
     "The sites' rows. A category's percentage is of the rows that have a value. SMD is the largest "
     "standardised difference between a site and the others. * is withheld, since too few people "
     "stand behind it or behind a cell that it would reveal. A total marked ≥ leaves out the sites "
-    "that withheld it, and so does a category's percentage. The total's quartiles are estimates."
+    "that withheld it, and so does a category's percentage. The total's quartiles are "
+    "estimates. The category other has any that are too rare at a site to be named."
 )
 Rows = list[list[str]]
 
@@ -55,7 +56,9 @@ def shown_categories(variables: Sequence[Variable]) -> list[str]:
     names = dict.fromkeys(name for variable in variables for name in counts_of(variable))
     total = counts_of(variables[0])
     kept = {*sorted(names, key=lambda n: -np.nan_to_num(total.get(n, 0)))[:MOST_CATEGORIES]}
-    return [*sort_classes(kept - {OTHER}), *kept & {OTHER}]
+    # Small sites have it for names that the others show.
+    has_other = total.get(OTHER, 0) > 0 or all(OTHER in counts_of(each) for each in variables)
+    return [*sort_classes(kept - {OTHER}), *(kept & {OTHER} if has_other else ())]
 
 
 def _lines(variables: Sequence[Variable], rows: Sequence[float]) -> Iterator[list[str]]:
@@ -78,7 +81,7 @@ def _lines(variables: Sequence[Variable], rows: Sequence[float]) -> Iterator[lis
         cells = line(f"{title}: {name}, n (%)", functools.partial(_category, name), False)
         cells[1] = _at_least(cells[1], [_held(v, name) for v in variables[1:]])
         yield cells
-    if (more := len(counts_of(total)) - len(names)) > 0:
+    if (more := len(counts_of(total).keys() - {*names, OTHER})) > 0:
         yield [f"{title}: {more:,} more in description.json", *[""] * len(variables)]
     if any(variable.missing for variable in variables) or not (numeric or names):
         first, *cells = (_counted(v.missing, n) for v, n in zip(variables, rows, strict=True))

@@ -50,7 +50,7 @@ def summary(description: Description) -> list[str]:
     if constant := description.constant:
         sentences.append(f"One value only, which may be real: {printable(listed(constant, 8))}.")
     if (skew := description.label_skew) is not None:
-        sentences.append(skew_in_words(skew))
+        sentences.append(f"{skew_in_words(skew)}.")
     return sentences
 
 
