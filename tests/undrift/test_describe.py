@@ -78,6 +78,15 @@ def test_small_cells_and_extremes_stay_at_the_site():
         assert "104.375" not in Path("seen", name).read_text()
 
 
+def test_a_flags_count_is_not_guessed_from_its_share():
+    for name, table in write_sites().items():
+        flags = [*[np.nan] * 4, *[0, 1] * 48] if name == "c" else [0, 1] * 50
+        table.assign(flag=flags).to_csv(f"data/{name}.csv", index=False)
+    undrift.describe(*ARGUMENTS, out="seen")
+    cells = table1("seen")["flag: 1, n (%)"][:4]
+    assert cells == ["≥100 (50.0)", "50 (50.0)", "50 (50.0)", "* (50.0)"]
+
+
 def test_under_secure_aggregation_there_is_only_the_total():
     everyone = pandas.concat(write_sites(FAULTS["units"][0], rows=200).values())
     found = undrift.describe(*ARGUMENTS, "privacy.secure_aggregation=true", out="seen")

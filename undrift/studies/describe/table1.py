@@ -70,9 +70,10 @@ def _lines(variables: Sequence[Variable], rows: Sequence[float]) -> Iterator[lis
         return [words, *(cell(v) if fit else "" for v, fit in zip(variables, fits, strict=True))]
 
     if total.is_binary and all(v.is_binary or math.isnan(v.mean) for v in numeric):
-        ones = line(f"{title}: 1, n (%)", lambda v: _counted(v.mean * v.filled, v.filled))
-        ones[1] = _at_least(ones[1], [v.mean + v.missing for v in numeric])
-        yield ones
+        cells = line(f"{title}: 1, n (%)", lambda v: _flagged(_ones(v), v.mean))
+        if parts := [_ones(variable) for variable in numeric[1:]]:
+            cells[1] = _at_least(_flagged(np.nansum(parts) or math.nan, total.mean), parts)
+        yield cells
     elif numeric:
         yield line(f"{title}, mean (SD)", _moments)
         yield line(f"{title}, median [quartiles]", _quartiles)
@@ -86,6 +87,15 @@ def _lines(variables: Sequence[Variable], rows: Sequence[float]) -> Iterator[lis
     if any(variable.missing for variable in variables) or not (numeric or names):
         first, *cells = (_counted(v.missing, n) for v, n in zip(variables, rows, strict=True))
         yield [f"{title}: missing, n (%)", _at_least(first, [v.missing for v in variables]), *cells]
+
+
+def _ones(variable: Variable) -> float:
+    """Without its missing rows, only their share is known."""
+    return math.nan if math.isnan(variable.missing) else variable.mean * variable.filled
+
+
+def _flagged(ones: float, share: float) -> str:
+    return f"{_whole(ones)} ({100 * share:.1f})" if share > 0 else _whole(ones)
 
 
 def _category(name: str, variable: Variable) -> str:
