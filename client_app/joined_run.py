@@ -128,7 +128,7 @@ class JoinedRun:
     def client(self) -> Client:
         run, (examples, held_out) = self._run, self.rows()
         if self.has_own_data:
-            examples = self.data.for_updates
+            examples = self.data.for_updates_of(run.trainer.model)
         context = context_for(
             self.node.client,
             self.config,

@@ -89,6 +89,14 @@ def _noise_floor(policy: Policy, request: Request) -> Reasons:
 def _record_floor(policy: Policy, request: Request) -> Reasons:
     if policy.max_epsilon and not request.config.egress.has_ledger:
         yield "the run must set privacy.unit=record and privacy.epsilon"
+    if policy.max_epsilon and request.node.data:
+        # One person's value there could move every row across the split, or make an error.
+        task, person = request.config.task, [*filter(None, [policy.person])]
+        named_id, rules = getattr(task, "id", None), schema.rules_of(request.own_task)
+        listed_id = named_id if named_id and among(rules, named_id, policy.splitters) else None
+        titles = _outside(request, [getattr(task, "group", None), listed_id], person)
+        if titles := titles or getattr(task, "time", None) or request.config.site_column:
+            yield f"only policy.person may decide which rows are held out, and not {titles}"
 
 
 @rule("sound masking")

@@ -9,6 +9,7 @@ from typing import Any
 
 from conf.validation import counted
 from task.cells import aligned
+from task.left_out import whom_left_out
 
 log = logging.getLogger("undrift")
 
@@ -80,6 +81,9 @@ def describe_summary(summary: Mapping[str, Any]) -> str:
     elif recall and min(recall.values()) < LOW_RECALL:
         worst = min(recall, key=recall.__getitem__)
         parts.append(f"lowest recall {recall[worst]:.2f} (label {worst[:20]!r})")
+    shown = [name for name in ("f1", "sensitivity") if summary.get(f"test_{name}") is not None]
+    if caveat := whom_left_out(summary, [metric, *shown]):
+        parts.append(caveat)
     if summary.get("scores_outside_epsilon"):
         parts.append("scores outside epsilon")
     megabytes = (summary["bytes_up"] + summary["bytes_down"]) / 1e6

@@ -56,7 +56,7 @@ def with_statistics(
     objective = objective_for(config.task, signature)
     labels = objective.label_counts(dummy_labels(objective)).shape
     shapes: dict[str, Any] = {"train": labels, "test": labels, "sizes": 2}
-    shapes["merged"] = len(signature.columns)
+    shapes["merged"] = len(signature.columns) + 1
     if not schema_of(config.task):
         shapes |= {"categories": features.category_total(signature), "rows": 1}
 
@@ -115,6 +115,13 @@ def _note_small_cells(
         participants.signature.columns,
         np.array([a["merged"] for a in answers.values()]),
     )
+    merged, has_rare_tokens = merged[:, :-1], merged[:, -1]
+    if has_rare_tokens.any():
+        log.info(
+            "Tokens that too few people have are left out of the training texts at %s "
+            "(policy.min_rows). A model whose embeddings are frozen reads them all",
+            where(has_rare_tokens),
+        )
     if merged.any():
         log.info(
             "Too few people have some values of %s, at %s (policy.min_rows). Those are withheld "

@@ -129,11 +129,10 @@ def _outside(config: schema.Config, is_real: bool) -> Iterator[str]:
         )
     elif privacy.hides_records:
         yield (
-            "Which columns a site's file lacks. The numbers of rows leave out any whose label the "
-            "schema does not list. Which rows are held out follows from the seed, the "
-            "number of rows, any task.group, task.id or task.time, and which rows are copies, so "
-            "those are not hidden. Nor is a site's refusal of its file, as for a column that gives "
-            "the label away."
+            "Which columns a site's file lacks, and that it cannot be read at all. Which rows are "
+            "held out follows from the seed, the number of rows, any task.group, task.id or "
+            "task.time, and which rows are copies, so those are not hidden. Nor are a site's "
+            "findings about its columns, unless it has policy.max_epsilon."
         )
     else:
         yield "A digest of each site's data, which would confirm a guess at all of them."

@@ -19,7 +19,9 @@ class Statistics(SizedQuery):
 
     def compute(self, site: Site) -> Arrays:
         data, signature, count = site.data, site.signature, site.trainer.objective.label_counts
-        merged = np.zeros(len(signature.columns))
+        merged = np.zeros(len(signature.columns) + 1)  # the last is for a text's tokens
+        if data.train.offsets is not None:
+            merged[-1] = data.for_updates_of(site.trainer.model) is not data.for_updates
         merged[[edit.column for edit in data.edits(signature)]] = 1
         train, _, test = site.split_sizes
         found = {"train": count(data.train.labels), "test": count(data.test.labels)}
@@ -37,6 +39,8 @@ class Statistics(SizedQuery):
             if is_by_class:
                 found[name] = people_by(rows.people, rows.labels, len(counts))
             else:
+                stated = site.trainer.objective.support(rows.labels)
+                counts = stated if np.shape(stated) == np.shape(counts) else counts
                 found[name] = np.minimum(counts, rows.count_people())
         return found
 

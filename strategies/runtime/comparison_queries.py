@@ -81,7 +81,7 @@ class ComparedScores(Query):
         is_allowed = not is_partial or objective.metric in scores_of(objective, tally)
         answer["score"] = _defined(rows.metric if is_allowed else None)
         if self.split == "val":
-            return answer | {"loss": np.array([tally["loss"], len(rows)])}
+            return answer | {"loss": np.array([tally["loss"], tally["rows"]])}
         blocks = site_blocks(examples, seed, client, min_rows)
         answer["without"][:] = answer["score"]
         for block in np.unique(blocks) if is_allowed else ():

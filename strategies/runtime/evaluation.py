@@ -2,16 +2,16 @@
 
 import functools
 import hashlib
+import itertools
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from flwr.common import EvaluateIns, EvaluateRes, Parameters, Scalar
 
 from conf.schema.egress import Form
-from conf.validation import listed
 from strategies.base.client import Client
 from strategies.base.coordination import Coordination
 from strategies.base.strategy import Strategy
@@ -22,12 +22,15 @@ from strategies.transport import keys
 from strategies.transport.state_store import StateStore
 from strategies.transport.wire import MalformedError, pack_config
 from task.files import Arrays
+from task.left_out import UNNAMED, worded_sites
 from task.loading.shares import SPLITS
 from task.objectives.scoring import (
     OwnScores,
     blank_tally,
     curves_of,
     histograms_of,
+    left_out_of,
+    needing_every_class,
     personal_scores,
     score_names,
     split_scores,
@@ -147,7 +150,7 @@ class Evaluation:
         if self.is_masked and results:
             return self._of_sum(queries.read_answers(results, shapes, self._check_tallies))
         total = {name: np.zeros(shape) for name, shape in shapes.items()}
-        answers, partial, self.rejected = {}, [], {}
+        answers, partial, self.rejected = {}, (list[str](), list[str]()), {}
         for result in sorted(dict(results).items()):  # one at a time, since tallies are large
             read = queries.read_answers([result], shapes, self._check)
             self.rejected |= read.rejected
@@ -157,22 +160,19 @@ class Evaluation:
                 answers[client] = {name: answer[name] for name in (*SPLITS, "digest")}
                 if own := masked_scores.own_scores(objective, answer):
                     self._sites[self._plan.name_of(client)] = own
-                if answer[masked_scores.PARTIAL].any():
-                    partial.append(self._plan.name_of(client))
-        if partial:
-            self._note_partial(listed(partial))
+                for sites in itertools.compress(partial, answer[masked_scores.PARTIAL]):
+                    sites.append(self._plan.name_of(client))
         pooled = _tallies(total)
         scores = split_scores(objective, {s: pooled[s] for s in SPLITS if s in pooled})
         scores |= self._personal(answers) | self._held_back(total)
-        return scores | (self._details(pooled) if self.is_closing else {})
+        return scores | (self._details(pooled, *partial) if self.is_closing else {})
 
     def _of_sum(self, answers: queries.Answers) -> dict[str, Any]:
         plan, objective = self._plan, self._plan.objective
         if answers.rejected:
             return {}
         [total] = answers.by_client.values()
-        if count := round(total[masked_scores.PARTIAL].max()):
-            self._note_partial(f"{count} or more sites")
+        partial = ([UNNAMED] * round(count) for count in total[masked_scores.PARTIAL])
         pooled = _tallies(total)
         scores = split_scores(objective, {s: pooled[s] for s in SPLITS if s in pooled})
         scores |= masked_scores.mean_scores(objective, total) | self._held_back(total)
@@ -183,16 +183,7 @@ class Evaluation:
         ):  # only simulated ones leave theirs here
             if own := masked_scores.kept_scores(StateStore.of(str(plan.config.out), client)):
                 self._sites[plan.name_of(client)] = own
-        return scores | {"personal_by_client": {}} | self._details(pooled)
-
-    def _note_partial(self, sites: str) -> None:
-        if self.is_closing:
-            log.info(
-                "Too few people are held out, in all or of one class, at %s (policy.min_rows). "
-                "The scores that need those rows, such as AUROC and the baseline, are of the other "
-                "sites",
-                sites,
-            )
+        return scores | {"personal_by_client": {}} | self._details(pooled, *partial)
 
     def _held_back(self, total: Arrays) -> dict[str, int]:
         slowed, unadapted = map(round, total.get(masked_scores.HELD_BACK, (0, 0)))
@@ -205,7 +196,9 @@ class Evaluation:
         counts = {"personal_slowed": slowed, "personal_unadapted": unadapted}
         return {key: count for key, count in counts.items() if count}
 
-    def _details(self, pooled: dict[str, Arrays]) -> dict[str, Any]:
+    def _details(
+        self, pooled: dict[str, Arrays], thin: Sequence[str], unscored: Sequence[str]
+    ) -> dict[str, Any]:
         plan, objective, details = self._plan, self._plan.objective, dict[str, Any]()
         if self._fits_sites:
             details["sites"] = self._sites
@@ -217,6 +210,22 @@ class Evaluation:
             pooled = {"constant": plan.score.of_constant(self._constant)}
         if "constant" in pooled:
             details["constant"] = split_scores(objective, {"test": pooled["constant"]})
+        if thin and "constant" in details:  # its other scores would be of fewer rows than a model's
+            alike = {f"test_{name}" for name in needing_every_class(objective)}
+            details["constant"] = {k: v for k, v in details["constant"].items() if k in alike}
+        if left_out := left_out_of(objective, thin, unscored):
+            details["left_out"] = left_out
+        if thin:
+            log.info(
+                "A class has too few people among the test rows of %s (policy.min_rows). The "
+                "scores that need each class are of the other sites, and so is the baseline",
+                worded_sites(thin, 20),
+            )
+        if unscored:
+            log.info(
+                "Too few people would be tested at %s (policy.min_rows), so none are",
+                worded_sites(unscored, 20),
+            )
         return details
 
     def _check_tallies(self, answer: Arrays) -> None:

@@ -16,7 +16,7 @@ from task.objectives.scoring import score_names, site_scores
 HELD_BACK = "held back"
 """Two flags in an answer: that the client adapted at a lower rate, and that it did not adapt."""
 PARTIAL = "partial"
-"""A flag for each split: that too few people stand behind some of its scores."""
+"""Two flags: that a class of its test rows is small, and that it is too small to have test rows."""
 EXACT = "exact"
 """Each of the test scores of the site's own predictor, beside a 1."""
 NEW = "new "

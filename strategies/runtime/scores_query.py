@@ -99,9 +99,8 @@ class Scores(Query):
         client, trainer, objective = site.client, site.trainer, site.trainer.objective
         answer, outputs, shared = self._blank(), {}, None
         answer["rows"] = np.array(site.split_sizes)
-        for place, split in enumerate(SPLITS):
-            is_left_out = len(site.held_out[split]) and split not in held_out and not is_silent
-            answer[PARTIAL][place] = bool(is_left_out)
+        is_tested = "test" in held_out or is_silent or not site.config.holdout
+        answer[PARTIAL][1] = site.min_rows > 1 and not is_tested
 
         def protected(split: str, tally: Arrays, found: np.ndarray) -> tuple[Arrays, bool]:
             if site.min_rows == 1:
@@ -109,7 +108,7 @@ class Scores(Query):
             rows = held_out[split]
             tallied = TalliedRows(rows.labels, found, rows.people, site.min_rows)
             tally, is_partial = objective.protected(tally, tallied)
-            answer[PARTIAL][SPLITS.index(split)] = is_partial
+            answer[PARTIAL][0] = answer[PARTIAL][0] or (is_partial and split == "test")
             return tally, is_partial
 
         if self.constant is not None and (test := held_out.get("test")):

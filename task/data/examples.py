@@ -39,6 +39,9 @@ class Examples:
     """Until the rows are split: a number that a row shares with its copies."""
     people: np.ndarray | None = None
     """From `policy.person` or `task.id`: a number for each row's person. None is one each."""
+    is_unlabelled: np.ndarray | None = None
+    """Under record-level privacy, until the rows are split: which hold another row's label for
+    lack of their own. To leave them out sooner would move the others across the split."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -62,6 +65,7 @@ class Examples:
             stretches=None if self.stretches is None else self.stretches[rows],
             copies=None if self.copies is None else self.copies[rows],
             people=None if self.people is None else self.people[rows],
+            is_unlabelled=None if self.is_unlabelled is None else self.is_unlabelled[rows],
             rows=rows if self.rows is None else self.rows[rows],
         )
 

@@ -8,20 +8,24 @@ from numpy.random import Generator
 from conf.errors import BadInputError
 from task.data.examples import Examples
 from task.data.parts import Parts
+from task.data.people import people_by
 
 FOLDS = 5
 MOST_TESTED = 0.5
 
 
 def held_at_random(
-    examples: Examples, share: float, random: Generator, fold: int = 0
+    examples: Examples, share: float, random: Generator, fold: int = 0, step: int = 1
 ) -> np.ndarray:
-    """Mark the `fold`-th run of shuffled rows. Built-in benchmarks are split so."""
+    """Mark the `fold`-th run of shuffled rows. Built-in benchmarks are split so.
+
+    Two shares mark the same units, or differ by `step` of them.
+    """
     units = units_of(examples)
     sizes = np.bincount(units)
     order = random.permutation(len(sizes))
     edges = [round(share * n * len(examples)) for n in (fold, fold + 1)]
-    start, stop = np.searchsorted(np.cumsum([0, *sizes[order]]), edges)
+    start, stop = np.searchsorted(np.cumsum([0, *sizes[order]]), edges) // step * step
     return np.isin(units, order[start:stop])
 
 
@@ -46,13 +50,16 @@ def held_for_test(
 
 
 def held_for_validation(
-    examples: Examples, share: float, has_classes: bool, random: Generator
+    examples: Examples, share: float, has_classes: bool, random: Generator, step: int = 1
 ) -> np.ndarray:
-    """Mark `share` of each class at each site, but never the only example of a class."""
+    """Mark `share` of each class at each site, but never the only example of a class.
+
+    By time, two shares mark the same units, or differ by `step` of them.
+    """
     if not round(share * len(examples)):
         return np.zeros(len(examples), bool)
     if examples.times is not None:
-        return _latest(examples, share)
+        return _latest(examples, share, step)
     units, classes, order = _lined_up(examples, has_classes, random)
     count = max(1, round(share * len(order)))
     spare = order[~np.isin(order, order[np.unique(classes[order], return_index=True)[1]])]
@@ -128,7 +135,7 @@ def _latest_for_test(examples: Examples) -> np.ndarray:
     return is_held
 
 
-def _latest(examples: Examples, share: float) -> np.ndarray:
+def _latest(examples: Examples, share: float, step: int = 1) -> np.ndarray:
     """Mark each site's latest rows, as near `share` as keeps equal times together.
 
     A group's time is its latest.
@@ -140,8 +147,32 @@ def _latest(examples: Examples, share: float) -> np.ndarray:
         np.zeros(len(times_of := examples.times), bool),
     )
     np.maximum.at(times, units, times_of)
+    times = _in_steps(times, step) if step > 1 else times
     for rows in Parts(sites):
         moments, counts = np.unique(times[units[rows]], return_counts=True)
         if len(later := len(rows) - np.cumsum(counts)[:-1]):
             is_held[rows] = times[units[rows]] > moments[np.abs(later - share * len(rows)).argmin()]
     return np.isin(units, units[is_held])
+
+
+def _in_steps(times: np.ndarray, step: int) -> np.ndarray:
+    """Make neighbouring times equal, from the latest, until `step` or more share each."""
+    ordered, starts = np.sort(times), [len(times)]
+    while starts[-1] >= step:
+        starts.append(int(np.searchsorted(ordered, ordered[starts[-1] - step])))
+    return np.searchsorted(ordered[starts[-2:0:-1]], times, "right").astype(np.float64)
+
+
+def with_small_groups_joined(examples: Examples, min_rows: int) -> Examples:
+    """Among groups such as wards, one of a few people goes where the largest does.
+
+    Otherwise two seeds could give training rows that differ by those few.
+    """
+    if examples.groups is None:
+        return examples
+    groups = np.unique(examples.groups, return_inverse=True)[1]
+    people = people_by(examples.people, groups, groups.max() + 1)
+    is_few = people < min_rows
+    if 2 * people[is_few].sum() >= people.sum():  # they are patients or families
+        return examples
+    return replace(examples, groups=np.where(is_few[groups], people.argmax(), groups))

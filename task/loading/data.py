@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
+from torch import nn
 
 from conf import schema
 from conf.errors import BadInputError, TooSmallError
@@ -82,7 +83,23 @@ class Data:
             merged = replace(raw, inputs=features.concatenated(cells), rows=None)
             layout = self.raw.signature.model_copy(update={"columns": columns})
             train = replace(train, inputs=conform(merged, layout, self.signature, task).inputs)
-        return small_cells.without_rare_outcomes(train, self.rare_outcomes, self.settings.min_rows)
+        target, least = getattr(task, "target", None), self.settings.min_rows
+        if target == "number" and self.rare_outcomes.any():
+            return small_cells.with_usual_numbers(train, least)
+        return small_cells.without_rare_outcomes(
+            train, self.rare_outcomes, least, has_durations=target == "survival"
+        )
+
+    @functools.cached_property
+    def _of_common_tokens(self) -> Examples:
+        return small_cells.without_rare_tokens(self.for_updates, self.settings.min_rows)
+
+    def for_updates_of(self, model: nn.Module) -> Examples:
+        """A model that learns its embeddings does without the tokens that few people have."""
+        is_text = isinstance(self.settings.task, schema.Text) and self.settings.min_rows > 1
+        if is_text and not small_cells.has_fixed_embeddings(model, self.signature.shape[0]):
+            return self._of_common_tokens
+        return self.for_updates
 
     @functools.cached_property
     def rare_outcomes(self) -> np.ndarray:
@@ -188,7 +205,7 @@ def once(slot: tuple[str, str | None], key: object, load: Callable[[], Loaded]) 
 
 def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | None) -> Data:
     task, total = settings.task, len(corpus.splits["train"])
-    as_read = _own_splits(corpus, settings)
+    as_read = {name: _with_own_labels(e) for name, e in _own_splits(corpus, settings).items()}
     if settings.secret and not len(as_read["train"]):  # an error would count the usable rows
         as_read = own_rows.all_for_training(as_read)
     train = as_read["train"]
@@ -255,6 +272,12 @@ def _divided(corpus: Corpus, settings: schema.DataSettings, agreed: Signature | 
     return data
 
 
+def _with_own_labels(examples: Examples) -> Examples:
+    if examples.is_unlabelled is None:
+        return examples
+    return replace(examples.select(np.flatnonzero(~examples.is_unlabelled)), is_unlabelled=None)
+
+
 def with_strata(splits: Splits, task: schema.Task, signature: Signature) -> Splits:
     strata, labels = objective_for(task, signature).strata, splits["train"].labels
     return {name: replace(e, strata=strata(e.labels, labels)) for name, e in splits.items()}
@@ -308,6 +331,10 @@ def _own_splits(corpus: Corpus, settings: schema.DataSettings) -> Splits:
 
 def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
     task, splits, fold = settings.task, dict(corpus.splits), settings.fold
+    # What a site holds out is the difference between two runs' sums, so it is never a few people.
+    least = settings.min_rows if settings.is_site else 1
+    if "test" in splits and is_small(splits["test"].count_people(), least):
+        splits["test"] = splits["test"].select(np.arange(0))
     if not settings.holdout:
         return own_rows.all_for_training({s: _with_copies_grouped(e) for s, e in splits.items()})
     is_even = settings.stratify and isinstance(task, schema.OwnFiles | schema.CustomTask)
@@ -320,6 +347,7 @@ def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
     times = (rows := splits["train"]).times
     if are_following := rows.copies is not None and (bool(settings.secret) or times is not None):
         rows = replace(rows, copies=None)
+    rows = splitting.with_small_groups_joined(rows, least) if least > 1 else rows
     sides = np.zeros(len(rows), np.int8)
     if "test" not in splits:
         random = stream(settings.seed, "test")
@@ -328,14 +356,17 @@ def _held_out(corpus: Corpus, settings: schema.DataSettings) -> Splits:
             if is_even
             else splitting.held_at_random(rows, 1 / splitting.FOLDS, random, fold)
         ] = _SIDES.index("test")
+        if rows.count_people(sides > 0) < least:
+            sides[:] = 0
     rest, random = np.flatnonzero(sides == 0), stream(settings.seed, "validation")
     rows = rows.select(rest)
     is_held = (
-        splitting.held_for_validation(rows, task.validation, has_classes, random)
+        splitting.held_for_validation(rows, task.validation, has_classes, random, least)
         if is_even
-        else splitting.held_at_random(rows, task.validation, random)
+        else splitting.held_at_random(rows, task.validation, random, step=least)
     )
-    sides[rest[is_held]] = _SIDES.index("val")
+    if rows.count_people(is_held) >= least:
+        sides[rest[is_held]] = _SIDES.index("val")
 
     splits = {split: _with_copies_grouped(examples) for split, examples in splits.items()}
     whole = splits.pop("train")

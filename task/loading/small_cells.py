@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
 from task.data import features
 from task.data.examples import Examples
@@ -104,7 +105,41 @@ def can_average(examples: Examples) -> bool:
     return isinstance(inputs, np.ndarray) and inputs.ndim == 2 and inputs.dtype.kind == "f"
 
 
-def without_rare_outcomes(examples: Examples, is_rare: np.ndarray, min_rows: int) -> Examples:
+def with_usual_numbers(examples: Examples, min_rows: int) -> Examples:
+    """A number to predict that few people differ in counts as its usual value, like a feature."""
+    labels = np.array(examples.labels)
+    for values in labels.reshape(len(labels), -1).T:
+        if is_small(people_apart(examples.people, values), min_rows):
+            values[:] = np.sort(values)[len(values) // 2]
+    return replace(examples, labels=labels)
+
+
+def has_fixed_embeddings(model: nn.Module, vocabulary: int) -> bool:
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding))
+    return any(m.num_embeddings >= vocabulary and not m.weight.requires_grad for m in tables)
+
+
+def without_rare_tokens(examples: Examples, min_rows: int) -> Examples:
+    """A token's embedding moves only with the texts that have it, and towards their labels."""
+    texts = examples.take()
+    rows = np.arange(len(texts)).repeat(texts.lengths())
+    # A repeat of a stored text is the same person's.
+    persons = examples.rows if examples.people is None else examples.people
+    people = people_by(
+        rows if persons is None else persons[rows], texts.inputs, int(texts.inputs.max()) + 1
+    )
+    if (is_kept := people[texts.inputs] >= min_rows).all():
+        return examples
+    lengths = np.bincount(rows[is_kept], minlength=len(texts))
+    # A text needs one token to average.
+    tokens = np.insert(texts.inputs[is_kept], lengths.cumsum()[lengths == 0], 0)
+    offsets = np.append(0, lengths.clip(1).cumsum())
+    return replace(examples, inputs=tokens, offsets=offsets, rows=None)
+
+
+def without_rare_outcomes(
+    examples: Examples, is_rare: np.ndarray, min_rows: int, has_durations: bool = False
+) -> Examples:
     """The update for a class is a sum of its rows' features, so these must be of enough people.
 
     A table's rows get the mean features of a group that is large enough, which keeps the rate of
@@ -121,4 +156,7 @@ def without_rare_outcomes(examples: Examples, is_rare: np.ndarray, min_rows: int
     group = is_rare | np.isin(persons, others[: max(0, min_rows - len(rare))])
     inputs = np.array(examples.take().inputs)
     inputs[group] = inputs[group].mean(0, np.float64)
-    return replace(examples, inputs=inputs, rows=None)
+    labels = np.array(examples.labels)
+    if has_durations:
+        labels[group, 1] = labels[group, 1].mean()
+    return replace(examples, inputs=inputs, labels=labels, rows=None)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from task.data.examples import Examples
+from task.data.people import is_small
 from task.files import Arrays
 
 DECILES = 10
@@ -104,8 +105,10 @@ class Defaults:
     def protected(self, tally: Arrays, rows: TalliedRows) -> tuple[Arrays, bool]:
         """Return a site's tally with no cell of too few people, and whether any score is lost.
 
-        By default every sum is taken to be over all the rows, which are enough.
+        By default all of it is lost if any count of `support` is small.
         """
+        if is_small(self.support(rows.labels), rows.min_rows).any():
+            return {name: np.zeros_like(sums) for name, sums in tally.items()}, True
         return tally, False
 
     def is_possible(self, tally: Arrays) -> bool:

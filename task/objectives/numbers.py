@@ -8,10 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from task.data import features
+from task.data.people import is_small, people_apart
 from task.files import Arrays
 from task.objectives.base import Objective
 from task.objectives.capabilities import Fitted, Likelihood
-from task.objectives.defaults import mean_by_owner
+from task.objectives.defaults import TalliedRows, mean_by_owner
 
 
 class Numbers(Objective):
@@ -59,6 +60,13 @@ class Numbers(Objective):
         if not all(target.count for target in self.targets):  # then their true means are unknown
             return None
         return self.encode(np.array([target.mean for target in self.targets]))
+
+    def protected(self, tally: Arrays, rows: TalliedRows) -> tuple[Arrays, bool]:
+        """The sums of a number that few people differ in would give theirs."""
+        each = rows.labels.reshape(len(rows.labels), -1).T
+        if is_small(np.array([people_apart(rows.persons, v) for v in each]), rows.min_rows).any():
+            return {name: np.zeros_like(sums) for name, sums in tally.items()}, True
+        return tally, False
 
     def is_possible(self, tally: Arrays) -> bool:
         return bool((tally["sums"][:2] >= 0).all())

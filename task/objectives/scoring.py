@@ -9,11 +9,12 @@ import torch
 
 from task.files import Arrays, as_json
 from task.objectives.base import Objective
+from task.objectives.defaults import TalliedRows
 
 SCORES = ("val_", "test_", "unseen_", "distance", "evaluated", "personal_", "new_", "weights_")
 """How the keys begin that an evaluation adds to a round's record."""
 
-DETAILS = ("sites", "constant", "curves")
+DETAILS = ("sites", "constant", "curves", "left_out")
 """The keys that only a run's last evaluation has."""
 TALLY_VALUES = 2**22
 """Outputs to tally at a time, which bounds the memory that many classes take."""
@@ -91,12 +92,31 @@ def score_names(objective: Objective) -> list[str]:
     )
 
 
+def left_out_of(
+    objective: Objective, thin: Sequence[str], unscored: Sequence[str]
+) -> dict[str, list[str]]:
+    """Return for each test score the sites that it lacks: `thin` ones have a small class among
+    their test rows, and `unscored` ones have too few people to hold any out."""
+    lost = needing_every_class(objective) if thin else ()
+    each = {n: sorted([*(thin if n in lost else ()), *unscored]) for n in score_names(objective)}
+    return {name: sites for name, sites in each.items() if sites}
+
+
+def needing_every_class(objective: Objective) -> set[str]:
+    """Return the scores to which a site with a small class adds nothing."""
+    labels = dummy_labels(objective)
+    outputs = np.zeros((len(labels), objective.outputs), np.float32)
+    rows = TalliedRows(labels, outputs, None, len(labels) + 1)
+    tally = objective.protected(_dummy_tally(objective), rows)[0]
+    return {*score_names(objective)} - scores_of(objective, tally).keys()
+
+
 def scores_of(objective: Objective, tally: Arrays) -> dict[str, Any]:
     """Leaves out a score that these rows do not define. A loss that is not finite stays."""
     with np.errstate(all="ignore"):
         scores = as_json(objective.scores(tally))
     defined = {name: value for name, value in scores.items() if value is not None}
-    return {"loss": float(tally["loss"] / tally["rows"])} | defined
+    return {"loss": float(tally["loss"] / tally["rows"])} | defined if tally["rows"] else {}
 
 
 def split_scores(objective: Objective, tallies: Mapping[str, Arrays]) -> dict[str, Any]:

@@ -154,6 +154,23 @@ def test_allow_leaves_out_what_identifies_and_says_why(cli):
     assert (policy["features"], policy["labels"]) == (["remark"], ["ill"])
 
 
+@pytest.mark.parametrize(
+    ("cells", "is_offered"),
+    [
+        ([f"{412345678 + n * n}.0" for n in range(100)], False),
+        ([f"{412345678 + n * n:,}" for n in range(100)], False),
+        ([412345678 + (n // 2) ** 2 for n in range(100)], False),
+        ([44200 + n * 7 % 90 for n in range(100)], False),
+        ([150000 + n * 7 % 90 * 1000 for n in range(100)], True),
+        ([f"{100 + n * n / 1000:.3f}" for n in range(100)], True),
+    ],
+)
+def test_allow_knows_codes_and_dates_as_a_spreadsheet_saves_them(cells, is_offered):
+    site = installed(patients(0).assign(x=cells)).site(0)
+    features = tomllib.loads((site / "node.toml").read_text())["policy"]["features"]
+    assert ("x" in features) == is_offered
+
+
 def test_allow_serves_a_folder_of_images(cli, pictures):
     site = installed(patients(0)).site(0)
     assert cli("deploy", "allow", site, pictures)[0] == 0
@@ -306,9 +323,9 @@ def test_people_are_counted_where_the_site_names_them():
 
 
 def test_an_exact_fit_with_too_few_people_for_its_terms_is_masked_or_refused():
-    tables = [patients(0, 16).drop(columns="job"), patients(1), patients(2)]
+    tables = [patients(0, 14).drop(columns="job"), patients(1), patients(2)]
     tables[0] = tables[0].assign(
-        x=np.arange(16) % 7 / 3, y=np.arange(16) % 5 / 3, ill=["yes", "no"] * 8
+        x=np.arange(14) % 7 / 3, y=np.arange(14) % 5 / 3, ill=["yes", "no"] * 7
     )
     with pytest.raises(undrift.RunFailedError, match=r"site a: an exact fit of \d+ terms needs 3"):
         analysed(tables[:2], "strategy=newton")

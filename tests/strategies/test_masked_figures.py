@@ -91,7 +91,8 @@ def test_guarded_sites_scale_weigh_score_and_stop_as_in_the_clear():
     assert "stalled" in masked["reason"]
     for key in ("val_loss", "test_loss", "test_auroc", "test_f1", "personal_accuracy"):
         assert masked[key] == pytest.approx(plain[key], abs=1e-4)
-    assert masked["constant"]["test_loss"] == pytest.approx(plain["constant"]["test_loss"])
+    assert masked["constant"]["test_f1"] == pytest.approx(plain["constant"]["test_f1"])
+    assert (masked["left_out"]["auroc"], plain["left_out"]["auroc"]) == (["?"], ["b"])
     hidden, clear = (json.loads(Path(f, "partition.json").read_text()) for f in ("masked", "plain"))
     assert hidden["signature"]["classes"] == ["gone", "ill", "well"]
     for first, second in zip(*(r["signature"]["columns"] for r in (hidden, clear)), strict=True):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from conf.validation import counted
+from task.left_out import UNNAMED, worded_sites
 from undrift.report.commands import command, to_settle
 from undrift.report.findings import Method, Problem
 from undrift.report.units import listed, ratio, title
@@ -24,7 +25,23 @@ def answer(problem: Problem) -> str:
     if not scored:
         return f"No run has a {title(problem.metric)} to compare.{trouble}"
     verdict = _verdict(problem, scored[0], scored[1:]) + _against_constant(problem)
-    return verdict + _against_alone(problem, scored) + trouble
+    return verdict + _against_alone(problem, scored) + _whom_left_out(problem) + trouble
+
+
+def _whom_left_out(problem: Problem) -> str:
+    name = problem.metric.removeprefix("test_").removeprefix("personal_")
+    name = problem.run_metric if name == "worst_tenth" else name
+    each = [
+        (run.summary.get("left_out") or {}).get(name, [])
+        for method in problem.methods
+        for run in method.runs
+    ]
+    if not any(each):
+        return ""
+    named = sorted({site for sites in each for site in sites} - {UNNAMED})
+    sites = worded_sites(max([named, *each], key=len))
+    runs = "" if all(each) else " in some runs"
+    return f" This score leaves out {sites}{runs}, for too few test rows in all or of one class."
 
 
 def next_command(problem: Problem) -> str:

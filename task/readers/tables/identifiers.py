@@ -13,7 +13,9 @@ from task.readers.tables.quality_checks import is_row_number
 from task.readers.tables.sheet import Sheet
 from task.readers.tables.times import has_dates
 
-FEW_VALUES, MANY_WORDS, LONG_NUMBER = 10, 6, 6
+FEW_VALUES, MANY_WORDS, LONG_NUMBER, LONGER_THAN_AMOUNTS, NEARLY_ALL = 10, 6, 6, 8, 0.95
+SERIAL_DATES = 36526, 51136
+"""The years 2000 to 2039, as a spreadsheet stores their days."""
 _PERSONAL = {
     "a name": r"((first|last|full|given|family|middle|maiden|patient|sur|fore) ?)?name|initials",
     "an address or contact": r"(.* )?(address|street|post ?code|zip( ?code)?|e ?mail|(tele)?phone"
@@ -23,6 +25,7 @@ _PERSONAL = {
     "exact dates": r"(.* )?(dob|dod|date|birth ?(date|day)|timestamp)( .*)?",
 }
 _NUMBER = r"^[-+<>]?[\d.,]*\d([eE][-+]?\d+)?$"
+_WHOLE = r"^(\d+|[1-9]\d{0,2}(,\d{3})+|[1-9]\d{0,2}([. -]\d{3,4}){2,})([.,]0)?$"
 _COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d$"
 
 
@@ -55,11 +58,22 @@ def what_identifies(sheet: Sheet, title: str) -> str | None:
     if 2 * pc.match_substring_regex(cells, _NUMBER).true_count < len(cells):
         is_own = 2 * len(distinct) > len(cells) and not _are_amounts(cells)
         return ("free text" if _is_prose(distinct) else "names or codes") if is_own else None
-    if len(distinct) < len(cells) or not pc.all(pc.utf8_is_decimal(cells)).as_py():
+    return _what_whole_numbers_are(title, cells)
+
+
+def _what_whole_numbers_are(title: str, cells: pa.Array) -> str | None:
+    """A spreadsheet may have given them separators or `.0`, and a total under them."""
+    whole = cells.filter(pc.match_substring_regex(cells, _WHOLE))
+    if len(whole) < NEARLY_ALL * len(cells):
         return None
-    digits = np.asarray(pc.utf8_length(cells))
-    is_code = digits.min() == digits.max() >= LONG_NUMBER
-    return "an identifier" if is_code or is_row_number(title, np.array(cells, float)) else None
+    whole = pc.replace_substring_regex(whole, r"[.,]0$|\D", "")
+    numbers, digits = np.array(whole, float), np.asarray(pc.utf8_length(whole))
+    if np.mean((numbers >= SERIAL_DATES[0]) & (numbers < SERIAL_DATES[1])) >= NEARLY_ALL:
+        return "exact dates"
+    usual, is_unique = np.bincount(digits).argmax(), len(pc.unique(whole)) == len(whole)
+    is_long = usual >= (LONG_NUMBER if is_unique else LONGER_THAN_AMOUNTS)
+    is_code = is_long and np.mean(digits == usual) >= NEARLY_ALL
+    return "an identifier" if is_code or (is_unique and is_row_number(title, numbers)) else None
 
 
 def _is_prose(cells: pa.Array) -> bool:

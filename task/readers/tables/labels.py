@@ -120,6 +120,14 @@ def labelled(
             parts[0].column(title)
         absent.append(f"task.id={title}")
 
+    if settings.secret:
+        flags = [np.isin(s.numbers, () if s.unlabelled is None else s.unlabelled) for s in parts]
+        if is_listed:
+            flags = [own | ~is_in for own, is_in in zip(flags, is_listed, strict=True)]
+            fields["labels"], is_listed = [codes.clip(0) for codes in fields["labels"]], None
+        if any(own.any() for own in flags):
+            fields["is_unlabelled"] = flags
+
     splits, start = {}, 0
     for split, own in sheets.items():
         joined = {f: np.concatenate(a[start : start + len(own)]) for f, a in fields.items()}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -41,13 +42,16 @@ def read_prepared(
         return sheets
     return {
         split: [
-            _with_outcome(sheet, task, site, objective_kind(task).reads_text) for sheet in parts
+            _with_outcome(sheet, task, site, objective_kind(task).reads_text, bool(settings.secret))
+            for sheet in parts
         ]
         for split, parts in sheets.items()
     }
 
 
-def _with_outcome(sheet: Sheet, task: schema.UsersData, site: str | None, is_class: bool) -> Sheet:
+def _with_outcome(
+    sheet: Sheet, task: schema.UsersData, site: str | None, is_class: bool, is_private: bool = False
+) -> Sheet:
     is_unknown, marks = np.zeros(len(sheet), bool), set[str]()
     for place, title in enumerate(task.labels):
         is_event = bool(task.duration) and not place
@@ -74,7 +78,18 @@ def _with_outcome(sheet: Sheet, task: schema.UsersData, site: str | None, is_cla
     if shown := [repr(mark[:20]) for mark in sorted(marks)]:
         note += f". They include {listed(shown, 5)}; see task.missing"
     sheet.notes.append(note)
+    if is_private:
+        return _with_borrowed_labels(sheet, task.labels, ~np.isin(sheet.numbers, kept.numbers))
     return replace(kept, no_outcome=counts)
+
+
+def _with_borrowed_labels(sheet: Sheet, labels: Sequence[str], is_unknown: np.ndarray) -> Sheet:
+    lent = sheet.select(np.where(is_unknown, is_unknown.argmin(), np.arange(len(sheet))))
+    names, changes = {*map(key, labels)}, dict[str, Any]()
+    for field in ("columns", "typed", "scales", "labelled"):
+        own = {name: cells for name, cells in getattr(lent, field).items() if name in names}
+        changes[field] = getattr(sheet, field) | own
+    return replace(sheet, parsed={}, unlabelled=sheet.numbers[is_unknown], **changes)
 
 
 def _is_missing(sheet: Sheet, title: str, is_class: bool) -> np.ndarray:

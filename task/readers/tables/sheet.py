@@ -83,6 +83,8 @@ class Sheet:
     """From `task.harmonize`: what each row's number is multiplied by, and what is then added."""
     no_outcome: dict[str, int] = field(default_factory=dict)
     """The rows that were left out for having none, by site."""
+    unlabelled: np.ndarray | None = None
+    """The `numbers` of those that are still there instead; see `Examples.is_unlabelled`."""
     as_written: dict[str, dict[str, int]] = field(default_factory=dict)
     """See `Corpus.as_written`."""
     labelled: dict[str, tuple[Any, Any]] = field(default_factory=dict)

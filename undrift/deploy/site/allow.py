@@ -46,6 +46,26 @@ def allow(folder: Path, file: Path, settings: Sequence[str]) -> None:
     print(_account(path, file, policy, left_out))
 
 
+def identifying(folder: Path, own: SiteConfig) -> dict[str, str]:
+    """Return the columns that a site offers though `allow` would not, and what each looks like."""
+    policy, data = own.policy, own.node_config(folder).get("data")
+    if not (data and policy.labels and _guess_task(Path(str(data))) == "table"):
+        return {}
+    given: Overrides = {"task": "table", "task.path": str(data), "task.label": policy.labels[-1]}
+    titles = dict.fromkeys([*policy.features, *policy.labels])
+    try:
+        task = compose_jobs([given | {"task.columns": policy.columns}])[0][1].task
+        sheet = read_sheets(find_sources(task), Reading.of(task, policy.labels[-1:]))["train"][0]
+        kinds = {t: what_identifies(sheet, t) for t in titles if key(t) in sheet.columns}
+    except BadInputError:  # it is no plain table, as the check of its data says
+        return {}
+    # A site of texts has only those to offer.
+    has_texts = all(kinds.get(title) == "free text" for title in policy.features)
+    return {
+        t: kind for t, kind in kinds.items() if kind and not (has_texts and kind == "free text")
+    }
+
+
 def _guess_task(file: Path) -> str:
     suffixes = {path.suffix.lower() for path in files_below(file)} if file.is_dir() else set()
     return "image" if suffixes & Image.registered_extensions().keys() - {".pdf"} else "table"
@@ -163,5 +183,5 @@ def _account(path: Path, file: Path, policy: Policy, left_out: Mapping[str, str]
         if any(why.startswith("it looks") for why in left_out.values()):
             lines += ["", "To offer one that is harmless, add task.accept=[COLUMN]."]
     unit = "people" if policy.person else "rows"
-    lines += ["", f"Nothing leaves that fewer than {policy.min_rows} {unit} stand behind."]
+    lines += ["", f"A value that fewer than {policy.min_rows} {unit} stand behind is withheld."]
     return "\n".join([*lines, "Read the list, since a name or an id can look like any column."])

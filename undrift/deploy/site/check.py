@@ -14,11 +14,20 @@ from cryptography import x509
 
 from client_app.site.site_config import AUTHORITY, PEERS, SiteConfig
 from conf.errors import BadInputError, RunFailedError, UndriftError
+from conf.validation import printable
 from strategies.privacy.ledger import LEDGER, Ledger
 from strategies.privacy.masking import FEWEST_MASKED
 from task.devices import pick_device
 from undrift.deploy.flower.fleet import FleetConnection, explain
+from undrift.deploy.site.allow import identifying
 from undrift.deploy.site.preview import preview
+
+LEAST_SAFE = 3
+"""From a sum over two people, each can tell the other's value."""
+
+
+class _UnsafeError(Exception):
+    """The site works, so this is no failure: its operator may have meant it."""
 
 
 def check_site(folder: Path, settings: Sequence[str]) -> int:
@@ -38,6 +47,8 @@ def check_site(folder: Path, settings: Sequence[str]) -> int:
     for name, check in checks.items():
         try:
             verdict = f"ok: {check()}"
+        except _UnsafeError as error:
+            verdict = f"UNSAFE: {error}"
         except UndriftError as error:
             verdict, status = f"FAILED: {error.with_notes()}", max(status, error.exit_status)
         print(f"{name:12} {verdict}", flush=True)
@@ -58,7 +69,12 @@ def _policy(folder: Path, own: SiteConfig) -> str:
         )
     given = {"min_rows": policy.min_rows} | policy.model_dump(exclude_defaults=True)
     rules = ", ".join(f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in given.items())
-    return rules if policy.min_rows > 1 else f"{rules}. One person's values can leave"
+    dangers = [f"{title} looks like {kind}" for title, kind in identifying(folder, own).items()]
+    if policy.min_rows < LEAST_SAFE and not policy.max_epsilon:
+        dangers.append(f"with min_rows under {LEAST_SAFE}, one person's values can be read")
+    if dangers:
+        raise _UnsafeError(f"{printable('; '.join(dangers))}. It has {rules}")
+    return rules
 
 
 def _ledger(folder: Path, own: SiteConfig) -> str:
