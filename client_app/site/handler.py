@@ -111,9 +111,12 @@ class Site:
     def _remember(self, request: Request, session: Session) -> None:
         if request.kind == "hello":  # a study begins each of its runs so
             if session.join:
-                Pin.forget_unused(request.home / session.join.run_id)
+                session.left = request.home / session.join.run_id
             session.leave()
         elif isinstance(request.note, Join):
+            if session.left and session.left != request.home:
+                Pin.forget_unused(session.left)
+            session.left = None
             earlier = Pin.read(request.home)
             if not (request.note.survey or (earlier and earlier.has_trained)):
                 request.pin.write(request.home)

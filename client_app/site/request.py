@@ -33,6 +33,8 @@ class Session:
     join: Join | None = None
     """As the server sent it."""
     data: dict[Any, Any] = field(default_factory=dict)
+    left: Path | None = None
+    """The folder of the run that a hello ended. Its settings stay fixed until another is joined."""
 
     def leave(self) -> None:
         """End the run that it has joined. Another may follow, on the data as they were read."""

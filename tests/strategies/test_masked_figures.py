@@ -109,7 +109,7 @@ def test_guarded_sites_scale_weigh_score_and_stop_as_in_the_clear():
         *("columns and row counts", "nothing", "masking keys", "findings"),
         *(f"{kind}, masked" for kind in kinds),
     }
-    add_lines(deployment.site(1), "policy.min_rows = 50")  # so it sits out, and two cannot mask
+    add_lines(deployment.site(1), "policy.min_rows = 70")  # so it sits out, and two cannot mask
     with pytest.raises(BadInputError, match="needs 3 replies"):
         run_on(f"{settings} {MASKED}", GuardedGrid(deployment))
 
