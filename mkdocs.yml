@@ -83,6 +83,7 @@ nav:
   - Measurements:
       - benchmarks/results.md
       - benchmarks/speed.md
+      - benchmarks/gpu.md
   - Develop:
       - docs/architecture.md
       - CHANGELOG.md
