@@ -76,7 +76,12 @@ def set_up_new(grid: Grid, config: Config, announced: int | None) -> Setup:
         config = config.model_copy(update={"faults": faults})
     run_id, own_code = secrets.token_hex(8), own_digest(config.code_targets)
     agreements, key, shares = agreements_of(grid), agreement_key(config, nodes.values()), None
-    if is_known := key in agreements and not earlier:
+    is_known = key in agreements
+    if is_known and earlier:  # as when a study refits one of its own runs
+        is_known = (
+            agreements[key][0].signature == earlier.signature and not earlier.signature.origin
+        )
+    if is_known:
         participants, tokenizer = agreements[key]
     else:
         shares, participants, tokenizer = _gather(grid, config, run_id, nodes, earlier)
