@@ -165,6 +165,7 @@ def test_a_private_study_stays_within_its_budget_and_is_charged_once():
         assert len({entry.run for entry in ledger.entries()}) == plan["runs"] == 4
         assert spent == pytest.approx(plan["epsilon"], 1e-3)
         assert 6 < spent <= 8
+        assert f"spends up to ε = {spent:.3g} at a site, in 4 runs" in str(choice)
         assert choice["winner"]["score"] == choice.run.summary["test_accuracy"]
 
         shutil.rmtree("c/winner")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from conf.overrides import as_arguments
+from conf.validation import counted
 from task.cells import aligned
 from undrift.report.units import Unit, listed, title
 
@@ -95,6 +96,8 @@ def _trust(choice: Choice, unit: Unit) -> str:
         needs = "more data" if choice["would_help"] == "data" else "more time"
         others = listed([*map(called, choice["unsettled"])])
         trust = f"The choice is undecided against {others}, and needs {needs}"
+        if "privacy" in choice:
+            trust = "A private study has one split, which ranks the methods but proves no gain"
     if not (worst := choice["methods"][choice["winner"]["name"]].get("calibration")):
         return f"{trust}."
     if worst["is_off"]:
@@ -122,7 +125,10 @@ def notes(choice: Choice) -> list[str]:
         found.append(f"{winner} leaves each site a model of its own.")
     if short := [called(name) for name, method in methods.items() if method.get("is_improving")]:
         found.append(f"More rounds might help {listed(short, most=len(short))}.")
-    if "epsilon" in methods[winner]:
+    if plan := choice.get("privacy"):
+        each = f"{counted(plan['runs'], 'run')} at {plan['each']:g} each"
+        found.append(f"The study spends up to ε = {plan['epsilon']:.3g} at a site, in {each}.")
+    elif "epsilon" in methods[winner]:
         found.append(f"A run spends ε = {methods[winner]['epsilon']:.3g}.")
         if plain := [called(name) for name in _CALLED if name in methods and name != "constant"]:
             found.append(f"The scores of {listed(plain)} are without privacy.")
@@ -188,9 +194,10 @@ def as_text(choice: Choice) -> str:
     if choice["has_real_sites"] and 0 < len(choice["sites"]) <= LISTED_SITES:
         blocks.append(aligned(site_table(choice)))
     later = [text for name, text in choice["commands"].items() if name != "predict"]
+    uses = "export and deploy" if "deploy_run" in choice["commands"] else "export"
     blocks += [
         _filled(notes(choice)),
-        "\n  ".join(["To export and deploy the winner:", *later]) if later else "",
+        "\n  ".join([f"To {uses} the winner:", *later]) if later else "",
     ]
     answer = f"{_filled(choice['answer'])}\nNext: {next_command(choice)}"
     return "\n\n".join([*filter(None, blocks), answer])

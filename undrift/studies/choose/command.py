@@ -160,7 +160,7 @@ def _announce(field: CandidateSet, root: Path, splits: int) -> None:
         *(f", after {splits} splits" * bool(splits), root),
     )
     log.info("Candidates: %s", ", ".join(field.candidates))
-    log.info("References: %s", ", ".join(field.references))
+    log.info("References: %s", ", ".join(field.references) or "none")
     for name, why in field.left_out.items():
         log.warning("Not trying %s: %s", name, why)
 
