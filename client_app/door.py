@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -30,7 +30,7 @@ from strategies.queries.suppression import support_of, withheld
 from strategies.queries.table import Table
 from strategies.runtime.client_runtime import open_message
 from strategies.transport.flower import compat
-from strategies.transport.protocol import Join
+from strategies.transport.protocol import Invitation, Join
 from strategies.transport.wire import unpack
 from task.data.examples import Examples
 from task.data.signature import Signature
@@ -191,6 +191,14 @@ class _Site:
         parts = self._run.rows_as_read()
         chosen = [*parts.values()] if rows == "all" else [parts[rows]]
         return Table.of(chosen, self.data.raw.signature, self.signature)
+
+    def with_signature(self, signature: Signature) -> "_Site":
+        """Return the site as a model of other sites reads it, with their categories and scaling."""
+        join = self._join.model_copy(update={"signature": signature, "class_counts": []})
+        state = Invitation.from_record(self._state)._replace(json=join.as_text()).to_record()
+        if "init" in self._state["Join"]:
+            state.config_records["Join"]["init"] = True
+        return replace(self, _join=join, _state=state)
 
     def names(self) -> list[str]:
         if not self._join.awaits_names:

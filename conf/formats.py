@@ -8,6 +8,7 @@ from conf.errors import BadInputError
 
 RUN, SWEEP, CHOICE, COMPARISON, FEDERATION, LEDGER = 3, 3, 2, 1, 3, 2
 DESCRIPTION = 1
+VALIDATION = 1
 REGRESSION = 1
 
 

@@ -4,6 +4,8 @@ import contextlib
 import logging
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -42,6 +44,7 @@ def run_federation(
     """Run or resume `config` on `grid`, and return the summary.
 
     `resume_with` is the command that takes `resume=`, for a run that `undrift resume` cannot.
+    Its last word is the federation's folder.
     With `examine` the run is a trial, of which the sites keep nothing. It is called before they
     leave, with any reason why the run ended early.
     """
@@ -54,6 +57,9 @@ def run_federation(
         else:
             folder.refuse_if_taken()
             setup, checkpoint = set_up_new(grid, config, nodes), None
+        if resume_with:
+            deployed = replace(setup.run, federation=str(Path(resume_with[-1]).resolve()))
+            setup = replace(setup, run=deployed)
         run_loop = RunLoop(setup, folder, checkpoint)
         try:
             folder.begin(setup.run, run_loop.progress)

@@ -28,11 +28,14 @@ if TYPE_CHECKING:
         Description,
         Regression,
         Run,
+        Validation,
         choose,
         describe,
         load_run,
         regress,
         run,
+        score,
+        validate,
     )
     from undrift.conformance import check_conformance
     from undrift.report.comparison import Comparison, compare
@@ -66,6 +69,7 @@ __all__ = [
     "Strategy",
     "Survival",
     "Trained",
+    "Validation",
     "Weights",
     "check_conformance",
     "choose",
@@ -74,6 +78,8 @@ __all__ = [
     "load_run",
     "regress",
     "run",
+    "score",
+    "validate",
 ]
 
 # Imported on first use, so that `undrift --help` does not wait for PyTorch.
@@ -106,6 +112,7 @@ _HOMES = {
     "Strategy": "strategies.base.strategy",
     "Survival": "task.objectives.survival",
     "Trained": "task.training.trainer",
+    "Validation": "undrift.api",
     "Weights": "task.models.weights",
     "check_conformance": "undrift.conformance",
     "choose": "undrift.api",
@@ -114,6 +121,8 @@ _HOMES = {
     "load_run": "undrift.api",
     "regress": "undrift.api",
     "run": "undrift.api",
+    "score": "undrift.api",
+    "validate": "undrift.api",
 }
 
 

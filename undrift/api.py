@@ -18,6 +18,7 @@ from server_app.startup.resuming import config_for
 from server_app.storage.models import open_model
 from server_app.storage.run_folder import RunFolder, folder_for
 from task.documents import read_document
+from task.export import Exported
 from task.training.process import preserving_global_state
 from undrift.engines import running
 from undrift.inference.predict import predict
@@ -26,6 +27,8 @@ from undrift.studies.conducting import Result, Study, conduct
 
 if TYPE_CHECKING:
     import pandas
+
+    from undrift.studies.validate.page import Written
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,9 @@ class Run:
         """
         import pandas
 
-        is_named = isinstance(client, str)
         source = data if isinstance(data, pandas.DataFrame) else Path(data)
         with preserving_global_state():
-            exported = open_model(
-                self.path, best, None if is_named else client, str(client) if is_named else None
-            )
+            exported = _open(self.path, best, client)
             columns = predict(exported, source, parse(arguments)[0], probabilities).columns
         frame = pandas.DataFrame(columns)
         index = getattr(source, "index", ())  # a forecast has a row for each series instead
@@ -206,6 +206,68 @@ def regress(
 
     folder = _conducted(functools.partial(study.regress, formula), arguments, settings, federation)
     return Regression(folder.resolve(), json.loads((folder / page.SUMMARY).read_bytes()))
+
+
+class Validation(dict[str, Any]):
+    """The contents of validation.json. Printing it gives the table and the answer."""
+
+    def __init__(self, written: "Written") -> None:
+        super().__init__(written.document)
+        self.path = written.folder
+        """The folder with the page and the tables."""
+        self._text = str(written)
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Validation({str(self.path)!r})"
+
+
+def validate(
+    *arguments: str, federation: str | os.PathLike[str] | None = None, **settings: Any
+) -> Validation:
+    """Do what `undrift validate` does: `validate("task.sites=hospitals", task="table")`.
+
+    With `federation`, a deployment's folder, it does what `undrift deploy validate` does.
+    """
+    from undrift.studies.validate import left_out
+
+    return Validation(_conducted(left_out.validate, arguments, settings, federation))
+
+
+def score(
+    run: Run | str | os.PathLike[str],
+    file: str | os.PathLike[str] | None = None,
+    *arguments: str,
+    client: int | str | None = None,
+    best: bool = False,
+    federation: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Validation:
+    """Do what `undrift score` does: `score("runs/first", "new-hospital.csv")`.
+
+    `client` is a number or, as text, a site's name. With `federation` in place of a file, it does
+    what `undrift deploy score` does; under noise, use that command.
+    """
+    from undrift.studies.validate import finished
+
+    path = run.path if isinstance(run, Run) else Path(run)
+    if (file is None) == (federation is None) or (federation and (best or client is not None)):
+        raise BadInputError("give either a file, or a federation with no client and no best")
+    if file is None:
+        study = functools.partial(finished.assess_sites, path)
+        return Validation(_conducted(study, arguments, settings, federation))
+    import_from_here()
+    with preserving_global_state():
+        words = [*arguments, *as_arguments(_plain(settings))]
+        return Validation(finished.score_file(path, _open(path, best, client), Path(file), words))
+
+
+def _open(path: Path, best: bool, client: int | str | None) -> Exported:
+    if isinstance(client, str):
+        return open_model(path, best, site=client)
+    return open_model(path, best, client)
 
 
 def _conducted(

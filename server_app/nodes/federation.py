@@ -23,6 +23,7 @@ from server_app.nodes.participants import Participants
 from server_app.nodes.pending_fits import PendingFits
 from server_app.nodes.query_runner import Audience, QueryRunner
 from strategies.privacy.noise_source import OverBudgetError
+from strategies.queries.answers import instruction
 from strategies.queries.base import Query
 from strategies.runtime.scores_query import GLOBAL
 from strategies.transport.direct import Call, DirectGrid
@@ -95,6 +96,21 @@ class Federation(SimpleClientManager):
     def each(self, query: Query, weights: Weights | Predictor | None = None) -> dict[int, Arrays]:
         """Return every client's answer, with NaN for what it withholds."""
         return QueryRunner(self, self._config).each(query, self._audience(weights))
+
+    def each_own(self, queries: Mapping[int, Query]) -> dict[int, Arrays]:
+        """Put to each of these clients its own query. They are of one kind, with one shape."""
+        return QueryRunner(self, self._config).each(*self._addressed(queries))
+
+    def sum_own(self, queries: Mapping[int, Query]) -> Arrays:
+        """Return the sum of what `each_own` would."""
+        return QueryRunner(self, self._config).sum(*self._addressed(queries), partial=True)
+
+    def _addressed(self, queries: Mapping[int, Query]) -> tuple[Query, Audience]:
+        self.regroup()
+        audience = Audience(
+            [*queries], len(queries), None, lambda c: instruction(queries[c]).config
+        )
+        return next(iter(queries.values())), audience
 
     def _audience(self, weights: Weights | Predictor | None) -> Audience:
         self.regroup()

@@ -1,10 +1,13 @@
 """What a simulation reads and how many clients it has, known before any process starts."""
 
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from conf.errors import BadInputError
+from conf.overrides import as_arguments
 from conf.schema import MAX_CLIENTS, Config, Natural, rules_of
 from conf.validation import listed
 from server_app.nodes.participants import Participants, split_participants
@@ -37,10 +40,12 @@ def check_simulation(config: Config) -> Checked:
     pick_device(config.device)
     if config.out and not config.resume:
         RunFolder(config.out).refuse_if_taken()
-    if config.resume and RunFolder(config.resume).read().participants.sites:
+    if config.resume and (run := RunFolder(config.resume).read()).participants.sites:
+        where = run.federation if run.federation and Path(run.federation).is_dir() else "FEDERATION"
+        words = ["undrift", "deploy", "run", where, *as_arguments({"resume": config.resume})]
         raise BadInputError(
             f"{config.resume} ran on a deployment, whose sites hold its state; "
-            "resume it there, with `undrift deploy run FEDERATION resume=RUN`"
+            f"resume it there: {shlex.join(words)}"
         )
     return check_data(config)
 

@@ -80,6 +80,8 @@ class StoredRun:
     key_digest: str = ""
     """Of the privacy key that it last ran with. Formats 1 and 2 have none."""
     why_not_resumable: str = ""
+    federation: str = ""
+    """The folder of the deployment that it last ran on, if `undrift deploy` ran it."""
 
 
 class RunFolder:
@@ -135,6 +137,8 @@ class RunFolder:
             "own_code": run.own_code,
             "versions": _versions(),
         } | ({"key_digest": _digest(run.privacy_key)} if run.privacy_key else {})
+        if run.federation:
+            header["federation"] = run.federation
         settings = run.config.model_dump() | {"resume": None}
         # Written after partition.json: a folder with a config.yaml can always be resumed.
         content = stamped(settings | header, formats.RUN)
@@ -174,7 +178,7 @@ class RunFolder:
             first_format = int(stored.pop("first_format", stored.pop("format_version")))
             run_id, own_code = str(stored.pop("run_id")), str(stored.pop("own_code", ""))
             del stored["data_fingerprint"], stored["versions"]
-            key_digest = str(stored.pop("key_digest", ""))
+            key_digest, federation = (str(stored.pop(k, "")) for k in ("key_digest", "federation"))
             participants = Participants.model_validate(self._document("partition.json"))
             tokenizer = read_tokenizer(self.path, participants.signature)
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -191,6 +195,7 @@ class RunFolder:
             first_format,
             key_digest,
             obstacle,
+            federation,
         )
 
     def _document(self, name: str) -> dict[str, Any]:

@@ -89,6 +89,8 @@ class Site(Protocol):
 
     def names(self) -> list[str]: ...
 
+    def with_signature(self, signature: Signature) -> "Site": ...
+
 
 class Query(Settings):
     """A question for the sites. Its fields travel as data, and a site runs its own copy of it.

@@ -10,7 +10,7 @@ BLOCKS = 30
 
 
 def blocks_of(
-    sites: np.ndarray, units: np.ndarray, order: np.ndarray, fewest: int = 1
+    sites: np.ndarray, units: np.ndarray, order: np.ndarray, fewest: int = 1, most: int = BLOCKS
 ) -> np.ndarray:
     """Cut each site's rows, sorted by `order`, into even blocks of `fewest` units or more.
 
@@ -20,9 +20,9 @@ def blocks_of(
     line, sizes = np.lexsort((order[first], sites[first])), np.bincount(sites[first])
     home = sites[first]
     place = line.argsort() - (sizes.cumsum() - sizes)[home]
-    count = (sizes // fewest).clip(1, BLOCKS)[home]
+    count = (sizes // fewest).clip(1, most)[home]
     # Shifted by site, or all the small ones would fill the same few blocks.
-    return ((place * count // sizes[home] * BLOCKS // count + home) % BLOCKS)[unit]
+    return ((place * count // sizes[home] * most // count + home) % most)[unit]
 
 
 def site_blocks(test: Examples, seed: int, client: int, fewest: int) -> np.ndarray:

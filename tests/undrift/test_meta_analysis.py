@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from undrift.statistics.meta_analysis import random_effects
+from undrift.statistics.meta_analysis import from_sums, random_effects
 
 
 def test_equally_precise_sites_give_the_t_interval_of_their_estimates():
@@ -29,3 +29,9 @@ def test_the_variance_between_sites_is_statsmodels():
     oracle = combine_effects(values, errors**2, method_re="iterated", atol=1e-12)
     found = random_effects(values, errors)
     assert (found.mean, found.between) == pytest.approx((oracle.mean_effect_re, oracle.tau2))
+
+
+@pytest.mark.parametrize("error", [0.5, 4])
+def test_sums_give_what_equally_precise_estimates_do(error):
+    found = from_sums(3, 1 + 3 + 5, 1 + 9 + 25, 3 * error**2)
+    assert vars(found) == pytest.approx(vars(random_effects([1, 3, 5], [error] * 3)))

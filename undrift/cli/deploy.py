@@ -1,5 +1,6 @@
 """The commands of `undrift deploy`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from undrift.cli.arguments import (
     TimeBudget,
     Trials,
 )
-from undrift.cli.studies import choose_on, describe_on, regress_on
+from undrift.cli.studies import choose_on, describe_on, regress_on, validate_on
 from undrift.cli.training import report
 
 SiteFolder = Annotated[Path, Argument(metavar="SITE_DIR")]
@@ -127,13 +128,22 @@ def regress(
     regress_on(directory, sites, formula, settings)
 
 
+def validate(directory: Federation, settings: Settings, sites: Sites = None) -> None:
+    """Leave each site out in turn, and score it with the others' model.
+
+    Example: undrift deploy validate federation task=table task.label=outcome
+    """
+    validate_on(directory, sites, settings)
+
+
 def score(
     directory: Federation, folder: RunFolder, settings: Settings, sites: Sites = None
 ) -> None:
-    """Score a finished model at the sites, and train nothing."""
-    from undrift.deploy import operating
+    """Score a finished model at the sites, on the rows that it did not train on."""
+    from undrift.studies.conducting import conduct
+    from undrift.studies.validate.finished import score_sites
 
-    operating.score(directory, folder, settings, sites)
+    print(conduct(functools.partial(score_sites, folder), settings, directory, sites))
 
 
 def status(

@@ -50,6 +50,21 @@ def predict(
     predict(exported, file, overrides, probabilities).write(sys.stdout)
 
 
+def score(
+    folder: ModelFolder,
+    file: Annotated[Path, Argument(help="Labelled examples.")],
+    settings: Settings,
+    client: Client = None,
+    site: Site = None,
+    best: Best = False,
+) -> None:
+    """Score a finished model on a file's rows, with intervals."""
+    imports.load("undrift.studies.validate.finished")
+    from undrift.studies.validate.finished import score_file
+
+    print(score_file(folder, _open(folder, best, client, site), file, settings))
+
+
 def export(
     folder: ModelFolder,
     out: Annotated[Path, Argument(help="The file or folder to write.")],

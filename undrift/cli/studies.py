@@ -71,6 +71,22 @@ def regress_on(
     conduct(functools.partial(study.regress, formula), settings, federation, sites)
 
 
+def validate(settings: Settings) -> None:
+    """Leave each site out in turn, and score it with the others' model.
+
+    Example: undrift validate task=table task.sites=hospitals task.label=outcome
+    """
+    validate_on(None, None, settings)
+
+
+def validate_on(federation: Path | None, sites: str | None, settings: list[str]) -> None:
+    imports.load("undrift.engines.running")
+    from undrift.studies.conducting import conduct
+    from undrift.studies.validate import left_out
+
+    print(conduct(left_out.validate, settings, federation, sites))
+
+
 def partition(settings: Settings) -> None:
     """Show and plot a split, and train nothing."""
     from conf.compose import compose

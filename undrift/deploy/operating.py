@@ -75,9 +75,7 @@ def local(directory: Path, settings: list[str], serve: bool, may_spend: bool) ->
         raise RunFailedError(f"Flower stopped:\n{last_lines(rehearsal.scratch / 'flower.log')}")
 
 
-def run(
-    directory: Path, settings: list[str], sites: str | None, fixed: dict[str, object] | None = None
-) -> None:
+def run(directory: Path, settings: list[str], sites: str | None) -> None:
     deployment = Deployment.open(directory)
     wanted = {*map(deployment.find, names_in(sites))} if sites else None
 
@@ -85,25 +83,13 @@ def run(
     from server_app.observers.console import describe_summary
     from undrift.deploy.server.training import deployed_config, facts_of, train
 
-    overrides = parse(settings)[0]
-    for key in overrides.keys() & {*fixed, "resume"} if fixed else ():
-        raise BadInputError(f"scoring takes no {key}; to train, use `undrift deploy run`")
-    config = deployed_config(overrides | (fixed or {}))
+    config = deployed_config(parse(settings)[0])
     if wanted and config.resume:
         raise BadInputError("a resumed run keeps its sites, so it takes no --sites")
     with RunHistory(deployment.path).recording(facts_of(config)) as note:
         summary = describe_summary(train(deployment, config, wanted))
         note(summary)
     print(summary)
-
-
-def score(directory: Path, model: Path, settings: list[str], sites: str | None) -> None:
-    from task.export import described
-
-    fixed: dict[str, object] = {"init": str(model), "rounds": 0}
-    if (model / "model.json").is_file():
-        settings = [f"metric={described(model)[0].metric or 'null'}", *settings]
-    run(directory, settings, sites, fixed)
 
 
 def status(directory: Path, as_json: bool) -> None:

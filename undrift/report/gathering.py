@@ -26,6 +26,7 @@ from task.export import unreadable
 from task.objectives.scoring import SCORES
 
 SWEEP_FILE, TRIALS = "sweep.json", "trials"
+VALIDATION_FILE, FOLDS = "validation.json", "without"
 CHOICE_FILE, WINNER = "choice.json", "winner"
 REFUSAL = "refusal.txt"
 """Why a job of a multirun has no run."""
@@ -188,6 +189,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
             name for name, file in ((TRIALS, SWEEP_FILE), (WINNER, CHOICE_FILE)) if file in files
         ]
         picked += ["splits"] if CHOICE_FILE in files else []
+        picked += [FOLDS] if VALIDATION_FILE in files else []
         below[:] = [name for name in below if name[0] != "." and name not in picked]
 
 

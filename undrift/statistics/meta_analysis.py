@@ -50,9 +50,26 @@ def random_effects(estimates: ArrayLike, errors: ArrayLike) -> RandomEffects | N
     # Hartung and Knapp's factor is 1 at this variance. Where it is less, it would narrow the
     # interval for sites that agree by luck, so it is never applied.
     mean, variance = float(np.average(values, weights=weights)), 1 / weights.sum()
+    return _pooled(count, mean, variance, between, cochran)
+
+
+def _pooled(
+    count: int, mean: float, variance: float, between: float, cochran: float
+) -> RandomEffects:
     reach = float(special.stdtrit(count - 1, (1 + LEVEL) / 2) * np.sqrt(variance))
     new = float(special.stdtrit(count - 2, (1 + LEVEL) / 2) * np.sqrt(variance + between))
     i_squared = 1 - (count - 1) / max(cochran, count - 1)
     p_value = float(special.chdtrc(count - 1, cochran))
     intervals = mean - reach, mean + reach, mean - new, mean + new
     return RandomEffects(count, mean, *intervals, between, i_squared, p_value)
+
+
+def from_sums(count: int, total: float, squares: float, variances: float) -> RandomEffects:
+    """Pool estimates of which only sums are known: of them, their squares and their variances.
+
+    All weigh the same, and the variance between sites is Hedges and Olkin's (1985).
+    """
+    mean, within = total / count, variances / count
+    cochran = max(0.0, squares - total * mean) / within
+    spread = within * max(1, cochran / (count - 1))
+    return _pooled(count, mean, spread / count, spread - within, cochran)

@@ -55,6 +55,8 @@ class Sites:
     """The `names`, with those of the sites that sit out for having too few people."""
     has_own_models: bool = False
     """Whether the run leaves each site a predictor of its own."""
+    has_shared_model: bool = False
+    """Whether it leaves a whole global model, of which no part stays at the sites."""
 
     @property
     def names(self) -> list[str]:
@@ -88,6 +90,18 @@ class Sites:
         names = self.participants.all_names()
         return {names[client]: answer for client, answer in answers.items()}
 
+    def each_own(self, queries: Mapping[str, Query]) -> dict[str, Arrays]:
+        """Put to each of these sites its own query. They are of one kind, with one shape."""
+        answers = self._federation().each_own(self._by_number(queries))
+        return {self.participants.name_of(client): answer for client, answer in answers.items()}
+
+    def sum_own(self, queries: Mapping[str, Query]) -> Arrays:
+        """Return the sum of what `each_own` would."""
+        return self._federation().sum_own(self._by_number(queries))
+
+    def _by_number(self, queries: Mapping[str, Query]) -> dict[int, Query]:
+        return {c: queries[n] for c, n in self.participants.all_names().items() if n in queries}
+
 
 class Backend(ABC):
     """Local files, or a running federation. `conduct` gives a study one or the other."""
@@ -120,9 +134,10 @@ class Backend(ABC):
 
     def folder(self, out: str | Path | None, label: str) -> Path:
         """Return the study's folder: `out`, or else a new one. It is made when it is written to."""
-        path = self._folders.setdefault(label, Path(out or new_folder(label)))
-        RunFolder(path).refuse_if_taken()
-        return path
+        if label not in self._folders:  # or else the study is called again, and it is its own
+            RunFolder(path := Path(out or new_folder(label))).refuse_if_taken()
+            self._folders[label] = path
+        return self._folders[label]
 
     @abstractmethod
     def clients(self, config: Config) -> dict[str, int]:
@@ -161,7 +176,11 @@ class Backend(ABC):
     def _sites_of(self, setup: Setup, model: Weights | Predictor) -> Sites:
         run, current = setup.run, self._while_current(setup.federation)
         is_personal = Coordinator.of(setup.strategy).evaluation.has_own_models
-        return Sites(run.config, run.participants, {}, model, current, self._invited, is_personal)
+        strategy = setup.strategy
+        is_shared = strategy.has_global_model and not strategy.coordinator.groups.kept.names
+        return Sites(
+            run.config, run.participants, {}, model, current, self._invited, is_personal, is_shared
+        )
 
     def train(self, config: Config, only: Only = None, stopper: Stopper | None = None) -> Summary:
         """Train into `config.out`, or go on with the run that is there. Return its summary."""

@@ -1,0 +1,62 @@
+"""Have each site assess a model, and pool what they tell."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from strategies.privacy.masking import FEWEST_MASKED
+from strategies.queries.validation import Rows, Validation
+from strategies.transport.wire import pack_array
+from task.data.signature import Signature
+from task.export import Exported
+from task.objectives.lookup import objective_for
+from task.predictor import Predictor
+from task.training.trainer import Trainer
+from task.validation.assessment import scales_of
+from undrift.statistics.meta_analysis import from_sums
+from undrift.studies.backend import Sites
+from undrift.studies.validate.results import Results
+
+
+class Model(NamedTuple):
+    predictor: Predictor
+    signature: Signature
+
+    @classmethod
+    def of(cls, exported: Exported) -> "Model":
+        signature, settings = exported.signature, exported.config.training
+        if exported.predictor:
+            return cls(exported.predictor, signature)
+        trainer = Trainer.for_run(settings, signature, "cpu", model=exported.model)
+        return cls(Predictor([trainer.initial]), signature)
+
+
+def assessed(sites: Sites, asked: Mapping[str, tuple[Model, Rows]]) -> Results:
+    """`asked` is by the site's name. Under secure aggregation there is only the total."""
+    config = sites.config
+    objective = objective_for(config.task, sites.signature, config.metric)
+    names, is_masked = [*scales_of(objective)], config.egress.is_masked
+    queries = {
+        site: Validation(
+            signature=model.signature,
+            predictor=pack_array(model.predictor.sections()),
+            names=names,
+            rows=rows,
+            is_summed=is_masked,
+        )
+        for site, (model, rows) in asked.items()
+    }
+    if not is_masked:
+        answers = sites.each_own(queries)
+        return Results.of(objective, {site: queries[site].read(answers[site]) for site in asked})
+    total = sites.sum_own(queries)
+    pooled = {
+        name: from_sums(round(count), *sums) if round(count) >= FEWEST_MASKED else None
+        for name, (count, *sums) in zip(names, total["estimates"].tolist(), strict=True)
+    }
+    notes = [
+        "Secure aggregation hides each site's scores, so there is only their summary, in which "
+        "all sites weigh the same."
+    ]
+    if thin := round(float(total["is_partial"])):
+        notes.append(f"Some scores lack {thin} of the sites, for a small cell (policy.min_rows).")
+    return Results(objective, {}, pooled, round(float(total["rows"])), notes)

@@ -1,0 +1,105 @@
+"""Which rows of a file or a site a finished model has been trained on."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from conf.errors import BadInputError
+from conf.schema import Config, with_path, with_rules_of
+from server_app.storage.run_folder import RunFolder, StoredRun
+from strategies.queries.validation import Rows
+from task.data.examples import Examples
+from task.data.signature import Signature
+from task.loading.data import load_data
+from task.loading.own_rows import all_for_training
+from task.loading.shares import GROUPED
+from task.loading.sites import site_paths
+from undrift.studies.backend import Sites
+
+ALL_ROWS = "To score every row all the same, add holdout=false"
+
+
+def lineage(path: str | Path | None) -> Iterator[StoredRun]:
+    """Yield the run that trained a model, and those that it began from by `init`."""
+    seen = set()
+    while path and (folder := RunFolder(path)).holds_run() and str(path) not in seen:
+        seen.add(str(path))
+        config = (run := folder.read()).config
+        if config.rounds or config.refit.name != "none" or not config.init:
+            yield run
+        path = config.init
+
+
+def unseen_rows(model: Path, sites: Sites) -> dict[str, Rows | None]:
+    """Return which of each site's rows the model has not seen, or None if it has seen them all."""
+    now, runs = sites.participants, [*lineage(model)]
+    if not sites.config.holdout:
+        return dict.fromkeys(sites.names, "all")
+    if not (RunFolder(model).holds_run() and now.site_fingerprints):  # any site may have trained it
+        return dict.fromkeys(sites.names, "held out")
+    found: dict[str, Rows | None] = dict.fromkeys(sites.names, "all")
+    for run in reversed(runs):
+        then = run.participants
+        sizes = dict(zip(then.all_names().values(), then.rows().values(), strict=True))
+        is_split_alike = bool(then.site_fingerprints) and _split(run.config) == _split(sites.config)
+        for name, fingerprint in zip(sites.names, now.site_fingerprints, strict=True):
+            is_named = name in sizes and bool(then.names or then.site_fingerprints)
+            if found[name] is None or not (is_named or fingerprint in then.site_fingerprints):
+                continue
+            # A policy that offers other columns changes the fingerprint, but not the split.
+            is_same = is_split_alike and sizes.get(name) == sites.rows[name]
+            if not run.config.holdout:
+                found[name] = None
+            elif is_same or fingerprint in then.site_fingerprints:
+                found[name] = "held out"
+            else:
+                raise BadInputError(
+                    f"{name} trained this model, on other data or another split than it has now, "
+                    f"so the rows that the model has seen are not known. {ALL_ROWS}"
+                )
+    return found
+
+
+def _split(config: Config) -> tuple[object, ...]:
+    keys = ("validation", "subset", "id", "group", "time")
+    own = (getattr(config.task, key, None) for key in keys)
+    return config.data.seed, config.fold, config.stratify, *own
+
+
+def held_out_of(model: Path, config: Config, signature: Signature, file: Path) -> Examples | None:
+    """Return the rows that were held out if the model was trained on `file`, or else None."""
+    runs = [*lineage(model)]
+    for run in runs:
+        then = run.participants
+        task = with_rules_of(with_path(run.config.task, str(file.resolve())), file.stem)
+        settings = replace(run.config.data, task=task, is_site=bool(then.site_fingerprints))
+        known = then.site_fingerprints or [then.fingerprint.removesuffix(GROUPED)]
+        data = None
+        with contextlib.suppress(BadInputError):  # then it is not a file that the run could read
+            if load_data(settings).fingerprint in known:
+                data = load_data(settings, signature)
+        if data:
+            held_out = all_for_training({**data.held_out, "train": data.train.select(np.arange(0))})
+            if not len(held_out["train"]):
+                raise BadInputError(f"the model was trained on every row of {file}. {ALL_ROWS}")
+            return held_out["train"]
+    named = [_names(run.config, file.resolve(), run.participants.names) for run in runs]
+    if any(named or [_names(config, file.resolve(), [])]):
+        raise BadInputError(
+            f"the model was trained on {file}, and which of the rows that it has now is not "
+            f"known. {ALL_ROWS}"
+        )
+    return None
+
+
+def _names(config: Config, file: Path, took_part: Sequence[str]) -> bool:
+    """Whether the file is among a run's data, other than as its test set."""
+    sources = [Path(config.task.path)] if config.task.path else []
+    with contextlib.suppress(BadInputError):  # they may be gone
+        paths = site_paths(config.site_files) if config.site_files else {}
+        sources += [path for name, path in paths.items() if name in (took_part or paths)]
+    within = [file.relative_to(s.resolve()) for s in sources if file.is_relative_to(s.resolve())]
+    return any("test" not in str(place).lower() for place in within)
