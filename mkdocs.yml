@@ -52,6 +52,7 @@ nav:
       - docs/guides/survival.md
   - Find what works:
       - docs/guides/choose.md
+      - docs/guides/validate.md
       - docs/guides/comparing.md
       - docs/guides/personalised.md
       - docs/guides/difficult-clients.md

@@ -43,7 +43,7 @@ def test_a_site_is_scored_by_the_pooled_fit_of_the_others():
     ends = [overall[f"auroc{end}"] for end in ("_new_low", "_low", "", "_high", "_new_high")]
     assert ends == sorted({*ends})
     assert found == read("v")
-    assert "overstates the risk of 'ill' at c (" in str(found)
+    assert "overstates the risk of outcome=ill at c (" in str(found)
     assert undrift.validate(*FILES, "task.positive=ill", out="v") == found  # it trains nothing anew
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
+from scipy import optimize, special
 
-LEVEL, BISECTIONS = 0.95, 100
+LEVEL, BISECTIONS, QUANTILES = 0.95, 60, 200
 
 
 @dataclass(frozen=True)
@@ -38,38 +38,50 @@ def random_effects(estimates: ArrayLike, errors: ArrayLike) -> RandomEffects | N
     if count < 2:
         return None
 
-    def scatter(between: float) -> float:
-        weights = 1 / (variances + between)
-        return float(weights @ (values - np.average(values, weights=weights)) ** 2)
+    def fit(between: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each variance between sites: the mean, its variance, and Cochran's Q."""
+        weights = 1 / (variances + between[:, None])
+        mean = weights @ values / weights.sum(1)
+        return mean, 1 / weights.sum(1), (weights * (values - mean[:, None]) ** 2).sum(1)
 
-    between, most, cochran = 0.0, float(values.var(ddof=1)), scatter(0)
+    # Paule and Mandel's variance makes Q its mean. The others make it each quantile in turn.
+    quantiles = special.chdtri(count - 1, (np.arange(QUANTILES) + 0.5) / QUANTILES)
+    targets = np.append(count - 1, quantiles)
+    between, most = np.zeros(len(targets)), (count - 1) * values.var(ddof=1) / targets
     for _ in range(BISECTIONS):
-        middle = (between + most) / 2
-        between, most = (middle, most) if scatter(middle) > count - 1 else (between, middle)
-    weights = 1 / (variances + between)
+        is_low = fit(middle := (between + most) / 2)[2] > targets
+        between, most = np.where(is_low, middle, between), np.where(is_low, most, middle)
     # Hartung and Knapp's factor is 1 at this variance. Where it is less, it would narrow the
     # interval for sites that agree by luck, so it is never applied.
-    mean, variance = float(np.average(values, weights=weights)), 1 / weights.sum()
-    return _pooled(count, mean, variance, between, cochran)
-
-
-def _pooled(
-    count: int, mean: float, variance: float, between: float, cochran: float
-) -> RandomEffects:
-    reach = float(special.stdtrit(count - 1, (1 + LEVEL) / 2) * np.sqrt(variance))
-    new = float(special.stdtrit(count - 2, (1 + LEVEL) / 2) * np.sqrt(variance + between))
+    (means, doubts, _), cochran = fit(between), float(fit(np.zeros(1))[2][0])
+    mean, deviations = float(means[0]), np.sqrt(doubts + between)
+    reach = float(special.stdtrit(count - 1, (1 + LEVEL) / 2) * np.sqrt(doubts[0]))
+    new = float(special.stdtrit(count - 2, (1 + LEVEL) / 2) * deviations[0])
+    if count > 2:
+        new = max(new, _reach_of_mixture(means[1:] - mean, deviations[1:]))
     i_squared = 1 - (count - 1) / max(cochran, count - 1)
     p_value = float(special.chdtrc(count - 1, cochran))
     intervals = mean - reach, mean + reach, mean - new, mean + new
-    return RandomEffects(count, mean, *intervals, between, i_squared, p_value)
+    return RandomEffects(count, mean, *intervals, float(between[0]), i_squared, p_value)
 
 
-def from_sums(count: int, total: float, squares: float, variances: float) -> RandomEffects:
+def _reach_of_mixture(shifts: np.ndarray, deviations: np.ndarray) -> float:
+    """The usual range for a new site is too narrow where the variance between sites seems small
+    by luck. This one is over all the variances that the estimates allow."""
+
+    def excess(reach: float) -> float:
+        ends = (special.ndtr((side * reach - shifts) / deviations) for side in (1, -1))
+        return float(np.subtract(*ends).mean() - LEVEL)
+
+    most = float(np.max(np.abs(shifts) + 2 * deviations))
+    return float(optimize.brentq(excess, 0, most, xtol=1e-12 * most))
+
+
+def from_sums(count: int, total: float, squares: float, variances: float) -> RandomEffects | None:
     """Pool estimates of which only sums are known: of them, their squares and their variances.
 
-    All weigh the same, and the variance between sites is Hedges and Olkin's (1985).
+    They are taken to be equally precise, and then any with the same mean and spread will do.
     """
-    mean, within = total / count, variances / count
-    cochran = max(0.0, squares - total * mean) / within
-    spread = within * max(1, cochran / (count - 1))
-    return _pooled(count, mean, spread / count, spread - within, cochran)
+    mean, pattern = total / count, np.arange(count) - (count - 1) / 2
+    spread = np.sqrt(max(0.0, squares - total * mean) / (pattern @ pattern))
+    return random_effects(mean + spread * pattern, np.full(count, np.sqrt(variances / count)))

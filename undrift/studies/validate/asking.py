@@ -1,8 +1,10 @@
 """Have each site assess a model, and pool what they tell."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+from conf.validation import listed
 from strategies.privacy.masking import FEWEST_MASKED
 from strategies.queries.validation import Rows, Validation
 from strategies.transport.wire import pack_array
@@ -45,18 +47,25 @@ def assessed(sites: Sites, asked: Mapping[str, tuple[Model, Rows]]) -> Results:
         )
         for site, (model, rows) in asked.items()
     }
+    notes = []
+    if small := [name for name in sites.invited if name not in sites.names]:
+        notes.append(f"Too small to take part (policy.min_rows): {listed(small)}.")
+    if counts := sites.participants.no_outcome:
+        places = listed([f"{count:,} at {name}" for name, count in counts.items()])
+        notes.append(f"Rows with no outcome are left out, among them {places}.")
     if not is_masked:
         answers = sites.each_own(queries)
-        return Results.of(objective, {site: queries[site].read(answers[site]) for site in asked})
+        found = Results.of(objective, {site: queries[site].read(answers[site]) for site in asked})
+        return replace(found, notes=[*notes, *found.notes])
     total = sites.sum_own(queries)
     pooled = {
         name: from_sums(round(count), *sums) if round(count) >= FEWEST_MASKED else None
         for name, (count, *sums) in zip(names, total["estimates"].tolist(), strict=True)
     }
-    notes = [
+    notes.append(
         "Secure aggregation hides each site's scores, so there is only their summary, in which "
         "all sites weigh the same."
-    ]
+    )
     if thin := round(float(total["is_partial"])):
         notes.append(f"Some scores lack {thin} of the sites, for a small cell (policy.min_rows).")
     return Results(objective, {}, pooled, round(float(total["rows"])), notes)

@@ -19,7 +19,7 @@ from undrift.studies.backend import Backend, Sites
 from undrift.studies.validate.asking import Model, assessed
 from undrift.studies.validate.page import Written, write
 from undrift.studies.validate.quieting import SHOWN, only_new_warnings
-from undrift.studies.validate.training_rows import lineage
+from undrift.studies.validate.training_rows import lineage, sites_of
 
 log = logging.getLogger("undrift")
 
@@ -27,6 +27,8 @@ log = logging.getLogger("undrift")
 def validate(backend: Backend, arguments: Sequence[str]) -> Written:
     config, given = backend.compose(arguments), parse(arguments)[0]
     _refuse_noise(config, backend.is_local)
+    if backend.is_local and config.engine == "flower":
+        log.warning("engine=flower has no effect in a validation")
     out = backend.folder(config.out, "validate")
     if "holdout" not in given and not config.early_stopping.patience:
         config = config.model_copy(update={"holdout": False})
@@ -40,9 +42,9 @@ def validate(backend: Backend, arguments: Sequence[str]) -> Written:
             # Or each model would give its risks by the mean duration of its own sites.
             task = config.task.model_copy(update={"risk_by": objective.times})
             scoring = scoring.model_copy(update={"task": task})
-        asked = backend.prepare(scoring, sites.names)
+        asked = backend.prepare(scoring)
         results = assessed(asked, {name: (model, "all") for name, model in models.items()})
-    words = as_arguments({key: value for key, value in given.items() if key != "out"})
+    words = [word for word in arguments if not word.startswith("out=")]
     document = results.document(
         _notes(sites, models, epsilons),
         design="leave one site out",
@@ -117,16 +119,14 @@ def _refuse_unfit(sites: Sites) -> None:
             "none for a site that is left out; choose a method with a whole global model"
         )
     for run in lineage(config.init):
-        before = run.participants
-        is_same = config.task.path and config.task.path == run.config.task.path
-        if is_same or {*before.names} & {*sites.names}:
+        then, now = ((c.task.name, c.task.path, c.site_files) for c in (run.config, config))
+        is_same = then == now and not run.participants.site_fingerprints
+        if is_same or sites_of(run).keys() & {*sites.names}:
             raise BadInputError("init was trained on these sites, so none of them can be left out")
 
 
 def _notes(sites: Sites, models: dict[str, Model], epsilons: Sequence[float]) -> list[str]:
     notes = []
-    if small := [name for name in sites.invited if name not in models]:
-        notes.append(f"Too small to take part (policy.min_rows): {listed(small)}.")
     if short := [n for n, m in models.items() if m.signature.classes != sites.signature.classes]:
         notes.append(
             f"Rows with a rare label that no other site has are left out at {listed(short)}."

@@ -12,7 +12,7 @@ from undrift.studies.validate import wording
 from undrift.studies.validate.plots import plots
 from undrift.studies.validate.results import Document
 
-SCORES_IN_A_TABLE = 4
+SCORES_IN_A_TABLE = 5
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ def write(folder: Path, document: Document) -> Written:
     rest, step = [name for name in document["scores"] if name not in main], SCORES_IN_A_TABLE
     groups = [main, *(rest[start : start + step] for start in range(0, len(rest), step))]
     tables = [wording.table(document, names) for names in groups]
-    sites = [*document["sites"].items(), (wording.AVERAGE, document["overall"])]
+    sites = [*document["sites"].items()]
+    if wording.has_summary(document):
+        sites.append((wording.AVERAGE, document["overall"]))
     rows = [
         {"site": as_text(name)} | {key: value for key, value in own.items() if key != "calibration"}
         for name, own in sites

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 SHOWN = {"is_shown": True}
 """The `extra` of a message that is to pass."""
+_SAID_BY_THE_STUDY = ("Interrupted", "Rows with no outcome")
 
 
 class Quieting(logging.Filter):
@@ -20,8 +21,7 @@ class Quieting(logging.Filter):
         text = record.getMessage()
         if getattr(record, "is_shown", False) or text.startswith("Waiting"):
             return True
-        # A run's own command would not take up the study.
-        is_new = text not in self._said and not text.startswith("Interrupted")
+        is_new = text not in self._said and not text.startswith(_SAID_BY_THE_STUDY)
         self._said.add(text)
         return is_new and (record.levelno >= logging.WARNING or not self._has_begun)
 

@@ -90,7 +90,13 @@ def _outcome(objective: Objective) -> str | None:
     if not kind_of(objective):
         return None
     if isinstance(objective, Classes):
-        return f"the risk of {objective.classes[event_of(objective)]!r}"
+        event, columns = (
+            objective.classes[event_of(objective)],
+            getattr(getattr(objective, "task", None), "labels", ()),
+        )
+        return (
+            f"the risk of {columns[0]}={event}" if len(columns) == 1 else f"the risk of {event!r}"
+        )
     *_, title = (target.title or target.name for target in objective.targets)
     if isinstance(objective, Survival):
         return f"the risk of the event by {title}={objective.times[0]:g}"

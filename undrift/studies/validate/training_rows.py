@@ -42,18 +42,17 @@ def unseen_rows(model: Path, sites: Sites) -> dict[str, Rows | None]:
         return dict.fromkeys(sites.names, "held out")
     found: dict[str, Rows | None] = dict.fromkeys(sites.names, "all")
     for run in reversed(runs):
-        then = run.participants
-        sizes = dict(zip(then.all_names().values(), then.rows().values(), strict=True))
-        is_split_alike = bool(then.site_fingerprints) and _split(run.config) == _split(sites.config)
+        then, sizes = run.participants, sites_of(run)
+        has_files = bool(then.site_fingerprints or run.config.site_files)
+        is_split_alike = has_files and _split(run.config) == _split(sites.config)
         for name, fingerprint in zip(sites.names, now.site_fingerprints, strict=True):
-            is_named = name in sizes and bool(then.names or then.site_fingerprints)
-            if found[name] is None or not (is_named or fingerprint in then.site_fingerprints):
+            is_known = fingerprint in then.site_fingerprints
+            if found[name] is None or not (is_known or name in sizes):
                 continue
-            # A policy that offers other columns changes the fingerprint, but not the split.
-            is_same = is_split_alike and sizes.get(name) == sites.rows[name]
             if not run.config.holdout:
                 found[name] = None
-            elif is_same or fingerprint in then.site_fingerprints:
+            # A policy that offers other columns changes the fingerprint, but not the split.
+            elif is_known or (is_split_alike and sizes[name] in (None, sites.rows[name])):
                 found[name] = "held out"
             else:
                 raise BadInputError(
@@ -61,6 +60,20 @@ def unseen_rows(model: Path, sites: Sites) -> dict[str, Rows | None]:
                     f"so the rows that the model has seen are not known. {ALL_ROWS}"
                 )
     return found
+
+
+def sites_of(run: StoredRun) -> dict[str, int | None]:
+    """Return the real sites that trained it, with their training rows unless it pooled them."""
+    then = run.participants
+    if then.site_fingerprints or then.names:
+        return dict(zip(then.all_names().values(), then.rows().values(), strict=True))
+    return dict.fromkeys(_site_files(run.config))
+
+
+def _site_files(config: Config) -> dict[str, Path]:
+    with contextlib.suppress(BadInputError):  # they may be gone
+        return site_paths(config.site_files) if config.site_files else {}
+    return {}
 
 
 def _split(config: Config) -> tuple[object, ...]:
@@ -73,7 +86,8 @@ def held_out_of(model: Path, config: Config, signature: Signature, file: Path) -
     """Return the rows that were held out if the model was trained on `file`, or else None."""
     runs = [*lineage(model)]
     for run in runs:
-        then = run.participants
+        if not ((then := run.participants).site_fingerprints or run.config.task.path):
+            continue
         task = with_rules_of(with_path(run.config.task, str(file.resolve())), file.stem)
         settings = replace(run.config.data, task=task, is_site=bool(then.site_fingerprints))
         known = then.site_fingerprints or [then.fingerprint.removesuffix(GROUPED)]
@@ -98,8 +112,7 @@ def held_out_of(model: Path, config: Config, signature: Signature, file: Path) -
 def _names(config: Config, file: Path, took_part: Sequence[str]) -> bool:
     """Whether the file is among a run's data, other than as its test set."""
     sources = [Path(config.task.path)] if config.task.path else []
-    with contextlib.suppress(BadInputError):  # they may be gone
-        paths = site_paths(config.site_files) if config.site_files else {}
-        sources += [path for name, path in paths.items() if name in (took_part or paths)]
+    paths = _site_files(config)
+    sources += [path for name, path in paths.items() if name in (took_part or paths)]
     within = [file.relative_to(s.resolve()) for s in sources if file.is_relative_to(s.resolve())]
     return any("test" not in str(place).lower() for place in within)

@@ -1,5 +1,6 @@
 """A validation's sentences and tables, from the contents of validation.json."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from undrift.report.units import listed, title
 from undrift.studies.validate.results import Document
 
 CALIBRATION = ("observed", "expected", "observed_to_expected", "slope")
+MOST_DECIMALS = 6
 AVERAGE, NEW_SITE = "(average)", "(a new site)"
 _TITLES = {
     "observed_to_expected": "observed / expected",
@@ -41,7 +43,15 @@ def number(document: Document, name: str, value: float | None) -> str:
         return "-"
     if factor(document, name) > 1:
         return f"{100 * value:.1f}"
-    return format(value, "z.2f" if name in CALIBRATION[2:] else "z.4g")
+    return format(value, f"z,.{2 if name in CALIBRATION[2:] else _decimals(document, name)}f")
+
+
+def _decimals(document: Document, name: str) -> int:
+    """Enough for two digits of the narrowest interval."""
+    each = document["overall"], *document["sites"].values()
+    widths = [(own[f"{name}_high"] or 0) - (own[f"{name}_low"] or 0) for own in each]
+    narrowest = min((width for width in widths if width > 0), default=0.01)
+    return min(MOST_DECIMALS, max(0, 1 - math.floor(math.log10(narrowest))))
 
 
 def span(document: Document, name: str, scores: Mapping[str, Any], kind: str = "") -> str:
