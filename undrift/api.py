@@ -128,8 +128,9 @@ def choose(
     from undrift.report.gathering import CHOICE_FILE
     from undrift.report.writing import write_report
     from undrift.studies.choose import command
+    from undrift.studies.choose.schedule import Budget
 
-    limit = command.Budget.of(budget)
+    limit = Budget.of(budget)
     if listing := settings.pop("strategy", None):
         arguments += (f"strategy={listing if isinstance(listing, str) else ','.join(listing)}",)
     study = functools.partial(command.choose, budget=limit, trials=trials, margin=margin)

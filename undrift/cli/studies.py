@@ -46,9 +46,10 @@ def choose_on(
     started = time.monotonic()
     imports.load("undrift.engines.running")
     from undrift.studies.choose import command
+    from undrift.studies.choose.schedule import Budget
     from undrift.studies.conducting import conduct
 
-    limit = command.Budget.of(budget, started)
+    limit = Budget.of(budget, started)
     study = functools.partial(command.choose, budget=limit, trials=trials, margin=margin)
     report(conduct(study, settings, federation, sites))
 

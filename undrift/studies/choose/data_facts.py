@@ -107,10 +107,21 @@ def _read(config: Config) -> DataFacts:
         rows = _placed(rows, held_out.names, held_out.invited)
         if told := _told_here(problem):
             counts = np.array(told.label_counts)
+    is_cross_validated, has_fixed_test = _how_tested(problem)
     return DataFacts(
-        *(problem, checked.fingerprint, data.signature, held_out.objective, held_out.invited),
-        *(rows, parts.sizes.tolist(), len(data.validation), len(data.test)),
-        *(count(data.train.labels).tolist(), _skew(counts), *_how_tested(problem)),
+        problem=problem,
+        fingerprint=checked.fingerprint,
+        signature=data.signature,
+        objective=held_out.objective,
+        names=held_out.invited,
+        rows=rows,
+        training_rows=parts.sizes.tolist(),
+        validation_rows=len(data.validation),
+        test_rows=len(data.test),
+        label_counts=count(data.train.labels).tolist(),
+        skew=_skew(counts),
+        is_cross_validated=is_cross_validated,
+        has_fixed_test=has_fixed_test,
     )
 
 
@@ -162,24 +173,30 @@ def _asked(config: Config, federation: "DeployedBackend") -> DataFacts:
     if not told.site_fingerprints:
         raise BadInputError("these sites have no data of their own; simulate with `undrift choose`")
     tested = [sum(counts) for counts in told.test_label_counts]
-    rows, fixed = np.add([*sites.rows.values()], tested).tolist(), 0.0
+    rows, fixed = np.add([*sites.rows.values()], tested).tolist(), 0
     if config.egress.is_unrestricted:
         answers = sites.each(SplitFacts()).values()
-        rows, fixed = [int(a["rows"]) for a in answers], sum(a["has_fixed_test"] for a in answers)
+        rows = [int(answer["rows"]) for answer in answers]
+        fixed = sum(int(answer["has_fixed_test"]) for answer in answers)
     else:
         rows[0] += told.validation_rows  # only the total is shown
-        fixed = sites.sum(SplitFacts())["has_fixed_test"].item() if config.egress.sums else 0
-    objective = objective_for(config.task, sites.signature, config.metric)
+        if config.egress.sums:
+            fixed = round(sites.sum(SplitFacts())["has_fixed_test"].item())
     return DataFacts(
-        *(problem, told.fingerprint, sites.signature, objective, sites.invited),
-        *(
-            _placed(rows, sites.names, sites.invited),
-            [*sites.rows.values()],
-            told.validation_rows,
-            sum(tested),
-        ),
-        *(told.class_counts(), _skew(np.array(told.label_counts))),
-        *(round(float(fixed)) == 0, round(float(fixed)) == len(rows), federation),
+        problem=problem,
+        fingerprint=told.fingerprint,
+        signature=sites.signature,
+        objective=objective_for(config.task, sites.signature, config.metric),
+        names=sites.invited,
+        rows=_placed(rows, sites.names, sites.invited),
+        training_rows=[*sites.rows.values()],
+        validation_rows=told.validation_rows,
+        test_rows=sum(tested),
+        label_counts=told.class_counts(),
+        skew=_skew(np.array(told.label_counts)),
+        is_cross_validated=fixed == 0,
+        has_fixed_test=fixed == len(rows),
+        federation=federation,
     )
 
 
