@@ -268,12 +268,20 @@ def test_a_spent_budget_leaves_one_trial_of_what_an_answer_needs(monkeypatch):
     assert len([*Path("out/splits").glob("*.npz")]) == 1  # a repeat tunes the others in full
 
 
+def test_a_settled_trial_that_falls_short_gives_way_to_its_runner_up():
+    field = field_of(*TABLE, write_sites("s"), "strategy=local", "local.lr=1e-9,3", trials=2)
+    trials = dict(enumerate(field.candidates["local"].trials))
+    job = Job("local", 1, field.problem, trials, True, Path())
+    picks = [work(replace(job, settled_score=score)).facts["trial"] for score in (0.1, 0.95)]
+    assert picks == [0, 1]
+
+
 def test_a_refit_of_the_shared_run_is_the_refit_of_its_own(tmp_path):
     field = field_of(*TABLE, write_sites("s"), "metric=loss", "strategy=fedavg,fedavg_ridge")
     [plain], [refit] = (each.trials for each in field.candidates.values())
     assert field.candidates["fedavg_ridge"].follows == "fedavg"
     job = Job("fedavg_ridge", 1, field.problem, {0: refit}, True, tmp_path)
-    own, shared = work(job), work(replace(job, kept=tmp_path / "kept", shared=plain))
+    own, shared = work(job), work(replace(job, kept=tmp_path / "kept", shared={0: plain}))
     assert shared.scored.scores == pytest.approx(own.scored.scores)
     assert shared.facts["bytes"] == pytest.approx(own.facts["bytes"], 0.1)
     assert shared.facts["rounds"] == 2

@@ -16,12 +16,12 @@ def followed(scores, losses=None):
 
 def test_a_run_that_overfits_stops_and_keeps_its_best_round():
     curve = followed([0.7, 0.8, 0.79, 0.78, 0.77, 0.76])
-    assert (max(curve.best), curve.rounds, curve.is_improving) == (5, 2, False)
+    assert (max(curve.scores), curve.rounds, curve.is_improving) == (5, 2, False)
 
 
 def test_the_patience_grows_with_the_rounds():
     curve = followed([n / 100 for n in range(1, 21)] + [0.2] * 50)
-    assert (max(curve.best), curve.rounds) == (30, 30)
+    assert (max(curve.scores), curve.rounds) == (30, 30)
 
 
 def test_a_falling_loss_is_progress_while_the_score_stands_still():

@@ -21,14 +21,13 @@ from undrift.studies.backend import Backend
 from undrift.studies.choose.data_facts import facts_of
 from undrift.studies.choose.preset import Arguments, Candidate, Preset, by_key
 from undrift.studies.choose.references import (
-    CONSTANT,
     POOLED,
     REFERENCES,
     TREES,
     as_pooled,
     without_federation,
 )
-from undrift.studies.choose.sequential import ALONE, BASELINE
+from undrift.studies.choose.sequential import ALONE, BASELINE, CONSTANT
 
 log = logging.getLogger("undrift")
 

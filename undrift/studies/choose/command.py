@@ -35,13 +35,13 @@ from undrift.statistics.jackknife import Scale, mean_score
 from undrift.studies.backend import Backend, CutOffError
 from undrift.studies.choose import private
 from undrift.studies.choose.candidates import CandidateSet, Entrant
-from undrift.studies.choose.jobs import Job, work
+from undrift.studies.choose.jobs import Job, scored_every, work
 from undrift.studies.choose.ledger import Ledger, first_format
 from undrift.studies.choose.preset import MOST_TRIALS, by_key, read_preset
 from undrift.studies.choose.record import record
 from undrift.studies.choose.schedule import Budget, Schedule
 from undrift.studies.choose.sequential import Outcome, SequentialComparison
-from undrift.studies.choose.tuning import usual
+from undrift.studies.choose.tuning import CHECKS, usual
 
 log = logging.getLogger("undrift")
 
@@ -253,6 +253,8 @@ def _train_winner(
     facts = [outcomes[n].facts for n in range(len(race.standing.scored[race.standing.winner]))]
     for picked in (usual(facts), facts[0]):
         config = entrant.trial(picked).model_copy(update={"out": str(folder)})
+        if entrant.most_rounds:  # scoring each of many rounds would take longer than training
+            config = scored_every(config, max(1, config.rounds // CHECKS))
         if (earlier := RunFolder(folder)).holds_run():
             stored = earlier.read().config
             if identity(stored) != identity(config.model_copy(update={"clients": stored.clients})):

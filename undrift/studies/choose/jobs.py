@@ -32,11 +32,11 @@ from undrift.statistics.jackknife import FOLDS
 from undrift.studies.backend import CutOffError, Sites
 from undrift.studies.choose.data_facts import told_label_counts
 from undrift.studies.choose.held_out import HeldOut, Outputs
-from undrift.studies.choose.references import CONSTANT, TREES
-from undrift.studies.choose.sequential import Outcome
+from undrift.studies.choose.references import TREES
+from undrift.studies.choose.sequential import CONSTANT, Outcome
 from undrift.studies.choose.site_answers import Tested
 from undrift.studies.choose.site_scores import SiteScores
-from undrift.studies.choose.tuning import CHECKS, PATIENCE, Curve, is_past_the_peak
+from undrift.studies.choose.tuning import CHECKS, PATIENCE, Curve, has_held, is_past_the_peak
 
 if TYPE_CHECKING:  # Flower's server is slow to import
     from undrift.studies.deployed_backend import DeployedBackend
@@ -44,6 +44,7 @@ if TYPE_CHECKING:  # Flower's server is slow to import
 FEWEST_TO_BATCH, NEVER = 4, 10**6
 STALLED = "stopped early: validation stalled"
 _ADDED = ("rounds", "bytes_up", "bytes_down", "seconds")
+_TRIAL = "trial.txt"
 FAILED = (-math.inf, -math.inf)
 
 Merit = tuple[float, float]
@@ -69,8 +70,10 @@ class Job:
     """Whether to finish one trial even after the deadline."""
     kept: Path | None = None
     """Where the model lies that several methods share on this split."""
-    shared: Config | None = None
-    """What trains that model, if this method only refits or fine-tunes it."""
+    shared: dict[int, Config] | None = None
+    """The trials that train that model, if this method only refits or fine-tunes it."""
+    settled_score: float | None = None
+    """If set, the first trial had this on validation, and the next runs only if it falls short."""
 
     def on_split(self, config: Config) -> Config:
         """Every split trains with a seed of its own, and each five test every row once."""
@@ -87,13 +90,18 @@ class _Best:
         self.facts: dict[str, Any] = {}
         self.offered = FAILED
         """The last trial's merit."""
+        self.curve: Curve | None = None
+        """The running trial's, if that judges it better than its last round does."""
         self.is_cut = self.takes_any = False
         self._job, self._merit = job, FAILED
         self._tested: Tested | None = None
 
     def offer(self, merit: Merit, test: Callable[[bool], Tested], facts: dict[str, Any]) -> None:
         """`test` takes whether tallies are wanted. `facts` may be completed later."""
-        self.offered = merit
+        facts["score"] = merit[0]
+        self.offered = merit = (
+            (self.curve.level, merit[1]) if self.curve and self.curve.scores else merit
+        )
         if not self._tested or self.takes_any or merit > self._merit:
             has_tallies = self._job.split < (FOLDS if self._job.is_cross_validated else 1)
             self._tested, self._merit, self.facts = test(has_tallies), merit, facts
@@ -126,31 +134,53 @@ def work(job: Job) -> Outcome:
 
 
 def _runs(job: Job, best: _Best) -> None:
+    if job.shared and job.kept:
+        if not job.kept.exists():
+            first = replace(job, trials=job.shared, shared=None)
+            _runs(first, trained := _Best(first))
+            if not job.kept.exists():
+                best.failures, best.is_cut = trained.failures, trained.is_cut
+                return
+        number = int((job.kept / _TRIAL).read_text())
+        _Runner(job, best).run(number, job.trials[number])
+        return
+    runner = _Runner(job, best)
+    if job.settled_score is None:
+        _tune(job, runner, best)
+    else:
+        for number, config in job.trials.items():
+            runner.run(number, config)
+            if best.facts and has_held(best.facts["score"], job.settled_score):
+                break
+    if job.kept and runner.copy and not best.is_cut:
+        with contextlib.suppress(OSError):  # another job has just kept the same
+            runner.copy.rename(job.kept)
+
+
+def _tune(job: Job, runner: "_Runner", best: _Best) -> None:
     """Pick a trial in the usual rounds, and then find how long it is worth training."""
-    if job.shared and job.kept and not job.kept.exists():
-        first = replace(job, trials=dict.fromkeys(job.trials, job.shared), shared=None)
-        _runs(first, trained := _Best(first))
-        if not trained.facts:
-            best.failures, best.is_cut = trained.failures, trained.is_cut
-            return
-    runner, tried = _Runner(job, best), list[tuple[Overrides, Merit]]()
+    merits = dict[int, Merit]()
     for number, config in job.trials.items():
-        varied = job.tuned[number] if job.tuned else {}
-        if not is_past_the_peak(varied, tried):
+        tried = [(job.tuned[n], merit) for n, merit in merits.items()] if job.tuned else []
+        if not (tried and is_past_the_peak(job.tuned[number], tried)):
             best.offered = FAILED
             runner.run(number, config, may_stall=bool(job.most_rounds))
-            tried.append((varied, best.offered))
-    if not (job.most_rounds and best.facts):
+            merits[number] = best.offered
+    if not best.facts:
         return
-    best.takes_any, number = True, best.facts["trial"]
-    curve, runner.curves = runner.curves[number], {}  # so that none is pruned
-    if not curve.has_stalled:
-        runner.run(number, job.trials[number], job.most_rounds, may_stall=True)
-        curve = runner.curves.pop(number, curve)
-    rounds = curve.rounds or best.facts["rounds"]
-    if job.kept:  # which the others take, so it must have the rounds that later splits will
-        runner.run(number, job.trials[number], rounds)
-    best.facts |= {"rounds": rounds, "is_improving": curve.is_improving}
+    number = best.facts["trial"]
+    others = [n for n in merits if n != number]
+    if job.most_rounds:
+        curve, runner.curves, best.takes_any = runner.curves[number], {}, True  # so none is pruned
+        if not curve.has_stalled:
+            runner.run(number, job.trials[number], job.most_rounds, may_stall=True)
+            curve = runner.curves.pop(number, curve)
+        rounds = curve.rounds or best.facts["rounds"]
+        if job.kept and rounds != best.facts["rounds"]:  # others take it for the settled one
+            runner.run(number, job.trials[number], rounds)
+        best.facts |= {"rounds": rounds, "is_improving": curve.is_improving}
+    if others:
+        best.facts["runner_up"] = max(others, key=merits.__getitem__)
 
 
 class _Runner:
@@ -159,6 +189,8 @@ class _Runner:
     def __init__(self, job: Job, best: _Best) -> None:
         self.curves: dict[int, Curve] = {}
         """Of the trials that were complete."""
+        self.copy: Path | None = None
+        """Of the best trial's run, if other methods go on from it."""
         self._job, self._best, self._held_out = job, best, cast(HeldOut | None, None)
         kind = objective_kind(job.problem.task)
         self._metric = job.problem.metric or kind.headline
@@ -170,8 +202,9 @@ class _Runner:
         job, best, curve = self._job, self._best, Curve(max(1, given.rounds // CHECKS))
         if self._is_late():
             return
-        is_watched = may_stall or job.split == 0 or len(job.trials) > 1
-        is_kept = job.kept and not (job.shared or may_stall) and (rounds or len(job.trials) == 1)
+        is_watched = job.settled_score is None
+        is_changed = given.refit.name != "none" or given.personal.finetune  # after the rounds
+        best.curve = curve if may_stall and not is_changed else None
         start = {"init": str(job.kept), "rounds": 0} if job.shared else {}
         given = given.model_copy(update={"rounds": rounds or given.rounds} | start)
         with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
@@ -192,9 +225,7 @@ class _Runner:
             if summary["reason"] == PRUNED:
                 return
             self.curves[number], stored = curve, RunFolder(folder)
-            if job.kept and is_kept:
-                _keep(stored, job.kept)
-            elif job.kept and job.shared:
+            if job.kept and job.shared:
                 before = RunFolder(job.kept).summary() or {}
                 summary |= {key: summary[key] + before[key] for key in _ADDED}
             facts |= {
@@ -215,6 +246,12 @@ class _Runner:
                 self._held_out = self._held_out or HeldOut(job.on_split(job.problem), signature)
                 scorer = self._held_out.under(signature.class_weights)
                 best.offer_outputs(scorer, scorer.outputs_of(Path(folder)), facts)
+            if job.kept and not job.shared and best.facts is facts:
+                self.copy = Path(tempfile.mkdtemp(dir=job.scratch), "run")
+                shutil.copytree(
+                    folder, self.copy, ignore=shutil.ignore_patterns("best.*", "clients")
+                )
+                (self.copy / _TRIAL).write_text(str(number))
 
     def _is_late(self) -> bool:
         """The best trial so far may be the winner, and would be trained once more."""
@@ -246,13 +283,6 @@ class _Runner:
         return [*curve, final] if records and final[1] is not None and final not in curve else curve
 
 
-def _keep(run: RunFolder, place: Path) -> None:
-    copy = Path(tempfile.mkdtemp(dir=place.parent), "run")
-    shutil.copytree(run.path, copy, ignore=shutil.ignore_patterns("best.*", "clients"))
-    with contextlib.suppress(OSError):  # another job has just kept the same
-        copy.rename(place)
-
-
 def _ask(best: _Best, facts: dict[str, Any], sites: Sites, last_round: int) -> None:
     scores = SiteScores(sites, _objective(sites), last_round if sites.has_own_models else None)
     best.offer(scores.merit(), scores.tested, facts)
@@ -270,14 +300,17 @@ def _as_trial(job: Job, config: Config, folder: str, every: int) -> Config:
     is_batched &= not (job.federation or config.site_files)  # which must give the same bits
     engine = "batched" if is_batched or config.engine == "batched" else "local"
     changes = {"out": folder, "engine": engine, "workers": 1, "wandb": Wandb()}
-    if not config.early_stopping.patience:
-        # Fine-tuning at each check would take many times the run, so the shared model is watched.
-        own = NEVER if config.personal.finetune else every
-        changes |= {
-            "eval_every": every,
-            "personal": config.personal.model_copy(update={"every": own}),
-        }
-    return config.model_copy(update=changes | {"write_tables": False})
+    return scored_every(config, every).model_copy(update=changes | {"write_tables": False})
+
+
+def scored_every(config: Config, rounds: int) -> Config:
+    if config.early_stopping.patience:  # which counts evaluations
+        return config
+    # Fine-tuning at each check would take many times the run, so the shared model is watched.
+    personal = config.personal.model_copy(
+        update={"every": NEVER if config.personal.finetune else rounds}
+    )
+    return config.model_copy(update={"eval_every": rounds, "personal": personal})
 
 
 def _trees(job: Job, best: _Best) -> None:

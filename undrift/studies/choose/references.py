@@ -7,9 +7,9 @@ from conf.schema import Config, Iid, Natural
 from conf.validation import flatten
 from undrift.report.commands import DEFAULT_GROUPS, is_below
 from undrift.studies.choose.preset import Arguments, by_key
-from undrift.studies.choose.sequential import ALONE
+from undrift.studies.choose.sequential import ALONE, CONSTANT
 
-POOLED, TREES, CONSTANT = "pooled", "pooled_trees", "constant"
+POOLED, TREES = "pooled", "pooled_trees"
 REFERENCES = (ALONE, POOLED, TREES, CONSTANT)
 _PARTS = ("aggregator", "server_opt", "codec", "attack", "refit")
 _SETTINGS = (

@@ -11,11 +11,12 @@ from typing import Any
 from conf.errors import BadInputError
 from undrift.studies.choose.candidates import CandidateSet
 from undrift.studies.choose.jobs import Job
-from undrift.studies.choose.references import CONSTANT
-from undrift.studies.choose.sequential import ALONE, BASELINE, SequentialComparison
+from undrift.studies.choose.sequential import ALONE, BASELINE, CONSTANT, SequentialComparison
 from undrift.studies.choose.tuning import is_settled, usual
 
 PAGE_SECONDS = 3
+UNBATCHED = 1.5
+"""How much longer the winner's run may take than a trial."""
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
@@ -62,7 +63,9 @@ class Schedule:
         """Less the time to train the winner and to write the page."""
         outcomes = self._comparison.outcomes
         firsts = (outcomes[name].get(0) for name in self._comparison.candidates)
-        closing = PAGE_SECONDS + max(o.facts.get("seconds", 0) if o else 0 for o in firsts)
+        closing = PAGE_SECONDS + UNBATCHED * max(
+            o.facts.get("seconds", 0) if o else 0 for o in firsts
+        )
         return self._budget.seconds - self._budget.spent - closing
 
     @property
@@ -111,6 +114,14 @@ class Schedule:
                 facts = facts[-1:]
                 break
         picked = usual(facts)
-        shared = None if source == name else self._entrants[source].trial(picked)
-        trials = {picked["trial"]: entrant.trial(picked)}
-        return replace(job, trials=trials, most_rounds=None, shared=shared)
+        numbers = [picked["trial"], *([picked["runner_up"]] if "runner_up" in picked else [])]
+        trials, shared = (
+            {number: self._entrants[each].trial(picked | {"trial": number}) for number in numbers}
+            for each in (name, source)
+        )
+        return replace(
+            job,
+            trials=trials,
+            shared=None if source == name else shared,
+            settled_score=picked.get("score", -math.inf),
+        )

@@ -16,7 +16,7 @@ from undrift.statistics.intervals import LEVEL
 from undrift.statistics.jackknife import FOLDS, Pair, Scale, Scored, mean_score
 from undrift.studies.choose.calibration import miscalibrated, risks
 
-BASELINE, ALONE = "fedavg", "alone"
+BASELINE, ALONE, CONSTANT = "fedavg", "alone", "constant"
 ERROR_RATE = 0.05
 LOOKS = (5, 10, 20, 40)
 """The numbers of splits after which the result is analysed."""
@@ -25,6 +25,8 @@ SCREEN, SPARED = 2, 2
 MARGIN = 0.01
 SHARES = {BASELINE: 0.55, ALONE: 0.3, "candidates": 0.1, "context": 0.05}
 """Of the error rate, for the winner's gains over each kind of method."""
+LOWER_END = 0.8
+"""Of the baseline's share. That end decides whether the winner is worth having."""
 MOST_CONTEXT = 3
 """References besides FedAvg and training alone. A federation has fewer, and the same intervals."""
 
@@ -86,6 +88,7 @@ class SequentialComparison:
     def wanted(self) -> Iterator[tuple[str, int]]:
         """Yield each method and split that is still to run, the most urgent first."""
         due = 0 if self.is_over else min(self._next_look, LOOKS[1])
+        yield from self._missing([*{CONSTANT} & {*self.context}], range(min(FOLDS, self.splits)))
         yield from self._missing(self._running, range(due))
         yield from self._missing(self.context, range(FOLDS))
         yield from self._missing(self._running, range(due, 0 if self.is_over else LOOKS[-1]))
@@ -244,7 +247,10 @@ class SequentialComparison:
         kind = "context" if other in self.context else "candidates"
         kind = other if other in (BASELINE, ALONE) else kind
         rate = self._spent(later or pair.splits) * SHARES[kind] / max(1, pairs[kind])
-        return pair.overall(rate, later)
+        if other != BASELINE:
+            return pair.overall(rate, later)
+        low, high = (pair.overall(2 * share * rate, later) for share in (LOWER_END, 1 - LOWER_END))
+        return replace(low, high=high.high)
 
     def _spent(self, splits: int) -> float:
         """Return the error rate of the analysis that covers so many splits. One has no interval."""

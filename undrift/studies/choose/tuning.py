@@ -1,8 +1,9 @@
 """Tuning on validation rows: when a trial stops, which are skipped, and when it is all done."""
 
 import math
+import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,8 @@ PATIENCE = 3
 """In checks."""
 CLEARLY_BEHIND, NOTICEABLE, NOTICEABLE_LOSS = 0.02, 0.001, 0.1
 """Shares of a score, or of the loss."""
+UNSTABLE = 0.05
+"""The runner-up is tried where a settled trial loses this share of its validation score."""
 ENOUGH_ROWS = 100
 """With so many validation rows, one split settles the settings."""
 
@@ -25,8 +28,8 @@ class Curve:
 
     step: int
     """The rounds between two checks."""
-    best: dict[int, float] = field(default_factory=dict)
-    """By round, the best score up to it."""
+    scores: dict[int, float] = field(default_factory=dict)
+    """By round."""
     improved: int = 0
     """The last round that was noticeably better than all before, by the score or the loss."""
     rounds: int = 0
@@ -35,7 +38,8 @@ class Curve:
     _loss: float = math.inf
 
     def add(self, now: int, score: float, loss: float | None = None) -> None:
-        self.best[now] = best = max([score, *self.best.values()])
+        self.scores[now] = score
+        best = max(self.scores.values())
         if score - self._score > NOTICEABLE * abs(score):
             self._score, self.improved = score, now
         if loss is not None and self._loss - loss > NOTICEABLE_LOSS * abs(loss):
@@ -46,17 +50,26 @@ class Curve:
     @property
     def has_stalled(self) -> bool:
         """Progress slows as training goes on, so the patience grows with it."""
-        waited = max(self.best, default=0) - self.improved
+        waited = max(self.scores, default=0) - self.improved
         return waited >= max(PATIENCE * self.step, self.improved / 2)
 
     @property
     def is_improving(self) -> bool:
-        return self.improved > 2 / 3 * max(self.best, default=0) and len(self.best) > 1
+        return self.improved > 2 / 3 * max(self.scores, default=0) and len(self.scores) > 1
+
+    @property
+    def level(self) -> float:
+        """The mean of its best few scores, since one round's is largely chance."""
+        return statistics.fmean(sorted(self.scores.values())[-PATIENCE:])
 
     def is_behind(self, other: "Curve") -> bool:
-        now = max(self.best)
-        theirs = max((score for at, score in other.best.items() if at <= now), default=-math.inf)
-        return theirs - self.best[now] > CLEARLY_BEHIND * abs(theirs)
+        now = max(self.scores)
+        theirs = max((score for at, score in other.scores.items() if at <= now), default=-math.inf)
+        return theirs - max(self.scores.values()) > CLEARLY_BEHIND * abs(theirs)
+
+
+def has_held(score: float, when_tuned: float) -> bool:
+    return when_tuned - score <= UNSTABLE * abs(when_tuned)
 
 
 def is_past_the_peak(trial: Overrides, tried: Sequence[tuple[Overrides, Any]]) -> bool:
@@ -80,7 +93,7 @@ def is_settled(picks: Sequence[int], validation_rows: float) -> bool:
     return len(picks) >= FOLDS or max(Counter(picks).values(), default=0) >= needed
 
 
-def usual(facts: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+def usual(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Return those of the last split on which the most frequent trial was picked."""
     trial = Counter(each["trial"] for each in facts).most_common(1)[0][0]
     return [each for each in facts if each["trial"] == trial][-1]
