@@ -14,7 +14,7 @@ setup: .venv/installed
 	touch $@
 
 run: setup
-	$(BIN)/undrift choose model=mlp clients=20 rounds=4 --trials 3
+	$(BIN)/undrift choose experiment=digits --budget 1m
 
 docs: setup
 	$(BIN)/mkdocs build
