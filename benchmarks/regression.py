@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas
@@ -22,6 +23,7 @@ import statsmodels.formula.api as smf
 from threadpoolctl import threadpool_limits
 
 import undrift
+from undrift.studies.backend import Backend
 
 NUMBERS, FLAGS, WARDS = 40, 5, "abcdef"
 
@@ -46,6 +48,10 @@ def timed(name: str, work: Callable[[], Any]) -> tuple[Any, float]:
     return result, cpu
 
 
+def timed_survey(*arguments: Any, survey: Any = Backend.survey) -> Any:
+    return timed("Undrift reads and checks the files", lambda: survey(*arguments))[0]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10**6)
@@ -60,7 +66,10 @@ def main() -> None:
         for site, rows in table.groupby("site"):
             rows.drop(columns="site").to_parquet(folder / f"{site}.parquet", index=False)
         settings = f"task.sites={folder}", f"out={scratch}/fit"
-        found, ours = timed("undrift regress", lambda: undrift.regress(formula, *settings))
+        with mock.patch.object(Backend, "survey", timed_survey):
+            found, ours = timed(
+                "undrift regress in all", lambda: undrift.regress(formula, *settings)
+            )
         model, building = timed(
             "statsmodels' formula", lambda: smf.logit(f"{formula} + C(site)", table)
         )

@@ -21,6 +21,10 @@ _MODELS: dict[type, str] = {
     schema.Convolutional: "task.models.vision",
     schema.Transformer: "task.models.pretrained",
 }
+_REGRESSION = [
+    f"strategies.queries.regression.{name}"
+    for name in ("pooled", "by_site", "screening", "life_tables")
+]
 _NOT_FOLLOWED = (
     *("strategies.runtime", "strategies.transport", "strategies.parts", "strategies.privacy"),
     *("task.objectives.lookup", "task.training.fast"),  # a fast path gives the same bits
@@ -33,6 +37,10 @@ def used_code(config: schema.Config) -> dict[str, str]:
     modules = _within("strategies", _defining(find_strategy(config)[0]))
     modules |= _within("task.objectives", _defining(objective_kind(config.task)))
     modules |= _within("task.models", models) | _within("task.training", ["task.training.trainer"])
+    if getattr(config.task, "labels", None) == []:  # a survey, which may be a regression
+        modules |= _within("strategies.queries.regression", _REGRESSION)
+    imported = [name for path in filter(None, map(source_of, modules)) for name in _imports(path)]
+    modules |= _within("task.regression", imported)
     if config.codec.name != "none":
         modules.add("strategies.parts.codecs")
     if config.egress.is_masked:

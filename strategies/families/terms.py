@@ -113,7 +113,10 @@ class Terms:
         def note(outcome: int, place: int) -> str:
             if (term := shown[place]) in aliased:
                 return ALIASED
-            notes = [SEPARATED if is_separated[outcome, term] else "", self._terms[term].note]
+            own = self._terms[term].note
+            if "taken as" in own and fit.get("rows", 0) > self._rows:
+                own += " (counting training rows)"
+            notes = [SEPARATED if is_separated[outcome, term] else "", own]
             return "; ".join(filter(None, [*notes, *(text for text in facts if facts[text])]))
 
         names, numbers = [self.names[n] for n in shown], (values[:, shown], errors[:, shown])

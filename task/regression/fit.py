@@ -62,6 +62,9 @@ def fit(
 ) -> Fit:
     """`sums_at` takes the coefficients, and whether the sums must have their `spread`."""
     outputs, terms = start.shape
+    if not terms:  # but for the sites' own intercepts
+        nothing, flags = np.zeros((0, 0)), np.zeros(0, bool)
+        return Fit(start, start, nothing, nothing, np.inf, flags, start > 0, flags)
     within = np.diag(np.arange(terms) >= scaling.has_intercept)
     ridge = penalty * np.kron(across_outcomes(outputs, True), within) if penalty else None
     solver = Solver(lambda tried: sums_at(tried, False), scaling.to_units, ridge, {})

@@ -1,5 +1,6 @@
 """Kaplan-Meier curves from counts on a grid of times, made as coarse as a threshold needs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -11,6 +12,12 @@ from task.regression.wald import LEVEL
 NEGLIGIBLE = 0.01
 """Of those at risk. Fewer censored than this, if too few to tell, count as at risk for longer."""
 _ENOUGH = 1 - 1e-6
+
+
+def round_step(horizon: float, most: int) -> float:
+    """Return the least of 1, 2 or 5 times a power of ten that reaches `horizon` in `most` steps."""
+    unit = 10.0 ** math.floor(math.log10(horizon / most))
+    return next(size * unit for size in (1, 2, 5, 10, 20) if size * unit * most >= horizon)
 
 
 class Intervals(NamedTuple):

@@ -282,3 +282,29 @@ def test_a_newton_run_gives_the_same_table_with_categories_as_typed():
         [*run.term] == [*found.coefficients.term] == ["age", "arm=Placebo", "stage=II", "stage=III"]
     )
     assert_matches(found, run.coefficient, run.std_error)
+
+
+def test_a_deployed_site_offers_only_its_listed_columns(cli):
+    deployment = deployed(trial())
+    for client in deployment.clients():
+        add_lines(deployment.site(client), 'policy.features = ["age", "arm"]')
+    with without_network(deployment):
+        status, printed = cli("deploy", "regress", "fed", "ill ~ age + log(crp)")
+    assert (status, "no column 'crp'" in printed) == (2, True)
+    assert "The columns are age, arm, ill, died" in printed
+
+
+def test_a_schema_names_a_category_that_is_thin_at_every_site(caplog):
+    table = write_sites(trial().assign(awake=lambda t: np.where(t.index % 45 == 0, "No", "Yes")))
+    oracle = smf.ols("score ~ C(awake, Treatment('Yes')) + site", table).fit()
+    found = regress("score ~ awake", min_rows=5)
+    assert ([*found.coefficients.term], "counts as 'other'" in caplog.text) == (
+        ["awake=other"],
+        True,
+    )
+    Path("s.yaml").write_text(
+        "columns: {score: {min: 0, max: 55}, awake: {categories: ['No', 'Yes']}}"
+    )
+    found = regress("score ~ relevel(awake, 'Yes')", "task.schema=s.yaml", min_rows=5)
+    assert [*found.coefficients.term] == ["awake=No"]
+    assert_matches(found, oracle.params.iloc[1], oracle.bse.iloc[1])

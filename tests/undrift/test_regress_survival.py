@@ -157,3 +157,13 @@ def test_no_count_of_a_coarse_table_is_small_and_its_curve_stays_true(rows, shar
     exact = (1 - counts.died / counts.gone[::-1].cumsum()[::-1]).cumprod()
     expected = [exact[:time].min() if time >= times.min() else 1 for time in curve.times[1:]]
     np.testing.assert_allclose(curve.survival[1:], expected, atol=0.01)
+
+
+def test_a_formula_with_no_terms_gives_the_curves_alone():
+    table = write_sites(trial())
+    found = regress("Surv(days, died) ~ 1", by="ill", robust=True)
+    groups = found.summary["curves"]["groups"]
+    assert {name: curve["at_risk"][0] for name, curve in groups.items()} == {
+        f"ill={n}": (table.ill == n).sum() for n in (0, 1)
+    }
+    assert found.coefficients.empty

@@ -12,6 +12,9 @@ from strategies.queries.regression.rows import Prepared, checked
 from task.regression.fit import Counts, fit
 from task.regression.model import Model, Scaling, SiteRows
 
+STEEP = 3
+"""Pooled coefficients above this, for each deviation of a term, are no good place to start."""
+
 
 class Inclusion(Query):
     """The rows that are fitted, the empty cells of each required column, and the events."""
@@ -77,10 +80,11 @@ class OwnEstimates(Query):
         model = self.model
         is_stratified = self.has_intercept or model.family == "cox"
         scaling = Scaling.of(model, rows.moments, rows.count, False, is_stratified)
+        start = self.slopes * scaling.scale[:-1] / scaling.scale[-1]
         found = fit(
             model.family,
             lambda tried, is_robust: rows.sums(tried, scaling, is_stratified, is_robust),
-            np.zeros(self.slopes.shape),
+            start if (np.abs(start) < STEEP).all() else np.zeros_like(start),
             scaling,
             Counts(rows.count, rows.patients, len(rows.strata) if is_stratified else 0),
             self.is_robust,

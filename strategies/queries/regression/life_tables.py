@@ -8,6 +8,7 @@ from pydantic import Field
 
 from conf.schema import Positive
 from strategies.queries.base import Query, Shapes, Site
+from strategies.queries.regression.rows import table_at
 from task.regression.expressions import Expression
 from task.regression.life_table import Intervals, coarsened, support_of
 from task.regression.model import complete_rows, values_of
@@ -29,7 +30,7 @@ class _LifeTables(Query):
         return np.array([float(f"{self.step * (n + 1):.12g}") for n in range(self.steps)])
 
     def _tables(self, site: Site) -> Iterator[tuple[Intervals, np.ndarray]]:
-        table = site.table()
+        table = table_at(site)
         rows = complete_rows(table.__getitem__, len(table), self.required)
         events, times, *groups = values_of(
             [self.event, self.time, *self.groups], table.__getitem__, rows

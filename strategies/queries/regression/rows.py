@@ -2,22 +2,37 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from strategies.queries.base import Site
 from strategies.queries.exact_fit import PEOPLE_PER_TERM, people_in_both
+from strategies.queries.table import Table
 from task.data.people import count_people, is_small, people_apart
 from task.data.splitting import linked
 from task.loading.data import once
 from task.regression.expressions import Expression
+from task.regression.families import CHUNK_ROWS
 from task.regression.model import Model, Named, SiteRows, ordered_rows, values_of
 
 DOMINANT = 0.99
 """Too few people stand behind a derived term if they have this share of its variation."""
 FEW_VALUES = 3
+
+
+def table_at(site: Site) -> Table:
+    """Its columns each lie in one piece, which is how terms read them."""
+
+    def read() -> Table:
+        table = site.table()
+        cells = np.empty(table.cells.shape, order="F")
+        for start in range(0, len(table), CHUNK_ROWS):
+            cells[start : start + CHUNK_ROWS] = table.cells[start : start + CHUNK_ROWS]
+        return replace(table, cells=cells)
+
+    return once(("table", site.data.fingerprint), site.signature, read)
 
 
 def checked(model: Model) -> list[Named]:
@@ -67,8 +82,8 @@ class Prepared:
 
     @classmethod
     def _read(cls, site: Site, model: Model) -> Self:
-        table, named = site.table(), checked(model)
-        columns = functools.cache(lambda name: np.ascontiguousarray(table[name]))
+        table, named = table_at(site), checked(model)
+        columns = functools.cache(table.__getitem__)
         kept, strata = ordered_rows(model, columns, len(table))
         ones = Expression(operation="number", numbers=[1.0])
         expressions = [ones, *(each.value for each in [*named, *model.strata])]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strategies.queries.base import Query, Shapes, Site
+from strategies.queries.regression.rows import table_at
 from strategies.transport import fixed_point
 from task.data.people import count_people, smoothed
 from task.regression.expressions import Expression
@@ -29,7 +30,7 @@ class _OfCompleteRows(Query):
     def _values(
         self, site: Site, expressions: list[Expression]
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        table = site.table()
+        table = table_at(site)
         rows = complete_rows(table.__getitem__, len(table), self.required)
         persons = None if table.persons is None else table.persons[rows]
         return values_of(expressions, table.__getitem__, rows), persons

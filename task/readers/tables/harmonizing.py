@@ -67,10 +67,13 @@ def _columns_of_values(sheet: Sheet, settings: DataSettings) -> list[str]:
     task = settings.task
     roles = [getattr(task, role, None) for role in ("id", "group", "time")]
     taken = [*roles, *getattr(task, "text", ()), settings.site_column, settings.person]
+    use = getattr(task, "use", None)
+    used = {*map(key, [*use, *getattr(task, "labels", ())])} if use else sheet.columns
     return [
         name
         for name, column in sheet.columns.items()
-        if name not in map(key, filter(None, taken))
+        if name in used
+        and name not in map(key, filter(None, taken))
         and not (pa.types.is_nested(column.type) or "binary" in str(column.type))
     ]
 

@@ -81,6 +81,11 @@ class Numerals:
         return held[self]
 
     def _parse(self) -> _Parsed:
+        if (column := self.sheet.column(self.title)).type == pa.float64():
+            values = column.to_numpy(zero_copy_only=False)
+            if not np.isinf(values).any():  # which task.missing may name; else text adds nothing
+                blank = pa.nulls(len(values), pa.large_string())
+                return _Parsed(blank, values, np.full(len(values), bool(self.unit)), 0)
         cells, stored = self._without_stored(self._without_missing(self.sheet.texts(self.title)))
         is_bare, limits = np.zeros(len(cells), bool), 0
         is_plain = _is_plain(characters := _characters(cells))

@@ -9,12 +9,12 @@ import numpy as np
 from strategies.privacy.masking import FEWEST_MASKED
 from strategies.queries.regression.life_tables import CoarseLifeTables, FineLifeTables
 from task.regression.expressions import Expression, among, as_expression
-from task.regression.life_table import Curve, Intervals, coarsened, pooled
+from task.regression.life_table import Curve, Intervals, coarsened, pooled, round_step
 from undrift.studies.regress.fitting import PooledFit
 from undrift.studies.regress.formula import Formula
 from undrift.studies.regress.variables import Variables
 
-STEPS, REACH = 40, 3
+STEPS, REACH = 90, 3
 """The grid has up to this many steps, to this many deviations above the mean time."""
 
 Groups = dict[str, Expression]
@@ -40,7 +40,8 @@ def curves_of(fit: PooledFit, groups: Groups) -> dict[str, Curves]:
     sites, model = fit.sites, fit.design.model
     event, time = (each.value for each in model.outcomes)
     mean, squares = fit.moments[:, len(model.terms) + 1] / fit.counts.rows
-    step, steps = _grid(mean + REACH * math.sqrt(max(0, squares - mean**2)))
+    horizon = mean + REACH * math.sqrt(max(0, squares - mean**2)) or STEPS
+    steps = math.ceil(horizon / (step := round_step(horizon, STEPS)))
     asked: dict[str, Any] = {
         "required": model.required,
         "event": event,
@@ -80,11 +81,3 @@ def _by_site(tables: dict[str, np.ndarray], grid: np.ndarray) -> dict[str, Curve
 
 def _plain(curves: dict[str, Curve]) -> Curves:
     return {name: vars(curve) for name, curve in curves.items() if len(curve.times) > 1}
-
-
-def _grid(horizon: float) -> tuple[float, int]:
-    """Return a round step, and how many reach the horizon."""
-    horizon = horizon or STEPS
-    unit = 10.0 ** math.floor(math.log10(horizon / STEPS))
-    step = next(size * unit for size in (1, 2, 5, 10) if size * unit * STEPS >= horizon)
-    return step, math.ceil(horizon / step)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from conf.errors import BadInputError
 from conf.validation import listed
+from strategies.queries.regression.screening import Kind
 from task.data.public import event_names
 from task.data.signature import key
 from task.objectives.events import happened
@@ -58,11 +59,11 @@ def outcome_of(variables: Variables, options: Options, has_offset: bool) -> Outc
     if levels:
         return _classes(variables, levels)
     value = variables.number(tree)
-    return _number(variables, value, family or _family(variables, value, options, has_offset))
+    [kind] = variables.screening.kinds([value])
+    return _number(label, value, kind, family or _family(label, kind, options, has_offset))
 
 
-def _family(variables: Variables, value: Expression, options: Options, has_offset: bool) -> Family:
-    [kind], label = variables.screening.kinds([value]), variables.factor.label
+def _family(label: str, kind: Kind, options: Options, has_offset: bool) -> Family:
     is_count = not (kind.negative or kind.fractional or kind.invalid)
     if options.target == "number" or not is_count:
         return "poisson" if is_count and has_offset else "linear"
@@ -77,8 +78,7 @@ def _family(variables: Variables, value: Expression, options: Options, has_offse
     return "linear" if kind.above_one else "logistic"
 
 
-def _number(variables: Variables, value: Expression, family: Family) -> Outcome:
-    [kind], label = variables.screening.kinds([value]), variables.factor.label
+def _number(label: str, value: Expression, kind: Kind, family: Family) -> Outcome:
     measured, is_count = [Named(name=label, value=value)], not (kind.negative or kind.fractional)
     if kind.invalid:
         raise not_finite([label])

@@ -31,6 +31,7 @@ Estimate = tuple[str, Mapping[str, Any], str]
 
 def forest(summary: Summary, estimates: Sequence[Estimate]) -> Figure:
     traces, is_ratio = [], summary["family"] != "linear"
+    reached = [float(is_ratio)]
     for place, (_, row, shade) in enumerate(estimates):
         value, *ends = (measured(summary, row[name]) for name in ("coefficient", "low", "high"))
         common = {"hovertext": effect(summary, row), "hoverinfo": "text"}
@@ -43,14 +44,19 @@ def forest(summary: Summary, estimates: Sequence[Estimate]) -> Figure:
         traces.append(
             common | {"x": short([value]), "y": [place], "mode": "markers", "marker": marker}
         )
-    none = [float(is_ratio)] * 2
-    traces.append({"x": none, "y": [0, 0], "mode": "markers", "opacity": 0, "hoverinfo": "skip"})
+        reached += [end for end in ends if np.isfinite(end)]
+    none, ends = [float(is_ratio)] * 2, [min(reached), max(reached)]
+    # Plotly leaves room around markers, and not around lines.
+    traces.append({"x": ends, "y": [0, 0], "mode": "markers", "opacity": 0, "hoverinfo": "skip"})
     axis = {
         "type": "log" if is_ratio else "linear",
         "minorloglabels": "complete",
         "zeroline": False,
     }
-    names, shapes = [name for name, _, _ in estimates], [guide(none, [0, 1], yref="paper")]
+    names, shapes = (
+        [name for name, _, _ in estimates],
+        [guide(none, [0, 1], yref="paper", line={"width": 1.5, "dash": "dot"}, layer="above")],
+    )
     return by_row(traces, MEASURES[summary["family"]], names, xaxis=axis, shapes=shapes)
 
 

@@ -1,11 +1,14 @@
 """A regression's results in a clinician's words. All of it follows from summary.json."""
 
+import bisect
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from conf.validation import counted, listed
+from task.regression.life_table import round_step
 from undrift.studies.regress.fitting import INTERCEPT
 
 Summary = Mapping[str, Any]
@@ -140,19 +143,22 @@ def tests_table(tests: Sequence[Mapping[str, Any]]) -> Rows:
 
 
 def at_risk_table(curves: Mapping[str, Mapping[str, Any]]) -> Rows:
-    """At evenly spaced times, among those that most curves have."""
+    """At round times, or else at the last time before each that a curve has."""
     if not curves:
         return []
-    counts = {name: dict(zip(c["times"], c["at_risk"], strict=True)) for name, c in curves.items()}
-    times = sorted({time for own in counts.values() for time in own})
-    shown = [0]
-    for near in np.array_split(times[1:], min(SHOWN_TIMES - 1, len(times) - 1)):
-        shown.append(max(near[::-1], key=lambda time: sum(time in own for own in counts.values())))
-    rows = [
-        [name, *(_count(own[t]) if t in own else "-" for t in shown)]
-        for name, own in counts.items()
-    ]
-    return [["at risk after", "start", *(f"{time:g}" for time in shown[1:])], *rows]
+    last = max(curve["times"][-1] for curve in curves.values())
+    step = round_step(last, SHOWN_TIMES)
+    times = [float(f"{step * n:.12g}") for n in range(math.ceil(last / step - 1e-9) + 1)]
+
+    def cell(curve: Mapping[str, Any], time: float) -> str:
+        place = bisect.bisect(curve["times"], time) - 1
+        count, told = _count(curve["at_risk"][place]), curve["times"][place]
+        if told == time:
+            return count
+        return f"{count} at {told:g}" if told > time - step else "-"
+
+    rows = [[name, *(cell(curve, time) for time in times)] for name, curve in curves.items()]
+    return [["at risk after", "start", *(f"{time:g}" for time in times[1:])], *rows]
 
 
 def intercepts_table(summary: Summary) -> Rows:
