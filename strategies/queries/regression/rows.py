@@ -18,7 +18,7 @@ from task.regression.families import CHUNK_ROWS
 from task.regression.model import Model, Named, SiteRows, ordered_rows, values_of
 
 DOMINANT = 0.99
-"""Too few people stand behind a derived term if they have this share of its variation."""
+"""The people behind a derived term are the fewest who have this share of its variation."""
 FEW_VALUES = 3
 
 
@@ -128,8 +128,8 @@ def _cells(
         ):
             sides += [values == value for value in found]
             owners += [place] * len(found)
-        if alone[place] and each.value.operands and _is_dominated(values, persons, min_rows):
-            alone[place] = 1
+        if alone[place] and each.value.operands and not each.value.is_condition:
+            alone[place] = _people_behind(values, persons)
     together = people_in_both(np.reshape(sides, (-1, len(table))).T.astype(bool), persons)
     counts, owned = np.where(together, together, len(table)), np.array(owners, np.int64)
     outcomes = np.isin(owned, len(model.terms) + np.arange(len(model.outcomes)))
@@ -139,8 +139,8 @@ def _cells(
     return alone, paired, by_outcome
 
 
-def _is_dominated(values: np.ndarray, persons: np.ndarray | None, min_rows: int) -> bool:
-    """As exp(age) is by the oldest few, though everyone has a value of their own."""
+def _people_behind(values: np.ndarray, persons: np.ndarray | None) -> int:
+    """The oldest few have all of exp(age), though everyone has a value of their own."""
     gaps = np.abs(values - np.median(values))
-    gaps = np.sort(gaps if persons is None else np.bincount(persons, gaps))
-    return bool(gaps[-(min_rows - 1) :].sum() > DOMINANT * gaps.sum())
+    shares = np.sort(gaps if persons is None else np.bincount(persons, gaps))[::-1].cumsum()
+    return 1 + int(np.searchsorted(shares, DOMINANT * shares[-1]))
