@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from federated import without_network
+from federated import on_loopback, without_network
 from guarded import add_lines, audit_of, federation
 from trials import assert_matches, regress, trial, write_sites
 
@@ -308,3 +308,12 @@ def test_a_schema_names_a_category_that_is_thin_at_every_site(caplog):
     found = regress("score ~ relevel(awake, 'Yes')", "task.schema=s.yaml", min_rows=5)
     assert [*found.coefficients.term] == ["awake=No"]
     assert_matches(found, oracle.params.iloc[1], oracle.bse.iloc[1])
+
+
+@pytest.mark.slow
+def test_the_real_server_gives_what_the_files_do(cli):
+    formula = "Surv(days, died) ~ ns(age, 3) + arm * stage"
+    with on_loopback(deployed(trial())):
+        assert cli("deploy", "regress", "fed", formula, "by=arm", "out=real")[0] == 0
+    local = regress(formula, by="arm", min_rows=5)
+    assert json.loads(Path("real/summary.json").read_text()) == local.summary
