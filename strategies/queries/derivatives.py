@@ -12,7 +12,6 @@ from torch import Tensor
 
 from conf.errors import BadInputError
 from conf.schema import NonNegative
-from strategies.privacy.masking import FEWEST_MASKED
 from strategies.queries.base import Shapes, Site
 from strategies.queries.exact_fit import Design, ExactFit, design_of, is_thin
 from task.data.examples import Examples
@@ -55,7 +54,7 @@ class Derivatives(ExactFit):
 
     def needs_masking(self, site: Site) -> bool:
         """The sums of every row, less those of the training rows, are the held-out rows'."""
-        if self.is_of_every_row and (site.config.clients or 0) >= FEWEST_MASKED:
+        if self.is_of_every_row:
             held_out = all_for_training(
                 {**site.held_out, "train": site.examples.select(np.arange(0))}
             )

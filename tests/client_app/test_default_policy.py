@@ -333,6 +333,15 @@ def test_an_exact_fit_with_too_few_people_for_its_terms_is_masked_or_refused():
     assert not any("hessian" in answer for answer in analyst.arrays() if "update" not in answer)
 
 
+@pytest.mark.parametrize(("sites", "rows"), [(2, "the training rows alone"), (3, "all 240 rows")])
+def test_sums_of_every_row_do_not_give_a_small_held_out_class(caplog, sites, rows):
+    caplog.set_level("INFO")
+    tables = [patients(n, 100 if n else 40).drop(columns="job") for n in range(sites)]
+    tables[0]["ill"] = ["yes"] * 10 + ["no"] * 30  # of whom a few are held out
+    analysed(tables, "strategy=newton rounds=10")
+    assert f"The table is of {rows}" in caplog.text
+
+
 @given(st.integers(5, 60), st.integers(0, 99))
 def test_smoothing_keeps_only_the_moments_of_each_group(rows, seed):
     values, kinds = np.random.default_rng(seed).normal(size=2 * rows), np.arange(2 * rows) % 2

@@ -90,6 +90,7 @@ def test_it_gives_the_simulations_choice_and_leaves_only_the_winner_at_the_sites
     assert simulated["scores"].keys() - real["scores"].keys() == {"pooled", "pooled_trees"}
     assert comparable(real) == comparable(simulated)
     assert (real["sites"]["rare"]["winner"], "few" in real["sites"]) == (None, False)
+    assert "over the sites, without rare," in real["answer"][0]
     assert real.run.summary["weights_sha256"] == simulated.run.summary["weights_sha256"]
     assert len([*(deployment.site(1) / "state").glob("*/model")]) == 1
     assert len([*(deployment.site(1) / "state").iterdir()]) == 1

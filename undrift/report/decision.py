@@ -8,6 +8,7 @@ from typing import Any
 from conf.overrides import as_arguments
 from conf.validation import counted
 from task.cells import aligned
+from task.left_out import worded_sites
 from undrift.report.units import Unit, listed, title
 
 Choice = Mapping[str, Any]
@@ -50,6 +51,9 @@ def _advice(choice: Choice, unit: Unit) -> str:
     if warning := _warning(choice, unit):
         lead = f"{warning}; if you federate, use"
     where = "over the sites" if choice["has_real_sites"] else "on the clients' own test rows"
+    unscored = [name for name, site in choice["sites"].items() if site["winner"] is None]
+    if unscored and choice["has_real_sites"]:
+        where += f", without {worded_sites(unscored)}, whose test rows are too few to give it"
     score = f"{title(choice['metric'])} {unit.amount(winner['score'])}"
     return f"{lead} {winner['name']}, which has {score} {where}."
 
