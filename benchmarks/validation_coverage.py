@@ -90,11 +90,12 @@ class Site(NamedTuple):
 
 
 def objective_of(world: World) -> Objective:
-    if world.target == "class":
-        return Classes(["well", "ill"], has_event=True)
-    if world.target == "number":
-        return Numbers(targets=[Column(name="y")])
-    objective = Survival(targets=[Column(name="died", mean=1), Column(name="years", mean=1, sd=1)])
+    timed = [Column(name="died", mean=1), Column(name="years", mean=1, sd=1)]
+    objective = {
+        "class": Classes(["well", "ill"], has_event=True),
+        "number": Numbers(targets=[Column(name="y")]),
+        "survival": Survival(targets=timed),
+    }[world.target]
     objective.task = SimpleNamespace(risk_by=[1.0])
     return objective
 

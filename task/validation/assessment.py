@@ -14,7 +14,14 @@ from task.objectives.forecasts import Forecasts
 from task.objectives.scored_rows import ScoredRows
 from task.objectives.scoring import score_names, scores_of
 from task.seeds import stream
-from task.validation.calibration import CURVE, Calibration, Risks, calibration_of, kind_of
+from task.validation.calibration import (
+    CURVE,
+    Calibration,
+    Risks,
+    RisksByTime,
+    calibration_of,
+    kind_of,
+)
 from task.validation.scales import Estimate, Scale, scale_of, share_of
 
 BLOCKS, BLOCKS_IN_TIME = 50, 15
@@ -63,9 +70,15 @@ def assess(
     units, counts = units_of(examples), objective.support(np.asarray(examples.labels))
     everyone = int(units.max()) + 1
     rarest = min(everyone, max(min_rows, counts[counts > 0].min(initial=everyone)))
+    binomial: set[str] = set()
+    if everyone == len(examples) and examples.times is None:
+        binomial = (
+            _OF_ALL_ROWS - {"observed"} if isinstance(calibration, RisksByTime) else _OF_ALL_ROWS
+        )
     estimates = {}
     for name, (value, without) in _jackknife(scores, _blocks(objective, examples, units)).items():
-        if scales.get(name) is Scale.LOG_ODDS and value in (0, 1):  # no block would move it
+        # No block would move a share of 0 or 1.
+        if scales.get(name) is Scale.LOG_ODDS and (name in binomial or value in (0, 1)):
             estimates[name] = share_of(value, everyone if name in _OF_ALL_ROWS else rarest)
         elif name in scales:
             estimates[name] = _estimate(scales[name], value, without)

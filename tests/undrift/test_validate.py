@@ -185,6 +185,14 @@ def test_a_file_is_scored_on_the_rows_that_the_model_has_not_seen(cli):
     assert (found["overall"]["rows"], found["overall"]["accuracy"]) == (60, predicted.mean())
     assert "<b>new" not in (found.path / "report.html").read_text()
 
+    pandas.read_csv(new)[:3].to_csv("few.csv", index=False)
+    assert (
+        undrift.score(undrift.run(*FILES, "strategy=fedavg", rounds=1), "few.csv")["overall"][
+            "rows"
+        ]
+        == 3
+    )
+
     shutil.copy("data/a.csv", "copy.csv")
     held_out = 60 - run.summary["sites"]["a"]["train_rows"]
     assert undrift.score(run, "copy.csv")["overall"]["rows"] == held_out

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from conf.compose import amend
@@ -67,7 +68,9 @@ def score_file(model: Path, exported: Exported, file: Path, arguments: Sequence[
 
 def _every_row(exported: Exported, config: Config, file: Path) -> Examples:
     signature = exported.signature
-    examples, own = read_labelled(config.data, file, signature, exported.tokenizer)
+    examples, own = read_labelled(
+        replace(config.data, min_rows=1), file, signature, exported.tokenizer
+    )
     for name in objective_kind(config.task).names(own.classes):
         if name not in signature.classes:
             raise BadInputError(

@@ -9,6 +9,7 @@ from conf.errors import BadInputError, RunFailedError
 from conf.overrides import as_arguments, parse
 from conf.schema import Config
 from conf.validation import listed
+from server_app.startup.findings import has_real_sites
 from server_app.storage.models import open_model
 from strategies.privacy.masking import FEWEST_MASKED
 from task.data.signature import OTHER
@@ -26,6 +27,8 @@ log = logging.getLogger("undrift")
 
 def validate(backend: Backend, arguments: Sequence[str]) -> Written:
     config, given = backend.compose(arguments), parse(arguments)[0]
+    if backend.is_local and not has_real_sites(config) and "policy.min_rows" not in given:
+        config = backend.compose([*arguments, "policy.min_rows=1"])  # as in a run of such clients
     _refuse_noise(config, backend.is_local)
     if backend.is_local and config.engine == "flower":
         log.warning("engine=flower has no effect in a validation")

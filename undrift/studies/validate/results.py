@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from conf import formats
 from conf.errors import BadInputError
+from conf.schema import UsersData
 from conf.validation import listed
 from task.files import as_json
 from task.objectives.base import Objective
@@ -90,13 +91,10 @@ def _outcome(objective: Objective) -> str | None:
     if not kind_of(objective):
         return None
     if isinstance(objective, Classes):
-        event, columns = (
-            objective.classes[event_of(objective)],
-            getattr(getattr(objective, "task", None), "labels", ()),
-        )
-        return (
-            f"the risk of {columns[0]}={event}" if len(columns) == 1 else f"the risk of {event!r}"
-        )
+        event = objective.classes[event_of(objective)]
+        if isinstance(task := objective.task, UsersData) and len(task.labels) == 1:
+            return f"the risk of {task.labels[0]}={event}"
+        return f"the risk of {event!r}"
     *_, title = (target.title or target.name for target in objective.targets)
     if isinstance(objective, Survival):
         return f"the risk of the event by {title}={objective.times[0]:g}"

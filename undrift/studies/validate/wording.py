@@ -109,7 +109,7 @@ def _calibration(document: Document) -> list[str]:
     sites = {n: s for n, s in document["sites"].items() if s.get("observed_low") is not None}
     if not sites:
         return []
-    unit, clauses = "%" if factor(document, "observed") > 1 else "", []
+    unit, clauses = "%" if factor(document, "observed") > 1 else "", list[str]()
 
     def gap(site: str) -> float:
         return abs(sites[site]["expected"] - sites[site]["observed"])
