@@ -15,8 +15,8 @@ def worded_sites(sites: Sequence[str], most: int = 3) -> str:
 
 
 def whom_left_out(summary: Mapping[str, Any], scores: Iterable[str | None]) -> str:
-    """Return text such as `auroc and f1 without va`, or none if these scores lack no site."""
+    """Return text such as `auroc/f1 without va`, or none if these scores lack no site."""
     left_out, names = summary.get("left_out") or {}, defaultdict[str, list[str]](list)
     for name in dict.fromkeys(name for name in scores if name and name in left_out):
         names[worded_sites(left_out[name])].append(name)
-    return ", ".join(f"{' and '.join(own)} without {sites}" for sites, own in names.items())
+    return ", ".join(f"{'/'.join(own)} without {sites}" for sites, own in names.items())

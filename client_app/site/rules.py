@@ -95,8 +95,8 @@ def _record_floor(policy: Policy, request: Request) -> Reasons:
         named_id, rules = getattr(task, "id", None), schema.rules_of(request.own_task)
         listed_id = named_id if named_id and among(rules, named_id, policy.splitters) else None
         titles = _outside(request, [getattr(task, "group", None), listed_id], person)
-        if titles := titles or getattr(task, "time", None) or request.config.site_column:
-            yield f"only policy.person may decide which rows are held out, and not {titles}"
+        if other := titles or getattr(task, "time", None) or request.config.site_column:
+            yield f"only policy.person may decide which rows are held out, and not {other}"
 
 
 @rule("sound masking")

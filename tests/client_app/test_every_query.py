@@ -27,6 +27,7 @@ COMMANDS = {
     f"describe {TABLE}": "Summaries",
     f"describe {TABLE} {MASKED}": "Ranks",
     f"choose {RUN} strategy=fedavg --budget 0.01 --trials 1": "SplitFacts ComparedScores",
+    f"validate {RUN}": "Validation",
     "regress ill~ns(dose,3)+lead task.accept=all": (
         "Kinds Distribution PooledSums Inclusion OwnEstimates"
     ),
@@ -36,7 +37,14 @@ COMMANDS = {
 """What follows `undrift deploy`, and the queries for whose sake it is here."""
 OF_USERS = {"StrategySums"}
 """Its answer comes from a user's code."""
-OF_THE_MODEL = {"Scores", "CalibrationLosses", "NoisedScores", "ComparedScores", "OwnEstimates"}
+OF_THE_MODEL = {
+    "Scores",
+    "Validation",
+    "CalibrationLosses",
+    "NoisedScores",
+    "ComparedScores",
+    "OwnEstimates",
+}
 """These may change, since an exact fit, a score or noise is over many people's true rows."""
 COMMON, LONE = 3.8125, (88.25, 41.75)
 

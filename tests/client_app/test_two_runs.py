@@ -108,7 +108,7 @@ def test_a_score_says_which_sites_it_lacks_and_the_pooled_run_lacks_the_same():
     analysed([thin, patients(1), patients(2), patients(3, 15)], "metric=auroc")
     summary = json.loads(Path("r/summary.json").read_text())
     assert (summary["left_out"]["auroc"], summary["left_out"]["accuracy"]) == (["a", "d"], ["d"])
-    assert "auroc and f1 without a, d" in describe_summary(summary)
+    assert "auroc/f1 without a, d" in describe_summary(summary)
     assert "test_auroc" in summary["constant"]
     assert "test_accuracy" not in summary["constant"]
     assert "This score leaves out a, d, for" in undrift.compare("r").answer
@@ -119,7 +119,7 @@ def test_a_score_says_which_sites_it_lacks_and_the_pooled_run_lacks_the_same():
     for name in ("test_auroc", "test_f1", "test_accuracy"):
         assert pooled[name] == pytest.approx(summary[name])
     masked = run_on(f"{simulation} clients=4 privacy.secure_aggregation=true")
-    assert "auroc and f1 without 2 sites" in describe_summary(masked)
+    assert "auroc/f1 without 2 sites" in describe_summary(masked)
 
 
 @pytest.mark.parametrize("label", ["", "leprosy"])
