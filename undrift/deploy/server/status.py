@@ -8,6 +8,7 @@ from typing import Any
 from conf.errors import RunFailedError
 from server_app.observers.console import headline
 from task.cells import aligned
+from task.left_out import whom_left_out
 from undrift.deploy.flower.registry import connected_clients
 from undrift.deploy.folder import Deployment
 from undrift.deploy.server.history import RunHistory
@@ -26,6 +27,7 @@ def status_of(deployment: Deployment) -> dict[str, Any]:
         scored = (r for r in reversed(records) if any(k.startswith(_SCORES[1:]) for k in r))
         scores = _scores(last) | _scores(next(scored, {})) | _scores(summary)
         run |= {"round": last.get("round", 0), "scores": scores}
+        run["left_out"] = summary.get("left_out", {})
     sites = {}
     for client in deployment.clients():
         name = deployment.name(client)
@@ -58,9 +60,8 @@ def describe(status: dict[str, Any]) -> str:
         kind = "A study's run" if run.get("is_study") else "Run"
         progress = f"round {run['round']}/{run['rounds']}"
         lines.append(f"{kind} {run['folder']}: {run['status']}, {progress}")
-    lines += filter(
-        None, ["  ".join(headline(run["scores"], ["val", "test"], metric)), run["reason"]]
-    )
+    scores = "  ".join(headline(run["scores"], ["val", "test"], metric))
+    lines += filter(None, [scores, whom_left_out(run, [metric]), run["reason"]])
     return "\n".join(lines)
 
 
