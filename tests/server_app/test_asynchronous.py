@@ -157,7 +157,7 @@ def test_the_report_plots_against_virtual_time_where_there_is_one():
     for name, clock in (("timed", "clock.spread=1"), ("plain", "")):
         run_on(f"{SMALL} rounds=2 eval_every=1 {clock} out={name}/r")
         [problem] = compare(Path(name)).problems
-        curve = History(problem.methods[0]).curve("test_accuracy")
+        curve = History(problem.methods[0], 0).curve("test_accuracy")
         times = [line["virtual_seconds"] for line in metrics_of(f"{name}/r") if clock]
         assert curve.get("virtual time", []) == times
         assert ("virtual seconds" in repr(problem_plots(problem, None))) == bool(clock)

@@ -93,7 +93,7 @@ def test_nothing_shows_the_size_of_a_secret_cohort():
 
 @pytest.mark.parametrize("key", [None, pytest.param("0" * 40, marks=pytest.mark.slow)])
 def test_no_key_or_no_network_costs_no_run(cli, monkeypatch, key):
-    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(tracking, "START_SECONDS", 2)
     if key:
         monkeypatch.setenv("WANDB_API_KEY", key)
     status, printed = cli("run", *SMALL.split(), "wandb.mode=online", "out=r")

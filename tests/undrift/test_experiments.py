@@ -34,14 +34,14 @@ def trials_in(folder):
 
 
 def interrupt_after(monkeypatch, rounds):
-    left, play = iter(range(rounds, -1, -1)), run_loop.play_round
+    left, play = iter(range(rounds, -1, -1)), run_loop.run_round
 
-    def play_or_stop(*arguments):
+    def run_or_stop(*arguments):
         if next(left, None) == 0:
             raise KeyboardInterrupt
         return play(*arguments)
 
-    monkeypatch.setattr(run_loop, "play_round", play_or_stop)
+    monkeypatch.setattr(run_loop, "run_round", run_or_stop)
 
 
 @pytest.mark.parametrize(
