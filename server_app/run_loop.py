@@ -163,7 +163,7 @@ class RunLoop:
         if strategy.has_global_model:
             progress.scores["weights_sha256"] = strategy.weights.sha256()
         if self._coordinator.final and (refit := self._coordinator.refit):
-            progress.scores["refit"] = refit.figures
+            progress.scores["refit"] = refit.summary
         final = Checkpoint.of(progress, strategy, None)
         replace(before, progress=progress, final=final).save(self._folder.checkpoint)
 

@@ -79,7 +79,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def as_json(value: Any) -> Any:
-    """Return figures of NumPy or PyTorch as plain ones, with None for what is not finite."""
+    """Return numbers of NumPy or PyTorch as plain ones, with None for what is not finite."""
     if isinstance(value, Mapping):
         return {str(key): as_json(item) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value

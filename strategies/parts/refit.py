@@ -42,7 +42,7 @@ class Refit:
     def __init__(self, strategy: Strategy, settings: schema.Ridge) -> None:
         self._strategy, self.settings = strategy, settings
         self._head = LinearHead.of(strategy.plan.trainer.layout, SETTING)
-        self.figures: dict[str, Any] = {}
+        self.summary: dict[str, Any] = {}
 
     def refuse_unfit(self, signature: Signature) -> None:
         strategy, head, plan = self._strategy, self._head, self._strategy.plan
@@ -120,7 +120,7 @@ class Refit:
             )
             losses = ask.sum(query, partial=True)["losses"]
             best = int(np.argmax(losses <= losses.min() + STANDARD_ERROR))
-        self.figures = {"rows": rows, "penalty": solution.penalty, "scale": float(scales[best])}
+        self.summary = {"rows": rows, "penalty": solution.penalty, "scale": float(scales[best])}
         log.info(
             "Refitted the head on %s rows of %s features, with penalty %.3g and scale %.3g",
             *(f"{rows:,}", f"{head.width:,}", solution.penalty, scales[best]),

@@ -17,8 +17,8 @@ BRIEF = {
 }
 
 
-QUICK = ("fedavg", "fedprox", "scaffold", "ssf", "fedper", "fedprism")
-"""One of each family. The rest are in the slow suite."""
+QUICK = ("scaffold", "fedper")
+"""One with state on both sides, and one with kept layers. The rest are in the slow suite."""
 
 
 @pytest.mark.parametrize(
@@ -41,21 +41,24 @@ def test_newton_conforms():
     assert check_conformance("newton", {"model": "linear", "strategy.penalty": 1.0}) is None
 
 
+MORE_PARTS = [
+    ("ssf", "aggregator=median attack=lie attack.fraction=0.4 strategy.projector=orthogonal"),
+    ("fedprox", "aggregator=krum server_opt=momentum strategy.schedule=adaptive"),
+    ("fedprox", "aggregator=multi_krum codec=randk strategy.schedule=rising"),
+    ("fednova", "aggregator=trimmed_mean server_opt=adagrad attack=label_flip strategy.mu=0.1"),
+    ("fedavg", "aggregator=rfa server_opt=adam codec=quantize attack=sign_flip"),
+    ("fedavg", "aggregator=geometric_median personal.finetune=true personal.new_clients=1"),
+    ("scaffold", "privacy.secure_aggregation=true clients=4 rounds=4"),
+    ("fedprism", "strategy.adaptive_alpha=true codec=quantize"),
+]
+
+
 @pytest.mark.parametrize(
     ("strategy", "settings"),
     [
         ("scaffold", "aggregator=crf server_opt=yogi codec=quantize attack=gaussian"),
-        ("ssf", "aggregator=median attack=lie attack.fraction=0.4 strategy.projector=orthogonal"),
-        ("fedprox", "aggregator=krum server_opt=momentum strategy.schedule=adaptive"),
-        ("fedprox", "aggregator=multi_krum codec=randk strategy.schedule=rising"),
-        ("fednova", "aggregator=trimmed_mean server_opt=adagrad attack=label_flip strategy.mu=0.1"),
-        ("fedavg", "aggregator=rfa server_opt=adam codec=quantize attack=sign_flip"),
-        ("fedavg", "aggregator=geometric_median personal.finetune=true personal.new_clients=1"),
         ("fedavg", "privacy.noise=0.5 privacy.min_signal=0 codec=topk"),
-        pytest.param(
-            "scaffold", "privacy.secure_aggregation=true clients=4 rounds=4", marks=pytest.mark.slow
-        ),
-        ("fedprism", "strategy.adaptive_alpha=true codec=quantize"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE_PARTS),
     ],
 )
 def test_every_part_conforms(strategy, settings):

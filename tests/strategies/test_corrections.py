@@ -180,6 +180,7 @@ def test_fedsubs_duals_sum_to_zero():
     assert_close(duals.sum(0), 0)
 
 
+@pytest.mark.slow
 def test_ssf_reaches_the_optimum_where_fedavg_and_fedsub_stall():
     clients = [regression(seed, 8, width=4, shift=seed / 2) for seed in range(3)]
     stacked = (

@@ -160,6 +160,7 @@ def test_clients_that_flip_labels_teach_the_flipped_ones():
     assert metrics_of("r")[-1]["test_accuracy"] < 0.05 < 1 / metrics_of("r")[-1]["train_loss"]
 
 
+@pytest.mark.slow
 def test_crf_withstands_the_sign_flips_that_wreck_the_mean():
     settings = "model=mlp clients=15 rounds=25 local.lr=0.3 eval_every=25"
     clean = run_on(f"{settings} out=clean")["test_accuracy"]

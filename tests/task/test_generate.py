@@ -227,6 +227,7 @@ def test_with_a_frozen_the_mean_of_the_adapters_is_the_mean_of_the_models(chatty
     assert torch.allclose(change((first + second) / 2), mean, atol=1e-6) == is_exact
 
 
+@pytest.mark.slow
 def test_sites_teach_answers_that_predict_and_the_exports_all_give(cli, chatty):
     Path("sites").mkdir()
     for n in range(2):

@@ -47,11 +47,11 @@ def test_running_statistics_are_averaged_unless_clients_keep_their_own():
 
 @pytest.mark.parametrize("strategy", each_strategy(without=["newton"]))
 def test_every_strategy_trains_a_batchnorm_resnet(pictures, strategy):
-    clusters = ["strategy.clusters=2"] * (strategy in ("fedprism", "fedclust", "ifca"))
-    clusters += ["strategy.buffer=2"] * (strategy == "fedbuff")
+    small = dict.fromkeys(("fedprism", "fedclust", "ifca"), "strategy.clusters=2")
+    small["fedbuff"] = "strategy.buffer=2"
     run_on(
         f"task=image task.path={pictures} task.size=16 model=resnet20 strategy={strategy} "
-        f"clients=2 local.steps=2 local.batch_size=4 rounds=2 personal.epochs=1 out=r {''.join(clusters)}"
+        f"clients=2 local.steps=2 local.batch_size=4 rounds=2 personal.epochs=1 out=r {small.get(strategy, '')}"
     )
     if not Path("r/model.safetensors").exists():
         assert load_file("r/clients/0/predictor.safetensors")["0.counters"].dtype == torch.int64

@@ -122,6 +122,7 @@ class Failing(StudyGrid):
 
 
 @pytest.mark.parametrize("masking", ["false", pytest.param("true", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_site_that_restarts_or_leaves_changes_nothing(masking, monkeypatch):
     deployment = sites()
     arguments = [*TABLE, "strategy=scaffold", f"privacy.secure_aggregation={masking}"]

@@ -77,6 +77,7 @@ def test_a_bug_in_one_strategy_does_not_stop_the_rest(cli):
     assert (status, "0/1" in printed, "1/1" in printed) == (1, True, True)
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_equal_trials_prunes_and_ends_on_fresh_seeds(cli):
     status, printed = cli(*SWEEP, "--trials=8", "--seeds=2", "out=s")
     trials = trials_in("s")
@@ -165,6 +166,7 @@ def test_a_printed_command_reads_back_as_its_settings(value):
     assert parse(as_arguments(overrides)) == [overrides]
 
 
+@pytest.mark.slow
 def test_memory_levels_off_and_runs_leave_no_workers_behind():
     sizes, process = [], psutil.Process()
     settings = (

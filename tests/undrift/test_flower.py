@@ -46,7 +46,8 @@ def settings_in(folder):
     }
 
 
-def test_every_engine_gives_the_same_config_and_weights(flwr_run, cli):
+@pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_engine_gives_the_same_config_and_weights(flwr_run, cli, resumes):
     # The node count comes from the federation; the run is then resumed under another engine.
     out = Path("flower").resolve()
     nodes = "num-supernodes=6 client-resources-num-cpus=1"
@@ -57,6 +58,8 @@ def test_every_engine_gives_the_same_config_and_weights(flwr_run, cli):
     assert summary_of(out)["weights_sha256"] == one["weights_sha256"] == two["weights_sha256"]
     assert summary_of(out)["bytes_down"] == one["bytes_down"]
     assert settings_in(out) == settings_in("one")
+    if not resumes:
+        return
 
     before = set(psutil.pids())
     status, printed = cli("resume", out, "rounds=6")

@@ -97,7 +97,7 @@ def trace(exported: Exported) -> onnx.ModelProto:
             if doubt.category is torch.jit.TracerWarning and doubt.filename == own_file:  # type: ignore[attr-defined]
                 logging.getLogger("undrift").warning(
                     "%s, line %d, may decide by the values of a batch, and the ONNX file always "
-                    "decides as for one made-up batch. Compare it with `undrift predict`",
+                    "decides as for one dummy batch. Compare it with `undrift predict`",
                     *(doubt.filename, doubt.lineno),
                 )
     return model
