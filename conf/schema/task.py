@@ -296,6 +296,9 @@ class Table(Columnar):
     indicators: Annotated[bool | Titles, Is.TEXT] = False
     """Columns that get one more feature, which is 1 where the cell is missing. `true` is all of
     them."""
+    skip_unreadable: bool = False
+    """Leave out a column of free text, or of numbers mixed with text, in place of stopping.
+    `describe` does so unless `task.use` names the columns."""
 
     def uses(self, title: str) -> bool:
         """Whether `task.use` lets a column be a feature."""

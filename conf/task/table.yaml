@@ -22,6 +22,7 @@ task:
   ignore: []
   categories: []
   indicators: false
+  skip_unreadable: false
   decimal: auto
   columns: null
   encoding: null

@@ -35,9 +35,11 @@ def agree(sites: Mapping[str, Signature]) -> Signature:
     # A site may have too few rows to tell what the others can.
     counters = {key(title): title for site in sites.values() for title in site.row_numbers}
     dates = {key(title): title for site in sites.values() for title in site.dates}
+    unreadable = {key(title): title for site in sites.values() for title in site.unreadable}
+    left_out = counters | dates | unreadable
     columns = _columns(
         {
-            who: {key(c.name): c for c in site.columns if key(c.name) not in counters | dates}
+            who: {key(c.name): c for c in site.columns if key(c.name) not in left_out}
             for who, site in sites.items()
         }
     )
@@ -48,6 +50,7 @@ def agree(sites: Mapping[str, Signature]) -> Signature:
         row_numbers=[*counters.values()],
         has_numeric_time=any(site.has_numeric_time for site in sites.values()),
         dates=[*dates.values()],
+        unreadable=[*unreadable.values()],
         steps=first.steps,
         targets=[
             *map(features.merged, zip(*(site.targets for site in sites.values()), strict=True))

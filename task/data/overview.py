@@ -59,6 +59,7 @@ def _table(task: schema.Table, site: str | None, signature: Signature, rows: int
     roles = {key(title): (title, "ignored") for title in task.ignore[:LISTED_COLUMNS]}
     roles |= {key(title): (title, "row number, not a feature") for title in signature.row_numbers}
     roles |= {key(title): (title, "date, not a feature") for title in signature.dates}
+    roles |= {key(title): (title, "unreadable, not a feature") for title in signature.unreadable}
     for title, role in (
         (task.id, "id"),
         (task.time, "time"),

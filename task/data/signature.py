@@ -140,6 +140,8 @@ class Signature(Settings):
     """The columns that were left out of a table's features, since they only number its rows."""
     dates: list[str] = Field(default=[], exclude_if=lambda titles: not titles)
     """Those that were left out as dates."""
+    unreadable: list[str] = Field(default=[], exclude_if=lambda titles: not titles)
+    """Those that `task.skip_unreadable` left out."""
     has_numeric_time: bool = Field(default=False, exclude_if=lambda has: not has)
     """Whether `task.time` holds plain numbers, which might be meant as durations."""
     steps: int = 0

@@ -26,7 +26,7 @@ from task.readers.custom import with_site_codes
 from task.readers.locations import Sources, find_sources, format_of
 
 # Raise this when a reader starts to give other arrays for the same files.
-READER_VERSION = 22
+READER_VERSION = 23
 
 
 def load_corpus(settings: schema.DataSettings) -> Corpus:

@@ -20,6 +20,11 @@ def round_step(horizon: float, most: int) -> float:
     return next(size * unit for size in (1, 2, 5, 10, 20) if size * unit * most >= horizon)
 
 
+def halfway(events: np.ndarray, censored: np.ndarray) -> np.ndarray:
+    """Return the number at risk in each step, if the censored leave halfway through it."""
+    return np.asarray((events + censored)[::-1].cumsum()[::-1] - censored / 2)
+
+
 class Intervals(NamedTuple):
     """One value for each step of the grid, up to and with its time, and a last for all later."""
 
@@ -37,8 +42,8 @@ class Intervals(NamedTuple):
         kept = np.ones(size)
         at_risk = len(times) - np.searchsorted(ordered, moments)
         np.multiply.at(kept, np.searchsorted(grid, moments), 1 - ties / at_risk)
-        halfway = (happened + censored)[::-1].cumsum()[::-1] - censored / 2
-        return cls(happened, censored, np.divide(happened, 1 - kept, halfway, where=happened > 0))
+        exposed = np.divide(happened, 1 - kept, halfway(happened, censored), where=happened > 0)
+        return cls(happened, censored, exposed)
 
     def joined(self, steps: slice) -> tuple[float, float, float]:
         events, exposed = self.events[steps], self.exposed[steps]

@@ -11,12 +11,14 @@ from hospitals import ARGUMENTS, FAULTS, patients, write_sites
 from PIL import Image
 
 import undrift
+from conf.errors import BadInputError
 from task.data.profile import Profile, Variable
+from undrift.report.latex import plain_latex
 from undrift.studies.describe.pooling import pooled, standardised_difference
 
 
 def table1(folder):
-    with Path(folder, "table1.csv").open(newline="", encoding="utf-8") as file:
+    with Path(folder, "table1.csv").open(newline="", encoding="utf-8-sig") as file:
         return {row[0]: row[1:] for row in csv.reader(file)}
 
 
@@ -191,3 +193,44 @@ def test_partition_writes_the_same_description_of_its_labels(cli):
     found = json.loads(Path("split/description.json").read_text())
     assert [site["rows"] for site in found["sites"].values()] == [*map(sum, stored)]
     assert f"Label skew {found['label_skew']:.3f}" in cli.out
+
+
+def test_one_file_is_one_site_and_loses_no_row():
+    table = patients(0, 60)
+    table.to_csv("t.csv", index=False)
+    found = undrift.describe("task.path=t.csv", out="seen")
+    assert (len(found["sites"]), found["pooled"]["rows"]) == (1, 60)
+    assert found["pooled"]["columns"]["age"]["mean"] == pytest.approx(table.age.mean())
+    assert table1("seen")[""] == ["Total"]
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_column_that_one_site_cannot_read_is_named_and_the_rest_described(is_masked):
+    for name, table in write_sites(lambda table: table).items():
+        table["code"], table["remark"] = [*map(str, table.index % 7)], "none"
+        if name == "b":
+            table.loc[3, "code"] = "13a"
+            table["remark"] = [
+                f"seen by {chr(97 + n % 26)}{chr(97 + n // 26)}" for n in table.index
+            ]
+        table.to_csv(f"data/{name}.csv", index=False)
+    found = undrift.describe("task.sites=data", f"privacy.secure_aggregation={is_masked}", out="a")
+    assert found["not_described"] == [
+        {"column": name, "reason": "unreadable", "sites": ["b"]} for name in ("code", "remark")
+    ]
+    assert ({"age", "code", "remark"} & {*found["pooled"]["columns"]}) == {"age"}
+    assert found["findings"] == []
+    with pytest.raises(BadInputError, match="row 5: column 'code'"):
+        undrift.describe("task.sites=data", "task.use=[code]", out="b")
+
+
+def test_a_masked_description_reports_numbers_where_other_sites_have_words():
+    write_sites(lambda table: table.assign(sex=1 + (table.sex == "F")))
+    found = undrift.describe(*ARGUMENTS, "privacy.secure_aggregation=true", out="seen")
+    assert [(each["site"], each["column"]) for each in found["findings"]] == [("c", "sex")]
+    assert ("age" in found["pooled"]["columns"], "sex" in found["pooled"]["columns"]) == (1, 0)
+
+
+def test_the_latex_has_no_sign_that_pdflatex_lacks():
+    text = plain_latex("", [["", "a"], ["β₂ ≤ 5%", "Δ"]])
+    assert r"$\beta$$_2$ $\leq$ 5\% & $\Delta$" in text

@@ -56,7 +56,8 @@ def test_a_term_that_is_thin_at_one_site_is_fitted_exactly(way, caplog):
         assert (found.summary["agreement"], found.summary["missing"]) == ([], {"age": 8})
         return
     assert "at site h02, so all sites mask" in caplog.text
-    assert [site["fitted"] for site in found.summary["sites"].values()] == [None, 123, 120]
+    assert [site["fitted"] for site in found.summary["sites"].values()] == [None, None, 120]
+    assert found.summary["sites"]["h01"]["missing"] == {"age": None}  # or 8 - 7 would tell
     age, _, awake = found.summary["agreement"]
     assert ("h02" in age["sites"], "h02" in awake["sites"]) == (True, False)
     own = smf.logit(formula, table[table.site == "h01"]).fit(**EXACT)
@@ -317,3 +318,21 @@ def test_the_real_server_gives_what_the_files_do(cli):
         assert cli("deploy", "regress", "fed", formula, "by=arm", "out=real")[0] == 0
     local = regress(formula, by="arm", min_rows=5)
     assert json.loads(Path("real/summary.json").read_text()) == local.summary
+
+
+def test_a_site_that_lacks_a_column_is_not_dropped_unasked():
+    table = write_sites(trial())
+    table[table.site == "h02"].rename(columns={"crp": "crp_mg"}).to_csv("data/h02.csv", index=False)
+    with pytest.raises(BadInputError, match="no column 'crp' at h02"):
+        regress("ill ~ crp")
+    assert regress("ill ~ crp", "task.accept=crp").summary["rows"] == 280
+
+
+def test_deployed_sites_apply_rules_to_the_outcome():
+    table = trial()
+    table.loc[table.index % 20 == 0, "ill"] = 9
+    with without_network(deployed(table)):
+        found = regress(
+            "ill ~ age", "task.harmonize={all: {missing: {ill: [9]}}}", federation="fed"
+        )
+    assert (found.summary["rows"], found.summary["family"]) == (380, "logistic")

@@ -12,6 +12,7 @@ from trials import assert_matches, regress, trial, write_sites
 
 from task.regression.cox import PartialLikelihood, RiskSets
 from task.regression.life_table import Curve, Intervals, coarsened, support_of
+from undrift.studies.regress import curves
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lifelines")
 FORMULA = "Surv(days, died) ~ age + arm"
@@ -42,13 +43,13 @@ def test_ties_times_of_zero_and_a_site_without_events(way):
     np.testing.assert_allclose(
         found.coefficients.hazard_ratio_low, oracle.summary["exp(coef) lower 95%"], rtol=1e-6
     )
-    curves, treated = found.summary["curves"], table[table.arm == "Drug"]
-    curve = curves["groups"]["arm=Drug"]
+    told, treated = found.summary["curves"], table[table.arm == "Drug"]
+    curve = told["groups"]["arm=Drug"]
     exact = KaplanMeierFitter().fit(treated.days, treated.died).predict(curve["times"][1:])
     np.testing.assert_allclose(curve["survival"][1:], exact, atol=0.01)
     assert (curve["at_risk"][0], len(curve["times"]) > 5) == (len(treated), True)
-    assert bool(curves["sites"]) == (way != "masked")
-    for own in curves["sites"].values():
+    assert bool(told["sites"]) == (way != "masked")
+    for own in told["sites"].values():
         assert not {*-np.diff(own["at_risk"]), *own["at_risk"]} & {1, 2, 3, 4}
 
 
@@ -167,3 +168,14 @@ def test_a_formula_with_no_terms_gives_the_curves_alone():
         f"ill={n}": (table.ill == n).sum() for n in (0, 1)
     }
     assert found.coefficients.empty
+
+
+def test_the_times_of_a_group_with_few_events_never_reach_the_server(monkeypatch):
+    table, seen = trial().assign(rare=0), []
+    table.loc[table.index[table.died == 1][[0, -1]], "rare"] = 1
+    write_sites(table)
+    joined = curves._joined
+    monkeypatch.setattr(curves, "_joined", lambda *sums: seen.append(sums) or joined(*sums))
+    found = regress("Surv(days, died) ~ age", by="rare > 0", min_rows=5)
+    assert [[np.isnan(sums).all() for sums in group] for group in seen] == [[0, 0], [1, 1]]
+    assert [*found.summary["curves"]["groups"]] == ["not rare > 0"]

@@ -3,6 +3,7 @@
 import itertools
 import re
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,8 +28,21 @@ _ESCAPED = {
     "≥": r"$\geq$",
     "\N{MINUS SIGN}": "$-$",
     "±": r"$\pm$",
-    "\N{GREEK SMALL LETTER ALPHA}": r"$\alpha$",
+    "≤": r"$\leq$",
+    "≠": r"$\neq$",
+    "≈": r"$\approx$",
+    '"': r"\texttt{\char34}",
 }
+# pdfLaTeX has these only in mathematics.
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+for _name in _GREEK.split():
+    _case = "SMALL" if _name.islower() else "CAPITAL"
+    _letter = unicodedata.lookup(f"GREEK {_case} LETTER {_name.upper().replace('MBD', 'MD')}")
+    _ESCAPED[_letter] = f"$\\{_name}$"
+_ESCAPED |= {chr(ord("₀") + n): f"$_{n}$" for n in range(10)}
 
 
 class _Cell(NamedTuple):

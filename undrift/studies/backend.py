@@ -124,6 +124,21 @@ class Backend(ABC):
         is_default = config.task.label == shipped_block("task", "table")["label"]
         return compose_jobs([overrides | {"task.label": None}])[0][1] if is_default else config
 
+    def for_own_files(self, given: Overrides) -> Overrides:
+        """Return the settings of a study of every row. The files are tables unless it is said
+        otherwise, and one that nothing divides is one site, not simulated clients."""
+        keys = {key.lstrip("+") for key in given}
+        if self.is_local and keys.isdisjoint({"task.path", "task.sites"}):
+            return given
+        defaults: Overrides = {} if "experiment" in keys else {"task": "table"}
+        if "partition.column" in keys:
+            defaults["partition"] = "natural"
+        dividing = ("task.sites", "partition", "clients", "experiment")
+        if self.is_local and not any(key.startswith(dividing) for key in keys):
+            # Whoever asks can read it anyway.
+            defaults |= {"clients": 1, "partition": "iid", "policy.min_rows": 1}
+        return defaults | given
+
     def adapted(self, overrides: Overrides) -> Overrides:
         """Return a user's settings with what this back end adds."""
         return overrides

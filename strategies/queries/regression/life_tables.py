@@ -1,6 +1,6 @@
 """The events and the censored in each step of a grid of times, for Kaplan-Meier curves."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from conf.schema import Positive
 from strategies.queries.base import Query, Shapes, Site
 from strategies.queries.regression.rows import table_at
 from task.regression.expressions import Expression
-from task.regression.life_table import Intervals, coarsened, support_of
+from task.regression.life_table import Intervals, coarsened, halfway, support_of
 from task.regression.model import complete_rows, values_of
 
 MOST_STEPS = 100
@@ -58,17 +58,34 @@ class CoarseLifeTables(_LifeTables):
 
 
 class FineLifeTables(_LifeTables):
-    """For a sum over sites, whose steps the server joins by the `support` that comes with them."""
+    """For a sum over sites, whose steps the server joins by the support that comes with them.
 
-    is_whole: ClassVar[bool] = True
+    A group's `events` are withheld if too few people at all sites have one, and its
+    `censored` if too few are in it. Each has a row of counts and a row of their support. A third
+    row of `events` is what their order within a step adds to `Intervals.exposed`.
+    """
+
+    independent: ClassVar[Collection[str]] = ("events", "censored")
 
     def shapes(self) -> Shapes:
-        size = self.steps + 1
-        return {"tables": (len(self.groups), 3, size), "support": (len(self.groups), 2, size)}
+        groups, size = len(self.groups), self.steps + 1
+        return {"events": (groups, 3, size), "censored": (groups, 2, size)}
 
     def compute(self, site: Site) -> Mapping[str, np.ndarray]:
-        tables, support = zip(*self._tables(site), strict=True)
-        return {"tables": np.array(tables), "support": np.array(support)}
+        events, censored = [], []
+        for table, support in self._tables(site):
+            events.append([table.events, support[0], table.exposed - halfway(*table[:2])])
+            censored.append([table.censored, support[1]])
+        return {"events": np.array(events), "censored": np.array(censored)}
+
+    def support_shapes(self) -> Shapes:
+        return dict.fromkeys(self.shapes(), (len(self.groups), 1, 1))
+
+    def support(self, site: Site) -> Mapping[str, np.ndarray]:
+        each = np.array([support.sum(1) for _, support in self._tables(site)]) * site.min_rows
+        events, censored = np.round(each).T[..., None, None]
+        # A few censored among many with the event still count, or the curve would be wrong.
+        return {"events": events, "censored": events + censored}
 
     def needs_masking(self, site: Site) -> bool:
         return True

@@ -86,7 +86,10 @@ class PooledSums(Query):
         if "terms" in thin:
             named = checked(self.model)
             names = dict.fromkeys(named[place].name for place in np.flatnonzero(thin["terms"]))
-            return f"too few people stand behind these terms, alone or in pairs: {listed([*names])}"
+            return (
+                f"too few people stand behind these terms, alone or in pairs: {listed([*names])}. "
+                "Leave such a term out, or join categories with a condition, as in I(x != 'a')"
+            )
         count = len(self.model.terms) + 1
         return f"an exact fit of {count} terms needs {PEOPLE_PER_TERM} people for each"
 

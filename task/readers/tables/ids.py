@@ -173,8 +173,10 @@ def _alike(
 
 def _refusal(title: str, settings: schema.DataSettings) -> BadInputError:
     setting = "task.group" if getattr(settings.task, "id", None) else "task.id"
+    is_survey = isinstance(settings.task, schema.Table) and not settings.task.labels
+    harm = "count as several" if is_survey else "be trained on and tested"
     return ColumnError(
-        f"column '{title}' looks like an id that repeats, so the same person would be trained on "
-        f"and tested. To keep each one's rows together, add \"{setting}='{title}'\"; if it is no "
+        f"column '{title}' looks like an id that repeats, so the same person would {harm}. "
+        f"To keep each one's rows together, add \"{setting}='{title}'\"; if it is no "
         f"such id, add \"task.accept=['{title}']\""
     )

@@ -130,6 +130,12 @@ class Numerals:
     def fitting(self, style: str) -> int:
         return _fits(self.cells, style).true_count
 
+    @property
+    def is_readable(self) -> bool:
+        """Whether one style reads every cell."""
+        filled = len(self.cells) - self.cells.null_count
+        return self.simple is not None or any(self.fitting(style) == filled for style in MARKS)
+
     def _shows(self, style: str) -> bool:
         """Whether any cell can be read in this style alone."""
         if not self.marks:

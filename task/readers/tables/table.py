@@ -63,7 +63,7 @@ def from_sheets(
     parts, absent, counters = every(sheets), list[str](), list[str]()
     if sum(len(sheet) * len(sheet.columns) for sheet in parts) > MAX_CELLS:
         raise BadInputError(f"{parts[0].source} is over the limit of {MAX_CELLS:,} cells")
-    dates: list[str] = []
+    dates, unreadable = list[str](), list[str]()
     if trained:
         columns, numerals = trained.columns, [_numerals(s, trained.columns) for s in parts]
     elif task.public:
@@ -73,7 +73,8 @@ def from_sheets(
         _note_unlisted(task, parts[0], settings.site_column)
     else:
         absent = _absent(task, parts[0], settings.is_site)
-        columns, numerals, dates = _find_columns(task, sheets, settings.site_column, chosen)
+        found = _find_columns(task, sheets, settings.site_column, chosen)
+        columns, numerals, dates, unreadable = found
     numeric = [key(title) for title in task.labels[1 if task.duration else 0 :]]
     numeric = [] if objective_kind(task).reads_text else numeric
     for label in numeric:  # the features help to show its decimal mark
@@ -108,6 +109,7 @@ def from_sheets(
         absent=absent,
         row_numbers=counters,
         dates=dates,
+        unreadable=unreadable,
     )
     targets = {label: [own[label].values for own in numbers] for label in numeric}
     return labelled(inputs, sheets, signature, settings, task.labels, targets)
@@ -166,8 +168,9 @@ def _absent(
 
 def _find_columns(
     task: schema.Table, sheets: Sheets, site: str | None, chosen: Sequence[str]
-) -> tuple[list[Column], list[list[Numerals]], list[str]]:
-    """Return the features, for each sheet those that are numbers, and the dates left out."""
+) -> tuple[list[Column], list[list[Numerals]], list[str], list[str]]:
+    """Return the features, for each sheet those that are numbers, and the columns that are left
+    out as dates, and as unreadable."""
     parts, first = every(sheets), sheets["train"][0]
     needed = [*task.labels, *filter(None, [site, task.group, task.time])]
     for title in (*needed, *chosen):
@@ -176,42 +179,55 @@ def _find_columns(
     if site and task.use and task.uses(site):
         raise BadInputError(f"task.use has '{site}', which as partition.column is no feature")
     flagged = [] if isinstance(task.indicators, bool) else [*map(key, task.indicators)]
-    columns, numerals, dates = [], [list[Numerals]() for _ in parts], []
+    columns, numerals, dates, unreadable = [], [list[Numerals]() for _ in parts], [], []
     for name in chosen or (
         name for name in first.columns if name not in excluded and task.uses(name)
     ):
-        if name.startswith(("unnamed_", "unnamed: ")):
-            raise BadInputError(
-                f"{first.source} has a column with no name, perhaps of row numbers; "
-                f"name it, or add \"task.ignore=['{name}']\""
-            )
         title, is_listed = first.titles[name], name in map(key, task.categories)
         has_indicator = task.indicators is True or name in flagged
         if not (is_listed or chosen or task.accepts(name, by_name=True)) and has_dates(first, name):
             dates.append(title)
             continue
-        if found := [] if is_listed else find_numerals(parts, name):
-            columns.append(Column(name=name, title=title, has_indicator=has_indicator))
-            for own, column in zip(numerals, found, strict=True):
-                own.append(column)
-        elif any(name in sheet.scales for sheet in parts):
-            raise BadInputError(
-                f"{first.source}: task.harmonize scales '{title}', which holds names"
-            )
-        else:
-            categories = find_categories(sheets, name, is_listed)
-            columns.append(
-                Column(
-                    name=name, title=title, categories=categories, has_indicator=has_indicator
-                ).with_case(as_typed(sheets, name))
-            )
+        try:
+            found, categories = _values_of(sheets, name, is_listed)
+            is_skipped = task.skip_unreadable and not all(own.is_readable for own in found)
+        except BadInputError:
+            if not (is_skipped := task.skip_unreadable):
+                raise
+        if is_skipped:
+            unreadable.append(title)
+            continue
+        column = Column(name=name, title=title, categories=categories, has_indicator=has_indicator)
+        columns.append(column if found else column.with_case(as_typed(sheets, name)))
+        for own, numbers in zip(numerals, found, strict=False):
+            own.append(numbers)
     for name in sorted(
         (first.columns.keys() & flagged) - {c.name for c in columns if c.has_indicator}
     ):
         first.notes.append(f"task.indicators has no effect on '{name}', which is no feature")
     if not columns:
         raise BadInputError(f"{first.source} has no column left to use as a feature")
-    return columns, numerals, dates
+    return columns, numerals, dates, unreadable
+
+
+def _values_of(
+    sheets: Sheets, name: str, is_listed: bool
+) -> tuple[list[Numerals], list[str] | None]:
+    """Return a column's numbers in each sheet, or else its categories."""
+    parts = every(sheets)
+    if name.startswith(("unnamed_", "unnamed: ")):
+        raise BadInputError(
+            f"{parts[0].source} has a column with no name, perhaps of row numbers; "
+            f"name it, or add \"task.ignore=['{name}']\""
+        )
+    if found := [] if is_listed else find_numerals(parts, name):
+        return found, None
+    if any(name in sheet.scales for sheet in parts):
+        title = parts[0].titles[name]
+        raise BadInputError(
+            f"{parts[0].source}: task.harmonize scales '{title}', which holds names"
+        )
+    return [], find_categories(sheets, name, is_listed)
 
 
 def _numerals(sheet: Sheet, columns: Sequence[Column]) -> list[Numerals]:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,14 @@ _LARGE = 0.8
 """Of a standardised difference, by Cohen's convention."""
 
 
+class LeftOut(NamedTuple):
+    """A column that is not described, and the sites that are the cause."""
+
+    column: str
+    reason: str
+    sites: list[str]
+
+
 @dataclass(frozen=True)
 class Description:
     sites: Mapping[str, Profile]
@@ -32,6 +40,7 @@ class Description:
     """Whether findings were looked for."""
     sitting_out: Sequence[str] = ()
     """The sites with too few people to tell anything."""
+    left_out: Sequence[LeftOut] = ()
 
     def column(self, name: str) -> dict[str, Variable]:
         """Return it by site. Where a site lacks it, it is missing in every row."""
@@ -101,6 +110,7 @@ class Description:
             for f in self.findings
         ]
         document = {"format_version": formats.DESCRIPTION, "sites": sites, "pooled": pooled}
+        document["not_described"] = [each._asdict() for each in self.left_out]
         shape = {"image_shape": [*self.image_shape]} if self.image_shape else {}
         return as_json(document | shape | {"label_skew": self.label_skew, "findings": findings})
 

@@ -41,14 +41,14 @@ def table1(description: Description) -> Rows:
         lines = [*_lines(variables, [profile.rows for profile in profiles])]
         rows += lines
         gaps += [_largest([*description.differences[name].values()]), *[""] * (len(lines) - 1)]
-    if len(description.sites) < 2:
-        return rows
+    if len(description.sites) < 2:  # one site's column would repeat the total
+        return [row[:2] for row in rows]
     return [[*row, gap] for row, gap in zip(rows, gaps, strict=True)]
 
 
-def table1_csv(rows: Rows) -> str:
+def table1_csv(rows: Rows) -> bytes:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(as_text, r) for r in rows)
-    return text.getvalue()
+    return text.getvalue().encode("utf-8-sig")  # or Excel garbles ≥
 
 
 def shown_categories(variables: Sequence[Variable]) -> list[str]:

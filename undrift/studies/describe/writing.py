@@ -15,6 +15,13 @@ from undrift.studies.describe.table1 import CAPTION, Rows, table1, table1_csv
 
 DOCUMENT, RULES = "description.json", "harmonize.yaml"
 PRINTED_SITES, PRINTED_ROWS, PRINTED_WIDTH = 6, 60, 40
+LEFT_OUT = {
+    "dates": "Not described, as dates: {}.",
+    "row_numbers": "Not described, as row numbers: {}.",
+    "unreadable": "Not described, as free text, ids, or numbers mixed with text at some site: {}. "
+    "Name one in task.use to see why.",
+    "coding": "No total until the sites code them alike: {}.",
+}
 
 
 def write_description(description: Description, folder: Path, more: Mapping[str, str]) -> Path:
@@ -43,6 +50,9 @@ def summary(description: Description) -> list[str]:
     sentences = [size]
     if names := description.sitting_out:
         sentences.append(f"Too small to be described: {printable(listed(names))}.")
+    for reason, words in LEFT_OUT.items():
+        if titles := [each.column for each in description.left_out if each.reason == reason]:
+            sentences.append(words.format(printable(listed(titles, 20))))
     if not description.sites:
         sentences.append("Under secure aggregation, only their total is known.")
     if shape := description.image_shape:

@@ -1,10 +1,12 @@
 """Who is included at each site, and whether the sites' own estimates agree."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from strategies.queries.regression.by_site import Inclusion, OwnEstimates
+from strategies.queries.suppression import with_complements
 from task.files import Arrays
 from undrift.statistics.meta_analysis import random_effects
 from undrift.studies.backend import Sites
@@ -14,7 +16,9 @@ from undrift.studies.regress.terms import Design
 Facts = dict[str, Any]
 
 
-def inclusion(sites: Sites, design: Design) -> tuple[dict[str, Facts], dict[str, int | None]]:
+def inclusion(
+    sites: Sites, design: Design, fitted: int
+) -> tuple[dict[str, Facts], dict[str, int | None]]:
     """Return each site's counts, and all sites' empty cells by column. None is withheld."""
     query = Inclusion(model=design.model)
     titles = [design.variables.columns[name].title for name in design.model.required]
@@ -30,6 +34,7 @@ def inclusion(sites: Sites, design: Design) -> tuple[dict[str, Facts], dict[str,
     events = np.array([answer["events"] for answer in told.values()])
     if np.isnan(events).sum() == 1 and (events > 0).any():  # or the total would give it away
         events[np.where(events > 0, events, np.inf).argmin()] = np.nan
+    _withhold_complements(told, sites, fitted)
     facts = {
         name: {
             "rows": sites.rows[name],
@@ -41,6 +46,18 @@ def inclusion(sites: Sites, design: Design) -> tuple[dict[str, Facts], dict[str,
         for (name, answer), own in zip(told.items(), events, strict=True)
     }
     return facts, by_column(np.sum([answer["missing"] for answer in told.values()], 0))
+
+
+def _withhold_complements(told: dict[str, Arrays], sites: Sites, fitted: int) -> None:
+    """All can see the total of rows left out, so more sites' parts go with a withheld one."""
+    left_out = np.array([sites.rows[name] - answer["fitted"] for name, answer in told.items()])
+    is_withheld = np.isnan(left_out)
+    rest = sum(sites.rows.values()) - fitted - np.nansum(left_out)
+    parts = np.where(is_withheld, rest / max(1, is_withheld.sum()), left_out)
+    hidden = with_complements(is_withheld, parts / sites.config.policy.min_rows)
+    for answer in itertools.compress(told.values(), hidden & ~is_withheld):
+        answer["fitted"] = np.array(np.nan)
+        answer["missing"] = np.where(answer["missing"], np.nan, 0)
 
 
 def own_estimates(pooled: PooledFit) -> dict[str, Arrays]:

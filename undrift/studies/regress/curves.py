@@ -9,7 +9,7 @@ import numpy as np
 from strategies.privacy.masking import FEWEST_MASKED
 from strategies.queries.regression.life_tables import CoarseLifeTables, FineLifeTables
 from task.regression.expressions import Expression, among, as_expression
-from task.regression.life_table import Curve, Intervals, coarsened, pooled, round_step
+from task.regression.life_table import Curve, Intervals, coarsened, halfway, pooled, round_step
 from undrift.studies.regress.fitting import PooledFit
 from undrift.studies.regress.formula import Formula
 from undrift.studies.regress.variables import Variables
@@ -58,14 +58,21 @@ def curves_of(fit: PooledFit, groups: Groups) -> dict[str, Curves]:
         ]
     else:
         found = sites.sum(FineLifeTables(groups=[*groups.values()], **asked))
-        both = zip(found["tables"], found["support"], strict=True)
-        tables = [coarsened(Intervals(*table), support) for table, support in both]
+        tables = [*map(_joined, found["events"], found["censored"])]
     own = {}
     if len(sites.names) > 1 and not sites.config.egress.is_masked:
         told = sites.each(CoarseLifeTables(groups=[*EVERYONE.values()], **asked))
         own = _by_site({name: answer["tables"][0] for name, answer in told.items()}, coarse.grid)
     of_groups = {name: Curve.of(t, coarse.grid) for name, t in zip(groups, tables, strict=True)}
     return {"groups": _plain(of_groups), "sites": _plain(own)}
+
+
+def _joined(events: np.ndarray, censored: np.ndarray) -> np.ndarray:
+    """A group that is withheld has no curve."""
+    if np.isnan(events).any() or np.isnan(censored).any():
+        return np.zeros((4, events.shape[1]))
+    fine = Intervals(events[0], censored[0], events[2] + halfway(events[0], censored[0]))
+    return coarsened(fine, np.array([events[1], censored[1]]))
 
 
 def _by_site(tables: dict[str, np.ndarray], grid: np.ndarray) -> dict[str, Curve]:

@@ -58,14 +58,7 @@ class Request:
         if given.setdefault("task", "table") != "table":
             raise BadInputError(f"a regression reads task=table, not task={given['task']}")
         idle = [k for k in given if k in _IDLE or k.lstrip("+").partition(".")[0] not in _USED]
-        is_divided = any(
-            k.lstrip("+").startswith(("task.sites", "partition", "clients")) for k in given
-        )
-        if backend.is_local and not is_divided:  # one table, which whoever asks can read anyway
-            given = {"clients": 1, "partition": "iid", "policy.min_rows": 1} | given
-        if "partition.column" in given:
-            given.setdefault("partition", "natural")
-        request = cls(options, given, backend)
+        request = cls(options, backend.for_own_files(given), backend)
         if not request.config().egress.sums:
             raise BadInputError("a regression needs exact sums, so it cannot go with privacy noise")
         if idle:

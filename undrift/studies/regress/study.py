@@ -10,6 +10,7 @@ import numpy as np
 
 from conf import formats
 from conf.errors import BadInputError
+from conf.schema import Table
 from conf.validation import listed, suggestion
 from task.data.signature import key
 from undrift.studies.backend import Backend, Sites
@@ -91,7 +92,27 @@ def _survey(request: Request, formulas: Sequence[Formula], categories: Sequence[
             f"column '{title}' holds dates; a regression needs numbers, such as days"
         )
     _refuse_unknown(formulas, [column.name for column in signature.columns])
+    _refuse_absent(sites, formulas[0])
     return sites
+
+
+def _refuse_absent(sites: Sites, formula: Formula) -> None:
+    """A site that has another name for a column would lose every row."""
+    task = sites.config.task
+    assert isinstance(task, Table)
+    for word in formula.columns:
+        column = next(c for c in sites.signature.columns if key(c.name) == key(word.text))
+        lacking = [
+            name
+            for name, told in sites.told.items()
+            if key(column.name) not in {key(own.name) for own in told.signature.columns}
+        ]
+        if lacking and not (column.has_indicator or task.accepts(column.name)):
+            raise BadInputError(
+                f"there is no column '{word.text}' at {listed(lacking)}, so every row there would "
+                "be left out. If it has another name, `undrift describe` drafts the rule for "
+                f"task.harmonize. To go on without those rows, add \"task.accept=['{word.text}']\""
+            )
 
 
 def _refuse_unknown(formulas: Sequence[Formula], titles: Sequence[str]) -> None:
@@ -125,7 +146,7 @@ def _is_stratified(sites: Sites, design: Design, chosen: str | None) -> bool:
 
 def _summary(fit: PooledFit, sat_out: list[str]) -> dict[str, Any]:
     sites, design, counts, model = fit.sites, fit.design, fit.counts, fit.design.model
-    each, missing = by_site.inclusion(sites, design)
+    each, missing = by_site.inclusion(sites, design, counts.rows)
     own = by_site.own_estimates(fit) if len(sites.names) > 1 else {}
     for name, told in own.items():
         if counts.intercepts and told["intercepts"][-1] > 0 and not fit.fit.is_separated.any():

@@ -111,7 +111,7 @@ def inclusion_table(summary: Summary) -> Rows:
         if "fitted" not in facts:
             return [name, _count(facts["rows"]), "", "", "", ""]
         if facts["fitted"] is None:
-            counts = ["a few", "the rest"] if facts["fits_most"] else ["the rest", "a few"]
+            counts = [WITHHELD, "most"] if facts["fits_most"] else ["most", WITHHELD]
         else:
             counts = [_count(facts["rows"] - facts["fitted"]), _count(facts["fitted"])]
         reasons = [name if n is None else f"{name} ({n:,})" for name, n in facts["missing"].items()]
