@@ -1,6 +1,7 @@
 """Find numbers that stand for "not known": a code such as -999, or a column filled with one."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +9,13 @@ import numpy as np
 from conf.schema import Steps
 from task.data.profile import Variable
 from task.findings.finding import Finding
+from task.findings.quantities import words_of
+from task.readers.tables.rare_values import is_usual_mark
 
 _NINES = (99, 999, 9999, 99999, 999999, 99.9, 999.9, 888, 8888, 998, 9998)
 CODES = np.array([*_NINES, *(-code for code in _NINES), -88, -77, -98, -9, -8, -7, -1, 0, 9])
 FEWEST, SEVERAL, MANY = 10, 5, 50
+_PLACE = re.compile(r"(hosp(ital)?|site|cent(er|re)|clinic|country) ?(id|no|nr|num|number|code)?")
 
 
 def codes_in(values: np.ndarray) -> np.ndarray:
@@ -52,12 +56,12 @@ def missing_codes(own: Variable, zero_is_rare: bool) -> Finding | None:
         return None
     names = [f"{code:g}" for code in codes]
     why = f"has {' and '.join(names)}, far from its other values, as if for a missing one"
-    if math.isnan(rows := sum(codes.values())):
-        why += ", in too few rows for a rule. List it with the files' other marks, such as NA"
-        setting = f"task.missing=[{','.join(names)}]"
+    rule, rows = Steps(missing={own.title: names}), sum(codes.values())
+    if any(math.isnan(count) and not is_usual_mark(f"{code:g}") for code, count in codes.items()):
+        why += ", in too few rows for a rule. Have the site empty those cells, or accept them"
+        setting = f"task.accept=[{own.title}]"
         return Finding(kind="missing_code", column=own.title, why=why, setting=setting)
-    rule = Steps(missing={own.title: names})
-    evidence = f"{100 * rows / own.filled:.2g}% of its values"
+    evidence = "" if math.isnan(rows) else f"{100 * rows / own.filled:.2g}% of its values"
     return Finding(kind="missing_code", column=own.title, why=why, rule=rule, evidence=evidence)
 
 
@@ -68,6 +72,8 @@ def varies(variable: Variable) -> bool:
 def constant(own: Variable, others: Sequence[Variable]) -> Finding | None:
     """`others` are the sites at which it varies. One category or one flag for all may be real."""
     if own.is_label or own.sd != 0 or not own.filled >= FEWEST:
+        return None
+    if _PLACE.fullmatch(" ".join(words_of(own.title))):  # a site may be one hospital
         return None
     measured = [each for each in others if each.counts is None and not each.is_binary]
     if not measured or any(f"{own.mean:g}" in each.levels for each in measured):

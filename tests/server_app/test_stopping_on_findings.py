@@ -80,12 +80,12 @@ def test_an_event_that_one_site_codes_the_other_way_stops():
         undrift.run(*ARGUMENTS, "task.positive=1")
 
 
-def test_a_code_in_too_few_rows_for_a_rule_is_named_without_their_number():
+def test_a_code_in_few_rows_is_named_without_their_number():
     write_sites(lambda table: table.assign(age=table.age.mask(table.index < 3, -999)))
-    with pytest.raises(undrift.BadInputError, match=r"task.missing=\[-999\]") as stop:
+    with pytest.raises(undrift.BadInputError, match=r"c: \{missing: \{age: \[-999\]") as stop:
         undrift.run(*ARGUMENTS)
     assert "% of its values" not in str(stop.value)
-    undrift.run(*ARGUMENTS, "task.missing=[-999]", rounds=1)
+    undrift.run(*ARGUMENTS, "task.harmonize={c: {missing: {age: [-999]}}}", rounds=1)
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,7 @@ def test_zeros_that_every_site_has_are_amounts():
         ("sex", ["f", "m"], "f", False),
         ("cost", [*[0] * 90, *range(50, 60)], 0, False),
         ("beds", [300], 120, False),
+        ("HOSPNUM", range(200, 300), 395, False),
     ],
 )
 def test_a_constant_column(title, usual, own, is_found):

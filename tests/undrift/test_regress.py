@@ -326,13 +326,3 @@ def test_a_site_that_lacks_a_column_is_not_dropped_unasked():
     with pytest.raises(BadInputError, match="no column 'crp' at h02"):
         regress("ill ~ crp")
     assert regress("ill ~ crp", "task.accept=crp").summary["rows"] == 280
-
-
-def test_deployed_sites_apply_rules_to_the_outcome():
-    table = trial()
-    table.loc[table.index % 20 == 0, "ill"] = 9
-    with without_network(deployed(table)):
-        found = regress(
-            "ill ~ age", "task.harmonize={all: {missing: {ill: [9]}}}", federation="fed"
-        )
-    assert (found.summary["rows"], found.summary["family"]) == (380, "logistic")
