@@ -222,6 +222,8 @@ def test_a_column_that_one_site_cannot_read_is_named_and_the_rest_described(is_m
     assert found["findings"] == []
     with pytest.raises(BadInputError, match="row 5: column 'code'"):
         undrift.describe("task.sites=data", "task.use=[code]", out="b")
+    with pytest.raises(BadInputError, match="use=agee occurs in no site"):
+        undrift.describe("task.sites=data", "task.use=[sex,agee]", out="b")
 
 
 def test_a_masked_description_reports_numbers_where_other_sites_have_words():
@@ -234,3 +236,8 @@ def test_a_masked_description_reports_numbers_where_other_sites_have_words():
 def test_the_latex_has_no_sign_that_pdflatex_lacks():
     text = plain_latex("", [["", "a"], ["β₂ ≤ 5%", "Δ"]])
     assert r"$\beta$$_2$ $\leq$ 5\% & $\Delta$" in text
+
+
+def test_a_long_table_does_not_leave_latex_more_floats_than_it_holds():
+    pages = plain_latex("", [["a", "1"]] * 1000).split(r"\clearpage")
+    assert max(page.count(r"\begin{table}") for page in pages) <= 18

@@ -13,6 +13,8 @@ from undrift.report.units import title
 from undrift.statistics.intervals import LEVEL
 
 MOST_ROWS, LONGEST_WORD = 20, 10
+MOST_FLOATS = 12
+"""LaTeX stops if too many tables wait for a page."""
 # In points, at \footnotesize, for the 345 of LaTeX's article class.
 COLUMNS_WIDTH, CHARACTER_WIDTH, GAPS = 270, 4.4, 6
 
@@ -126,7 +128,10 @@ def _tables(caption: str, header: Sequence[str], rows: Sequence[Sequence[_Cell]]
             pages.append({})
         pages[-1][place] = width
     lines: list[str] = []
-    for top, widths in itertools.product(range(0, len(rows), MOST_ROWS), pages):
+    parts = itertools.product(range(0, len(rows), MOST_ROWS), pages)
+    for count, (top, widths) in enumerate(parts):
+        if count and not count % MOST_FLOATS:
+            lines.append(r"\clearpage")
         words_above = "Continued." if lines else caption
         lines += [r"\begin{table}", r"\centering", rf"\caption{{{words_above}}}", r"\smallskip"]
         lines += [r"\footnotesize", r"\setlength{\tabcolsep}{3pt}"]

@@ -13,10 +13,10 @@ from server_app.muting import muted
 from server_app.startup import findings as checks
 from strategies.transport.protocol import DataSummary
 from task.data.profile import Profile
-from task.data.signature import key
+from task.data.signature import absent_everywhere, key
 from task.findings.finding import refuse, rules_file
 from undrift.report.page import PAGE
-from undrift.studies.backend import Backend
+from undrift.studies.backend import Backend, Sites
 from undrift.studies.describe.description import Description, LeftOut
 from undrift.studies.describe.masked import with_quartiles
 from undrift.studies.describe.naming import with_shown_names
@@ -70,6 +70,15 @@ def _unscreened(config: Config) -> Config:
     return config.model_copy(update={"task": config.task.model_copy(update=changes)})
 
 
+def _survey(backend: Backend, config: Config) -> Sites:
+    """The sites may differ in any way, but a column that a setting names must be somewhere."""
+    sites = backend.survey(config, is_agreed=False)
+    for setting in sorted(set.intersection(*({*s.signature.absent} for s in sites.told.values()))):
+        if not setting.startswith("task.positive="):  # which may only be rare
+            raise absent_everywhere(setting)
+    return sites
+
+
 def _left_out(told: Mapping[str, DataSummary]) -> dict[str, LeftOut]:
     """A column that one site leaves out would look missing there, so no site's is described."""
     found: dict[str, LeftOut] = {}
@@ -97,7 +106,7 @@ def _ignoring(config: Config, titles: Collection[str]) -> Config:
 
 
 def _by_site(backend: Backend, config: Config, task: Task, is_checked: bool) -> Description:
-    sites = backend.survey(config, is_agreed=False)
+    sites = _survey(backend, config)
     left_out = _left_out(sites.told)
     profiles = _without(checks.profiles_of(sites.each, sites.told, task, steps=40), left_out)
     found = checks.compared(sites.each, profiles, sites.participants, task) if is_checked else []
@@ -112,7 +121,7 @@ def _by_site(backend: Backend, config: Config, task: Task, is_checked: bool) -> 
 
 def _masked(backend: Backend, config: Config, task: Task, is_checked: bool) -> Description:
     with muted("undrift"):  # the second survey shows the same notes
-        told = backend.survey(config, is_agreed=False).told
+        told = _survey(backend, config).told
     left_out = _left_out(told)
     named = _without(checks.profiles_by_names(told, task), left_out)
     found = checks.between(named, task) if is_checked else []

@@ -17,7 +17,7 @@ DOCUMENT, RULES = "description.json", "harmonize.yaml"
 PRINTED_SITES, PRINTED_ROWS, PRINTED_WIDTH = 6, 60, 40
 LEFT_OUT = {
     "dates": "Not described, as dates: {}.",
-    "row_numbers": "Not described, as row numbers: {}.",
+    "row_numbers": "Not described, as row numbers or ids: {}.",
     "unreadable": "Not described, as free text, ids, or numbers mixed with text at some site: {}. "
     "Name one in task.use to see why.",
     "coding": "No total until the sites code them alike: {}.",
