@@ -358,5 +358,5 @@ def test_make_run_is_decided(cli):
     assert cli(*shlex.split(line)[1:], "--budget", "1h", "out=out")[0] == 0
     choice = json.loads(Path("out/choice.json").read_text())
     assert (choice["is_decided"], choice["versus"]["fedavg"]["verdict"]) == (True, "better")
-    assert not choice["methods"]["fedavg"]["is_improving"]
+    assert choice["scores"]["fedavg"] > 0.94  # its usual 30 rounds give about 0.9
     assert f"Use {choice['winner']['name']}," in (REPOSITORY / "README.md").read_text()

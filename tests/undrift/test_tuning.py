@@ -26,8 +26,13 @@ def test_the_patience_grows_with_the_rounds():
 
 def test_a_falling_loss_is_progress_while_the_score_stands_still():
     curve = followed([0.9] * 8, [1 / 2**n for n in range(8)])
-    assert (curve.has_stalled, curve.is_improving) == (False, True)
+    assert not curve.has_stalled
     assert followed([0.9] * 8, [1] * 8).has_stalled
+
+
+def test_a_rise_is_improvement_and_a_lucky_round_is_not():
+    assert followed([0.5, 0.6, 0.7, 0.8, 0.82, 0.84]).is_improving
+    assert not followed([0.5, 0.6, 0.8, 0.8, 0.76, 0.84]).is_improving
 
 
 def test_a_trial_is_behind_by_its_best_score_at_the_same_round():

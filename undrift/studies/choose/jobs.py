@@ -1,4 +1,4 @@
-"""One job: tune a method on one split's validation rows, and test its best trial there."""
+"""One job: train a method on one split, tuning it unless that is settled, and test it there."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ from undrift.studies.backend import CutOffError, Sites
 from undrift.studies.choose.data_facts import told_label_counts
 from undrift.studies.choose.held_out import HeldOut, Outputs
 from undrift.studies.choose.references import TREES
-from undrift.studies.choose.sequential import CONSTANT, Outcome
+from undrift.studies.choose.sequential import BASELINE, CONSTANT, Outcome
 from undrift.studies.choose.site_answers import Tested
 from undrift.studies.choose.site_scores import SiteScores
 from undrift.studies.choose.tuning import CHECKS, PATIENCE, Curve, has_held, is_past_the_peak
@@ -112,6 +112,12 @@ class _Best:
             lambda tallies: held_out.tested(outputs("test"), tallies),
             facts,
         )
+
+    def is_late(self) -> bool:
+        """The best trial so far may be the winner, and would be trained once more."""
+        if self.facts or not self._job.is_needed:
+            self.is_cut |= time.time() + self.facts.get("seconds", 0) > self._job.deadline
+        return self.is_cut
 
     def outcome(self) -> Outcome:
         job, cut = self._job, {"is_cut": True} if self.is_cut else {}
@@ -200,7 +206,9 @@ class _Runner:
         self, number: int, given: Config, rounds: int | None = None, may_stall: bool = False
     ) -> None:
         job, best, curve = self._job, self._best, Curve(max(1, given.rounds // CHECKS))
-        if self._is_late():
+        if job.name == BASELINE:  # stopping it too soon would flatter every other method
+            curve.patience *= 2
+        if self._best.is_late():
             return
         is_watched = job.settled_score is None
         is_changed = given.refit.name != "none" or given.personal.finetune  # after the rounds
@@ -253,18 +261,11 @@ class _Runner:
                 )
                 (self.copy / _TRIAL).write_text(str(number))
 
-    def _is_late(self) -> bool:
-        """The best trial so far may be the winner, and would be trained once more."""
-        job, best = self._job, self._best
-        if best.facts or not job.is_needed:
-            best.is_cut |= time.time() + best.facts.get("seconds", 0) > job.deadline
-        return best.is_cut
-
     def _reason_to_stop(
         self, config: Config, curve: Curve, may_stall: bool, record: Record
     ) -> str | None:
         now, keys = record["round"], (f"val_personal_{self._metric}", f"val_{self._metric}")
-        if self._is_late():
+        if self._best.is_late():
             return PRUNED
         score = next((record[key] for key in keys if record.get(key) is not None), None)
         if score is None or now % curve.step:
@@ -325,15 +326,22 @@ def _trees(job: Job, best: _Best) -> None:
     inputs = {name: _flat(rows.take().inputs) for name, rows in splits.items()}
     with threadpool_limits(config.threads):
         for number, settings in job.trials.items():
+            if best.is_late():
+                break
             given = {"early_stopping": False, "random_state": config.seed % 2**32} | settings
             try:
                 fitted = objective.trees(inputs["train"], data.train.labels, **given)
             except (TypeError, ValueError) as error:
                 best.failures.append(str(error))
                 continue
-            best.offer_outputs(
-                held_out, lambda s, fitted=fitted: fitted(inputs[s]), {"trial": number}
-            )  # type: ignore[misc]
+            outputs = functools.partial(_outputs_of, fitted, inputs)
+            best.offer_outputs(held_out, outputs, {"trial": number})
+
+
+def _outputs_of(
+    fitted: Callable[[np.ndarray], np.ndarray], inputs: dict[str, np.ndarray], split: str
+) -> np.ndarray:
+    return fitted(inputs[split])
 
 
 def _flat(inputs: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ CHECKS = 10
 """A trial is scored so many times in the rounds that its config has."""
 PATIENCE = 3
 """In checks."""
-CLEARLY_BEHIND, NOTICEABLE, NOTICEABLE_LOSS = 0.02, 0.001, 0.1
+CLEARLY_BEHIND, RISING, NOTICEABLE, NOTICEABLE_LOSS = 0.02, 0.005, 0.001, 0.1
 """Shares of a score, or of the loss."""
 UNSTABLE = 0.05
 """The runner-up is tried where a settled trial loses this share of its validation score."""
@@ -28,6 +28,8 @@ class Curve:
 
     step: int
     """The rounds between two checks."""
+    patience: float = 0.5
+    """As a share of the rounds that it took to get to its best."""
     scores: dict[int, float] = field(default_factory=dict)
     """By round."""
     improved: int = 0
@@ -51,11 +53,16 @@ class Curve:
     def has_stalled(self) -> bool:
         """Progress slows as training goes on, so the patience grows with it."""
         waited = max(self.scores, default=0) - self.improved
-        return waited >= max(PATIENCE * self.step, self.improved / 2)
+        return waited >= max(PATIENCE * self.step, self.patience * self.improved)
 
     @property
     def is_improving(self) -> bool:
-        return self.improved > 2 / 3 * max(self.scores, default=0) and len(self.scores) > 1
+        """By the last third's mean against the third before, since noise also sets records."""
+        scores, third = [*self.scores.values()], max(1, len(self.scores) // 3)
+        if len(scores) < 2 or self.has_stalled:
+            return False
+        before, last = map(statistics.fmean, (scores[-2 * third : -third], scores[-third:]))
+        return last - before > RISING * abs(before)
 
     @property
     def level(self) -> float:
@@ -82,7 +89,7 @@ def is_past_the_peak(trial: Overrides, tried: Sequence[tuple[Overrides, Any]]) -
         ]
         if line and isinstance(value, int | float):
             peak, top = max(line, key=lambda point: point[1])
-            if any(min(peak, value) < x < max(peak, value) and merit < top for x, merit in line):  # type: ignore[operator,type-var]
+            if any(min(peak, value) < x < max(peak, value) and merit < top for x, merit in line):
                 return True
     return False
 
