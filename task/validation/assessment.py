@@ -9,7 +9,9 @@ import numpy as np
 from task.data.blocks import blocks_of
 from task.data.examples import Examples
 from task.data.splitting import units_of
+from task.files import Arrays
 from task.objectives.base import Objective
+from task.objectives.classes import Classes
 from task.objectives.forecasts import Forecasts
 from task.objectives.scored_rows import ScoredRows
 from task.objectives.scoring import score_names, scores_of
@@ -18,7 +20,6 @@ from task.validation.calibration import (
     CURVE,
     Calibration,
     Risks,
-    RisksByTime,
     calibration_of,
     kind_of,
 )
@@ -28,7 +29,6 @@ BLOCKS, BLOCKS_IN_TIME = 50, 15
 """Rows that are near in time are alike, so their blocks must be long."""
 _BIASED = {"calibration_error"}
 """Chance only ever adds to it, so an interval around it would miss the truth."""
-_OF_ALL_ROWS = {"accuracy", "exact_match", "observed"}
 
 
 @dataclass(frozen=True)
@@ -70,18 +70,18 @@ def assess(
     units, counts = units_of(examples), objective.support(np.asarray(examples.labels))
     everyone = int(units.max()) + 1
     rarest = min(everyone, max(min_rows, counts[counts > 0].min(initial=everyone)))
-    binomial: set[str] = set()
-    if everyone == len(examples) and examples.times is None:
-        binomial = (
-            _OF_ALL_ROWS - {"observed"} if isinstance(calibration, RisksByTime) else _OF_ALL_ROWS
-        )
+    binomial = _denominators(objective, counts, len(examples))
+    are_independent = everyone == len(examples) and examples.times is None
     estimates = {}
     for name, (value, without) in _jackknife(scores, _blocks(objective, examples, units)).items():
-        # No block would move a share of 0 or 1.
-        if scales.get(name) is Scale.LOG_ODDS and (name in binomial or value in (0, 1)):
-            estimates[name] = share_of(value, everyone if name in _OF_ALL_ROWS else rarest)
+        is_share = scales.get(name) is Scale.LOG_ODDS
+        if is_share and name in binomial and (are_independent or value in (0, 1)):
+            estimates[name] = share_of(value, min(everyone, binomial[name]))
+        elif is_share and value in (0, 1):  # no block would move it
+            estimates[name] = share_of(value, everyone if name == "observed" else rarest)
         elif name in scales:
-            estimates[name] = _estimate(scales[name], value, without)
+            unseen = _unseen_variance(tally) if name == "balanced_accuracy" else 0
+            estimates[name] = _estimate(scales[name], value, without, unseen)
     if not calibration:
         return Assessment(len(examples), estimates, is_partial=is_partial)
     curve = calibration.curve(examples.people, min_rows)
@@ -99,6 +99,23 @@ def _scores(scored: ScoredRows, calibration: Calibration | None) -> dict[str, fl
     if "auroc" in found and type(calibration) is Risks:  # a tally's is from a histogram
         found["auroc"] = calibration.auroc
     return found
+
+
+def _denominators(objective: Objective, counts: np.ndarray, rows: int) -> dict[str, int]:
+    """Return the scores that are a plain share of rows, each with the number of those."""
+    if not isinstance(objective, Classes):
+        return {"exact_match": rows}
+    by_class = zip(("specificity", "sensitivity"), counts.tolist(), strict=False)
+    return {"accuracy": rows, "observed": rows, **dict(by_class)}
+
+
+def _unseen_variance(tally: Arrays) -> float:
+    """A class that is nearly always right, or wrong, varies more than its few rows can show."""
+    if "counts" not in tally:
+        return 0
+    actual, _, correct = tally["counts"][:, tally["counts"][0] > 0]
+    is_extreme = np.minimum(correct, actual - correct) < 3
+    return float(((2 / (actual[is_extreme] + 4) / len(actual)) ** 2).sum())
 
 
 def _blocks(objective: Objective, examples: Examples, units: np.ndarray) -> np.ndarray:
@@ -125,7 +142,7 @@ def _jackknife(
     }
 
 
-def _estimate(scale: Scale, value: float, without: np.ndarray) -> Estimate:
+def _estimate(scale: Scale, value: float, without: np.ndarray, unseen: float) -> Estimate:
     if not np.isfinite(without).all():  # it hangs on one block
         return Estimate(value)
     swings, count = without - without.mean(), len(without)
@@ -134,4 +151,4 @@ def _estimate(scale: Scale, value: float, without: np.ndarray) -> Estimate:
     if fourths and scale is not Scale.LOG_ODDS:
         # Where a few rows decide the score, only those few say how much it varies.
         freedom = min(freedom, 3 * squares**2 / fourths)
-    return scale.estimate(value, squares * (count - 1) / count, freedom)
+    return scale.estimate(value, squares * (count - 1) / count + unseen, freedom)

@@ -78,10 +78,17 @@ def test_a_mean_of_few_rows_gets_students_interval_in_the_datas_units():
 def test_a_perfect_score_has_an_interval_and_no_slope():
     labels = np.repeat([0, 1], [30, 10])
     found = assessed(labels, np.outer(labels + np.arange(40) / 99 - 0.7, [0, 1]).astype("f4"))
-    for name, count in (("accuracy", 40), ("sensitivity", 10)):
+    for name, count in (("accuracy", 40), ("sensitivity", 10), ("specificity", 30)):
         wilson = stats.binomtest(count, count).proportion_ci(method="wilson")
         assert found.estimates[name][:3] == pytest.approx((1, wilson.low, 1), abs=1e-4)
     assert "slope" not in found.estimates
+
+
+def test_a_class_that_is_never_predicted_leaves_balanced_accuracy_in_doubt():
+    labels, outputs = np.repeat([0, 1], [190, 10]), patients(200)[1] - np.float32([0, 9])
+    found = assessed(labels, outputs).estimates["balanced_accuracy"]
+    # A sensitivity of 0.25 gives no hit in 10 more than once in 20 times.
+    assert (found.value, found.high > (1 + 0.25) / 2) == (0.5, True)
 
 
 def test_rows_of_one_person_count_once():

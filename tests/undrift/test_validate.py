@@ -14,9 +14,13 @@ from scipy import special
 
 import undrift
 from server_app.storage.run_folder import RunFolder
+from task.validation.assessment import Assessment
+from task.validation.scales import share_of
+from undrift.studies.validate.results import Results
 
 NEWTON = [*TABLE.split(), "strategy=newton", "task.accept=all"]
 SCHEMA = "columns: {dose: {min: -3, max: 5}, ward: {categories: [a, b, c]}}\nlabels: [ill, well]"
+RULE = "task.harmonize={all: {scale: {dose: 2}}}"
 FILES = [*NEWTON, "task.sites=data"]
 
 
@@ -217,6 +221,11 @@ def test_sites_are_scored_on_the_rows_that_the_model_has_not_seen(cli):
         alone = undrift.score("r", "data/c.csv")["sites"]["c"]
         assert read("s")["sites"]["c"]["auroc"] == pytest.approx(alone["auroc"])
 
+        assert (
+            cli("deploy", "run", "fed", *NEWTON, RULE, "out=ruled")[0] == 0
+        )  # whose digests differ
+        assert undrift.score("ruled", "data/a.csv")["overall"]["rows"] == trained["a"]
+
         hint = shlex.split(cli("resume", "r")[1].partition("resume it there: undrift ")[2])
         assert (hint[2], cli(*hint)[0]) == (str(Path("fed").resolve()), 0)
 
@@ -226,6 +235,17 @@ def test_sites_are_scored_on_the_rows_that_the_model_has_not_seen(cli):
         add_lines(deployment.site(0), f'data = "{Path("more.csv").resolve()}"')
         status, printed = cli("deploy", "score", "fed", "r")
         assert (status, "a trained this model, on other data" in printed) == (2, True)
+
+
+def test_the_summary_reaches_a_limit_that_most_sites_are_at():
+    objective = undrift.Classes(["well", "ill"], has_event=True)
+    objective.task = None
+    shares = {"a": 1.0, "b": 1.0, "c": 0.9}
+    sites = {n: Assessment(50, {"specificity": share_of(p, 50)}) for n, p in shares.items()}
+    overall = Results.of(objective, sites).document([])["overall"]
+    assert (
+        0 < overall["specificity_low"] < overall["specificity"] < overall["specificity_high"] == 1
+    )
 
 
 @pytest.mark.slow

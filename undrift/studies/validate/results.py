@@ -40,7 +40,7 @@ class Results:
         if thin := [name for name, site in sites.items() if site.is_partial]:
             notes.append(
                 f"Some scores are withheld at {listed(thin)}, where too few people have one of "
-                "the outcomes (policy.min_rows)."
+                "the outcomes (policy.min_rows). The summary of those scores is of the other sites."
             )
         return cls(objective, sites, pooled, sum(site.rows for site in sites.values()), notes)
 
@@ -68,11 +68,15 @@ class Results:
         )
 
     def _overall(self, name: str, scale: Scale) -> list[float]:
-        if pooled := self.pooled[name]:
-            ends = pooled.mean, pooled.low, pooled.high, pooled.new_low, pooled.new_high
-            return [*map(scale.back, ends)]
         own = [site.estimates.get(name, Estimate()) for site in self.sites.values()]
-        return [*(own[0] if len(own) == 1 else Estimate())[:3], math.nan, math.nan]
+        if not (pooled := self.pooled[name]):
+            return [*(own[0] if len(own) == 1 else Estimate())[:3], math.nan, math.nan]
+        ends = [*map(scale.back, (pooled.low, pooled.high, pooled.new_low, pooled.new_high))]
+        for limit in (0, 1) if scale is Scale.LOG_ODDS else ():
+            # A site at the limit cannot tell how near to it its truth lies.
+            if 2 * sum(each.value == limit for each in own) >= pooled.count:
+                ends[limit] = ends[2 + limit] = limit
+        return [scale.back(pooled.mean), *ends]
 
 
 def _site(site: Assessment, scales: Mapping[str, Scale]) -> Document:

@@ -1,12 +1,13 @@
 """Which rows of a file or a site a finished model has been trained on."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from conf import formats
 from conf.errors import BadInputError
 from conf.schema import Config, with_path, with_rules_of
 from server_app.storage.run_folder import RunFolder, StoredRun
@@ -93,26 +94,39 @@ def held_out_of(model: Path, config: Config, signature: Signature, file: Path) -
         known = then.site_fingerprints or [then.fingerprint.removesuffix(GROUPED)]
         data = None
         with contextlib.suppress(BadInputError):  # then it is not a file that the run could read
-            if load_data(settings).fingerprint in known:
+            own, rows = load_data(settings), sites_of(run).get(file.stem)
+            # A real site's fingerprint depends on its policy, which is not here.
+            if own.fingerprint in known or (then.sites and rows == len(own.train)):
                 data = load_data(settings, signature)
         if data:
             held_out = all_for_training({**data.held_out, "train": data.train.select(np.arange(0))})
             if not len(held_out["train"]):
                 raise BadInputError(f"the model was trained on every row of {file}. {ALL_ROWS}")
             return held_out["train"]
-    named = [_names(run.config, file.resolve(), run.participants.names) for run in runs]
-    if any(named or [_names(config, file.resolve(), [])]):
+    configs = [config, *(run.config for run in runs)]
+    is_named = any(_has_name_of(run, file.resolve()) for run in runs)
+    if is_named or any(_is_within(each, file.resolve()) for each in configs):
         raise BadInputError(
-            f"the model was trained on {file}, and which of the rows that it has now is not "
-            f"known. {ALL_ROWS}"
+            f"the model was trained on data of the name {file.stem}, and which rows of {file} it "
+            f"has seen is not known. {ALL_ROWS}"
         )
     return None
 
 
-def _names(config: Config, file: Path, took_part: Sequence[str]) -> bool:
-    """Whether the file is among a run's data, other than as its test set."""
-    sources = [Path(config.task.path)] if config.task.path else []
-    paths = _site_files(config)
-    sources += [path for name, path in paths.items() if name in (took_part or paths)]
-    within = [file.relative_to(s.resolve()) for s in sources if file.is_relative_to(s.resolve())]
-    return any("test" not in str(place).lower() for place in within)
+def _has_name_of(run: StoredRun, file: Path) -> bool:
+    """Earlier formats have other fingerprints, so a copy of their file would pass for new."""
+    is_old = run.first_format < formats.RUN and Path(run.config.task.path or "").name == file.name
+    places = [path.resolve() for n, path in _site_files(run.config).items() if n in sites_of(run)]
+    is_in_site = any(file.is_relative_to(p) and not _is_test(file, p) for p in places)
+    return is_old or is_in_site or file.stem in sites_of(run)
+
+
+def _is_within(config: Config, file: Path) -> bool:
+    """Whether the file is at `task.path`, other than as its test set."""
+    if not (config.task.path and file.is_relative_to(source := Path(config.task.path).resolve())):
+        return False
+    return not _is_test(file, source)
+
+
+def _is_test(file: Path, source: Path) -> bool:
+    return "test" in str(file.relative_to(source)).lower()
