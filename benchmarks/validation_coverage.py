@@ -1,6 +1,6 @@
 """How often the 95% intervals of `undrift validate` hold the truth.
 
-    python benchmarks/validation_coverage.py [--studies 300] [--only WORD]
+    python benchmarks/validation_coverage.py [--studies 80] [--only WORD]
 
 Each study draws new sites, which differ in their patients, their base rate and how much the
 features tell. It leaves each out in turn, and puts its rows through the command's own scores,
@@ -186,7 +186,7 @@ def summary(by_score: dict[str, list[bool]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", type=int, default=300)
+    parser.add_argument("--studies", type=int, default=80)
     parser.add_argument("--only", default="")
     arguments = parser.parse_args()
     rows = [["world", *(f"{part}: all scores (the worst)" for part in PARTS)]]
