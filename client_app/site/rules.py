@@ -180,6 +180,8 @@ def _renaming(policy: Policy, request: Request) -> Reasons:
         key(t) for t in [*_splitters(request), getattr(task, "id", None), policy.person] if t
     }
     features = {*map(key, policy.features)}
+    if isinstance(task, schema.Table) and not labels:  # a survey reads an outcome as any column
+        features |= {*map(key, policy.labels)}
     offered = {*map(key, request.node.data_settings(request.config).offered or ())}
     names = {name: name for name in offered}
     for steps in (rules.own, rules.shared):

@@ -13,6 +13,7 @@ from strategies.queries.base import Query, Shapes, Site
 from strategies.queries.columns import Columns, Heading, headings_of
 from strategies.queries.suppression import withheld
 from strategies.transport import fixed_point
+from task.data.people import is_small
 from task.data.profile import LEVELS, STEPS, Profile, Variable
 from task.data.signature import Signature, key
 from task.data.spellings import same_number
@@ -131,6 +132,10 @@ class Summaries(Query):
             return {"averages": (np.array([gaps.sum(), gaps @ gaps]), behind)}
         moments = (known.mean(), known.std(ddof=1)) if differing else (known[0], 0.0)
         is_code = codes_in(known)
+        if differing and is_small(columns.people(~is_filled), min_rows):
+            # A mean of whole numbers shows their count, and so does a quantile between two.
+            moments = _as_if_full(moments[0], moments[1], distinct, len(values))
+            known = known[np.linspace(0, len(known) - 1, len(values)).round().astype(np.int64)]
         codes, holders = np.zeros((2, len(CODES)))
         for code in np.flatnonzero(is_code):
             has = values == CODES[code]
@@ -235,6 +240,15 @@ class Summaries(Query):
             levels=levels,
             events=events,
         )
+
+
+def _as_if_full(mean: float, sd: float, distinct: np.ndarray, rows: int) -> tuple[float, float]:
+    """Round the moments to what a column with a value in every row could have."""
+    step = np.diff(distinct).min() / rows
+    mean = np.round(mean / step) * step
+    if len(distinct) == 2:
+        return mean, math.sqrt(max(0, -np.prod(distinct - mean)) * rows / (rows - 1))
+    return mean, np.round(sd / step) * step
 
 
 def _levels(people: Mapping[str, int], min_rows: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A regression's terms as data: trees of a fixed list of operations on a table's columns."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -85,6 +85,14 @@ class Expression(Settings):
     @property
     def is_condition(self) -> bool:
         return self.operation in (*CONDITIONS, "in", "missing")
+
+    def is_plain(self, categorical: Collection[str]) -> bool:
+        """Whether it is a column, a set of categories, or an interaction of such. Any other may
+        be written so as to fit one person."""
+        if self.operation == "in":
+            return self.operands[0].operation == "column" and self.operands[0].column in categorical
+        is_product = self.operation == "*" or not self.operands
+        return is_product and all(operand.is_plain(categorical) for operand in self.operands)
 
     def parts(self) -> Iterator["Expression"]:
         """Yield itself, and all that it is made of."""

@@ -70,7 +70,7 @@ def test_small_cells_and_extremes_stay_at_the_site():
     found = undrift.describe(*ARGUMENTS, "task.accept=all", out="seen")
     own, total = found["sites"]["c"]["columns"], found["pooled"]["columns"]
     assert own["glucose"]["missing"] is own["flag"]["mean"] is total["flag"]["mean"] is None
-    assert own["glucose"]["mean"] == pytest.approx(tables["c"].glucose.mean())
+    assert own["glucose"]["mean"] == pytest.approx(tables["c"].glucose.mean(), abs=0.005)
     assert 3 not in own["outcome"]["counts"].values()
     assert 97 not in own["outcome"]["counts"].values()
     # The total leaves the three out, so subtraction cannot give them.
@@ -87,6 +87,18 @@ def test_a_flags_count_is_not_guessed_from_its_share():
     undrift.describe(*ARGUMENTS, out="seen")
     cells = table1("seen")["flag: 1, n (%)"][:4]
     assert cells == ["≥100 (50.0)", "50 (50.0)", "50 (50.0)", "* (50.0)"]
+
+
+def test_no_statistic_shows_how_many_of_a_few_values_are_missing():
+    tables, told = write_sites(), []
+    for missing, ones in ((1, 30), (3, 29)):  # 30 of 99 and 29 of 97 are both 30 of 100
+        flags = [*[np.nan] * missing, *[1] * ones, *[0] * (100 - missing - ones)]
+        tables["c"].assign(flag=flags).to_csv("data/c.csv", index=False)
+        found = undrift.describe(*ARGUMENTS, "task.accept=all", out=f"seen{missing}")
+        told.append(found["sites"]["c"]["columns"]["flag"])
+    assert told[0] == told[1]
+    assert (told[0]["missing"], told[0]["mean"]) == (None, pytest.approx(0.3))
+    assert table1("seen3")["flag: 1, n (%)"][3] == "* (30.0)"
 
 
 def test_under_secure_aggregation_there_is_only_the_total():

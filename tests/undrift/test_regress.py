@@ -228,7 +228,7 @@ def test_an_indicator_keeps_the_rows_that_lack_a_value():
         (["state ~ age", "family=linear"], "only family=logistic"),
         (["state ~ age", "task.positive=gone"], "no category 'gone'; it has care, Home, Ward"),
         (["score ~ log(falls)"], "log(falls) is not a finite number"),
-        (["I(age > 200) ~ crp"], "nothing to fit"),
+        (["I(age > 200) ~ crp", "policy.min_rows=1"], "nothing to fit"),
         (["score ~ 0 + arm", "site_effect=intercept"], "needs a formula with an intercept"),
         (["score ~ age", "by=arm"], "Kaplan-Meier"),
         (["score ~ age", "family=probit"], "family"),
@@ -326,3 +326,37 @@ def test_a_site_that_lacks_a_column_is_not_dropped_unasked():
     with pytest.raises(BadInputError, match="no column 'crp' at h02"):
         regress("ill ~ crp")
     assert regress("ill ~ crp", "task.accept=crp").summary["rows"] == 280
+
+
+def test_deployed_sites_apply_rules_to_the_outcome():
+    table = trial()
+    table.loc[table.index % 20 == 0, "ill"] = 9
+    with without_network(deployed(table)):
+        found = regress(
+            "ill ~ age", "task.harmonize={all: {missing: {ill: [9]}}}", federation="fed"
+        )
+    assert (found.summary["rows"], found.summary["family"]) == (380, "logistic")
+
+
+@pytest.mark.parametrize(
+    ("formula", "sites"),
+    [
+        ("ill ~ I({})", 2),
+        ("ill ~ I({})", 6),  # sites without anyone must not add up to enough people
+        ("ill ~ age + log(1 - ({}))", 2),
+        ("I(0 - ({})) ~ age", 2),
+        ("I({}) ~ age", 2),
+        ("ill ~ pmax(0, 0.001 - abs(crp - 7.777) - abs(age - 63))", 2),
+    ],
+)
+def test_a_formula_does_not_tell_whether_one_patient_exists(formula, sites, caplog):
+    caplog.set_level("INFO", "undrift")
+    table, told = trial([40] * sites), []
+    for crp in (7.777, 8):
+        table.loc[50, ["age", "crp"]] = 63, crp
+        write_sites(table)
+        caplog.clear()
+        with pytest.raises(BadInputError, match="too few people") as refusal:
+            regress(formula.format("age == 63 & crp == 7.777"), min_rows=5)
+        told.append((str(refusal.value), caplog.messages))
+    assert told[0] == told[1]

@@ -171,11 +171,12 @@ def test_a_formula_with_no_terms_gives_the_curves_alone():
 
 
 def test_the_times_of_a_group_with_few_events_never_reach_the_server(monkeypatch):
-    table, seen = trial().assign(rare=0), []
+    table, seen = trial(), []
+    table["rare"] = 1 * ((table.died == 0) & (table.index % 3 == 0))
     table.loc[table.index[table.died == 1][[0, -1]], "rare"] = 1
     write_sites(table)
     joined = curves._joined
     monkeypatch.setattr(curves, "_joined", lambda *sums: seen.append(sums) or joined(*sums))
     found = regress("Surv(days, died) ~ age", by="rare > 0", min_rows=5)
-    assert [[np.isnan(sums).all() for sums in group] for group in seen] == [[0, 0], [1, 1]]
+    assert [[np.isnan(sums).all() for sums in group] for group in seen] == [[0, 0], [1, 0]]
     assert [*found.summary["curves"]["groups"]] == ["not rare > 0"]

@@ -17,6 +17,9 @@ from task.files import Arrays
 from task.regression.model import Model, Scaling
 from task.regression.sums import Sums
 
+NOBODY = 2.0**-11
+"""The support of an empty term in a sum: small, not none, and under 1 from 2,000 sites."""
+
 
 class PooledSums(Query):
     """They leave whole or not at all, and only masked from a site where any is thin."""
@@ -76,6 +79,8 @@ class PooledSums(Query):
         support = Prepared.at(site, self.model).support
         is_blamed = site.is_masked or is_small(support.alone, site.min_rows).any()
         terms = support.alone if is_blamed else support.least
+        if site.is_masked:
+            terms = np.where(support.is_empty, NOBODY, terms)
         return {"terms": terms, "people": np.array([support.people])}
 
     def needs_masking(self, site: Site) -> bool:

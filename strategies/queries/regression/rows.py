@@ -11,6 +11,7 @@ from strategies.queries.base import Site
 from strategies.queries.exact_fit import PEOPLE_PER_TERM, people_in_both
 from strategies.queries.table import Table
 from task.data.people import count_people, is_small, people_apart
+from task.data.signature import Signature
 from task.data.splitting import linked
 from task.loading.data import once
 from task.regression.expressions import Expression
@@ -35,6 +36,10 @@ def table_at(site: Site) -> Table:
     return once(("table", site.data.fingerprint), site.signature, read)
 
 
+def categorical(signature: Signature) -> set[str]:
+    return {column.name for column in signature.columns if column.categories is not None}
+
+
 def checked(model: Model) -> list[Named]:
     """Return all that enough people must stand behind, with what the model measures first."""
     named = [*model.measured, *model.references]
@@ -53,13 +58,16 @@ class Support:
 
     people: int
     alone: np.ndarray
-    """Those who lack its commonest value."""
+    """Those who lack its commonest value, and 1 where it `is_empty`."""
     paired: np.ndarray
     """The fewest in any of its combinations with another, if both have few values."""
     by_outcome: np.ndarray
     """The same for its combinations with the outcomes."""
     is_crowded: bool
     """Whether there are too many terms for so few people."""
+    is_empty: np.ndarray
+    """Whether it is derived and sets nobody apart. That is answered as if it set one person apart,
+    or a formula could ask whether a patient exists."""
 
     @property
     def least(self) -> np.ndarray:
@@ -88,10 +96,18 @@ class Prepared:
         ones = Expression(operation="number", numbers=[1.0])
         expressions = [ones, *(each.value for each in [*named, *model.strata])]
         values = values_of(expressions, columns, kept)
-        if (is_invalid := np.isnan(values[:, 1:]).any(0)).any():
-            values[:] = 0
+        is_invalid = np.isnan(values[:, 1:]).any(0)
+        values[:, 1 + np.flatnonzero(is_invalid)] = 0
         persons = None if table.persons is None else table.persons[kept]
         cells = _cells(model, named, values[:, 1 : 1 + len(named)], persons, site.min_rows)
+        is_empty = (cells[0] == 0) & ~is_invalid[: len(named)] & (site.min_rows > 1)
+        for place in np.flatnonzero(is_empty):
+            value = named[place].value
+            varies = (len(np.unique(columns(name)[kept])) > 1 for name in value.columns())
+            is_empty[place] = not value.is_plain(categorical(site.signature)) and any(varies)
+        cells[0][is_empty] = 1
+        if is_invalid.any():
+            values[:] = 0
         units = linked(site.examples.groups, table.persons)
         if units is not None:
             units = np.unique(units[kept], return_inverse=True)[1]
@@ -106,7 +122,7 @@ class Prepared:
         gaps = [np.isnan(columns(name)) for name in model.required]
         gaps.insert(0, functools.reduce(np.logical_or, gaps, np.zeros(len(table), bool)))
         missing = np.reshape([(gap.sum(), table.count_people(gap)) for gap in gaps], (-1, 2)).T
-        return cls(rows, is_invalid, Support(people, *cells, bool(is_crowded)), missing)
+        return cls(rows, is_invalid, Support(people, *cells, bool(is_crowded), is_empty), missing)
 
 
 def _cells(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strategies.queries.base import Query, Shapes, Site
-from strategies.queries.regression.rows import table_at
+from strategies.queries.regression.rows import categorical, table_at
 from strategies.transport import fixed_point
 from task.data.people import count_people, smoothed
 from task.regression.expressions import Expression
@@ -14,7 +14,7 @@ from task.regression.model import complete_rows, values_of
 
 
 class Kind(NamedTuple):
-    """Whether a variable is so in any row."""
+    """Whether a variable is so in any row. A derived condition needs `min_rows` people."""
 
     nonzero: bool
     negative: bool
@@ -43,9 +43,14 @@ class Kinds(_OfCompleteRows):
         return {"kinds": (len(self.variables), len(Kind._fields)), "has_rows": ()}
 
     def compute(self, site: Site) -> Mapping[str, np.ndarray]:
-        table = self._values(site, self.variables)[0]
+        table, persons = self._values(site, self.variables)
         tests = table != 0, table < 0, table % 1 > 0, table > 1, ~np.isin(table, (1, 2))
-        kinds = np.array([test.any(0) for test in (*tests, np.isnan(table))])
+        flags = np.array([*tests, np.isnan(table)])
+        kinds, plain = np.asarray(flags.any(1)), categorical(site.signature)
+        for place, variable in enumerate(self.variables):
+            if variable.is_condition and not variable.is_plain(plain):
+                people = [count_people(persons, rows) for rows in flags[..., place]]
+                kinds[:, place] = np.array(people) >= site.min_rows
         return {"kinds": kinds.T, "has_rows": np.array(len(table) > 0)}
 
     def describe(self) -> str:

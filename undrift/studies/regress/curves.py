@@ -28,7 +28,7 @@ def groups_of(by: Formula, variables: Variables) -> Groups:
     if levels := variables.categories(by.outcome.tree):
         return {levels.label(place): levels.indicator(place) for place in levels.order}
     value, label = variables.number(by.outcome.tree), by.outcome.label
-    [kind] = variables.screening.kinds([value])
+    kind = variables.screening.kind(label, value)
     if kind.negative or kind.fractional or kind.above_one:
         problem = f"by={label} is a number; give a condition, as in 'by={label} > 65'"
         raise variables.error(by.outcome.tree, problem)

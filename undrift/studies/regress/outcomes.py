@@ -59,8 +59,14 @@ def outcome_of(variables: Variables, options: Options, has_offset: bool) -> Outc
     if levels:
         return _classes(variables, levels)
     value = variables.number(tree)
-    [kind] = variables.screening.kinds([value])
+    kind = _kind(variables, value)
     return _number(label, value, kind, family or _family(label, kind, options, has_offset))
+
+
+def _kind(variables: Variables, value: Expression) -> Kind:
+    if value.is_condition:  # whose support is checked with the model's
+        return variables.screening.kinds([value])[0]
+    return variables.screening.kind(variables.factor.label, value)
 
 
 def _family(label: str, kind: Kind, options: Options, has_offset: bool) -> Family:
@@ -129,7 +135,9 @@ def _positive(variables: Variables, tree: ast.expr, names: list[str]) -> Express
             f"task.positive={listed(names)} is no number, as the outcome is"
         ) from None
     for name in (name for name, kind in zip(names, kinds, strict=True) if not kind.nonzero):
-        raise BadInputError(f"no complete row has task.positive={name}")
+        raise BadInputError(
+            f"no complete row has task.positive={name}, or too few people at each site"
+        )
     return among(value, numbers)
 
 
@@ -147,7 +155,7 @@ def _survival(variables: Variables, options: Options) -> Outcome:
         event = variables.number(tree)
     if isinstance(tree, ast.Name) and not options.positive:
         is_clear &= not any(word in key(variables.formula.words[tree.id].text) for word in INVERTED)
-    of_time, of_event = variables.screening.kinds([time, event])
+    of_time, of_event = _kind(variables, time), _kind(variables, event)
     if of_time.invalid or of_event.invalid:
         raise not_finite([label])
     if not is_clear or of_event.negative or of_event.fractional or of_event.above_one:

@@ -9,7 +9,7 @@ import numpy as np
 from conf.errors import BadInputError
 from conf.validation import listed
 from strategies.queries.regression.pooled import PooledSums
-from strategies.queries.regression.rows import checked
+from strategies.queries.regression.rows import categorical, checked
 from strategies.queries.regression.screening import Distribution, Kind, Kinds
 from task.regression.expressions import Expression, applied
 from task.regression.fit import Counts
@@ -38,6 +38,12 @@ def not_finite(names: Sequence[str]) -> BadInputError:
 class Screening:
     sites: Sites
     required: list[str]
+
+    def kind(self, name: str, value: Expression) -> Kind:
+        """A derived variable that too few people stand behind is refused before its kind shows."""
+        if not value.is_plain(categorical(self.sites.signature)):
+            self.sums(name, [value])
+        return self.kinds([value])[0]
 
     def kinds(self, variables: list[Expression]) -> list[Kind]:
         found = self.sites.sum(Kinds(required=self.required, variables=variables))
