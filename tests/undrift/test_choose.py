@@ -137,6 +137,20 @@ def test_the_sentences_follow_from_the_file(chosen, name, change, words):
     assert words in " ".join(decision.sentences(choice))
 
 
+@pytest.mark.parametrize(
+    ("name", "words"), [("fedavg", "the badly calibrated fedavg"), ("tuned", "beware that it")]
+)
+def test_the_answer_says_who_is_badly_calibrated(chosen, name, words):
+    choice = copy.deepcopy(dict(chosen[0]))
+    choice["methods"]["fedavg"]["is_improving"] = False
+    worst = {"site": "odd", "observed": 0.42, "expected": 0.65, "is_off": True}
+    choice["methods"][name]["calibration"] = worst
+    answer = " ".join(decision.sentences(choice))
+    assert words in answer
+    detail = answer + " ".join(decision.notes(choice))
+    assert "expects a risk of 65% at odd, where 42% is observed" in detail
+
+
 def test_a_private_choice_shows_its_epsilon_beside_references_without_privacy(chosen):
     choice = copy.deepcopy(dict(chosen[0]))
     for name in ("fedavg", "tuned"):

@@ -75,10 +75,13 @@ def _gains(choice: Choice, unit: Unit) -> str | None:
             words.append("without privacy")
         if each["verdict"] == "better" and methods[name].get("is_improving"):
             words.append("(stopped while still improving)")
-        verb = [] if each["verdict"] == last != "undecided" else [verbs[each["verdict"]]]
+        elif name == "fedavg" and _is_off(methods[name]) and not _is_off(methods[winner]):
+            words.insert(0, "the badly calibrated")
+        verb = [verbs[each["verdict"]]] if each["verdict"] != last else []
+        joint = "and" if verb or last != "undecided" else "or"
         clauses.append(" ".join([*verb, *words, _gap(each, unit, not clauses)]))
         last = each["verdict"]
-    return f"It {' and '.join(clauses)}." if clauses else None
+    return f"It {f' {joint} '.join(clauses)}." if clauses else None
 
 
 def _gap(each: Mapping[str, Any], unit: Unit, is_first: bool) -> str:
@@ -111,6 +114,10 @@ def _trust(choice: Choice, unit: Unit) -> str:
     return f"{trust}; expected risk is within {gap} points of the observed{where}."
 
 
+def _is_off(method: Mapping[str, Any]) -> bool:
+    return bool(method.get("calibration", {}).get("is_off"))
+
+
 def _miscalibration(worst: Mapping[str, Any]) -> str:
     where = f" at {worst['site']}" if worst["site"] else ""
     expected, observed = worst["expected"], worst["observed"]
@@ -121,9 +128,10 @@ def notes(choice: Choice) -> list[str]:
     """What the table of methods does not show."""
     winner, leader, methods = choice["winner"]["name"], choice["leader"], choice["methods"]
     found = []
-    if leader != winner and (worst := methods[leader].get("calibration", {})).get("is_off"):
-        found.append(f"{leader} scores about the same, but {_miscalibration(worst)}.")
-    elif leader != winner:
+    for name in dict.fromkeys((leader, "fedavg")):
+        if name != winner and _is_off(methods.get(name, {})):
+            found.append(f"{name} {_miscalibration(methods[name]['calibration'])}.")
+    if leader != winner and not _is_off(methods[leader]):
         found.append(f"{winner} is simpler or cheaper than {leader}, and scores about the same.")
     if methods[winner]["is_personal"]:
         found.append(f"{winner} leaves each site a model of its own.")

@@ -61,11 +61,9 @@ class Schedule:
     @property
     def seconds_left(self) -> float:
         """Less the time to train the winner and to write the page."""
-        outcomes = self._comparison.outcomes
-        firsts = (outcomes[name].get(0) for name in self._comparison.candidates)
-        closing = PAGE_SECONDS + UNBATCHED * max(
-            o.facts.get("seconds", 0) if o else 0 for o in firsts
-        )
+        outcomes = (self._comparison.outcomes[name] for name in self._comparison.candidates)
+        latest = (each[max(each)].facts.get("seconds", 0) for each in outcomes if each)
+        closing = PAGE_SECONDS + UNBATCHED * max(latest, default=0)
         return self._budget.seconds - self._budget.spent - closing
 
     @property
