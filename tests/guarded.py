@@ -68,6 +68,9 @@ def use_stock_nodes(deployment, *clients):
     """Edit these sites' scripts, or all, as an operator would who wants Flower's own node."""
     for client in clients or deployment.clients():
         _start_with(deployment.site(client), STOCK_NODE.format(deployment.address, free_port()))
+        own = deployment.site(client) / "node.toml"
+        lines = own.read_text().splitlines(keepends=True)
+        own.write_text("".join(line for line in lines if not line.startswith("policy.")))
     return deployment
 
 

@@ -42,7 +42,7 @@ def sites_for(kind, tokenizer):
     model = tiny("gpt2")
     loaded = transformers.PreTrainedTokenizerFast.from_pretrained(tokenizer, eos_token="after")
     loaded.save_pretrained("tiny")
-    return f"task=generate {model} task.max_new_tokens=2"
+    return f"task=generate {model} task.max_new_tokens=2 policy.min_rows=1"
 
 
 @pytest.mark.parametrize("strategy", shipped("strategy"))

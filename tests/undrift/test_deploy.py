@@ -207,6 +207,7 @@ def test_supernodes_give_the_local_engines_weights_and_a_stranger_is_refused(str
     with brought_up(deployment) as (rehearsal, processes):
         shutil.copytree(deployment.site(0), deployment.site(9), ignore=lambda *_: [".flwr"])
         credentials.write_node_key(deployment.site(9) / "node.key")
+        use_stock_nodes(deployment, 9)  # on a port of its own
         with rehearsal.site(9) as stranger:
             assert stranger.wait(timeout=90) != 0
         assert "No SuperNode found with the given" in (rehearsal.scratch / "flower.log").read_text()
@@ -236,7 +237,8 @@ def test_a_users_own_strategy_runs_on_numbered_sites_that_allow_it_under_secure_
 def test_a_stock_supernode_works_beside_our_own_under_flwr_run_too(cli):
     deployment = use_stock_nodes(federation(["a", "b"]), 0)
     settings = f"{TABLE} strategy=scaffold clients=2 rounds=2"
-    assert cli("deploy", "local", "fed", *settings.split(), "out=local")[0] == 0
+    status, printed = cli("deploy", "local", "fed", *settings.split(), "out=local")
+    assert status == 0, printed
     with brought_up(deployment) as (rehearsal, processes):
         submit(compose([*settings.split(), "out=r"]), rehearsal.scratch, rehearsal.env, processes)
     expected = run_on(f"{settings} task.sites=data")["weights_sha256"]
