@@ -59,6 +59,7 @@ def web_server(deployment: Deployment, secret: bytes) -> uvicorn.Server:
         gateway,
         ssl_certfile=config.ssl_certfile,
         ssl_keyfile=config.ssl_keyfile,
+        log_config=None,  # uvicorn's own would close every log handler in the process
         log_level="warning",
         ws="none",
         proxy_headers=False,
