@@ -255,7 +255,8 @@ def test_sites_under_noise_send_no_counts_or_scores(switch):
     ]
     summary = run_on(f"{switch} strategy=fedper model=mlp rounds=1 out=r", grid := Listening(sites))
     assert (summary["personal_accuracy"], summary["personal_by_client"]) == (None, {})
-    assert json.loads(Path("r/partition.json").read_text())["label_counts"] == [[431]] * 3
+    # 599 rows, less 120 for testing and 45 for validation: a site holds rows out in fives.
+    assert json.loads(Path("r/partition.json").read_text())["label_counts"] == [[434]] * 3
     assert len(list(Path().glob("s?/*/model/predictor.safetensors"))) == 3
     if "secure" in switch:
         assert not any(len(record) for c in grid.heard for record in c.array_records.values())

@@ -110,7 +110,7 @@ def test_rows_that_wide_features_fit_by_chance_earn_no_confidence():
     random = np.random.default_rng(0)
     inputs, labels = random.normal(size=(120, 80)), np.arange(120) % 2
     _, part = refitted(nn.Linear(80, 2), undrift.Classes("ab"), inputs, labels)
-    assert part.figures["scale"] == SCALES[0]
+    assert part.summary["scale"] == SCALES[0]
 
 
 def test_enough_validation_rows_decide_the_scale():

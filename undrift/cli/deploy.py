@@ -141,8 +141,9 @@ def score(
 ) -> None:
     """Score a finished model at the sites, on the rows that it did not train on."""
     from undrift.studies.conducting import conduct
-    from undrift.studies.validate.finished import score_sites
+    from undrift.studies.validate.finished import refuse_training, score_sites
 
+    refuse_training(settings)  # before it waits for the server
     print(conduct(functools.partial(score_sites, folder), settings, directory, sites))
 
 

@@ -89,10 +89,14 @@ def score_sites(model: Path, backend: Backend, arguments: Sequence[str]) -> str:
     return describe_summary(backend.train(config))
 
 
-def _scoring(model: Path, backend: Backend, arguments: Sequence[str]) -> Config:
-    given, fixed = parse(arguments)[0], {"init": str(model), "rounds": 0}
-    for key in given.keys() & {*fixed, "resume"}:
+def refuse_training(arguments: Sequence[str]) -> None:
+    for key in parse(arguments)[0].keys() & {"init", "rounds", "resume"}:
         raise BadInputError(f"scoring takes no {key}; to train, use `undrift deploy run`")
+
+
+def _scoring(model: Path, backend: Backend, arguments: Sequence[str]) -> Config:
+    refuse_training(arguments)
+    given, fixed = parse(arguments)[0], {"init": str(model), "rounds": 0}
     metric = {"metric": described(model)[0].metric} if (model / "model.json").is_file() else {}
     config = backend.compose(as_arguments(metric | given | fixed))
     out = backend.folder(config.out, "score")
