@@ -78,7 +78,8 @@ def test_workers_change_nothing_and_a_new_client_adapts(cli, tokenizer, kind):
     assert cli("predict", "own", "sites/1.csv")[0] == 0
     own, shared = (load_file(f"{folder}/model.safetensors") for folder in ("own", "r1"))
     assert any((own[name] != shared[name]).any() for name in shared)
-    assert undrift.run(init="r1", rounds=0).summary["test_loss"] == pytest.approx(
+    policy = [word for word in settings if word.startswith("policy.")]
+    assert undrift.run(*policy, init="r1", rounds=0).summary["test_loss"] == pytest.approx(
         alone.summary["test_loss"]
     )
     assert (
