@@ -19,7 +19,8 @@ from scipy import special, stats
 
 from task.cells import aligned
 from task.data.blocks import BLOCKS, blocks_of
-from undrift.statistics.jackknife import FOLDS, Pair, Scale, Scored
+from task.data.splitting import FOLDS
+from undrift.statistics.jackknife import Pair, Scale, Scored
 from undrift.studies.choose.sequential import ALONE, BASELINE, Outcome, SequentialComparison
 from undrift.studies.choose.tuning import is_settled, usual
 

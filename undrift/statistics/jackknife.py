@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from task.data.blocks import BLOCKS
+from task.data.splitting import FOLDS
 from undrift.statistics.gains import Gain, RowVariance, mean_gain
 from undrift.statistics.intervals import Variance, summed
-
-FOLDS = 5
 
 
 class Scored(NamedTuple):

@@ -131,7 +131,11 @@ def _check_classes(sheets: Sequence[Sheet], classes: list[str], title: str) -> N
             f"column '{title}' has {len(classes):,} values in {counted(rows, 'row')}, and the "
             f"limit on classes times rows is {MAX_ROWS_BY_CLASSES:,}; {advice}"
         )
-    if twins := find_twins(classes):
-        error = BadInputError(f"two labels in column '{title}' differ only in case or spacing")
+    refuse_twins(classes, f"column '{title}'")
+
+
+def refuse_twins(labels: list[str], where: str) -> None:
+    if twins := find_twins(labels):
+        error = BadInputError(f"two labels in {where} differ only in case or spacing")
         error.add_note(f"found {twins[0][:40]!r} and {twins[1][:40]!r}")
         raise error

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from conf.errors import BadInputError
 from task.data.nested import as_cell, labels_in
-from task.data.signature import find_twins, key
+from task.data.signature import key
 from task.data.spellings import FALSE, TRUE, same_number
-from task.readers.tables.classes import MAX_CLASSES, Coded
+from task.readers.tables.classes import MAX_CLASSES, Coded, refuse_twins
 from task.readers.tables.sheet import Sheet, first, is_among
 
 MAX_ROWS_BY_LABELS = 2**30
@@ -29,10 +29,7 @@ def read_label_sets(sheets: Sequence[Sheet], titles: Sequence[str]) -> Coded:
             f"{where} has {len(names):,} labels; the limits are {MAX_CLASSES:,}, and "
             f"{MAX_ROWS_BY_LABELS:,} for labels times rows"
         )
-    if twins := find_twins(names):
-        error = BadInputError(f"two labels in {where} differ only in case or spacing")
-        error.add_note(f"found {twins[0][:40]!r} and {twins[1][:40]!r}")
-        raise error
+    refuse_twins(names, where)
     if unused := [title for title in titles if title not in names and len(titles) > 1]:
         sheets[0].notes.append(f"No row has the labels {', '.join(unused[:10])}")
     codes = {cell: code for code, cell in enumerate(cells)}

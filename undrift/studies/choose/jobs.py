@@ -21,6 +21,7 @@ from server_app.muting import muted
 from server_app.startup.simulation import DEFAULT_CLIENTS
 from server_app.storage.progress import Record
 from server_app.storage.run_folder import RunFolder
+from task.data.splitting import FOLDS
 from task.files import disposable
 from task.loading.data import loading_once
 from task.objectives.base import Objective
@@ -28,7 +29,6 @@ from task.objectives.class_weights import weights_of
 from task.objectives.lookup import objective_for, objective_kind
 from task.objectives.scoring import is_error
 from undrift.engines.running import PRUNED, run
-from undrift.statistics.jackknife import FOLDS
 from undrift.studies.backend import CutOffError, Sites
 from undrift.studies.choose.data_facts import told_label_counts
 from undrift.studies.choose.held_out import HeldOut, Outputs

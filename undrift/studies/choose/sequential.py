@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from conf.errors import RunFailedError
+from task.data.splitting import FOLDS
 from task.files import Arrays
 from undrift.statistics.gains import Gain
 from undrift.statistics.intervals import LEVEL
-from undrift.statistics.jackknife import FOLDS, Pair, Scale, Scored, mean_score
+from undrift.statistics.jackknife import Pair, Scale, Scored, mean_score
 from undrift.studies.choose.calibration import miscalibrated, risks
 
 BASELINE, ALONE, CONSTANT = "fedavg", "alone", "constant"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conf.overrides import Overrides
-from undrift.statistics.jackknife import FOLDS
+from task.data.splitting import FOLDS
 
 CHECKS = 10
 """A trial is scored so many times in the rounds that its config has."""
