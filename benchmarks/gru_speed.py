@@ -21,7 +21,6 @@ from task.data.signature import Signature
 from task.loading.data import load_data
 from task.training.sgd import Correction
 from task.training.trainer import Trainer, Turn
-from undrift.engines.delivery import rounding_freely
 
 BATCH, MAX_TOKENS, VOCABULARY = 16, 128, 30_522
 
@@ -97,8 +96,7 @@ def main() -> None:
         "plain, padded per batch": plain_loop(examples, options.device, per_batch=True),
         "Undrift, FedAvg": ours(Correction()),
         "Undrift, FedProx": ours(Correction(pull=0.01)),
-        "Undrift, SCAFFOLD": (scaffold := ours(Correction(offset=start.trainable * 1e-3))),
-        "the same, engine=batched": lambda: rounding_freely(scaffold),
+        "Undrift, SCAFFOLD": ours(Correction(offset=start.trainable * 1e-3)),
     }
     if options.bf16:
         halved = config.model_copy(update={"precision": "bf16"})

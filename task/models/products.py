@@ -6,7 +6,6 @@ choice rests on the processor's type, never on a timing, so that one type always
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -16,20 +15,11 @@ BLOCK = 32
 FEW_ROWS = 2
 """Up to here, the cost of calling oneDNN is more than it saves."""
 
-BIT_EXACT = ContextVar("is_bit_exact", default=True)
-"""False under `engine=batched`, which may round differently."""
-
-
-def prefers_onednn(dtype: torch.dtype) -> bool:
-    return _prefers_onednn(dtype, BIT_EXACT.get())
-
 
 @functools.cache
-def _prefers_onednn(dtype: torch.dtype, is_bit_exact: bool) -> bool:
+def prefers_onednn(dtype: torch.dtype) -> bool:
     is_amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
-    # With AVX2 alone MKL is the faster, but the other engines' weights there are oneDNN's.
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_amd and (is_wide or is_bit_exact) and onednn_takes(dtype)
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and onednn_takes(dtype)
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:
@@ -37,11 +27,6 @@ def onednn_takes(dtype: torch.dtype) -> bool:
         dtype == torch.float32
         or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     )
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """Return `left @ right`, for shapes that recur."""
-    return _linear(left, right.t()) if prefers_onednn(left.dtype) else left @ right
 
 
 def times(rows: Tensor, matrix: Tensor) -> Tensor:

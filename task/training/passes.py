@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -32,8 +32,15 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 LossAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From a batch's outputs to its loss, and that loss's gradient in the outputs."""
-ManualGradients = Callable[[list[Tensor], Tensor, LossAndGradient], tuple[Tensor, list[Tensor]]]
-"""From detached weights and a batch's inputs to its loss and gradients, without autograd."""
+
+
+class Manual(NamedTuple):
+    """A model's passes by our own formulas, from its detached weights and a batch's inputs."""
+
+    gradients: Callable[[list[Tensor], Tensor, LossAndGradient], tuple[Tensor, list[Tensor]]]
+    """Gives the loss and its gradients, without autograd."""
+    outputs: Callable[[list[Tensor], Tensor], Tensor] | None = None
+    """For a model whose own forward pass is slower."""
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
@@ -51,7 +58,7 @@ class Passes:
         objective: Objective,
         feeder: Feeder,
         precision: Precision,
-        manual: ManualGradients | None,
+        manual: Manual | None,
     ) -> None:
         """`manual` is for the whole model, or for its head if the `feeder` gives features."""
         self.layout, self._model, self.objective = layout, layout.model, objective
@@ -101,17 +108,25 @@ class Passes:
             weight for name, weight in trainable.items() if name not in frozen_names
         ]
         self._detached = self.layout.tensors()
-        # Manual gradients would never call a hook.
-        is_plain = not loss and self.precision == "fp32" and not has_hooks(self._model)
-        self.has_manual_gradients = is_plain and bool(self._manual) and not self.has_features
+        self.has_manual_gradients = not loss and self._is_manual()
         """Whether gradients come from our own formulas, and so share memory with nothing."""
+
+    def _is_manual(self) -> bool:
+        """Our own formulas would never call a hook."""
+        is_plain = self.precision == "fp32" and not self.has_features
+        return bool(self._manual) and is_plain and not has_hooks(self._model)
 
     @torch.no_grad()
     def outputs(self, examples: Examples) -> np.ndarray:
         self._model.eval()
         order, size = evaluation_order(examples)
         inputs = (self.feeder.inputs(examples, rows) for rows in schedule.chunks(order, size))
-        return torch.cat([*map(self._forward, inputs)]).cpu().numpy()[np.argsort(order)]
+        if self._manual and (manual := self._manual.outputs) and self._is_manual():
+            weights = self.layout.tensors()
+            parts = [predictions(manual(weights, *batch), self.objective) for batch in inputs]
+        else:
+            parts = [*map(self._forward, inputs)]
+        return torch.cat(parts).cpu().numpy()[np.argsort(order)]
 
     def frozen_batches(self, weights: Weights, examples: Examples) -> Iterator[Batch]:
         for rows in schedule.chunks(*evaluation_order(examples)):
@@ -233,7 +248,7 @@ class Passes:
     def batch_gradients(self, inputs: list[Tensor], labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         if self.is_manual_for(inputs):
             assert self._manual
-            loss, gradients = self._manual(
+            loss, gradients = self._manual.gradients(
                 self._detached, inputs[0], lambda out: self.objective.loss_and_slope(out, labels)
             )
             return loss, [gradients[n] for n in self.unfrozen]

@@ -32,11 +32,11 @@ from task.training.dp_sgd import DpSgd
 from task.training.fast.dense_gradients import dense_gradients
 from task.training.fast.features import FeatureFeeder
 from task.training.fast.lazy_sgd import LazySgd, sparse_tables
-from task.training.fast.lenet_gradients import lenet_gradients
+from task.training.fast.lenet import lenet_gradients, lenet_outputs
 from task.training.fast.replicas import Replicas
 from task.training.fast.stacking import STACKED_TRAINING
 from task.training.feeding import Feeder
-from task.training.passes import ManualGradients, Passes
+from task.training.passes import Manual, Passes
 from task.training.pixels import Pixels
 from task.training.process import configure_process
 from task.training.request import Request, Trained, Turn
@@ -76,11 +76,12 @@ class Trainer:
                     module.sparse = False
         self.precision, self.feeder = precision, Feeder(self.device, pixels)
         feeder = self.feeder
-        manual: ManualGradients | None = dense_gradients if is_dense(model) else None
+        manual = Manual(dense_gradients) if is_dense(model) else None
         if isinstance(model, Pretrained) and model.head_layers:
-            feeder, manual = FeatureFeeder(self.device, pixels, model, precision), dense_gradients
+            feeder = FeatureFeeder(self.device, pixels, model, precision)
+            manual = Manual(dense_gradients)
         elif type(model) is PlainLeNet and self.device.type == "cpu":
-            manual = lenet_gradients
+            manual = Manual(lenet_gradients, lenet_outputs)
         self.passes = Passes(self.layout, objective, feeder, precision, manual)
         self._replicas = Replicas(self.passes) if self.device.type == "cuda" else None
 

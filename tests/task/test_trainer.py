@@ -172,8 +172,7 @@ def test_written_gradients_are_autograds(settings, pull, offset):
 @pytest.mark.parametrize(
     "settings", ["local.batch_size=5", "local.batch_size=1 local.momentum=0.5"]
 )
-@pytest.mark.usefixtures("either_library")
-def test_lenets_written_gradients_are_autograds(shape, settings):
+def test_lenets_written_passes_are_pytorchs(shape, settings):
     torch.manual_seed(0)
     random, model = np.random.default_rng(0), vision.lenet(shape, 4, "none")
     images = random.random((11, *shape), np.float32)
@@ -184,6 +183,9 @@ def test_lenets_written_gradients_are_autograds(shape, settings):
     ours, theirs = (t.train(fast.initial, examples, TURN, Correction()) for t in (fast, plain))
     np.testing.assert_allclose(ours.update, theirs.update, atol=1e-6)
     assert ours.loss == pytest.approx(theirs.loss)
+    many = Examples(random.random((150, *shape), np.float32), np.zeros(150, int))
+    outputs = [trainer.predict(ours.weights, many) for trainer in (fast, plain)]
+    np.testing.assert_allclose(*outputs, atol=1e-6)
 
 
 def test_frozen_weights_have_no_gradient_even_with_decay():
@@ -198,13 +200,15 @@ def test_frozen_weights_have_no_gradient_even_with_decay():
     np.testing.assert_array_equal(held, head.put(whole, np.zeros(head.size())))
 
 
-def test_a_hook_on_lenet_is_called_in_training():
+def test_a_hook_on_lenet_is_called_in_training_and_in_prediction():
     model, calls = vision.lenet([1, 16, 16], 4, "none"), []
     model[0].register_forward_hook(lambda *_: calls.append(1))
     trainer = Trainer(model, compose(["local.steps=3"]).local, SCORING)
     examples = Examples(np.ones((4, 1, 16, 16), np.float32), np.arange(4))
     trainer.train(trainer.initial, examples, TURN, Correction())
     assert len(calls) == 3
+    trainer.predict(trainer.initial, examples)
+    assert len(calls) == 4
 
 
 def test_texts_scored_in_order_of_length_come_back_in_their_own():

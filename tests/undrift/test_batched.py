@@ -16,7 +16,6 @@ from conf.compose import compose
 from conf.groups import choices
 from task.data.examples import Examples
 from task.data.signature import Signature
-from task.models import products
 from task.models.groups import Group
 from task.objectives.classes import Classes
 from task.training.fast import stacking
@@ -216,19 +215,6 @@ def test_clients_read_their_own_rows_of_one_data_set_or_of_several(is_one_set):
         own = replace(whole, rows=None, labels=np.arange(20) % 3).select(np.arange(n, 20, n + 2))
         requests[n] = replace(request, examples=own)
     assert_as_alone(trainer, requests)
-
-
-def test_only_this_engine_may_take_products_that_round_differently(monkeypatch):
-    seen, train = [], Trainer.train
-
-    def noting(*given, **named):
-        seen.append(products.BIT_EXACT.get())
-        return train(*given, **named)
-
-    monkeypatch.setattr(Trainer, "train", noting)
-    for engine in ("batched", "local"):
-        run_on(f"engine={engine} clients=2 rounds=1 local.steps=1")
-    assert seen == [False, False, True, True]
 
 
 class DrawingClient(undrift.Client):

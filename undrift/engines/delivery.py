@@ -12,7 +12,6 @@ from flwr.supercore.task_identity import TaskIdentity
 from client_app import direct
 from client_app.app import app
 from strategies.transport.direct import Call
-from task.models.products import BIT_EXACT
 from undrift.engines.batched import run_interleaved
 
 RUN_ID = 1
@@ -40,14 +39,6 @@ def deliver_call(call: Call, node_config: Mapping[str, Scalar]) -> FitRes | Erro
         return direct.answer(call, node_config)
     except Exception as error:
         return _unforeseen(error)
-
-
-def rounding_freely(job: Job[Reply]) -> Reply:
-    token = BIT_EXACT.set(False)
-    try:
-        return job()
-    finally:
-        BIT_EXACT.reset(token)
 
 
 def _unforeseen(error: Exception) -> Error:

@@ -22,7 +22,6 @@ from undrift.engines.delivery import (
     deliver_all,
     deliver_call,
     deliver_message,
-    rounding_freely,
 )
 from undrift.engines.pool import Pool
 
@@ -101,8 +100,6 @@ class LocalGrid(Grid):
         return self._deliver(jobs, [(call.node, MessageType.TRAIN) for call in calls])
 
     def _deliver(self, jobs: Sequence[Job[Reply]], kinds: list[tuple[int, str]]) -> list[Reply]:
-        if self._is_batched:
-            jobs = [partial(rounding_freely, job) for job in jobs]
         # A message outside the rounds is answered sooner than it is carried to a worker.
         if self._pool is None or kinds[0][1] == MessageType.QUERY:
             replies, reasons = deliver_all(jobs, self._is_batched)
