@@ -10,7 +10,7 @@ from typing import NamedTuple
 from undrift.report.findings import Method, Problem, short_settings
 from undrift.report.tables import table
 from undrift.report.units import title
-from undrift.statistics.intervals import LEVEL
+from undrift.statistics.intervals import ERROR_RATE
 
 MOST_ROWS, LONGEST_WORD = 20, 10
 MOST_FLOATS = 12
@@ -114,7 +114,7 @@ def _score(problem: Problem, method: Method | None, baseline: str | None) -> _Ce
     return _Cell(
         number(score.mean) + ("" if score.sd is None else f" ± {number(score.sd)}"),
         number(score.mean) == number(best.mean) and len(problem.methods) > 1,
-        bool(test and test.p_corrected < LEVEL),
+        bool(test and test.p_corrected < ERROR_RATE),
     )
 
 

@@ -8,7 +8,7 @@ from undrift.report.commands import command, to_settle
 from undrift.report.findings import Method, Problem
 from undrift.report.units import listed, ratio, title
 from undrift.statistics.gains import PairedTest
-from undrift.statistics.intervals import LEVEL
+from undrift.statistics.intervals import ERROR_RATE
 
 NAMED = 3
 
@@ -64,7 +64,7 @@ def next_command(problem: Problem) -> str:
 def _lead(problem: Problem, other: Method) -> float:
     """Return the first method's lead over `other` if it is significant, or else 0."""
     test = problem.test(problem.methods[0], other)
-    return problem.sign * test.difference.mean if test and test.p_corrected < LEVEL else 0
+    return problem.sign * test.difference.mean if test and test.p_corrected < ERROR_RATE else 0
 
 
 def _verdict(problem: Problem, best: Method, rest: Sequence[Method]) -> str:

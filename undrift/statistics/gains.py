@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from undrift.statistics.intervals import LEVEL, Estimate, Variance, holm, summed
+from undrift.statistics.intervals import ERROR_RATE, Estimate, Variance, holm, summed
 
 FEW_RUNS = 5
 
@@ -54,7 +54,7 @@ def mean_gain(
     rows: RowVariance | None = None,
     *,
     limit: float = math.inf,
-    error_rate: float = LEVEL,
+    error_rate: float = ERROR_RATE,
     runs: float | None = None,
 ) -> Gain:
     """Without `rows` this is the paired t-test. `runs` projects it to that many runs.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-LEVEL = 0.05
+ERROR_RATE = 0.05
 
 
 class Variance(NamedTuple):
@@ -51,7 +51,7 @@ def estimate(values: Sequence[float], least: float = -math.inf, most: float = ma
     if count < 2:
         return Estimate(mean)
     sd = float(np.std(values, ddof=1))
-    margin = Variance(sd**2 / count, count - 1).margin(LEVEL)
+    margin = Variance(sd**2 / count, count - 1).margin(ERROR_RATE)
     return Estimate(mean, max(least, mean - margin), min(most, mean + margin), count, sd)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from task.files import Arrays
-from undrift.statistics.intervals import LEVEL, Variance
+from undrift.statistics.intervals import ERROR_RATE, Variance
 
 TOLERANCE = 0.03
 
@@ -46,7 +46,7 @@ def miscalibrated(sites: dict[int, Risk]) -> list[int]:
 
     def is_off(risk: Risk) -> bool:
         variance = Variance(risk.expected * (1 - risk.expected) / risk.rows)
-        chance = variance.margin(LEVEL / len(sites)) + 1 / (2 * risk.rows)  # events are whole
+        chance = variance.margin(ERROR_RATE / len(sites)) + 1 / (2 * risk.rows)  # events are whole
         return risk.gap > max(TOLERANCE, chance)
 
     return sorted((n for n in sites if is_off(sites[n])), key=lambda n: -sites[n].gap)

@@ -13,12 +13,11 @@ from conf.errors import RunFailedError
 from task.data.splitting import FOLDS
 from task.files import Arrays
 from undrift.statistics.gains import Gain
-from undrift.statistics.intervals import LEVEL
+from undrift.statistics.intervals import ERROR_RATE
 from undrift.statistics.jackknife import Pair, Scale, Scored, mean_score
 from undrift.studies.choose.calibration import miscalibrated, risks
 
 BASELINE, ALONE, CONSTANT = "fedavg", "alone", "constant"
-ERROR_RATE = 0.05
 LOOKS = (5, 10, 20, 40)
 """The numbers of splits after which the result is analysed."""
 SCREEN, SPARED = 2, 2
@@ -189,7 +188,7 @@ class SequentialComparison:
         scored, running, margin = self._scores(SCREEN)
         for name in running[SPARED:]:
             pair = Pair(scored[running[0]], scored[name], self.scale)
-            if name != BASELINE and pair.is_always_ahead(margin, LEVEL):
+            if name != BASELINE and pair.is_always_ahead(margin, ERROR_RATE):
                 self.set_aside.append(name)
                 self.paused[name] = SCREEN
         self._is_screened = True
