@@ -16,6 +16,7 @@ _OUTSIDE_DEFAULTS = {
     "refit.name": "none",
     "strategy.damping": 1.0,
     "strategy.layers": None,
+    "strategy.mix": "probabilities",
     "strategy.absent": 1e-8,
     "strategy.safeguard": False,
 }

@@ -10,7 +10,7 @@ centred prototypes and that confidence are our reading of the paper.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -70,7 +70,8 @@ class FedPrismClient(KeepingClient):
             specialist = self.adapt(self.context.trainer.initial)
         if specialist is None:
             return Predictor([backbone])
-        return Predictor([specialist, backbone], temperature=self.settings.temperature)
+        temperature, mixes_logits = self.settings.temperature, self.settings.mix == "logits"
+        return Predictor([specialist, backbone], temperature=temperature, mixes_logits=mixes_logits)
 
 
 class FedPrism(Clustered):
@@ -99,10 +100,14 @@ class FedPrism(Clustered):
         """Whether a client also trains a specialist on its data alone, and mixes that into its
         predictions. `false` is the ablation without it."""
         temperature: schema.Positive
-        """The softmax temperature of the specialist's confidence."""
+        """The softmax temperature of the specialist's confidence. Raise it if the specialist
+        overfits."""
+        mix: Literal["probabilities", "logits"] = "probabilities"
+        """What is averaged over the specialist and the backbone."""
 
         def without_effect(self) -> dict[str, str]:
-            return {} if self.routing else {"strategy.temperature": "without strategy.routing"}
+            unused = [] if self.routing else ["strategy.temperature", "strategy.mix"]
+            return dict.fromkeys(unused, "without strategy.routing")
 
     @classmethod
     def refuse(cls, config: schema.Config, settings: Any) -> None:

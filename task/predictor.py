@@ -12,6 +12,7 @@ from task.data.examples import Examples
 from task.files import Arrays
 from task.models.weights import Weights
 from task.objectives.base import Objective
+from task.objectives.defaults import mean_outputs
 from task.training.trainer import Trainer
 
 
@@ -25,6 +26,8 @@ class Predictor:
     """A network with an output for each model."""
     temperature: float | None = None
     """If set, the first of two models gets the share of its confidence at this temperature."""
+    mixes_logits: bool = False
+    """Whether to average the models' logits in place of their probabilities."""
 
     def outputs(self, trainer: Trainer, examples: Examples) -> np.ndarray:
         """Return logits, or the numbers that are predicted."""
@@ -44,7 +47,7 @@ class Predictor:
         elif self.temperature is not None:
             confidence = objective.confidence(each[0], self.temperature)
             shares = torch.stack([confidence, 1 - confidence])
-        return objective.mix(each, shares)
+        return mean_outputs(each, shares) if self.mixes_logits else objective.mix(each, shares)
 
     def sections(self) -> Arrays:
         named = {str(n): model for n, model in enumerate(self.models)}
@@ -52,6 +55,8 @@ class Predictor:
         sections = {k: v for n, model in named.items() for k, v in model.sections(f"{n}.").items()}
         if self.temperature is not None:
             sections["temperature"] = np.array(self.temperature)
+        if self.mixes_logits:
+            sections["mixes_logits"] = np.array(1)
         return sections
 
     @classmethod
@@ -61,6 +66,7 @@ class Predictor:
             [Weights.from_sections(sections, f"{n}.") for n in range(count)],
             Weights.from_sections(sections, "gate.") if "gate.trainable" in sections else None,
             float(sections["temperature"]) if "temperature" in sections else None,
+            "mixes_logits" in sections,
         )
 
     def is_only(self, weights: Weights) -> bool:

@@ -8,3 +8,4 @@ adaptive_alpha: false
 gamma: 0.1
 routing: true
 temperature: 1.0
+mix: probabilities

@@ -40,6 +40,10 @@ class TalliedRows(NamedTuple):
     min_rows: int
 
 
+def mean_outputs(outputs: Tensor, shares: Tensor) -> Tensor:
+    return (outputs * shares.view(*shares.shape, *[1] * (outputs.ndim - 2))).sum(0)
+
+
 class Defaults:
     """An Objective inherits these, and may override any."""
 
@@ -86,7 +90,7 @@ class Defaults:
 
     def mix(self, outputs: Tensor, shares: Tensor) -> Tensor:
         """Return the outputs of an ensemble. Both arguments have a first axis of models."""
-        return (outputs * shares.view(*shares.shape, *[1] * (outputs.ndim - 2))).sum(0)
+        return mean_outputs(outputs, shares)
 
     def respond(self, request: PredictionRequest) -> Mapping[str, Sequence[Any] | np.ndarray]:
         """Return `columns`, for predictions that need `request.examples` or `request.model()`."""

@@ -112,7 +112,8 @@ def test_fedprisms_server_clips_a_claimed_alpha(claimed, expected):
 def test_only_with_routing_does_a_newcomer_train_a_specialist():
     routed = newcomer(toy("strategy=fedprism strategy.temperature=3"), OPTIMA[3])
     assert_close([model.trainable for model in routed.models], [(START + OPTIMA[3]) / 2, START])
-    assert routed.temperature == 3
+    assert (routed.temperature, routed.mixes_logits) == (3, False)
+    assert newcomer(toy("strategy=fedprism strategy.mix=logits"), OPTIMA[3]).mixes_logits
     assert_close([model.trainable for model in newcomer(toy(PRISM), OPTIMA[3]).models], [START])
 
 

@@ -101,6 +101,15 @@ def test_routing_mixes_probabilities_by_the_specialists_confidence():
     assert routed([0.71, 0.29, 1e-9], [1e-9, 1, 1e-9]).argmax() == 0  # just over 1 / sqrt(2)
 
 
+def test_mixed_logits_give_a_geometric_mean_and_are_stored():
+    trainer = Trainer(nn.Linear(1, 3, bias=False), toy("", rounds=0).config.local, Classes("abc"))
+    row = Examples(np.ones((1, 1), np.float32), np.zeros(1, int))
+    chances = [0.5, 0.32, 0.18], [0.18, 0.5, 0.32]
+    models = [trainer.initial.with_floats(np.log(p)) for p in chances]
+    stored = Predictor(models, temperature=1.0, mixes_logits=True).sections()
+    assert_close(np.exp(Predictor.from_sections(stored).outputs(trainer, row))[0], [0.3, 0.4, 0.24])
+
+
 def test_kmeans_keeps_its_numbering_and_an_empty_centre():
     points, last = np.float32([[0], [1], [10], [11]]), np.float32([[9], [100], [2]])
     assert kmeans(points, 3, np.random.default_rng(0), last).ravel().tolist() == [10.5, 100, 0.5]

@@ -77,6 +77,7 @@ def assert_same_classes(session, inputs, rows, tolerance=1e-5):
         ("", []),
         ("strategy=fedhb_mixture", []),
         ("strategy=fedprism strategy.clusters=2", ["--client", "1"]),
+        ("strategy=fedprism strategy.clusters=2 strategy.mix=logits", ["--client", "1"]),
     ],
 )
 def test_raw_columns_give_the_same_probabilities(cli, tables, settings, flags):
