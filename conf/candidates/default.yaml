@@ -53,10 +53,18 @@ candidates:
   fedper:
     arguments: [strategy=fedper]
     at_least: {skew: 0.1, body: 0.5}
-  # With ten classes, these two gained about 2 points over fedavg_ridge, which it takes thousands of
-  # rows to show. Without a body, a refit leaves nothing of what the strategy trained.
+  # On images these gained 2 to 4 points over the same with FedAvg, which it takes thousands of rows
+  # to show. Without a body, a refit leaves nothing of what the strategy trained.
+  feddyn:
+    arguments: [strategy=feddyn]
+    at_least: {skew: 0.1, body: 0.5, classes: 3, rows: 5000}
+  feddyn_finetuned:
+    arguments: [strategy=feddyn, personal.finetune=true]
+    follows: feddyn
+    at_least: {skew: 0.1, body: 0.5, classes: 3, rows: 5000}
   feddyn_ridge:
     arguments: [strategy=feddyn, refit=ridge]
+    follows: feddyn
     at_least: {skew: 0.1, body: 0.5, classes: 3, rows: 5000}
   fedacg_ridge:
     arguments: [strategy=fedacg, refit=ridge]

@@ -290,11 +290,14 @@ def test_a_settled_trial_that_falls_short_gives_way_to_its_runner_up():
     assert picks == [0, 1]
 
 
-def test_a_refit_of_the_shared_run_is_the_refit_of_its_own(tmp_path):
-    field = field_of(*TABLE, write_sites("s"), "metric=loss", "strategy=fedavg,fedavg_ridge")
-    [plain], [refit] = (each.trials for each in field.candidates.values())
-    assert field.candidates["fedavg_ridge"].follows == "fedavg"
-    job = Job("fedavg_ridge", 1, field.problem, {0: refit}, True, tmp_path)
+@pytest.mark.parametrize("name", ["fedavg_ridge", "feddyn_ridge", "feddyn_finetuned"])
+def test_refitting_or_fine_tuning_a_shared_run_is_as_with_its_own(tmp_path, name):
+    source = name.split("_")[0]
+    whole = "local.batch_size=1000"  # since the two fine-tune on batches in another order
+    field = field_of(*TABLE, write_sites("s"), "metric=loss", whole, f"strategy={source},{name}")
+    [plain], [later] = (each.trials for each in field.candidates.values())
+    assert field.candidates[name].follows == source
+    job = Job(name, 1, field.problem, {0: later}, True, tmp_path)
     own, shared = work(job), work(replace(job, kept=tmp_path / "kept", shared={0: plain}))
     assert shared.scored.scores == pytest.approx(own.scored.scores)
     assert shared.facts["bytes"] == pytest.approx(own.facts["bytes"], 0.1)
