@@ -28,7 +28,9 @@ from undrift.engines.running import run_or_resume
 from undrift.experiments.spreading import spread
 
 RATES = (1, 3, 0.3, 10, 0.1)
-"""Of the preset's learning rate: the trials of a method that lists too few of its own."""
+"""Of the preset's learning rate, in the order that they are tried."""
+FIRST_RATES = 2
+"""Every method tries these first, or a baseline could lead by its rate alone."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Method:
     settings: str
     published: float | None = None
     trials: list[str] = field(default_factory=list)
-    """Tried after its defaults, in place of other learning rates."""
+    """Tried at the better of the first rates, in place of further ones."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,12 @@ class Study:
         self._rate = compose(self._settings.split()).local.lr
 
     def _trial(self, method: Method, number: int) -> str:
-        rates = (f"local.lr={self._rate * factor:g}" for factor in RATES[1:])
-        return ["", *method.trials, *rates][number]
+        rates = ["", *(f"local.lr={self._rate * factor:g}" for factor in RATES[1:])]
+        if number < FIRST_RATES:
+            return rates[number]
+        rate = rates[self._best_trial(method, FIRST_RATES)]
+        own = [f"{rate} {trial}".strip() for trial in method.trials]
+        return [*own, *rates[FIRST_RATES:]][number - FIRST_RATES]
 
     def _job(self, method: Method, trial: int, seed: int) -> Job:
         settings = f"{self._settings} {method.settings} {self._trial(method, trial)} seed={seed}"
@@ -97,7 +103,8 @@ class Study:
         return [self._job(method, trial, 0) for method in self._table.methods.values()]
 
     def seed_jobs(self, seed: int) -> list[Job]:
-        return [self._job(m, self._best_trial(m), seed) for m in self._table.methods.values()]
+        done, methods = self._trials_done(), self._table.methods.values()
+        return [self._job(method, self._best_trial(method, done), seed) for method in methods]
 
     def _trials_done(self) -> int:
         """Count the trials that all methods have had, so that an unfinished table is fair too."""
@@ -105,21 +112,21 @@ class Study:
         is_done = (all(job.summary() is not None for job in jobs) for jobs in trials)
         return sum(itertools.takewhile(bool, is_done))
 
-    def _best_trial(self, method: Method) -> int:
+    def _best_trial(self, method: Method, trials: int) -> int:
         key = f"val_{self._table.scores[0].removeprefix('test_')}"
 
         def validation(trial: int) -> float:
             return (self._job(method, trial, 0).summary() or {}).get(key) or -math.inf
 
-        return max(range(self._trials_done()), key=validation, default=0)
+        return max(range(trials), key=validation, default=0)
 
     def report(self) -> str:
-        scores = self._table.scores
-        lines = [f"\n{self.name}: {self._settings}; {self._trials_done()} trials each\n"]
+        scores, done = self._table.scores, self._trials_done()
+        lines = [f"\n{self.name}: {self._settings}; {done} trials each\n"]
         lines += [_row("Method", "Chosen", "Seeds", *scores, "Published")]
         lines += [_row(*["---"] * (len(scores) + 4))]
         for title, method in self._table.methods.items():
-            trial = self._best_trial(method)
+            trial = self._best_trial(method, done)
             jobs = (self._job(method, trial, seed) for seed in range(self._options.seeds))
             ended = [summary for job in jobs if (summary := job.summary()) is not None]
             cells = (_percent(ended, score) for score in scores)
@@ -151,8 +158,9 @@ def read_tables() -> dict[str, Table]:
 
 
 def stages(studies: list[Study], trials: int, seeds: int) -> Iterator[list[Job]]:
-    """The seeds' jobs are made only when the trials have ended, since they follow from those."""
-    yield [job for trial in range(trials) for study in studies for job in study.trial_jobs(trial)]
+    """A stage's jobs are made only after the earlier ones, from whose results they follow."""
+    for trial in range(trials):
+        yield [job for study in studies for job in study.trial_jobs(trial)]
     yield [job for seed in range(1, seeds) for study in studies for job in study.seed_jobs(seed)]
 
 

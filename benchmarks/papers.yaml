@@ -4,13 +4,13 @@
 ssf_cifar100:
   data: cifar100
   settings: experiment=ssf_cifar100
-  small: model=lenet rounds=400 eval_every=400 local.lr=0.05
+  small: model=mlp rounds=200 eval_every=200 local.lr=0.03
   scores: [test_accuracy]
   methods:
     SCAFFOLD: {settings: strategy=scaffold}
-    SSF: {settings: strategy=ssf, published: 45.43, trials: [strategy.ratio=0.5]}
+    SSF: {settings: strategy=ssf, published: 45.43}
     FedAvg: {settings: strategy=fedavg, published: 34.35}
-    FedSub: {settings: strategy=fedsub, published: 23.17, trials: [strategy.ratio=0.5]}
+    FedSub: {settings: strategy=fedsub, published: 23.17}
 
 crf_cifar10: &crf
   data: cifar10
@@ -50,7 +50,7 @@ crf_cifar100_extreme:
 fedhb_cifar100: &fedhb
   data: cifar100
   settings: experiment=fedhb_cifar100 eval_every=320
-  small: model=lenet rounds=60 local.lr=0.03 personal.epochs=2
+  small: model=mlp rounds=160 local.lr=0.01 personal.epochs=2 personal.checked=false
   scores: [test_accuracy, personal_accuracy, new_client_accuracy]
   methods:
     FedHB, NIW: {settings: strategy=fedhb_niw, trials: [strategy.strength=10]}
@@ -64,6 +64,7 @@ fedhb_cifar100: &fedhb
 fedhb_cifar100_c:
   <<: *fedhb
   settings: experiment=fedhb_cifar100_c eval_every=320
+  small: model=mlp rounds=160 local.lr=0.03 personal.epochs=2 personal.checked=false
   scores: [test_accuracy, unseen_accuracy, personal_accuracy, new_client_accuracy]
 
 fedprism_cifar100: &fedprism
@@ -72,7 +73,10 @@ fedprism_cifar100: &fedprism
   small: rounds=30 local.epochs=3
   scores: [personal_accuracy, test_accuracy]
   methods:
-    FedPrism: {settings: strategy=fedprism, published: 39.91}
+    FedPrism:
+      settings: strategy=fedprism
+      published: 39.91
+      trials: &softer [strategy.temperature=4 strategy.mix=logits]
     FedAvg: {settings: strategy=fedavg, published: 13.48}
     Local: &local {settings: strategy=local}
     IFCA: &ifca {settings: strategy=ifca}
@@ -84,7 +88,7 @@ fedprism_fashion_mnist:
   data: fashion_mnist
   settings: experiment=fedprism_fashion_mnist eval_every=100 personal.every=100
   methods:
-    FedPrism: {settings: strategy=fedprism, published: 95.66}
+    FedPrism: {settings: strategy=fedprism, published: 95.66, trials: *softer}
     FedAvg: {settings: strategy=fedavg}
     Local: {<<: *local, published: 95.05}
     IFCA: *ifca
@@ -94,10 +98,10 @@ fedprism_fashion_mnist:
 # Our own methods and parts, under FedPrism's protocol.
 best_cifar100:
   <<: *fedprism
+  settings: experiment=fedprism_cifar100 eval_every=100 personal.every=100 personal.finetune=true
+    personal.lr=0.003 personal.checked=false
+  small: local.epochs=2
   methods:
-    FedAvg, fine-tuned: {settings: strategy=fedavg personal.finetune=true}
-    FedAvg, refitted and fine-tuned: {settings: strategy=fedavg refit=ridge personal.finetune=true}
-    FedDyn, fine-tuned: {settings: strategy=feddyn personal.finetune=true}
-    FedACG, fine-tuned: {settings: strategy=fedacg personal.finetune=true}
-    SCAFFOLD, fine-tuned: {settings: strategy=scaffold personal.finetune=true}
-    FedBABU: {settings: strategy=fedbabu}
+    FedAvg: {settings: strategy=fedavg}
+    FedACG: {settings: strategy=fedacg}
+    FedDyn: {settings: strategy=feddyn}
