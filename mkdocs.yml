@@ -83,6 +83,7 @@ nav:
       - docs/glossary.md
   - Measurements:
       - benchmarks/results.md
+      - benchmarks/papers.md
       - benchmarks/speed.md
       - benchmarks/gpu.md
   - Develop:

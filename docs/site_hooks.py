@@ -18,6 +18,7 @@ PUBLISHED = (
     "LICENSE",
     "benchmarks/*.md",
     "benchmarks/*.png",
+    "benchmarks/*.yaml",
     "conf/**/*.yaml",
     "containers/Dockerfile",
     "docs/*.css",
