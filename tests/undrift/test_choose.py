@@ -290,11 +290,18 @@ def test_a_settled_trial_that_falls_short_gives_way_to_its_runner_up():
     assert picks == [0, 1]
 
 
-@pytest.mark.parametrize("name", ["fedavg_ridge", "feddyn_ridge", "feddyn_finetuned"])
-def test_refitting_or_fine_tuning_a_shared_run_is_as_with_its_own(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("fedavg_ridge", []),
+        ("feddyn_ridge", []),
+        ("feddyn_finetuned", ["local.batch_size=1000"]),  # smaller batches come in another order
+    ],
+)
+def test_refitting_or_fine_tuning_a_shared_run_is_as_with_its_own(tmp_path, name, settings):
     source = name.split("_")[0]
-    whole = "local.batch_size=1000"  # since the two fine-tune on batches in another order
-    field = field_of(*TABLE, write_sites("s"), "metric=loss", whole, f"strategy={source},{name}")
+    both = f"strategy={source},{name}"
+    field = field_of(*TABLE, write_sites("s"), "metric=loss", both, *settings)
     [plain], [later] = (each.trials for each in field.candidates.values())
     assert field.candidates[name].follows == source
     job = Job(name, 1, field.problem, {0: later}, True, tmp_path)
